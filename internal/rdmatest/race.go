@@ -1,0 +1,6 @@
+//go:build race
+
+package rdmatest
+
+// Race tells whether this build has the race detector.
+const Race = true

@@ -1,0 +1,73 @@
+package rdmatest
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// The environment variables through which the test driver hands over its work.
+const (
+	// CommandsEnv names the folder that holds the built cmd/*.
+	CommandsEnv = "GOVERBS_COMMANDS"
+	// ModulesEnv names the folder that holds NAME.ko for the running kernel.
+	ModulesEnv = "GOVERBS_MODULES"
+	// DownloadEnv, when set, lets tests download Debian's kernel packages.
+	DownloadEnv = "GOVERBS_DOWNLOAD"
+)
+
+// Run runs a program, fails the test if it fails, and returns what it wrote
+// to its standard output and error. It may be called in a clean-up function.
+func Run(t testing.TB, program string, args ...string) string {
+	t.Helper()
+	out, err := exec.Command(program, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s %s: %v\n%s", program, strings.Join(args, " "), err, out)
+	}
+	return string(out)
+}
+
+// Command returns the path of a static build of cmd/NAME. It builds the
+// command unless the test driver has.
+func Command(t testing.TB, name string) string {
+	t.Helper()
+	if dir := os.Getenv(CommandsEnv); dir != "" {
+		path := filepath.Join(dir, name)
+		if _, err := os.Stat(path); err != nil {
+			t.Fatalf("cmd/%s was not built: %v", name, err)
+		}
+		return path
+	}
+	path := filepath.Join(t.TempDir(), name)
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", path, "github.com/goverbs/goverbs/cmd/"+name)
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("building cmd/%s: %v\n%s", name, err, out)
+	}
+	return path
+}
+
+// LoadModule loads integration/modules/NAME into the guest's kernel, with
+// parameters of the form "name=value", and unloads it at clean-up.
+func LoadModule(t testing.TB, name string, params ...string) {
+	t.Helper()
+	NeedGuest(t)
+	dir := os.Getenv(ModulesEnv)
+	if dir == "" {
+		t.Fatalf("module %s was not built: run this test through integration/cmd/testall", name)
+	}
+	path := filepath.Join(dir, name+".ko")
+	depends := strings.FieldsFunc(Run(t, "modinfo", "-F", "depends", path), func(r rune) bool { return r == ',' || r == '\n' })
+	if len(depends) > 0 {
+		Run(t, "modprobe", append([]string{"-a"}, depends...)...)
+	}
+	Run(t, "insmod", append([]string{path}, params...)...)
+	t.Cleanup(func() {
+		// The test may have unloaded it, to see a device go away.
+		if _, err := os.Stat("/sys/module/" + strings.ReplaceAll(name, "-", "_")); err == nil {
+			Run(t, "rmmod", name)
+		}
+	})
+}
