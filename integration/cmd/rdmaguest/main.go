@@ -1,0 +1,69 @@
+// Rdmaguest runs a command on a real Linux kernel with a Soft-RoCE device, in
+// a throw-away QEMU guest.
+//
+//	rdmaguest [flags] 'SHELL COMMAND'
+//	rdmaguest [flags] PROGRAM ARGUMENT...
+//	go test -exec 'rdmaguest [flags]' PACKAGE...
+//
+// It exits with the command's status, or with 125 if the guest failed.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/integration/guest"
+)
+
+const guestFailed = 125
+
+func main() {
+	config := guest.Config{Stdout: os.Stdout, Stderr: os.Stderr}
+	kernel := flag.String("kernel", guest.DefaultKernel, "Debian's kernel `series` (6.12 or 6.1), or the path of a kernel image")
+	flag.IntVar(&config.CPUs, "cpus", 0, "number of CPUs (default 2)")
+	flag.IntVar(&config.MemoryMiB, "memory", 2048, "memory in `MiB`")
+	flag.DurationVar(&config.Timeout, "timeout", 10*time.Minute, "time limit for the boot and the command")
+	flag.BoolVar(&config.CountInstructions, "icount", false, "make the clock count instructions, 1 ns each, on one CPU")
+	flag.StringVar(&config.OutDir, "out", "", "host `folder` that the guest can write to, as /out")
+	flag.Func("env", "set `NAME=VALUE` in the guest; may be repeated", func(entry string) error {
+		config.Env = append(config.Env, entry)
+		return nil
+	})
+	flag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "usage: rdmaguest [flags] 'SHELL COMMAND'\n       rdmaguest [flags] PROGRAM ARGUMENT...")
+		flag.PrintDefaults()
+	}
+	flag.Parse()
+	if flag.NArg() == 0 {
+		flag.Usage()
+		os.Exit(2)
+	}
+	status, err := run(*kernel, config, flag.Args())
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "rdmaguest:", err)
+		status = guestFailed
+	}
+	os.Exit(status)
+}
+
+func run(kernel string, config guest.Config, argv []string) (status int, err error) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if config.Kernel, err = guest.FindKernel(ctx, kernel); err != nil {
+		return 0, err
+	}
+	if _, err := os.Stat(argv[0]); err != nil && len(argv) == 1 {
+		argv = []string{"bash", "-c", argv[0]}
+	}
+	status, err = guest.Run(ctx, config, argv[0], argv[1:]...)
+	if errors.Is(err, guest.ErrTimeout) {
+		err = fmt.Errorf("after -timeout %v: %w", config.Timeout, err)
+	}
+	return status, err
+}

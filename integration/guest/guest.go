@@ -1,0 +1,205 @@
+// Package guest runs a program on a real Linux kernel that has an RDMA device,
+// in a throw-away QEMU guest. It needs no RDMA hardware and no root, and
+// changes neither the host's kernel nor its network.
+//
+// The program runs as root and sees the host's files, but for /dev, /proc and
+// /sys. What it writes is thrown away, except under /out (see [Config.OutDir]).
+// The guest has no network card. Its Soft-RoCE device, rxe0, sits on the dummy
+// link rdma0 (192.0.2.1/24, 2001:db8::1/64, MTU 9000).
+//
+// The host must be linux/amd64 with QEMU, a static BusyBox, kmod, xz and
+// iproute2. KVM is used where the CPU offers it.
+package guest
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Config describes a guest. The zero value is ready to use.
+type Config struct {
+	// Kernel is the kernel to boot; nil means Debian's [DefaultKernel].
+	Kernel *Kernel
+	// CPUs defaults to 2, or to 1 with CountInstructions.
+	CPUs int
+	// MemoryMiB defaults to 2048.
+	MemoryMiB int
+	// Timeout limits the boot and the program together. It defaults to ten minutes.
+	Timeout time.Duration
+	// CountInstructions makes the guest's clock advance 1 ns for each
+	// instruction, so that timings repeat whatever the host's load. The guest
+	// then has one CPU, and its clock leaps over idle time.
+	CountInstructions bool
+
+	// Dir is the program's working folder. It defaults to the caller's.
+	Dir string
+	// Env holds NAME=VALUE entries, added to the caller's PATH and HOME and to
+	// TMPDIR=/scratch and GUEST_OUT=/out.
+	Env []string
+	// OutDir is a host folder that the guest can write to, as /out. It is made
+	// if it is missing.
+	OutDir string
+	// Stdout and Stderr receive the program's output as it comes; nil discards
+	// it. They are never written to at the same time.
+	Stdout, Stderr io.Writer
+}
+
+// The ways in which a guest fails. An [Error] wraps one of them.
+var (
+	ErrTimeout = errors.New("the time limit passed")
+	ErrCrash   = errors.New("the kernel stopped before the program ended")
+	ErrOops    = errors.New("the kernel reported an oops, a BUG or a WARNING")
+)
+
+// An Error tells that the guest failed, as opposed to the program in it.
+type Error struct {
+	Err     error  // ErrTimeout, ErrCrash or ErrOops
+	Console string // all that the kernel printed
+}
+
+// Error gives the cause, and the part of the console that bears on it.
+func (e *Error) Error() string {
+	const most = 80
+	console := strings.TrimSpace(e.Console)
+	if console == "" {
+		return "guest: " + e.Err.Error()
+	}
+	lines := strings.Split(console, "\n")
+	first := max(0, len(lines)-most)
+	if at := splat.FindStringIndex(console); at != nil {
+		first = max(0, strings.Count(console[:at[0]], "\n")-10)
+	}
+	return fmt.Sprintf("guest: %v; the console shows:\n%s", e.Err, strings.Join(lines[first:min(len(lines), first+most)], "\n"))
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// splat matches the first line of the kernel's reports of its own faults.
+var splat = regexp.MustCompile(`(?m)^\[ *\d+\.\d+\] (BUG: |kernel BUG at |WARNING: |Oops|general protection fault|UBSAN: )`)
+
+// Run boots a guest, runs a program in it, and returns the program's exit
+// status, which is 128+N after signal N. Processes that the program leaves
+// behind are killed. Its standard input is empty.
+//
+// A status other than zero is not an error. If the guest itself fails, the
+// error is an [*Error], and the status is -1 unless the program had ended.
+func Run(ctx context.Context, config Config, program string, args ...string) (status int, err error) {
+	if err := config.fillDefaults(ctx); err != nil {
+		return -1, err
+	}
+	job, err := os.MkdirTemp("", "rdmaguest-")
+	if err != nil {
+		return -1, fmt.Errorf("guest: %w", err)
+	}
+	defer func() { err = errors.Join(err, os.RemoveAll(job)) }()
+	if err := config.writeJob(job, append([]string{program}, args...)); err != nil {
+		return -1, fmt.Errorf("guest: %w", err)
+	}
+	timedOut, err := config.boot(ctx, job)
+	if err != nil {
+		return -1, fmt.Errorf("guest: %w", err)
+	}
+	return outcome(job, timedOut)
+}
+
+func (c *Config) fillDefaults(ctx context.Context) (err error) {
+	switch {
+	case c.CPUs < 0, c.MemoryMiB < 0, c.Timeout < 0:
+		return fmt.Errorf("guest: CPUs (%d), MemoryMiB (%d) and Timeout (%v) must not be negative", c.CPUs, c.MemoryMiB, c.Timeout)
+	case c.CountInstructions && c.CPUs > 1:
+		return fmt.Errorf("guest: CPUs is %d, but counting instructions allows only 1", c.CPUs)
+	case c.CountInstructions:
+		c.CPUs = 1
+	}
+	for _, entry := range c.Env {
+		if strings.Index(entry, "=") < 1 {
+			return fmt.Errorf("guest: Env entry %q is not NAME=VALUE", entry)
+		}
+	}
+	c.CPUs = cmp.Or(c.CPUs, 2)
+	c.MemoryMiB = cmp.Or(c.MemoryMiB, 2048)
+	c.Timeout = cmp.Or(c.Timeout, 10*time.Minute)
+	if c.Dir, err = filepath.Abs(c.Dir); err == nil {
+		_, err = os.Stat(c.Dir)
+	}
+	if err != nil {
+		return fmt.Errorf("guest: Dir: %w", err)
+	}
+	if c.Kernel == nil {
+		c.Kernel, err = FindKernel(ctx, "")
+	}
+	return err
+}
+
+// writeJob leaves in the folder job what init.sh expects there.
+func (c *Config) writeJob(job string, argv []string) error {
+	c.OutDir = cmp.Or(c.OutDir, filepath.Join(job, "out"))
+	if err := os.MkdirAll(c.OutDir, 0o755); err != nil {
+		return err
+	}
+	modules := ""
+	if c.Kernel.root != "" {
+		modules = c.Kernel.modules()
+	}
+	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\n"
+	for _, name := range []string{"ip", "rdma"} {
+		path, err := findProgram(name)
+		if err != nil {
+			return err
+		}
+		settings += name + "=" + quote(path) + "\n"
+	}
+	env := append([]string{
+		"PATH=" + cmp.Or(os.Getenv("PATH"), "/usr/bin:/bin") + ":/usr/sbin:/sbin",
+		"HOME=" + cmp.Or(os.Getenv("HOME"), "/scratch"),
+		"TMPDIR=/scratch", "GUEST_OUT=/out",
+	}, c.Env...)
+	// The host's shell finds the program, because BusyBox prefers its own.
+	command := "cd " + quote(c.Dir) + " && exec env -i " + quote(env...) + ` /bin/sh -c 'exec "$@"' guest ` + quote(argv...) + "\n"
+	for name, text := range map[string]string{"settings": settings, "command": command, "stdout": "", "stderr": "", "status": "", "console": ""} {
+		if err := os.WriteFile(filepath.Join(job, name), []byte(text), 0o600); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func quote(words ...string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+	}
+	return strings.Join(quoted, " ")
+}
+
+// outcome judges what a guest left in the folder job.
+func outcome(job string, timedOut bool) (int, error) {
+	raw, consoleErr := os.ReadFile(filepath.Join(job, "console"))
+	text, statusErr := os.ReadFile(filepath.Join(job, "status"))
+	if err := errors.Join(consoleErr, statusErr); err != nil {
+		return -1, fmt.Errorf("guest: %w", err)
+	}
+	console := strings.ReplaceAll(string(raw), "\r", "")
+	status, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		status = -1
+	}
+	switch {
+	case splat.MatchString(console):
+		return status, &Error{ErrOops, console}
+	case status >= 0:
+		return status, nil
+	case timedOut:
+		return status, &Error{ErrTimeout, console}
+	}
+	return status, &Error{ErrCrash, console}
+}

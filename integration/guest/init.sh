@@ -1,0 +1,81 @@
+#!/busybox sh
+# The guest's first process. It lays a throw-away layer over the host's files,
+# adds the Soft-RoCE device, and runs the job that the host left in the share
+# named "job". If a step fails, init ends and the kernel stops.
+set -e
+
+if [ "${1-}" != job ]; then
+	/busybox mkdir -p /bin /proc /host /layer /new
+	/busybox mount -t proc proc /proc
+	/busybox --install -s /bin
+	for module in /modules/*.ko; do
+		case $module in
+		*-dummy.ko) insmod "$module" numdummies=0 ;;
+		# An optional dependency may want a CPU feature that is missing.
+		*) insmod "$module" || true ;;
+		esac
+	done
+
+	nine=trans=virtio,version=9p2000.L,msize=512000
+	mount -t 9p -o $nine,ro,cache=loose host /host
+	mount -t tmpfs layer /layer
+	mkdir -m 755 /layer/upper /layer/work
+	mount -t overlay -o lowerdir=/host,upperdir=/layer/upper,workdir=/layer/work root /new
+	cd /new
+	mkdir -p scratch out .guest/job
+	mount -t sysfs sys sys
+	mount -t cgroup2 cgroup sys/fs/cgroup
+	mount -t devtmpfs dev dev
+	mount -t tmpfs scratch scratch
+	mount -t 9p -o $nine job .guest/job
+	mount -t 9p -o $nine out out
+	mount -o move /proc proc
+	cp /init /busybox .guest
+	exec switch_root . /.guest/busybox sh /.guest/init job
+fi
+
+bb=/.guest/busybox
+cd /.guest
+. job/settings # sets release, modules, ip and rdma
+
+$bb mkdir -m 1777 /dev/shm
+$bb ln -s /proc/self/fd /dev/fd
+$bb ln -s fd/0 /dev/stdin
+$bb ln -s fd/1 /dev/stdout
+$bb ln -s fd/2 /dev/stderr
+if [ -n "$modules" ]; then
+	$bb mkdir -p "/lib/modules/$release"
+	$bb mount -o bind "$modules" "/lib/modules/$release"
+fi
+
+"$ip" -b - <<END
+link set lo up
+link add rdma0 mtu 9000 up type dummy
+addr add 192.0.2.1/24 dev rdma0
+addr add 2001:db8::1/64 dev rdma0 nodad
+END
+"$rdma" link add rxe0 type rxe netdev rdma0
+$bb chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm # as udev would
+ulimit -l unlimited
+
+# The kernel rewrites its own code while it boots and loads modules, and a
+# second emulated CPU now and then runs the stale form and crashes it.
+for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do
+	[ ! -e "$cpu" ] || echo 1 >"$cpu"
+done
+
+# The job writes to pipes, because opening /dev/stdout would truncate a file.
+# Its cgroup ends whatever it leaves running, which would hold them open.
+$bb mkfifo -m 666 stdout stderr
+$bb cat stdout >>job/stdout &
+$bb cat stderr >>job/stderr &
+$bb mkdir /sys/fs/cgroup/job
+status=0
+(
+	echo 0 >/sys/fs/cgroup/job/cgroup.procs
+	exec $bb sh job/command
+) </dev/null >stdout 2>stderr || status=$?
+echo 1 >/sys/fs/cgroup/job/cgroup.kill
+wait
+echo $status >job/status
+$bb reboot -f

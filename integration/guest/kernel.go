@@ -1,0 +1,202 @@
+package guest
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+)
+
+// DefaultKernel is the series that a guest boots unless told otherwise.
+const DefaultKernel = "6.12"
+
+// A Kernel is a Linux kernel that a guest can boot.
+type Kernel struct {
+	release string
+	image   string
+	root    string // holds lib/modules/RELEASE; empty if all is built in
+	series  string // set for Debian's kernels only
+}
+
+// Release returns what uname -r prints in the guest.
+func (k *Kernel) Release() string { return k.release }
+
+var seriesPattern = regexp.MustCompile(`^\d+\.\d+$`)
+
+// FindKernel returns the kernel of that name, or [DefaultKernel] for none.
+//
+// A series, such as "6.12" or "6.1", means Debian's kernel. The first use
+// downloads its package with apt-get and unpacks it under rdmaguest in the
+// user's cache folder. That needs no root, and installs nothing.
+//
+// Any other name is the path of an x86 bzImage, or of a folder that holds one
+// as boot/vmlinuz-*. Its modules are in lib/modules/RELEASE under the image's
+// folder or one above it.
+func FindKernel(ctx context.Context, name string) (*Kernel, error) {
+	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" {
+		return nil, fmt.Errorf("guest: the host must be linux/amd64, because the guest runs its programs: %w", errors.ErrUnsupported)
+	}
+	if name == "" {
+		name = DefaultKernel
+	}
+	path, series := name, ""
+	if seriesPattern.MatchString(name) {
+		var err error
+		series = name
+		path, err = cached(ctx, "debian-"+series, func(dir string) error { return fetchKernel(ctx, series, dir) })
+		if err != nil {
+			return nil, fmt.Errorf("guest: fetching kernel %s: %w", name, err)
+		}
+	}
+	k, err := openKernel(path)
+	if err != nil {
+		return nil, fmt.Errorf("guest: kernel %s: %w", name, err)
+	}
+	k.series = series
+	return k, nil
+}
+
+// Cached reports whether Debian's kernel of that series, and its headers, can
+// be had without a download.
+func Cached(series string) (kernel, headers bool) {
+	dir, err := cachePath("debian-" + series)
+	if err != nil {
+		return false, false
+	}
+	return exists(dir), exists(filepath.Join(dir, "headers"))
+}
+
+func openKernel(path string) (*Kernel, error) {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := os.Stat(path); err != nil {
+		return nil, fmt.Errorf("neither a series, such as 6.12, nor a path: %w", err)
+	} else if info.IsDir() {
+		images, err := filepath.Glob(filepath.Join(path, "boot", "vmlinuz-*"))
+		if err != nil || len(images) != 1 {
+			return nil, fmt.Errorf("%s holds %d files named boot/vmlinuz-*: name one image", path, len(images))
+		}
+		path = images[0]
+	}
+	image, err := readImage(path)
+	if err != nil {
+		return nil, err
+	}
+	k := &Kernel{release: image.release, image: path}
+	for dir := path; dir != "/" && k.root == ""; {
+		dir = filepath.Dir(dir)
+		if exists(filepath.Join(dir, "lib/modules", k.release)) {
+			k.root = dir
+		}
+	}
+	return k, nil
+}
+
+func (k *Kernel) modules() string { return filepath.Join(k.root, "lib/modules", k.release) }
+
+// A bzImage is what we need of an x86 kernel image.
+type bzImage struct {
+	release string
+	payload []byte // the compressed vmlinux
+}
+
+// readImage follows the kernel's Documentation/arch/x86/boot.rst.
+func readImage(path string) (bzImage, error) {
+	const (
+		sector                                     = 512
+		setupSectors, magic, version, payload, end = 0x1f1, 0x202, 0x20e, 0x248, 0x250
+	)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return bzImage{}, err
+	}
+	if len(data) >= end && bytes.HasPrefix(data[magic:], []byte("HdrS")) {
+		le := binary.LittleEndian
+		text := sector + int64(le.Uint16(data[version:]))
+		start := (int64(data[setupSectors])+1)*sector + int64(le.Uint32(data[payload:]))
+		stop := start + int64(le.Uint32(data[payload+4:]))
+		if max(text, stop) <= int64(len(data)) {
+			release, _, _ := bytes.Cut(data[text:], []byte(" "))
+			return bzImage{string(release), data[start:stop]}, nil
+		}
+	}
+	return bzImage{}, fmt.Errorf("%s is not an x86 bzImage", path)
+}
+
+func fetchKernel(ctx context.Context, series, dir string) error {
+	// The meta-packages name the current version, which changes often.
+	for _, meta := range []string{"linux-image-" + series + "-amd64", "linux-image-amd64"} {
+		packages, err := dependencies(ctx, meta, "linux-image-"+series+".")
+		if err != nil {
+			return err
+		}
+		if len(packages) == 0 {
+			continue
+		}
+		if err := unpack(ctx, dir, packages[0]); err != nil {
+			return err
+		}
+		if !exists(filepath.Join(dir, "lib")) { // Debian 13 has only /usr/lib
+			if err := os.Symlink("usr/lib", filepath.Join(dir, "lib")); err != nil {
+				return err
+			}
+		}
+		k, err := openKernel(dir)
+		if err != nil {
+			return err
+		}
+		_, err = output(ctx, dir, nil, "depmod", "-b", dir, k.release)
+		return err
+	}
+	return errors.New("apt knows no such kernel: run apt-get update (Debian 12 has 6.1 and 6.12, Debian 13 only 6.12), or give a kernel's path")
+}
+
+// dependencies returns the packages with one of the prefixes that pkg depends
+// on, and none if apt does not know pkg.
+func dependencies(ctx context.Context, pkg string, prefixes ...string) ([]string, error) {
+	out, err := output(ctx, "", nil, "apt-cache", "depends", "?exact-name("+pkg+")")
+	if err != nil && !strings.Contains(err.Error(), "No packages found") {
+		return nil, err
+	}
+	var found []string
+	for line := range strings.Lines(string(out)) {
+		_, name, _ := strings.Cut(strings.TrimSpace(line), "Depends: ")
+		for _, prefix := range prefixes {
+			if strings.HasPrefix(name, prefix) {
+				found = append(found, name)
+			}
+		}
+	}
+	return found, nil
+}
+
+// unpack downloads Debian packages and extracts their files into dir.
+func unpack(ctx context.Context, dir string, packages ...string) error {
+	if _, err := output(ctx, dir, nil, "apt-get", append([]string{"-qq", "download"}, packages...)...); err != nil {
+		return fmt.Errorf("%w (apt-get update may help)", err)
+	}
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) != ".deb" {
+			continue
+		}
+		if _, err := output(ctx, dir, nil, "dpkg-deb", "-x", "./"+entry.Name(), "."); err != nil {
+			return err
+		}
+		if err := os.Remove(filepath.Join(dir, entry.Name())); err != nil {
+			return err
+		}
+	}
+	return nil
+}

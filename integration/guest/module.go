@@ -1,0 +1,94 @@
+package guest
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+)
+
+// Headers returns the folder that modules for the kernel are built against,
+// as in make -C FOLDER. For Debian's kernels the first use downloads it; for
+// others it is lib/modules/RELEASE/build.
+func (k *Kernel) Headers(ctx context.Context) (string, error) {
+	if k.series == "" {
+		dir := filepath.Join(k.modules(), "build")
+		if k.root == "" || !exists(dir) {
+			return "", fmt.Errorf("guest: kernel %s has no headers in lib/modules/%s/build", k.image, k.release)
+		}
+		return dir, nil
+	}
+	pkg := "linux-headers-" + k.release
+	dir, err := cached(ctx, "debian-"+k.series+"/headers", func(dir string) error {
+		more, err := dependencies(ctx, pkg, "linux-headers-", "linux-kbuild-")
+		if err != nil {
+			return err
+		}
+		if len(more) == 0 {
+			return fmt.Errorf("apt no longer has %s: delete %s to move to the current kernel", pkg, k.root)
+		}
+		if err := unpack(ctx, dir, append(more, pkg)...); err != nil {
+			return err
+		}
+		// The Makefile includes the common one by the path it is installed at.
+		path := filepath.Join(dir, "usr/src", pkg, "Makefile")
+		text, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		return os.WriteFile(path, bytes.ReplaceAll(text, []byte("/usr/src/"), []byte(k.root+"/headers/usr/src/")), 0o644)
+	})
+	if err != nil {
+		return "", fmt.Errorf("guest: fetching the headers of %s: %w", k.release, err)
+	}
+	return filepath.Join(dir, "usr/src", pkg), nil
+}
+
+// BuildModule builds the out-of-tree module whose source and Kbuild file are
+// in the folder source, passing makeArgs to make. It returns a folder in the
+// cache that holds the .ko file, and leaves source as it was.
+func (k *Kernel) BuildModule(ctx context.Context, source string, makeArgs ...string) (string, error) {
+	headers, err := k.Headers(ctx)
+	if err != nil {
+		return "", err
+	}
+	files := os.DirFS(source)
+	sum := sha256.New()
+	sum.Write(fmt.Appendf(nil, "%s %q\n", k.identity(), makeArgs))
+	err = fs.WalkDir(files, ".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		data, err := fs.ReadFile(files, path)
+		sum.Write(fmt.Appendf(nil, "%q %d\n%s", path, len(data), data))
+		return err
+	})
+	if err != nil {
+		return "", fmt.Errorf("guest: reading the module in %s: %w", source, err)
+	}
+	dir, err := cached(ctx, fmt.Sprintf("module-%x", sum.Sum(nil)[:8]), func(dir string) error {
+		if err := os.CopyFS(dir, files); err != nil {
+			return err
+		}
+		args := append([]string{"-s", fmt.Sprint("-j", runtime.NumCPU()), "-C", headers, "M=" + dir, "modules"}, makeArgs...)
+		_, err := output(ctx, dir, nil, "make", args...)
+		return err
+	})
+	if err != nil {
+		return "", fmt.Errorf("guest: building %s for %s: %w", source, k.release, err)
+	}
+	return dir, nil
+}
+
+// identity changes whenever the kernel is rebuilt.
+func (k *Kernel) identity() string {
+	id := k.image + " " + k.root
+	if info, err := os.Stat(k.image); err == nil {
+		id += fmt.Sprint(" ", info.Size(), info.ModTime().UnixNano())
+	}
+	return id
+}

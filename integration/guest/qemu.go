@@ -1,0 +1,137 @@
+package guest
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const qemu = "qemu-system-x86_64"
+
+var commandLine = strings.Join([]string{
+	// Tells tests where they are.
+	"rdmaguest=1",
+	// The console shows warnings and worse. An oops resets the machine, which ends QEMU.
+	"console=ttyS0 loglevel=5 oops=panic panic=-1 reboot=t",
+	// A busy host is not a fault of the guest's.
+	"nowatchdog no_timer_check tsc=reliable",
+	// init.sh starts the other CPUs.
+	"maxcpus=1 noreplace-smp",
+	// Each of these saves time under emulation.
+	"mitigations=off cryptomgr.notests=1 rodata=off pci=noacpi lpj=4000000",
+	"initcall_blacklist=ftrace_check_for_weak_functions",
+}, " ")
+
+var virtualisationFlag = regexp.MustCompile(`(?m)^flags\s*:.* (vmx|svm)( |$)`)
+
+// haveKVM asks the CPU too, because /dev/kvm can exist where it cannot work.
+func haveKVM() bool {
+	info, err := os.ReadFile("/proc/cpuinfo")
+	if err != nil || !virtualisationFlag.Match(info) {
+		return false
+	}
+	kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
+	return err == nil && kvm.Close() == nil
+}
+
+func (c *Config) qemuArgs(job, image, initrd string, kvm bool) []string {
+	escape := strings.NewReplacer(",", ",,").Replace
+	args := []string{
+		"-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot",
+		"-smp", strconv.Itoa(c.CPUs), "-m", strconv.Itoa(c.MemoryMiB),
+		"-kernel", image, "-initrd", initrd, "-append", commandLine,
+		"-chardev", "file,id=console,path=" + escape(filepath.Join(job, "console")), "-serial", "chardev:console",
+	}
+	for _, share := range []struct{ tag, path, options string }{
+		{"host", "/", ",readonly=on"}, {"job", job, ""}, {"out", c.OutDir, ""},
+	} {
+		args = append(args, "-virtfs",
+			"local,security_model=none,multidevs=remap,mount_tag="+share.tag+",path="+escape(share.path)+share.options)
+	}
+	switch {
+	case c.CountInstructions:
+		return append(args, "-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off")
+	case kvm:
+		return append(args, "-accel", "kvm", "-cpu", "host")
+	}
+	return append(args, "-accel", "tcg", "-cpu", "max")
+}
+
+// boot runs QEMU to its end, passing on the job's output meanwhile.
+func (c *Config) boot(ctx context.Context, job string) (timedOut bool, err error) {
+	program, err := findProgram(qemu)
+	if err != nil {
+		return false, err
+	}
+	image, initrd, err := c.Kernel.bootFiles(ctx)
+	if err != nil {
+		return false, fmt.Errorf("preparing kernel %s: %w", c.Kernel.release, err)
+	}
+	stdout, err := os.Open(filepath.Join(job, "stdout"))
+	if err != nil {
+		return false, err
+	}
+	defer stdout.Close()
+	stderr, err := os.Open(filepath.Join(job, "stderr"))
+	if err != nil {
+		return false, err
+	}
+	defer stderr.Close()
+
+	limited, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	var complaints bytes.Buffer
+	cmd := exec.CommandContext(limited, program, c.qemuArgs(job, image, initrd, haveKVM())...)
+	cmd.Stderr = &complaints
+	cmd.SysProcAttr = dieWithParent()
+	done := make(chan error, 1)
+	go func() {
+		// To the kernel, the parent is the thread that started the process.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		done <- cmd.Run()
+	}()
+
+	tick := time.NewTicker(25 * time.Millisecond)
+	defer tick.Stop()
+	var runErr, copyErr error
+	for running := true; running; {
+		select {
+		case runErr = <-done:
+			running = false
+		case <-tick.C:
+		}
+		if copyErr = cmp.Or(copyErr, drain(c.Stdout, stdout), drain(c.Stderr, stderr)); copyErr != nil {
+			cancel()
+		}
+	}
+	switch {
+	case copyErr != nil:
+		return false, fmt.Errorf("passing on the output: %w", copyErr)
+	case runErr == nil:
+		return false, nil
+	case ctx.Err() != nil:
+		return false, ctx.Err()
+	case limited.Err() != nil:
+		return true, nil
+	}
+	return false, fmt.Errorf("%s: %w: %s", qemu, runErr, bytes.TrimSpace(complaints.Bytes()))
+}
+
+func drain(to io.Writer, from io.Reader) error {
+	if to == nil {
+		return nil
+	}
+	_, err := io.Copy(to, from)
+	return err
+}
