@@ -1,0 +1,154 @@
+// Package umad makes the system calls on /dev/infiniband/umadN.
+package umad
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+const (
+	headerSize = int(unsafe.Sizeof(abi.UserMADHdr{}))
+	// datagramSize has room for Omni-Path's datagrams too: the kernel would
+	// keep one that does not fit at the head of the queue.
+	datagramSize = 2048
+)
+
+// ErrRemoved means that the device has gone.
+var ErrRemoved = fmt.Errorf("the device was removed: %w", syscall.ENODEV)
+
+// A File is an open umad device. It is safe for concurrent use.
+type File struct {
+	file   *os.File
+	raw    syscall.RawConn
+	closed atomic.Bool
+	// buffer holds the read buffer. Whoever takes it owns the read deadline.
+	buffer chan []byte
+}
+
+// Open opens a device. Nothing can be read or written until the first Register,
+// which also selects the form of header that this package uses.
+func Open(path string) (*File, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|nonblock, 0)
+	if err != nil {
+		return nil, err
+	}
+	raw, err := file.SyscallConn()
+	if err == nil {
+		err = file.SetReadDeadline(time.Time{}) // Fails unless the poller took the file.
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("poll %s: %w", path, err), file.Close())
+	}
+	f := &File{file: file, raw: raw, buffer: make(chan []byte, 1)}
+	f.buffer <- make([]byte, headerSize+datagramSize)
+	return f, nil
+}
+
+// Close wakes every Read. It may be called twice.
+func (f *File) Close() error {
+	if f.closed.Swap(true) {
+		return nil
+	}
+	return f.file.Close()
+}
+
+// control runs a system call that does not wait for the file to be ready.
+func (f *File) control(call func(fd uintptr) error) error {
+	var err error
+	if f.raw.Control(func(fd uintptr) { err = call(fd) }) != nil {
+		return os.ErrClosed
+	}
+	// These are the device's answers once its agents are dead.
+	if errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EPIPE) {
+		return ErrRemoved
+	}
+	return err
+}
+
+// Register registers an agent and returns its ID.
+func (f *File) Register(req abi.UserMADRegReq2) (uint32, error) {
+	err := f.control(func(fd uintptr) error { return register(fd, &req) })
+	return req.ID, err
+}
+
+// Write sends one message.
+func (f *File) Write(hdr abi.UserMADHdr, data []byte) error {
+	b := append(append(make([]byte, 0, headerSize+len(data)), abi.Bytes(&hdr)...), data...)
+	return f.control(func(fd uintptr) error { return write(fd, b) })
+}
+
+// Read waits for one message, of any length.
+func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err error) {
+	if err := ctx.Err(); err != nil {
+		return hdr, nil, err
+	}
+	var buf []byte
+	select {
+	case buf = <-f.buffer:
+		defer func(buf []byte) { f.buffer <- buf }(buf)
+	case <-ctx.Done():
+		return hdr, nil, ctx.Err()
+	}
+	defer f.interruptOn(ctx)()
+
+	for {
+		n, err := f.read(buf)
+		copy(abi.Bytes(&hdr), buf)
+		switch {
+		case errors.Is(err, syscall.ENOSPC) && int(hdr.Length) > len(buf):
+			buf = make([]byte, hdr.Length) // The kernel has kept the message.
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			return hdr, nil, ctx.Err()
+		case err != nil:
+			return hdr, nil, err
+		case n < headerSize:
+			return hdr, nil, fmt.Errorf("read %d bytes, less than a header", n)
+		case len(buf) > headerSize+datagramSize:
+			return hdr, buf[headerSize:n], nil
+		default:
+			return hdr, append([]byte(nil), buf[headerSize:n]...), nil
+		}
+	}
+}
+
+// interruptOn makes reads fail once ctx is done, until undo is called. Setting
+// a deadline fails only after Close, which wakes the reader anyway.
+func (f *File) interruptOn(ctx context.Context) (undo func()) {
+	expired := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = f.file.SetReadDeadline(time.Unix(1, 0))
+		close(expired)
+	})
+	return func() {
+		if !stop() {
+			<-expired
+			_ = f.file.SetReadDeadline(time.Time{})
+		}
+	}
+}
+
+func (f *File) read(buf []byte) (n int, err error) {
+	waitErr := f.raw.Read(func(fd uintptr) bool {
+		n, err = read(fd, buf)
+		return !errors.Is(err, syscall.EAGAIN)
+	})
+	switch {
+	case waitErr == nil && !errors.Is(err, syscall.EIO):
+		return n, err
+	case f.closed.Load():
+		return 0, os.ErrClosed
+	case errors.Is(waitErr, os.ErrDeadlineExceeded):
+		return 0, waitErr
+	}
+	// A removed device reads as EIO and polls as EPOLLERR, for which the
+	// runtime has no exported error.
+	return 0, ErrRemoved
+}

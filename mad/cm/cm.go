@@ -1,0 +1,113 @@
+// Package cm encodes and decodes the connection manager's messages, for tools
+// that inspect or inject them. To make connections, use package rdmacm.
+package cm
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/internal/wire"
+)
+
+// ClassVersion is the version of the class that this package speaks.
+const ClassVersion = 2
+
+// A Message is a *[REQ], *[MRA], *[REJ], *[REP], *[RTU], *[DREQ], *[DREP],
+// *[SIDRREQ] or *[SIDRREP].
+type Message interface {
+	codec() codec
+}
+
+// A codec is a message joined to its ID and layout.
+type codec struct {
+	attr      mad.AttrID
+	marshal   func() ([]byte, error)
+	unmarshal func([]byte) error
+}
+
+func bind[T any](attr mad.AttrID) func(*T) codec {
+	layout := wire.New[T](232)
+	return func(m *T) codec {
+		return codec{
+			attr,
+			func() ([]byte, error) { return layout.Marshal(m) },
+			func(b []byte) error { return layout.Unmarshal(b, m) },
+		}
+	}
+}
+
+var (
+	reqCodec     = bind[REQ](0x10)
+	mraCodec     = bind[MRA](0x11)
+	rejCodec     = bind[REJ](0x12)
+	repCodec     = bind[REP](0x13)
+	rtuCodec     = bind[RTU](0x14)
+	dreqCodec    = bind[DREQ](0x15)
+	drepCodec    = bind[DREP](0x16)
+	sidrREQCodec = bind[SIDRREQ](0x17)
+	sidrREPCodec = bind[SIDRREP](0x18)
+)
+
+func (m *REQ) codec() codec     { return reqCodec(m) }
+func (m *MRA) codec() codec     { return mraCodec(m) }
+func (m *REJ) codec() codec     { return rejCodec(m) }
+func (m *REP) codec() codec     { return repCodec(m) }
+func (m *RTU) codec() codec     { return rtuCodec(m) }
+func (m *DREQ) codec() codec    { return dreqCodec(m) }
+func (m *DREP) codec() codec    { return drepCodec(m) }
+func (m *SIDRREQ) codec() codec { return sidrREQCodec(m) }
+func (m *SIDRREP) codec() codec { return sidrREPCodec(m) }
+
+// Encode wraps a message in a datagram with the given transaction ID.
+func Encode(tid uint64, m Message) (*mad.Message, error) {
+	if err := checkLengths(m); err != nil {
+		return nil, err
+	}
+	c := m.codec()
+	data, err := c.marshal()
+	if err != nil {
+		return nil, err
+	}
+	return &mad.Message{
+		Header: mad.Header{Class: mad.ClassCM, ClassVersion: ClassVersion, Method: mad.MethodSend, TID: tid, Attr: c.attr},
+		Data:   data,
+	}, nil
+}
+
+// Decode returns the message in a datagram. For one of the class's other
+// attributes, the error matches errors.ErrUnsupported.
+func Decode(d *mad.Message) (Message, error) {
+	if d.Class != mad.ClassCM || d.ClassVersion != ClassVersion {
+		return nil, fmt.Errorf("the datagram is %v version %d, want %v version %d", d.Class, d.ClassVersion, mad.ClassCM, ClassVersion)
+	}
+	for _, m := range []Message{new(REQ), new(MRA), new(REJ), new(REP), new(RTU), new(DREQ), new(DREP), new(SIDRREQ), new(SIDRREP)} {
+		c := m.codec()
+		if c.attr != d.Attr {
+			continue
+		}
+		if err := c.unmarshal(d.Data); err != nil {
+			return nil, err
+		}
+		if err := checkLengths(m); err != nil {
+			return nil, err
+		}
+		return m, nil
+	}
+	return nil, fmt.Errorf("decode CM attribute %#04x: %w", uint16(d.Attr), errors.ErrUnsupported)
+}
+
+// checkLengths makes it safe to slice an array by the field that gives its length.
+func checkLengths(m Message) error {
+	switch m := m.(type) {
+	case *REJ:
+		if int(m.RejectInfoLength) > len(m.ARI) {
+			return fmt.Errorf("REJ.RejectInfoLength is %d: the limit is %d", m.RejectInfoLength, len(m.ARI))
+		}
+	case *SIDRREP:
+		if int(m.AdditionalInformationLength) > len(m.AdditionalInformation) {
+			return fmt.Errorf("SIDRREP.AdditionalInformationLength is %d: the limit is %d", m.AdditionalInformationLength, len(m.AdditionalInformation))
+		}
+	}
+	return nil
+}

@@ -1,0 +1,14 @@
+// Package mad sends and receives InfiniBand management datagrams (MADs).
+//
+// A [Client] matches responses to concurrent requests, and a [Server] answers
+// requests. Both work over a [Transport]; the real one is a [Port], which
+// [Open] returns. The subpackages hold each class's attributes and queries:
+// sa (subnet administration), smp (subnet management), perf (counters) and cm
+// (connection management).
+//
+// Numbers are in host order, and fields have the wire's own names. A GID is a
+// [net/netip.Addr]: the zero Addr stands for the all-zero GID, an IPv4 address
+// is encoded in its IPv4-mapped form, and decoding leaves it in that form.
+// Encoding a value too large for its field is an error, and so is decoding
+// input of the wrong length.
+package mad

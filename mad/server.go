@@ -1,0 +1,102 @@
+package mad
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"sync"
+)
+
+// A Server answers requests. To receive any on a [Port], call [Port.Listen].
+type Server struct {
+	// Handler answers a request, usually with req.Reply. If its error wraps a
+	// [Status], the response carries that status. If it returns nil, or any
+	// other error, or panics, nothing is sent. Handlers run concurrently.
+	Handler func(ctx context.Context, from Addr, req *Message) (*Message, error)
+	// MaxInFlight bounds the running handlers. Beyond it, requests are answered
+	// with [StatusBusy]. Zero means 64.
+	MaxInFlight int
+	// OnError, if set, is told of what failed for one request without ending
+	// Serve. It may be called concurrently.
+	OnError func(error)
+}
+
+// Serve answers requests from t until ctx is done or t fails or is closed, and
+// returns that error. It first cancels the running handlers and waits for
+// them. It does not close t.
+func (s *Server) Serve(ctx context.Context, t Transport) error {
+	if s.Handler == nil {
+		return errors.New("Server.Handler is nil")
+	}
+	if s.MaxInFlight < 0 {
+		return fmt.Errorf("Server.MaxInFlight is %d: want 0 or more", s.MaxInFlight)
+	}
+	slots := make(chan struct{}, cmp.Or(s.MaxInFlight, 64))
+	var handlers sync.WaitGroup
+	defer handlers.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	for {
+		p, err := t.Receive(ctx)
+		if err != nil {
+			return err
+		}
+		req, err := parse(p.Data)
+		if err := cmp.Or(p.Err, err); err != nil {
+			s.report(p.Addr, err)
+			continue
+		}
+		if req.isResponse() {
+			continue
+		}
+		select {
+		case slots <- struct{}{}:
+			handlers.Go(func() {
+				defer func() { <-slots }()
+				s.report(p.Addr, s.handle(ctx, t, p.Addr, req))
+			})
+		default:
+			s.report(p.Addr, refuse(t, p.Addr, req, StatusBusy))
+		}
+	}
+}
+
+func (s *Server) handle(ctx context.Context, t Transport, from Addr, req *Message) (err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			err = fmt.Errorf("handler panicked: %v\n%s", r, debug.Stack())
+		}
+	}()
+	resp, err := s.Handler(ctx, from, req)
+	if status, ok := errors.AsType[Status](err); ok {
+		return refuse(t, from, req, status)
+	}
+	if err != nil || resp == nil {
+		return err
+	}
+	return send(t, from, resp, 0)
+}
+
+// refuse answers with a status and as much of the request as fits in a
+// datagram. A Send or a Trap has no way to be refused.
+func refuse(t Transport, from Addr, req *Message, status Status) error {
+	if req.Method == MethodSend || req.Method == MethodTrap {
+		return fmt.Errorf("dropped %s: %w", req.op(), status)
+	}
+	data := req.Data
+	if req.Class.hasRMPP() {
+		data = data[:min(len(data), Size-headerSize-rmppHeaderSize)]
+	}
+	resp := req.Reply(data)
+	resp.Status, resp.RMPP.Active = status, false
+	return send(t, from, resp, 0)
+}
+
+func (s *Server) report(peer Addr, err error) {
+	if err != nil && s.OnError != nil {
+		s.OnError(fmt.Errorf("serve %v: %w", peer, err))
+	}
+}

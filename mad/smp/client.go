@@ -1,0 +1,121 @@
+// Package smp reads nodes and ports with subnet management packets, by LID or
+// by directed route, and sweeps a subnet for its topology. It only reads.
+package smp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/internal/wire"
+)
+
+// MaxHops is the length of the longest directed route.
+const MaxHops = 63
+
+// A Route says which node to ask: set one of its fields. The zero Route is the
+// local node.
+type Route struct {
+	LID mad.LID
+	// Ports is a directed route: the port by which to leave each node, starting
+	// with the local one. It works without a subnet manager.
+	Ports []uint8
+}
+
+// String writes a directed route as other tools do, with a leading 0.
+func (r Route) String() string {
+	if r.LID != 0 {
+		return fmt.Sprintf("LID %d", r.LID)
+	}
+	var b strings.Builder
+	b.WriteString("route 0")
+	for _, port := range r.Ports {
+		fmt.Fprintf(&b, ",%d", port)
+	}
+	return b.String()
+}
+
+// body is what follows the common header. Routing by LID leaves all but MKey
+// and Data zero.
+type body struct {
+	MKey        uint64   `wire:"0,64"`
+	DrSLID      mad.LID  `wire:"64,16"`
+	DrDLID      mad.LID  `wire:"80,16"`
+	Data        [64]byte `wire:"320,512"`
+	InitialPath [64]byte `wire:"832,512"`
+}
+
+var bodyLayout = wire.New[body](232)
+
+// A Client asks the subnet management agents of nodes. It is safe for
+// concurrent use.
+type Client struct {
+	client *mad.Client
+	mkey   uint64
+}
+
+// NewClient returns a client that sends through c, with the management key
+// that the subnet's ports expect. That is usually 0.
+func NewClient(c *mad.Client, mkey uint64) *Client { return &Client{c, mkey} }
+
+// NodeInfo reads a node's NodeInfo.
+func (c *Client) NodeInfo(ctx context.Context, r Route) (NodeInfo, error) {
+	return get(ctx, c, r, "NodeInfo", AttrNodeInfo, 0, nodeInfoLayout)
+}
+
+// NodeDescription reads a node's NodeDescription.
+func (c *Client) NodeDescription(ctx context.Context, r Route) (NodeDescription, error) {
+	return get(ctx, c, r, "NodeDescription", AttrNodeDescription, 0, nodeDescriptionLayout)
+}
+
+// SwitchInfo reads a switch's SwitchInfo.
+func (c *Client) SwitchInfo(ctx context.Context, r Route) (SwitchInfo, error) {
+	return get(ctx, c, r, "SwitchInfo", AttrSwitchInfo, 0, switchInfoLayout)
+}
+
+// PortInfo reads one port of a node. Port 0 is a switch's own port, and on any
+// other node the port by which the query arrives.
+func (c *Client) PortInfo(ctx context.Context, r Route, port uint8) (PortInfo, error) {
+	return get(ctx, c, r, fmt.Sprintf("PortInfo of port %d", port), AttrPortInfo, port, portInfoLayout)
+}
+
+func get[T any](ctx context.Context, c *Client, r Route, name string, attr mad.AttrID, modifier uint8, layout wire.Layout[T]) (T, error) {
+	data, err := c.get(ctx, r, attr, modifier)
+	if err != nil {
+		var zero T
+		return zero, fmt.Errorf("read %s at %v: %w", name, r, err)
+	}
+	return layout.Prefix(data)
+}
+
+func (c *Client) get(ctx context.Context, r Route, attr mad.AttrID, modifier uint8) ([]byte, error) {
+	req := mad.Message{Header: mad.Header{
+		Class: mad.ClassSubnet, ClassVersion: 1, Method: mad.MethodGet, Attr: attr, Modifier: uint32(modifier),
+	}}
+	b, to := body{MKey: c.mkey}, mad.Addr{LID: r.LID}
+	switch {
+	case r.LID != 0 && len(r.Ports) > 0:
+		return nil, errors.New("the route has both a LID and ports: set one")
+	case len(r.Ports) > MaxHops:
+		return nil, fmt.Errorf("the route has %d hops: the limit is %d", len(r.Ports), MaxHops)
+	case r.LID == 0:
+		// The class's field is the hop pointer, which starts at 0, and the hop count.
+		req.Class, req.ClassSpecific = mad.ClassSubnetDirected, uint16(len(r.Ports))
+		to.LID, b.DrSLID, b.DrDLID = mad.PermissiveLID, mad.PermissiveLID, mad.PermissiveLID
+		copy(b.InitialPath[1:], r.Ports)
+	case !r.LID.IsUnicast():
+		return nil, errors.New("that is not a unicast LID")
+	}
+	var err error
+	if req.Data, err = bodyLayout.Marshal(&b); err != nil {
+		return nil, err
+	}
+	resp, err := c.client.Do(ctx, to, &req)
+	if err != nil {
+		return nil, err
+	}
+	err = bodyLayout.Unmarshal(resp.Data, &b)
+	return b.Data[:], err
+}
