@@ -74,8 +74,9 @@ func (k *Kernel) BuildModule(ctx context.Context, source string, makeArgs ...str
 		if err := os.CopyFS(dir, files); err != nil {
 			return err
 		}
-		args := append([]string{"-s", fmt.Sprint("-j", runtime.NumCPU()), "-C", headers, "M=" + dir, "modules"}, makeArgs...)
-		_, err := output(ctx, dir, nil, "make", args...)
+		const noBTF = "CONFIG_DEBUG_INFO_BTF_MODULES=" // it would take pahole
+		args := []string{"-s", fmt.Sprint("-j", runtime.NumCPU()), "-C", headers, "M=" + dir, noBTF, "modules"}
+		_, err := output(ctx, dir, nil, "make", append(args, makeArgs...)...)
 		return err
 	})
 	if err != nil {
