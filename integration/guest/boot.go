@@ -18,10 +18,11 @@ var initScript string
 
 // bootModules go into the initial file system unpacked, which is much quicker
 // than modprobe under emulation. The kernel loads others on demand.
-var bootModules = []string{
-	"virtio_pci", "9pnet_virtio", "9p", "overlay",
-	"crc32_generic", "dummy", "rdma_rxe", "rdma_ucm", "ib_umad",
-}
+var bootModules = []string{"virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "rdma_rxe", "rdma_ucm", "ib_umad"}
+
+// crcModule is what rdma_rxe needs without depending on it, in the kernels
+// that have it.
+const crcModule = "crc32_generic"
 
 // bootFiles returns the kernel image and the initial file system to boot.
 func (k *Kernel) bootFiles(ctx context.Context) (image, initrd string, err error) {
@@ -86,8 +87,14 @@ func (k *Kernel) initrd(ctx context.Context) ([]byte, error) {
 	archive.add("busybox", cpioProgram, busybox)
 	archive.add("modules", cpioFolder, nil)
 	if k.root != "" {
-		out, err := output(ctx, "", nil, "modprobe",
-			append([]string{"-C", os.DevNull, "-d", k.root, "-S", k.release, "--show-depends", "-a"}, bootModules...)...)
+		list := func(modules ...string) ([]byte, error) {
+			return output(ctx, "", nil, "modprobe",
+				append([]string{"-C", os.DevNull, "-d", k.root, "-S", k.release, "--show-depends", "-a"}, modules...)...)
+		}
+		out, err := list(append([]string{crcModule}, bootModules...)...)
+		if err != nil {
+			out, err = list(bootModules...)
+		}
 		if err != nil {
 			return nil, err
 		}
