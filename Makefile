@@ -12,7 +12,7 @@ ifneq ($(wildcard /sys/class/infiniband/*),)
 else
 	@echo "This machine has no RDMA device, so the demo runs in a guest with a software one."
 	@integration/setup.sh demo
-	go run ./integration/cmd/rdmaguest build/ibpingpong --loopback -c -e
+	go run ./integration/cmd/rdmaguest -cpus 1 build/ibpingpong --loopback -c -e
 endif
 
 test:

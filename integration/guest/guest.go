@@ -101,14 +101,24 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 		return -1, fmt.Errorf("guest: %w", err)
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(job)) }()
-	if err := config.writeJob(job, append([]string{program}, args...)); err != nil {
+	// Without this module the guest still boots, and nearly always survives.
+	var fix string
+	var fixErr error
+	if config.CPUs > 1 && !haveKVM() {
+		fix, fixErr = config.Kernel.int3fix(ctx)
+	}
+	if err := config.writeJob(job, fix, append([]string{program}, args...)); err != nil {
 		return -1, fmt.Errorf("guest: %w", err)
 	}
 	timedOut, err := config.boot(ctx, job)
 	if err != nil {
 		return -1, fmt.Errorf("guest: %w", err)
 	}
-	return outcome(job, timedOut)
+	status, err = outcome(job, timedOut)
+	if failed, ok := errors.AsType[*Error](err); ok && fixErr != nil && strings.Contains(failed.Console, "int3: ") {
+		err = fmt.Errorf("%w\nAn int3 oops comes from emulating several CPUs. Use one, or let the cure be built: %w", err, fixErr)
+	}
+	return status, err
 }
 
 func (c *Config) fillDefaults(ctx context.Context) (err error) {
@@ -141,7 +151,7 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 }
 
 // writeJob leaves in the folder job what init.sh expects there.
-func (c *Config) writeJob(job string, argv []string) error {
+func (c *Config) writeJob(job, int3fix string, argv []string) error {
 	c.OutDir = cmp.Or(c.OutDir, filepath.Join(job, "out"))
 	if err := os.MkdirAll(c.OutDir, 0o755); err != nil {
 		return err
@@ -150,7 +160,7 @@ func (c *Config) writeJob(job string, argv []string) error {
 	if c.Kernel.root != "" {
 		modules = c.Kernel.modules()
 	}
-	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\n"
+	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\nint3fix=" + quote(int3fix) + "\n"
 	for _, name := range []string{"ip", "rdma"} {
 		path, err := findProgram(name)
 		if err != nil {

@@ -15,9 +15,9 @@ import (
 )
 
 // debianKernel skips where it would have to download unasked.
-func debianKernel(t *testing.T, series string, withHeaders bool) *Kernel {
+func debianKernel(t *testing.T, series string) *Kernel {
 	t.Helper()
-	if kernel, headers := Cached(series); (!kernel || withHeaders && !headers) && os.Getenv(rdmatest.DownloadEnv) == "" {
+	if !Cached(series) && os.Getenv(rdmatest.DownloadEnv) == "" {
 		t.Skip("needs Debian's kernel " + series + ", which make test downloads")
 	}
 	rdmatest.NeedProgram(t, qemu)
@@ -29,7 +29,7 @@ func debianKernel(t *testing.T, series string, withHeaders bool) *Kernel {
 }
 
 func TestRunReturnsOutputStatusAndFiles(t *testing.T) {
-	kernel, err := FindKernel(t.Context(), debianKernel(t, "6.12", false).image)
+	kernel, err := FindKernel(t.Context(), debianKernel(t, "6.12").image)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -71,7 +71,7 @@ func TestRunReturnsOutputStatusAndFiles(t *testing.T) {
 }
 
 func TestTimeLimitAndCancellation(t *testing.T) {
-	kernel := debianKernel(t, "6.12", false)
+	kernel := debianKernel(t, "6.12")
 	if status, err := Run(t.Context(), Config{Kernel: kernel, Timeout: time.Second}, "sleep", "1000"); status != -1 || !errors.Is(err, ErrTimeout) {
 		t.Errorf("Run = %d, %v; want ErrTimeout", status, err)
 	}
@@ -84,20 +84,26 @@ func TestTimeLimitAndCancellation(t *testing.T) {
 
 // The sleep would outlast the time limit on any clock but the counting one.
 func TestCountingClockAndCrashConsole(t *testing.T) {
-	config := Config{Kernel: debianKernel(t, "6.1", false), CountInstructions: true, Timeout: 5 * time.Minute}
+	config := Config{Kernel: debianKernel(t, "6.1"), CountInstructions: true, Timeout: 5 * time.Minute}
 	status, err := Run(t.Context(), config, "sh", "-c", "sleep 400; echo c >/proc/sysrq-trigger")
 	if status != -1 || !errors.Is(err, ErrCrash) || !strings.Contains(err.Error(), "Kernel panic - not syncing: sysrq") {
 		t.Errorf("Run = %d, %v; want ErrCrash with the panic", status, err)
 	}
 }
 
+// On the way, the kernel patches hot code often enough that two emulated CPUs
+// would crash it without int3fix.
 func TestKernelWarningFailsASuccessfulProgram(t *testing.T) {
-	kernel := debianKernel(t, "6.12", true)
+	kernel := debianKernel(t, "6.12")
 	built, err := kernel.BuildModule(t.Context(), "testdata/splat")
 	if err != nil {
 		t.Fatal(err)
 	}
-	status, err := Run(t.Context(), Config{Kernel: kernel}, "insmod", filepath.Join(built, "splat.ko"))
+	const script = `
+		while :; do /bin/true; done &
+		for i in $(seq 100); do echo $((i % 2)) >/proc/sys/kernel/sched_schedstats; done
+		insmod "$0"`
+	status, err := Run(t.Context(), Config{Kernel: kernel}, "sh", "-c", script, filepath.Join(built, "splat.ko"))
 	if status != 0 || !errors.Is(err, ErrOops) || !strings.Contains(err.Error(), "a deliberate warning") {
 		t.Errorf("Run = %d, %v; want 0 and ErrOops with the warning", status, err)
 	}

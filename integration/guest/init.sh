@@ -36,7 +36,7 @@ fi
 
 bb=/.guest/busybox
 cd /.guest
-. job/settings # sets release, modules, ip and rdma
+. job/settings # sets release, modules, int3fix, ip and rdma
 
 $bb mkdir -m 1777 /dev/shm
 $bb ln -s /proc/self/fd /dev/fd
@@ -58,8 +58,8 @@ END
 $bb chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm # as udev would
 ulimit -l unlimited
 
-# The kernel rewrites its own code while it boots and loads modules, and a
-# second emulated CPU now and then runs the stale form and crashes it.
+# The other CPUs start only now, for the reason that int3fix.c gives.
+[ -z "$int3fix" ] || $bb insmod "$int3fix"
 for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do
 	[ ! -e "$cpu" ] || echo 1 >"$cpu"
 done

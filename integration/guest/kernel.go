@@ -62,14 +62,11 @@ func FindKernel(ctx context.Context, name string) (*Kernel, error) {
 	return k, nil
 }
 
-// Cached reports whether Debian's kernel of that series, and its headers, can
-// be had without a download.
-func Cached(series string) (kernel, headers bool) {
+// Cached reports whether Debian's kernel of that series and its headers can
+// both be had without a download.
+func Cached(series string) bool {
 	dir, err := cachePath("debian-" + series)
-	if err != nil {
-		return false, false
-	}
-	return exists(dir), exists(filepath.Join(dir, "headers"))
+	return err == nil && exists(filepath.Join(dir, "headers"))
 }
 
 func openKernel(path string) (*Kernel, error) {

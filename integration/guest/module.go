@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"embed"
 	"fmt"
 	"io/fs"
 	"os"
@@ -52,11 +53,36 @@ func (k *Kernel) Headers(ctx context.Context) (string, error) {
 // in the folder source, passing makeArgs to make. It returns a folder in the
 // cache that holds the .ko file, and leaves source as it was.
 func (k *Kernel) BuildModule(ctx context.Context, source string, makeArgs ...string) (string, error) {
+	return k.build(ctx, source, os.DirFS(source), makeArgs)
+}
+
+//go:embed int3fix
+var int3fixSource embed.FS
+
+// int3fix returns the path of the module that keeps a guest with several
+// emulated CPUs from crashing now and then; its source says why.
+func (k *Kernel) int3fix(ctx context.Context) (string, error) {
+	for _, name := range []string{"make", "gcc"} {
+		if _, err := findProgram(name); err != nil {
+			return "", err
+		}
+	}
+	files, err := fs.Sub(int3fixSource, "int3fix")
+	if err != nil {
+		return "", err
+	}
+	dir, err := k.build(ctx, "int3fix", files, nil)
+	if err != nil {
+		return "", err
+	}
+	return filepath.Join(dir, "int3fix.ko"), nil
+}
+
+func (k *Kernel) build(ctx context.Context, source string, files fs.FS, makeArgs []string) (string, error) {
 	headers, err := k.Headers(ctx)
 	if err != nil {
 		return "", err
 	}
-	files := os.DirFS(source)
 	sum := sha256.New()
 	sum.Write(fmt.Appendf(nil, "%s %q\n", k.identity(), makeArgs))
 	err = fs.WalkDir(files, ".", func(path string, entry fs.DirEntry, err error) error {
