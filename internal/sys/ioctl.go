@@ -1,0 +1,180 @@
+package sys
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// Handle is the kernel's name for an object within one open device.
+type Handle uint32
+
+// Method names an ioctl method by its kind of object and its number.
+type Method struct{ Object, ID uint16 }
+
+type attrKind uint8
+
+const (
+	attrAbsent attrKind = iota
+	attrIn
+	attrOut
+	attrValue
+	attrRef
+	attrNew
+)
+
+// Attr is one argument of a method. The zero Attr is left out of the command.
+type Attr struct {
+	id     uint16
+	kind   attrKind
+	value  uint64
+	buf    []byte
+	result *Handle
+}
+
+// In passes bytes to the kernel. With none, the attribute is left out.
+func In(id uint16, b []byte) Attr { return bytesAttr(id, attrIn, b) }
+
+// Out receives bytes from the kernel, zero where it writes none. With no room, the attribute is left out.
+func Out(id uint16, b []byte) Attr { return bytesAttr(id, attrOut, b) }
+
+func bytesAttr(id uint16, kind attrKind, b []byte) Attr {
+	if len(b) == 0 {
+		return Attr{}
+	}
+	return Attr{id: id, kind: kind, buf: b}
+}
+
+// Value passes a 64-bit constant.
+func Value(id uint16, v uint64) Attr { return Attr{id: id, kind: attrValue, value: v} }
+
+// Ref passes an existing object or fd.
+func Ref(id uint16, h Handle) Attr { return Attr{id: id, kind: attrRef, value: uint64(h)} }
+
+// New receives the handle or fd of the object that the method creates.
+func New(id uint16, h *Handle) Attr { return Attr{id: id, kind: attrNew, result: h} }
+
+const (
+	hdrSize  = int(unsafe.Sizeof(abi.IoctlHdr{}))
+	attrSize = int(unsafe.Sizeof(abi.IoctlAttr{}))
+	// inlineSize is the longest input that travels inside its attribute.
+	inlineSize = 8
+)
+
+// scratch holds a command and copies of all that it points to, so that the kernel never sees
+// the address of a stack, which may move.
+type scratch struct {
+	words []uint64
+	pin   runtime.Pinner
+}
+
+var scratches = sync.Pool{New: func() any { return new(scratch) }}
+
+func (s *scratch) acquire(size int) []byte {
+	if words := size / 8; words > len(s.words) {
+		s.words = make([]uint64, max(words, 128))
+	}
+	s.pin.Pin(&s.words[0])
+	mem := unsafe.Slice((*byte)(unsafe.Pointer(&s.words[0])), size)
+	clear(mem)
+	return mem
+}
+
+func (s *scratch) release() {
+	s.pin.Unpin()
+	scratches.Put(s)
+}
+
+func align8(n int) int { return (n + 7) &^ 7 }
+
+// Call runs a method. Outputs are written only if it succeeds.
+func (d *Device) Call(m Method, attrs ...Attr) error {
+	count, payload := 0, 0
+	for i := range attrs {
+		a := &attrs[i]
+		if len(a.buf) > math.MaxUint16 {
+			return fmt.Errorf("an attribute of %d bytes does not fit a command: %w", len(a.buf), syscall.E2BIG)
+		}
+		if a.kind != attrAbsent {
+			count++
+			payload += align8(len(a.buf))
+		}
+	}
+	length := hdrSize + count*attrSize
+	s := scratches.Get().(*scratch)
+	defer s.release()
+	mem := s.acquire(length + payload)
+
+	*(*abi.IoctlHdr)(unsafe.Pointer(&mem[0])) = abi.IoctlHdr{
+		Length: uint16(length), ObjectID: m.Object, MethodID: m.ID, NumAttrs: uint16(count), DriverID: uint32(d.driver),
+	}
+	eachAttr(attrs, mem, length, encode)
+	err := d.kernel.Ioctl(mem[:length])
+	switch {
+	case err == nil:
+		eachAttr(attrs, mem, length, decode)
+		return nil
+	case errors.Is(err, syscall.EPROTONOSUPPORT), errors.Is(err, syscall.ENOTTY):
+		return fmt.Errorf("%w by this kernel or driver (%w)", errors.ErrUnsupported, err)
+	}
+	return err
+}
+
+type direction bool
+
+const (
+	encode direction = false
+	decode direction = true
+)
+
+// eachAttr copies between attrs and the command in mem, whose payload begins at offset.
+func eachAttr(attrs []Attr, mem []byte, offset int, dir direction) {
+	at := hdrSize
+	for i := range attrs {
+		a := &attrs[i]
+		if a.kind == attrAbsent {
+			continue
+		}
+		wire := (*abi.IoctlAttr)(unsafe.Pointer(&mem[at]))
+		payload := mem[offset : offset+len(a.buf)]
+		at += attrSize
+		offset += align8(len(a.buf))
+		switch {
+		case dir == encode:
+			a.encode(wire, payload)
+		case a.kind == attrOut:
+			copy(a.buf, payload)
+		case a.kind == attrNew:
+			*a.result = Handle(wire.Data)
+		}
+	}
+}
+
+func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
+	*wire = abi.IoctlAttr{AttrID: a.id, Len: uint16(len(a.buf)), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: a.value}
+	switch {
+	case a.kind == attrValue:
+		wire.Len = inlineSize
+	case a.kind == attrIn && len(a.buf) <= inlineSize:
+		copy(abi.Bytes(&wire.Data), a.buf)
+	case a.kind == attrIn:
+		copy(payload, a.buf)
+		wire.Data = Address(payload)
+	case a.kind == attrOut:
+		wire.Data = Address(payload)
+	}
+}
+
+// Invoke runs one of the older commands, which have no method of their own.
+func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
+	return d.Call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE},
+		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),
+		In(abi.UVERBS_ATTR_CORE_IN, in), Out(abi.UVERBS_ATTR_CORE_OUT, out),
+		In(abi.UVERBS_ATTR_UHW_IN, driverIn), Out(abi.UVERBS_ATTR_UHW_OUT, driverOut))
+}

@@ -1,0 +1,39 @@
+package sys
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"unsafe"
+)
+
+// Address returns where b begins. It stays true only for memory that is pinned or outside Go's heap.
+func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+
+// Mapping is memory shared with a device.
+type Mapping struct {
+	Bytes []byte
+}
+
+// Map maps one of the device's rings.
+func (d *Device) Map(offset uint64, length int) (*Mapping, error) {
+	b, err := d.kernel.Mmap(offset, length)
+	if err != nil {
+		return nil, fmt.Errorf("map a queue of %d bytes (each queue counts against vm.max_map_count): %w", length, err)
+	}
+	return &Mapping{Bytes: b}, nil
+}
+
+// Unmap releases the mapping. Nothing may touch it afterwards.
+func (m *Mapping) Unmap() { munmap(m.Bytes) }
+
+// Retire lets go of the device's memory while a reader that holds no lock may still look at it.
+// The range reads as zeros until m is unreachable, so such a reader must keep m alive.
+func (m *Mapping) Retire() {
+	// If this fails the device's memory stays mapped a little longer, which is just as safe.
+	_ = mapZeros(m.Bytes)
+	runtime.AddCleanup(m, munmap, m.Bytes)
+}
+
+// HugePageSize is the size of a transparent huge page: a page of pointers to pages.
+func HugePageSize() int { return os.Getpagesize() * (os.Getpagesize() / 8) }
