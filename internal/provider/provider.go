@@ -1,0 +1,185 @@
+// Package provider is the contract between package uverbs and a driver's half in user space.
+//
+// A provider runs each kernel command itself, through package command, so it can add driver data
+// and private attributes, and act before and after. uverbs checks arguments, keeps lifetimes and
+// does the locking: a provider is never called twice at once for the same queue, nor after Release.
+//
+// The data path is not in these interfaces, because a call through one makes the caller's
+// requests escape to the heap. uverbs calls these methods on the concrete types instead:
+//
+//	// QP. Each posts as many requests as fit, in order, and rings one doorbell.
+//	PostSend(requests []work.Send, refs []provider.Ref) (n int, err error)
+//	// QP and SRQ. It also stops at a request with too many SGEs, or longer than MaxLength.
+//	PostRecv(requests []work.Recv) (n int)
+//	// CQ. Poll decodes into dst, in any order, and reports whether any of them failed.
+//	Poll(dst []work.Completion) (n int, failed bool)
+//	// CQ. Empty takes no lock, and may race with anything, Release included.
+//	Empty() bool
+//
+// uverbs has checked each send against Capabilities and the QP's capacities. How much room a
+// request takes is the provider's business.
+package provider
+
+import (
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// Driver describes a provider.
+type Driver struct {
+	// MinABI and MaxABI bound the versions of the driver's ABI that the provider speaks.
+	MinABI, MaxABI uint64
+	// Open creates the context on a freshly opened node.
+	Open func(*sys.Device) (Context, error)
+}
+
+// Context is an open device.
+type Context interface {
+	Capabilities() *Capabilities
+	// QPLimits returns the most that each capacity could be, with the others as in want.
+	// The inline limit is left out: uverbs finds it by creating QPs, and takes EINVAL for too much.
+	QPLimits(qpType uint8, want abi.QPCap) abi.QPCap
+
+	NewPD() (Object, error)
+	NewMR(command.MRSpec) (*command.MR, error)
+	NewMW(pd Object, windowType uint8) (*command.MR, error)
+	NewAH(pd Object, attr abi.AHAttr) (AH, error)
+	NewCQ(command.CQSpec) (CQ, error)
+	NewSRQ(command.SRQSpec) (SRQ, error)
+	NewQP(QPSpec) (QP, error)
+
+	// Release frees what the context holds in user space. Its objects have been released.
+	Release()
+}
+
+// Capabilities is what a device and its provider can do together.
+type Capabilities struct {
+	Device  abi.ExQueryDeviceResp
+	Vectors int
+	// Transports lists the QP types on offer.
+	Transports []Transport
+	// Unsignaled reports whether sends may be unsignalled.
+	Unsignaled bool
+	// LazyFlush means that a request posted in the error state may not be flushed until the QP is
+	// moved to that state again.
+	LazyFlush bool
+	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise
+	// it is how long to wait for that report.
+	LastWQEGrace time.Duration
+}
+
+// Transport is a QP type and what it can do.
+type Transport struct {
+	Type uint8
+	Ops  OpSet
+	// Datagram means that every request names its destination.
+	Datagram bool
+}
+
+// OpSet is a set of operations.
+type OpSet uint64
+
+// Ops returns the set of these operations.
+func Ops(ops ...work.Op) (set OpSet) {
+	for _, op := range ops {
+		set |= 1 << op
+	}
+	return set
+}
+
+// Has reports whether op is in the set.
+func (s OpSet) Has(op work.Op) bool { return s>>op&1 != 0 }
+
+// Object is anything that a provider creates.
+type Object interface {
+	Handle() sys.Handle
+	// Destroy destroys the kernel's object. If it fails, the object is as it was.
+	Destroy() error
+	// Release frees what the object holds in user space. It follows Destroy, and follows even a
+	// failed one when the whole device is going. A QP's CQs are polled dry in between.
+	Release()
+}
+
+// AH is an address handle. It need have no kernel object.
+type AH interface {
+	Destroy() error
+}
+
+// CQ is a completion queue.
+type CQ interface {
+	Object
+	Depth() int
+	// Resize is called on an empty queue, which the device may go on filling.
+	Resize(depth uint32) error
+	// Arm asks for one event on the CQ's channel.
+	Arm(solicitedOnly bool) error
+	// Event tells the provider that such an event has been read.
+	Event()
+}
+
+// SRQ is a shared receive queue.
+type SRQ interface {
+	Object
+	Cap() (depth, maxSGE int)
+	SetLimit(uint32) error
+	Limit() (uint32, error)
+}
+
+// QPSpec describes a QP, and gives the provider its own side of the queues that it names.
+type QPSpec struct {
+	Command        command.QPSpec
+	SendCQ, RecvCQ CQ
+	SRQ            SRQ
+}
+
+// QP is a queue pair. Its posts are excluded while Modify runs.
+type QP interface {
+	Object
+	Number() uint32
+	Cap() abi.QPCap
+	Modify(abi.ModifyQP) error
+	Query(mask uint32) (abi.QueryQPResp, error)
+	SetMulticast(gid [16]byte, lid uint16, attached bool) error
+	// PendingSends counts the requests from the oldest that the device may still look at to the newest.
+	PendingSends() int
+	// PendingRecvs does the same for the QP's own receive queue.
+	PendingRecvs() int
+}
+
+// Ref is what a send's handles stand for. The refs of a post are as many as its requests, or none
+// if no request has a handle.
+type Ref struct {
+	// AH is nil only for a request that is posted to be flushed.
+	AH   AH
+	Bind Bind
+}
+
+// Bind describes a window's new binding. A Length of zero unbinds it.
+type Bind struct {
+	Type               uint8
+	Addr, Length       uint64
+	Access             uint32
+	RegionKey          work.LKey
+	CurrentKey, NewKey work.RKey
+}
+
+// MaxLength is the size of the largest message.
+const MaxLength = 1 << 31
+
+// Length returns the total size of an SGL.
+func Length(sgl []work.SGE) (total uint64) {
+	for i := range sgl {
+		total += uint64(sgl[i].Length)
+	}
+	return total
+}
+
+// BrokenError is a failure that has left an object unfit for anything but Destroy and Release.
+type BrokenError struct{ Err error }
+
+func (e *BrokenError) Error() string { return e.Err.Error() }
+func (e *BrokenError) Unwrap() error { return e.Err }
