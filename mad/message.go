@@ -73,7 +73,8 @@ func (m *Message) Reply(data []byte) *Message {
 	default:
 		r.Method |= responseBit
 	}
-	r.RMPP.Active = m.Class == ClassSA && m.Method == MethodGetTable
+	// However short a table is, only RMPP can tell its length.
+	r.RMPP.Active = m.Class == ClassSA && m.Method == MethodGetTable && len(data) > 0
 	return r
 }
 
@@ -153,6 +154,10 @@ func parse(b []byte) (*Message, error) {
 	return m, nil
 }
 
+func errTooLarge(n, limit int) error {
+	return fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, n, limit)
+}
+
 func checkLength(c Class, r RMPPHeader, n int) error {
 	least, most := Size, Size
 	if r.Active {
@@ -160,7 +165,7 @@ func checkLength(c Class, r RMPPHeader, n int) error {
 	}
 	switch {
 	case n > most:
-		return fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, n, most)
+		return errTooLarge(n, most)
 	case n < least:
 		return fmt.Errorf("message cut short: %d bytes, want at least %d", n, least)
 	}

@@ -25,6 +25,7 @@ type Port struct {
 	sysfs    portFile
 	file     *umad.File
 	ethernet bool
+	limit    int // on received messages
 
 	mu        sync.Mutex
 	senders   map[senderKey]uint32
@@ -81,7 +82,7 @@ func openPort(f portFile) (*Port, error) {
 		return nil, err
 	}
 	p := &Port{
-		sysfs: f, file: file, ethernet: local.Ethernet,
+		sysfs: f, file: file, ethernet: local.Ethernet, limit: MaxMessageSize,
 		senders: make(map[senderKey]uint32), listeners: make(map[listenerKey]uint32),
 	}
 	return p, nil
@@ -287,8 +288,8 @@ func (p *Port) Receive(ctx context.Context) (Packet, error) {
 		packet.Err = ErrTimeout
 	case errno != 0:
 		packet.Err = errno
-	case len(data) > MaxMessageSize:
-		packet.Err = checkLength(0, RMPPHeader{Active: true}, len(data))
+	case len(data) > p.limit:
+		packet.Err = errTooLarge(len(data), p.limit)
 		packet.Data = append([]byte(nil), data[:Size]...)
 	}
 	return packet, nil

@@ -1,0 +1,85 @@
+package cm_test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/cm"
+)
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// sniff returns a function that waits for the next CM message to arrive on a
+// link. The kernel keeps the class to itself, so umad cannot receive them.
+func sniff(t *testing.T, link string) func() cm.Message {
+	iface, err := net.InterfaceByName(link)
+	check(t, err)
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	check(t, err)
+	file := os.NewFile(uintptr(fd), link)
+	t.Cleanup(func() { _ = file.Close() })
+	ipv4 := binary.NativeEndian.Uint16([]byte{0x08, 0x00})
+	check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: ipv4, Ifindex: iface.Index}))
+	check(t, file.SetReadDeadline(time.Now().Add(time.Minute)))
+	return func() cm.Message {
+		const headers = 20 + 8 + 12 + 8 // IPv4, UDP, BTH and DETH
+		for buf := make([]byte, 2048); ; {
+			n, err := file.Read(buf)
+			check(t, err)
+			if n == headers+mad.Size+4 && bytes.HasPrefix(buf[headers:], []byte{1, byte(mad.ClassCM)}) {
+				var d mad.Message
+				check(t, d.UnmarshalBinary(buf[headers:][:mad.Size]))
+				m, err := cm.Decode(&d)
+				check(t, err)
+				return m
+			}
+		}
+	}
+}
+
+func TestKernelAnswers(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := rdmatest.Wire(t)
+	next := sniff(t, a.Link)
+	port, err := mad.Open(a.Device, 1)
+	check(t, err)
+	c, err := mad.NewClient(port, nil)
+	check(t, err)
+	defer c.Close()
+	to := mad.Addr{GID: b.Addr}
+	to.GIDIndex, err = port.GIDIndex(a.Addr)
+	check(t, err)
+	ask := func(m cm.Message) cm.Message {
+		d, err := cm.Encode(1, m)
+		check(t, err)
+		check(t, c.Send(to, d))
+		return next()
+	}
+
+	const nobody = 0x0123456789abcdef
+	got := ask(&cm.SIDRREQ{RequestID: 41, PartitionKey: 0xffff, ServiceID: nobody})
+	if rep, ok := got.(*cm.SIDRREP); !ok || *rep != (cm.SIDRREP{RequestID: 41, Status: cm.SIDRUnsupported, ServiceID: nobody}) {
+		t.Errorf("a SIDR_REQ got %+v", got)
+	}
+	got = ask(&cm.REQ{LocalCommID: 42, ServiceID: nobody, LocalQPN: 99, PartitionKey: 0xffff, Primary: cm.Path{LocalPortGID: a.Addr, RemotePortGID: b.Addr}})
+	if rej, ok := got.(*cm.REJ); !ok || rej.RemoteCommID != 42 || rej.MessageRejected != cm.SubjectREQ || rej.Reason != cm.ReasonInvalidServiceID {
+		t.Errorf("a REQ got %+v", got)
+	}
+	got = ask(&cm.DREQ{LocalCommID: 43, RemoteCommID: 44})
+	if rep, ok := got.(*cm.DREP); !ok || *rep != (cm.DREP{LocalCommID: 44, RemoteCommID: 43}) {
+		t.Errorf("a DREQ got %+v", got)
+	}
+}
