@@ -134,7 +134,7 @@ func TestWithoutASubnetManager(t *testing.T) {
 func TestPartialTopology(t *testing.T) {
 	s := ibsim.StartUnmanaged(t)
 	s.Console(t, `Error "hca5"[1] 100`)
-	out, err := query(t, s, "--json --timeout 2s --attempts 2 topology")
+	out, err := query(t, s, "--json topology")
 	if !errors.Is(err, mad.ErrTimeout) || !strings.Contains(err.Error(), "route 0,1,7,2,5,2") {
 		t.Errorf("got %v, want a timeout on the route to hca5", err)
 	}
