@@ -1,0 +1,104 @@
+package netlinkls
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// A socket carries messages to the kernel, and from anyone.
+type socket interface {
+	send(message) error
+	// receive waits for a datagram. The socket is still good after errOverrun
+	// and errMalformed. After close, the error is os.ErrClosed.
+	receive() (messages []message, sender uint32, err error)
+	close()
+}
+
+// kernelID is the kernel's netlink address, which no process can take.
+const kernelID = 0
+
+var (
+	errOverrun   = errors.New("the socket overran")
+	errMalformed = errors.New("malformed datagram")
+)
+
+// A Conn is a subscription to the kernel's requests, for [Server.Serve].
+type Conn struct{ socket socket }
+
+// Listen subscribes to the kernel's requests. From then on every path query on
+// the host waits for an answer, so serve the Conn or close it. Listen fails if
+// the kernel would refuse this process's replies.
+func Listen() (*Conn, error) {
+	// Anyone may subscribe. This reply tests the right to answer, and has no effect.
+	err := command(message{kind: kindIPResolve}.failure())
+	var s socket
+	if err == nil {
+		s, err = subscribe()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("listen for the kernel's path queries: %w", err)
+	}
+	return &Conn{s}, nil
+}
+
+// Close ends the subscription. It may be called twice.
+func (c *Conn) Close() error {
+	c.socket.close()
+	return nil
+}
+
+// The kernel's default and limits for [SetKernelTimeout].
+const (
+	DefaultKernelTimeout = 2 * time.Second
+	MinKernelTimeout     = 100 * time.Millisecond
+	MaxKernelTimeout     = 200 * time.Second
+)
+
+// SetKernelTimeout sets how long the kernel waits for a path before it asks
+// the administrator, rounded up to a millisecond. The setting is the whole
+// host's, outlives this process, and cannot be read back.
+func SetKernelTimeout(d time.Duration) error {
+	if d < MinKernelTimeout || d > MaxKernelTimeout {
+		return fmt.Errorf("set the kernel's timeout to %v: want %v to %v", d, MinKernelTimeout, MaxKernelTimeout)
+	}
+	ms := native.AppendUint32(nil, uint32((d+time.Millisecond-1)/time.Millisecond))
+	err := command(message{kind: kindSetTimeout, flags: flagRequest, data: appendAttr(nil, abi.LS_NLA_TYPE_TIMEOUT, ms)})
+	if err != nil {
+		return fmt.Errorf("set the kernel's timeout to %v: %w", d, err)
+	}
+	return nil
+}
+
+// command sends a message on a socket of its own, and returns the kernel's verdict.
+func command(m message) error {
+	s, err := dial()
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	m.flags |= flagAck
+	if err := s.send(m); err != nil {
+		return err
+	}
+	for {
+		messages, sender, err := s.receive()
+		if err != nil {
+			return err
+		}
+		if sender != kernelID || len(messages) == 0 || messages[0].kind != kindAck {
+			continue
+		}
+		switch err := messages[0].ackError(); {
+		case errors.Is(err, syscall.EPERM):
+			return fmt.Errorf("%w (this needs CAP_NET_ADMIN)", err)
+		case errors.Is(err, syscall.EINVAL):
+			return fmt.Errorf("%w (this works only in the host's own network namespace)", err)
+		default:
+			return err
+		}
+	}
+}
