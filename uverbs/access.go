@@ -1,0 +1,75 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// Access says what may be done to a region, through a window, or by a QP's peer.
+type Access uint32
+
+// The kinds of access.
+const (
+	// LocalRead lets the local device only read a region. Every other kind implies it.
+	LocalRead Access = 1 << 30
+	// LocalWrite lets receives, reads and atomics land in a region. RemoteWrite and RemoteAtomic imply it.
+	LocalWrite   Access = abi.IB_UVERBS_ACCESS_LOCAL_WRITE
+	RemoteWrite  Access = abi.IB_UVERBS_ACCESS_REMOTE_WRITE
+	RemoteRead   Access = abi.IB_UVERBS_ACCESS_REMOTE_READ
+	RemoteAtomic Access = abi.IB_UVERBS_ACCESS_REMOTE_ATOMIC
+	// RemoteFlush and RemoteFlushPersistent admit work.Flush and work.FlushPersistent.
+	RemoteFlush           Access = abi.IB_UVERBS_ACCESS_FLUSH_GLOBAL
+	RemoteFlushPersistent Access = abi.IB_UVERBS_ACCESS_FLUSH_PERSISTENT
+	// BindWindows lets windows be bound to a region.
+	BindWindows Access = abi.IB_UVERBS_ACCESS_MW_BIND
+	// RelaxedOrdering lets the device reorder its writes to a region, if it can.
+	RelaxedOrdering Access = abi.IB_UVERBS_ACCESS_RELAXED_ORDERING
+
+	remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic | RemoteFlush | RemoteFlushPersistent
+	regionAccess = remoteAccess | LocalRead | LocalWrite | BindWindows | RelaxedOrdering
+)
+
+func (a Access) String() string {
+	var names []string
+	for _, known := range []struct {
+		bit  Access
+		name string
+	}{
+		{LocalRead, "LocalRead"}, {LocalWrite, "LocalWrite"}, {RemoteWrite, "RemoteWrite"}, {RemoteRead, "RemoteRead"},
+		{RemoteAtomic, "RemoteAtomic"}, {RemoteFlush, "RemoteFlush"}, {RemoteFlushPersistent, "RemoteFlushPersistent"},
+		{BindWindows, "BindWindows"}, {RelaxedOrdering, "RelaxedOrdering"},
+	} {
+		if a&known.bit != 0 {
+			names, a = append(names, known.name), a&^known.bit
+		}
+	}
+	if a != 0 || len(names) == 0 {
+		names = append(names, fmt.Sprintf("%#x", uint32(a)))
+	}
+	return strings.Join(names, "|")
+}
+
+// flushAccess returns the kinds of flush that the device can serve.
+func (d *Device) flushAccess() (a Access) {
+	if d.attr.Capabilities&abi.IB_UVERBS_DEVICE_FLUSH_GLOBAL != 0 {
+		a |= RemoteFlush
+	}
+	if d.attr.Capabilities&abi.IB_UVERBS_DEVICE_FLUSH_PERSISTENT != 0 {
+		a |= RemoteFlushPersistent
+	}
+	return a
+}
+
+// checkAccess refuses what a kernel would answer with a bare EINVAL.
+func (d *Device) checkAccess(a, allowed Access) error {
+	if extra := a &^ allowed; extra != 0 {
+		return explain(ErrInvalid, "Access has %s, and may have only %s", extra, allowed)
+	}
+	if missing := a & (RemoteFlush | RemoteFlushPersistent) &^ d.flushAccess(); missing != 0 {
+		return explain(errors.ErrUnsupported, "this device or kernel has no %s", missing)
+	}
+	return nil
+}

@@ -1,0 +1,112 @@
+package uverbs
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// AH is an address handle: an Address made ready for datagrams.
+type AH struct {
+	obj      object
+	pd       *PD
+	provider provider.AH
+	handle   work.Handle
+	address  Address
+}
+
+// NewAH creates an address handle. On RoCE it waits for the peer's address to resolve, for up to a second.
+func (pd *PD) NewAH(address Address) (*AH, error) {
+	d, ah := pd.obj.dev, &AH{pd: pd}
+	err := d.create(&ah.obj, ah, kindAH, []*object{&pd.obj}, func() (err error) {
+		if err := pd.reapAHs(); err != nil {
+			return err
+		}
+		if ah.address, err = d.resolve(address); err != nil {
+			return err
+		}
+		if ah.provider, err = d.provider.NewAH(pd.provider, ah.address.ahAttr()); err != nil {
+			return ah.address.explainUnreachable(err)
+		}
+		if ah.handle, err = pd.ahs.add(ah); err != nil {
+			_ = ah.provider.Destroy()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fail("create an address handle in", pd, err)
+	}
+	return ah, nil
+}
+
+// Address returns the handle's address, with its defaults filled in.
+func (ah *AH) Address() Address { return ah.address }
+
+// Dest returns the destination of a datagram for a QP at this address.
+func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
+	return work.Dest{AH: ah.handle, QP: qp, QKey: qkey}
+}
+
+func (ah *AH) String() string { return fmt.Sprintf("AH %d", ah.obj.id) }
+
+// Close makes the handle's destinations stale. Sends already posted are not disturbed.
+func (ah *AH) Close() error { return ah.obj.close() }
+
+// retiringAH is a closed address handle that the device may still need. It is destroyed once each
+// QP has finished the sends that it had then.
+type retiringAH struct {
+	provider provider.AH
+	marks    []sendMark
+}
+
+func (ah *AH) destroy(ending) error {
+	pd := ah.pd
+	pd.ahs.remove(ah.handle)
+	retiring := retiringAH{provider: ah.provider}
+	pd.mu.Lock()
+	for qp := range pd.datagramQPs {
+		retiring.marks = append(retiring.marks, qp.markSends())
+	}
+	pd.retiring = append(pd.retiring, retiring)
+	pd.mu.Unlock()
+	_ = pd.reapAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
+	return nil
+}
+
+// reapAHs destroys the closed address handles that no send needs any more.
+func (pd *PD) reapAHs() (err error) {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	pd.retiring = slices.DeleteFunc(pd.retiring, func(r retiringAH) bool {
+		if slices.ContainsFunc(r.marks, sendMark.pending) {
+			return false
+		}
+		failure := r.provider.Destroy()
+		if failure != nil {
+			err = fmt.Errorf("destroy a closed address handle: %w", failure)
+		}
+		return failure == nil
+	})
+	return err
+}
+
+// sendMark is a place in a QP's sequence of sends.
+type sendMark struct {
+	qp     *QP
+	posted uint64
+}
+
+func (qp *QP) markSends() sendMark {
+	qp.sendMu.Lock()
+	defer qp.sendMu.Unlock()
+	return sendMark{qp, qp.posted}
+}
+
+// pending reports whether the device may still look at a send from before the mark.
+func (m sendMark) pending() bool {
+	m.qp.sendMu.Lock()
+	defer m.qp.sendMu.Unlock()
+	return !m.qp.released && m.qp.posted-uint64(m.qp.provider.PendingSends()) < m.posted
+}

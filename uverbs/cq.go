@@ -1,0 +1,190 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// CQConfig describes a completion queue.
+type CQConfig struct {
+	// Depth is how many completions the CQ holds, 256 if zero. It should cover every request that
+	// its QPs can have outstanding, because a CQ that overflows is broken for good.
+	Depth int
+	// Vector selects the interrupt that wakes waiters, from 0 to DeviceAttr.CompletionVectors-1.
+	Vector int
+	// SolicitedOnly makes a parked Wait sleep on until a message sent with work.Solicited arrives, or a request fails.
+	SolicitedOnly bool
+	// Spin is how long Wait polls before it parks, trading CPU for latency.
+	Spin time.Duration
+}
+
+const defaultCQDepth = 256
+
+// CQ is a completion queue. Each has one file descriptor.
+type CQ struct {
+	provider provider.CQ
+	// attention is set while there is more to a poll than the provider's ring: a backlog or an
+	// error. It is set before the ring is emptied into the backlog, and so must be read after the ring.
+	attention atomic.Bool
+
+	mu sync.Mutex
+	// backlog holds completions that have been taken from the ring but not yet by the application.
+	backlog  []work.Completion
+	broken   error
+	released bool
+	qps      map[work.QPN]*QP
+	// tagged counts the QPs that have a tag, and recent is the one last looked up.
+	tagged int
+	recent *QP
+	armed  bool
+
+	config  CQConfig
+	channel *sys.EventFile
+	// turn is held by the one waiter that may use the channel.
+	turn  chan struct{}
+	ready func(fd uintptr) bool
+	obj   object
+}
+
+// NewCQ creates a completion queue.
+func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
+	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: make(chan struct{}, 1)}
+	cq.ready = cq.checkOrArm
+	if err := d.create(&cq.obj, cq, kindCQ, nil, cq.build); err != nil {
+		return nil, fail("create a CQ on", d, err)
+	}
+	return cq, nil
+}
+
+func (cq *CQ) build() error {
+	d := cq.obj.dev
+	depth, err := capacity("Depth", cq.config.Depth, defaultCQDepth, d.attr.MaxCQDepth)
+	if err = firstError(err, bounded("Vector", cq.config.Vector, max(d.attr.CompletionVectors-1, 0))); err != nil {
+		return err
+	}
+	if cq.config.Spin < 0 {
+		return explain(ErrInvalid, "Spin is %v, and must not be negative", cq.config.Spin)
+	}
+	var fd sys.Handle
+	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
+		return err
+	}
+	cq.provider, err = d.provider.NewCQ(command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Vector: uint32(cq.config.Vector), Channel: &fd})
+	if err != nil {
+		_ = cq.channel.Close()
+	}
+	return explainMemlock(err, 0)
+}
+
+// Depth returns the depth that was granted, which may be more than was asked for.
+func (cq *CQ) Depth() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.provider.Depth()
+}
+
+// Resize changes the CQ's depth, and keeps the completions that it holds.
+func (cq *CQ) Resize(depth int) error {
+	return cq.obj.control("resize", func() error {
+		depth, err := capacity("Depth", depth, defaultCQDepth, cq.obj.dev.attr.MaxCQDepth)
+		if err != nil {
+			return err
+		}
+		cq.mu.Lock()
+		defer cq.mu.Unlock()
+		if cq.broken != nil {
+			return cq.broken
+		}
+		cq.sweepLocked()
+		// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
+		cq.attention.Store(true)
+		defer cq.updateAttention()
+		err = cq.provider.Resize(uint32(depth))
+		if _, ok := errors.AsType[*provider.BrokenError](err); ok {
+			cq.breakLocked(err)
+		}
+		return explainMemlock(err, 0)
+	})
+}
+
+func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.obj.id) }
+
+// Close destroys the CQ and any completions in it, once its QPs have been closed, and wakes its waiters.
+func (cq *CQ) Close() error { return cq.obj.close() }
+
+func (cq *CQ) destroy(end ending) error {
+	cq.mu.Lock()
+	err := cq.provider.Destroy()
+	if end.survives(err) {
+		cq.mu.Unlock()
+		return err
+	}
+	cq.broken, cq.backlog, cq.released = end.cause, nil, true
+	cq.attention.Store(true)
+	cq.provider.Release()
+	cq.mu.Unlock()
+	_ = cq.channel.Close() // This waits for the waiter, which needs the lock. The fd holds no data.
+	return err
+}
+
+// overran is called when the device reports an error on the CQ.
+func (cq *CQ) overran() {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.broken == nil {
+		cq.sweepLocked()
+		cq.breakLocked(fmt.Errorf("%w; its depth of %d must cover all that its QPs have outstanding, so make a deeper CQ or poll sooner",
+			ErrOverrun, cq.provider.Depth()))
+	}
+}
+
+func (cq *CQ) breakLocked(cause error) {
+	cq.broken = cause
+	cq.attention.Store(true)
+	cq.channel.Interrupt()
+}
+
+func (cq *CQ) updateAttention() { cq.attention.Store(len(cq.backlog) > 0 || cq.broken != nil) }
+
+// attach lets the CQ find a QP from its completions.
+func (cq *CQ) attach(qp *QP) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	old := cq.qps[qp.number]
+	if old == qp {
+		return
+	}
+	if old != nil { // The number has been reused before its last owner has finished closing.
+		cq.detachLocked(old)
+	}
+	cq.qps[qp.number] = qp
+	if qp.tag != 0 {
+		cq.tagged++
+	}
+}
+
+// detach undoes attach for a destroyed QP. Its completions move to the backlog while they can still be tagged.
+func (cq *CQ) detach(qp *QP) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.qps[qp.number] == qp {
+		cq.detachLocked(qp)
+	}
+}
+
+func (cq *CQ) detachLocked(qp *QP) {
+	cq.sweepLocked()
+	delete(cq.qps, qp.number)
+	cq.recent = nil
+	if qp.tag != 0 {
+		cq.tagged--
+	}
+}

@@ -1,0 +1,194 @@
+package uverbs
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// Poll moves completions into dst and returns how many. It never blocks, allocates or enters the
+// kernel. A failed request is a completion, not an error: see [work.Completion.Err]. An error
+// means that the CQ is closed, or has overrun and given up all that it held.
+func (cq *CQ) Poll(dst []work.Completion) (int, error) {
+	if providerEmpty(cq.provider) && !cq.attention.Load() {
+		return 0, nil
+	}
+	cq.mu.Lock()
+	if cq.attention.Load() {
+		n, err := cq.takeBacklog(dst)
+		cq.mu.Unlock()
+		return n, fail("poll", cq, err)
+	}
+	n := cq.take(dst)
+	cq.mu.Unlock()
+	return n, nil
+}
+
+// take polls the provider's ring.
+func (cq *CQ) take(dst []work.Completion) int {
+	n, failed := providerPoll(cq.provider, dst)
+	if failed {
+		n = cq.noteFailures(dst[:n])
+	}
+	if cq.tagged > 0 {
+		for i := range dst[:n] {
+			if qp := cq.owner(dst[i].QP); qp != nil {
+				dst[i].Tag = qp.tag
+			}
+		}
+	}
+	return n
+}
+
+func (cq *CQ) owner(number work.QPN) *QP {
+	if cq.recent == nil || cq.recent.number != number {
+		cq.recent = cq.qps[number]
+	}
+	return cq.recent
+}
+
+// noteFailures tells QPs of their failed requests, removes Drain's markers, and returns how many completions remain.
+func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
+	for i := range completions {
+		c := &completions[i]
+		if qp := cq.owner(c.QP); c.Status != work.Success && qp != nil {
+			if c.ID == markerID {
+				qp.markers.Add(-1)
+				continue
+			}
+			qp.noteFailure()
+		}
+		completions[n] = *c
+		n++
+	}
+	return n
+}
+
+func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
+	if len(cq.backlog) == 0 {
+		return 0, cq.broken
+	}
+	n := copy(dst, cq.backlog)
+	if cq.backlog = cq.backlog[n:]; len(cq.backlog) == 0 {
+		cq.backlog = nil
+		cq.updateAttention()
+	}
+	return n, nil
+}
+
+// sweepLocked moves all that the ring holds to the backlog, where any poller will still find it.
+func (cq *CQ) sweepLocked() {
+	const batch = 64
+	if cq.released || providerEmpty(cq.provider) {
+		return
+	}
+	cq.attention.Store(true)
+	// The bound keeps a device that fills the ring as fast as it is emptied from holding the lock for ever.
+	for left := cq.provider.Depth(); left > 0 && !providerEmpty(cq.provider); left -= batch {
+		cq.backlog = slices.Grow(cq.backlog, batch)
+		held := len(cq.backlog)
+		cq.backlog = cq.backlog[:held+cq.take(cq.backlog[held:held+batch])]
+	}
+	cq.updateAttention()
+}
+
+// Wait is Poll, but parks the goroutine until there is at least one completion. It returns the
+// context's error if that ends first. Several goroutines may wait, and each completion goes to one.
+// It allocates only the first time that it parks under a new cancellable context.
+func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
+	if len(dst) == 0 {
+		return 0, fail("wait on", cq, explain(ErrInvalid, "there is no room for a completion"))
+	}
+	for spin := cq.config.Spin; ; spin = 0 {
+		if n, err := cq.Poll(dst); n > 0 || err != nil {
+			return n, err
+		}
+		if spin > 0 && cq.spin(ctx, spin) {
+			continue
+		}
+		if err := cq.park(ctx); err != nil {
+			return 0, err
+		}
+	}
+}
+
+func (cq *CQ) idle() bool { return providerEmpty(cq.provider) && !cq.attention.Load() }
+
+// spin reports whether the CQ had something to poll within the limit.
+func (cq *CQ) spin(ctx context.Context, limit time.Duration) bool {
+	const pollsPerClockRead = 32
+	for start := time.Now(); time.Since(start) < limit && ctx.Err() == nil; {
+		for range pollsPerClockRead {
+			if !cq.idle() {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// park returns nil when it is worth polling again.
+func (cq *CQ) park(ctx context.Context) error {
+	select {
+	case cq.turn <- struct{}{}:
+	default:
+		select {
+		case cq.turn <- struct{}{}:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	err := cq.channel.Wait(ctx, cq.ready)
+	<-cq.turn
+	if err == nil {
+		return nil
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.channelFailed(err)
+	return nil
+}
+
+// channelFailed breaks the CQ, unless Close is the cause. Otherwise the kernel has taken the device away.
+func (cq *CQ) channelFailed(err error) {
+	if cq.broken == nil {
+		cq.breakLocked(explain(ErrRemoved, "the device stopped answering: %w", err))
+	}
+}
+
+// checkOrArm reports whether there is something to poll. If not, the channel will become readable when there is.
+func (cq *CQ) checkOrArm(fd uintptr) bool {
+	cq.mu.Lock()
+	err := cq.rearm(fd)
+	if err != nil {
+		cq.channelFailed(err)
+	}
+	cq.mu.Unlock()
+	return !cq.idle()
+}
+
+func (cq *CQ) rearm(fd uintptr) error {
+	if cq.broken != nil {
+		return nil
+	}
+	if cq.armed {
+		var event abi.CompEventDesc
+		if fired, err := sys.ReadEvent(fd, abi.Bytes(&event)); !fired {
+			return err
+		}
+		cq.armed = false
+		cq.provider.Event()
+	}
+	if !cq.idle() {
+		return nil
+	}
+	cq.armed = true
+	return cq.provider.Arm(cq.config.SolicitedOnly)
+}

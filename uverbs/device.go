@@ -1,0 +1,237 @@
+package uverbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// Device is an open RDMA device. It owns every object created on it.
+type Device struct {
+	name     string
+	node     *sys.Device
+	provider provider.Context
+	caps     *provider.Capabilities
+	attr     DeviceAttr
+
+	async   *sys.EventFile
+	events  chan Event
+	watcher sync.WaitGroup
+	done    chan struct{}
+
+	// life is held for reading by every control operation, and for writing to end the device.
+	life   sync.RWMutex
+	ended  error
+	lastID atomic.Uint64
+
+	mu          sync.Mutex
+	objects     map[uint64]*object
+	ports       map[int]portFacts
+	defaultGIDs map[int]GID
+	maxInline   map[inlineKey]int
+}
+
+// Open opens the named device, or with "" the first that has an active port and can be opened.
+func Open(deviceName string) (*Device, error) {
+	d, err := openNamed(deviceName)
+	return d, fail("open", name(cmp.Or(deviceName, "a device")), err)
+}
+
+func openNamed(deviceName string) (*Device, error) {
+	if deviceName == "" {
+		return openFirst(func(d *Device) error { _, err := d.activePort(); return err })
+	}
+	infos, err := presentDevices()
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for i := range infos {
+		if infos[i].Name == deviceName {
+			return open(&infos[i])
+		}
+		names = append(names, infos[i].Name)
+	}
+	return nil, fmt.Errorf("%w; name one of those present: %s", ErrNoDevice, strings.Join(names, ", "))
+}
+
+// openFirst returns the first device that opens and suits. Otherwise it says what is wrong with each.
+func openFirst(suits func(*Device) error) (*Device, error) {
+	infos, err := presentDevices()
+	if err != nil {
+		return nil, err
+	}
+	var causes []error
+	var lines []string
+	for i := range infos {
+		d, err := open(&infos[i])
+		if err == nil {
+			if err = suits(d); err == nil {
+				return d, nil
+			}
+			_ = d.Close() // It holds nothing yet.
+		}
+		causes = append(causes, err)
+		lines = append(lines, fmt.Sprintf("%s: %v", infos[i].Name, err))
+	}
+	return nil, &explanation{strings.Join(lines, ". "), causes}
+}
+
+func presentDevices() ([]DeviceInfo, error) {
+	infos, err := listDevices()
+	if err == nil && len(infos) == 0 {
+		err = explain(ErrNoDevice, "there is no RDMA device; load the adapter's driver, "+
+			"or add a software one: rdma link add rxe0 type rxe netdev eth0")
+	}
+	return infos, err
+}
+
+func open(info *DeviceInfo) (*Device, error) {
+	driver, err := info.provider()
+	if err != nil {
+		return nil, err
+	}
+	node, err := sys.OpenDevice(info.Node, info.number, info.driver)
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return nil, fmt.Errorf("%w; give this user read and write access to the node, "+
+			"as rdma-core's udev rules do, and in a container allow the device", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, fmt.Errorf("%w; in a container, pass the node in: --device %s", err, info.Node)
+	case err != nil:
+		return nil, err
+	}
+	gone, err := newRemovalCheck(info)
+	if err != nil {
+		_ = node.Close()
+		return nil, err
+	}
+	return start(info, node, driver, gone)
+}
+
+// start makes a Device of an open node. It owns node and gone, even if it fails.
+func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone removalCheck) (*Device, error) {
+	d := &Device{
+		name: info.Name, node: node, events: make(chan Event, eventBacklog), done: make(chan struct{}),
+		objects: map[uint64]*object{}, ports: map[int]portFacts{}, defaultGIDs: map[int]GID{}, maxInline: map[inlineKey]int{},
+	}
+	var err error
+	if d.provider, err = driver.Open(node); err == nil {
+		if d.async, err = command.NewAsyncFile(node); err != nil {
+			d.provider.Release()
+		}
+	}
+	if err != nil {
+		_, _ = node.Close(), gone.Close()
+		return nil, explainMemlock(err, 0)
+	}
+	d.caps = d.provider.Capabilities()
+	d.attr = newDeviceAttr(d.caps)
+	// This goroutine also keeps the device and its objects reachable until Close, so that the
+	// collector never frees memory that the device can reach.
+	d.watcher.Go(func() { d.watch(gone) })
+	return d, nil
+}
+
+// provider returns the provider that drives the device.
+func (info *DeviceInfo) provider() (provider.Driver, error) {
+	driver, ok := drivers[info.driver]
+	switch {
+	case info.Node == "" && (ok || !uverbsLoaded()):
+		return driver, explain(errors.ErrUnsupported, "the device has no uverbs node; run modprobe ib_uverbs")
+	case !ok:
+		var have []string
+		for _, id := range slices.Sorted(maps.Keys(drivers)) {
+			have = append(have, driverNames[id])
+		}
+		return driver, explain(errors.ErrUnsupported, "there is no provider for its driver (%s); use a device driven by %s",
+			cmp.Or(info.Driver, driverNames[abi.RDMA_DRIVER_UNKNOWN]), strings.Join(have, " or "))
+	case info.abi < driver.MinABI || info.abi > driver.MaxABI:
+		return driver, explain(errors.ErrUnsupported, "its driver, %s, has ABI version %d, and the provider speaks %d to %d",
+			info.Driver, info.abi, driver.MinABI, driver.MaxABI)
+	}
+	return driver, nil
+}
+
+// Name returns the name that the device had when it was opened.
+func (d *Device) Name() string { return d.name }
+
+func (d *Device) String() string { return d.name }
+
+// Close closes every object on the device, wakes whatever waits on them, and closes the device.
+func (d *Device) Close() error {
+	err := d.end(ErrClosed)
+	d.watcher.Wait()
+	return fail("close", d, err)
+}
+
+// Done returns a channel that is closed once the device has been closed or removed. A removed
+// device's objects are closed too, so that the kernel can finish removing it.
+func (d *Device) Done() <-chan struct{} { return d.done }
+
+// Err returns nil until Done is closed, and then an error that matches ErrClosed or ErrRemoved.
+func (d *Device) Err() error {
+	select {
+	case <-d.done:
+		return fail("device", d, d.ended)
+	default:
+		return nil
+	}
+}
+
+// enter begins a control operation. If it succeeds, the device stays open until leave. It does not nest.
+func (d *Device) enter() error {
+	d.life.RLock()
+	if err := d.ended; err != nil {
+		d.life.RUnlock()
+		return err
+	}
+	return nil
+}
+
+func (d *Device) leave() { d.life.RUnlock() }
+
+// query runs a control operation that has a result, and names it in any error.
+func query[T any](d *Device, op string, f func() (T, error)) (result T, err error) {
+	if err = d.enter(); err == nil {
+		defer d.leave()
+		result, err = f()
+	}
+	return result, fail(op, d, err)
+}
+
+// end destroys everything. Later calls fail with cause.
+func (d *Device) end(cause error) error {
+	d.life.Lock()
+	defer d.life.Unlock()
+	if d.ended != nil {
+		return nil
+	}
+	d.ended = cause
+	d.mu.Lock()
+	objects := slices.Collect(maps.Values(d.objects))
+	clear(d.objects)
+	d.mu.Unlock()
+	slices.SortFunc(objects, func(a, b *object) int { return cmp.Compare(a.kind, b.kind) })
+	var err error
+	for _, o := range objects {
+		if failure := o.self.destroy(ending{cause: cause, final: true}); failure != nil && err == nil {
+			err = fmt.Errorf("%s: %w", o.self, failure)
+		}
+	}
+	d.provider.Release()
+	err = firstError(err, d.async.Close(), d.node.Close())
+	close(d.done)
+	return err
+}

@@ -1,0 +1,135 @@
+package uverbs
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// DeviceAttr is an open device's identity and limits.
+type DeviceAttr struct {
+	NodeGUID, SystemImageGUID               GUID
+	VendorID, VendorPartID, HardwareVersion uint32
+	Ports, CompletionVectors                int
+	// Capabilities holds the kernel's IB_UVERBS_DEVICE flags. [Device.Supports] answers the usual questions.
+	Capabilities uint64
+	Atomicity    Atomicity
+	// PageSizes has a bit set for each page size that the device can map.
+	PageSizes uint64
+	MaxMRSize uint64
+
+	// How many objects of each kind there may be.
+	MaxPDs, MaxMRs, MaxMWs, MaxAHs, MaxCQs, MaxQPs, MaxSRQs, MaxPKeys int
+	// How large a queue may be. [Device.QPLimits] gives the limits for a particular QP.
+	MaxCQDepth, MaxQPDepth, MaxSGE, MaxReadSGE, MaxSRQDepth, MaxSRQSGE int
+	// How many reads and atomics a QP may issue, a QP may serve, and all QPs together may serve.
+	MaxInitiatorDepth, MaxResponderResources, MaxTotalResponderResources int
+	// How many multicast groups there may be, with how many QPs in each and in all.
+	MaxMulticastGroups, MaxMulticastQPs, MaxTotalMulticastQPs int
+	// ACKDelayExponent gives the longest that the device delays an acknowledgement, as 4.096 µs times a power of two.
+	ACKDelayExponent int
+}
+
+// Atomicity says against what a device's atomic operations are atomic.
+type Atomicity uint8
+
+// The kinds of atomicity.
+const (
+	AtomicNone   Atomicity = abi.IB_ATOMIC_NONE // it has no atomics
+	AtomicDevice Atomicity = abi.IB_ATOMIC_HCA  // against its own other atomics
+	AtomicGlobal Atomicity = abi.IB_ATOMIC_GLOB // also against processors and other devices
+)
+
+func (a Atomicity) String() string {
+	return enumName(map[Atomicity]string{AtomicNone: "none", AtomicDevice: "device", AtomicGlobal: "global"}, "atomicity", a)
+}
+
+// count converts one of the kernel's limits, which some drivers report as all ones.
+func count(n uint32) int { return int(min(n, math.MaxInt32)) }
+
+func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
+	a := &caps.Device.Base
+	return DeviceAttr{
+		NodeGUID: GUID(binary.BigEndian.Uint64(a.NodeGUID[:])), SystemImageGUID: GUID(binary.BigEndian.Uint64(a.SysImageGUID[:])),
+		VendorID: a.VendorID, VendorPartID: a.VendorPartID, HardwareVersion: a.HWVer,
+		Ports: int(a.PhysPortCnt), CompletionVectors: caps.Vectors,
+		Capabilities: caps.Device.DeviceCapFlagsEx | uint64(a.DeviceCapFlags), Atomicity: Atomicity(a.AtomicCap),
+		PageSizes: a.PageSizeCap, MaxMRSize: a.MaxMRSize,
+		MaxPDs: count(a.MaxPD), MaxMRs: count(a.MaxMR), MaxMWs: count(a.MaxMW), MaxAHs: count(a.MaxAH),
+		MaxCQs: count(a.MaxCQ), MaxQPs: count(a.MaxQP), MaxSRQs: count(a.MaxSRQ), MaxPKeys: int(a.MaxPKeys),
+		MaxCQDepth: count(a.MaxCQE), MaxQPDepth: count(a.MaxQPWR), MaxSGE: count(a.MaxSGE), MaxReadSGE: count(a.MaxSGERd),
+		MaxSRQDepth: count(a.MaxSRQWR), MaxSRQSGE: count(a.MaxSRQSGE),
+		MaxInitiatorDepth: count(a.MaxQPInitRdAtom), MaxResponderResources: count(a.MaxQPRdAtom),
+		MaxTotalResponderResources: count(a.MaxResRdAtom),
+		MaxMulticastGroups:         count(a.MaxMcastGrp), MaxMulticastQPs: count(a.MaxMcastQPAttach),
+		MaxTotalMulticastQPs: count(a.MaxTotalMcastQPAttach),
+		ACKDelayExponent:     int(a.LocalCAACKDelay),
+	}
+}
+
+// Attr returns the device's identity and limits.
+func (d *Device) Attr() DeviceAttr { return d.attr }
+
+// Transport is a QP's type of service. More may be added.
+type Transport uint8
+
+// The transports.
+const (
+	RC Transport = iota // reliable, connected to one peer
+	UC                  // unreliable, connected to one peer; no reads or atomics
+	UD                  // unreliable datagrams of at most one MTU, to any peer
+)
+
+var (
+	transportNames = map[Transport]string{RC: "RC", UC: "UC", UD: "UD"}
+	transportTypes = []uint8{RC: abi.IB_UVERBS_QPT_RC, UC: abi.IB_UVERBS_QPT_UC, UD: abi.IB_UVERBS_QPT_UD}
+)
+
+func (t Transport) String() string { return enumName(transportNames, "transport", t) }
+
+// Transports lists the transports that the device offers.
+func (d *Device) Transports() []Transport {
+	var offered []Transport
+	for t := range transportTypes {
+		if d.findTransport(Transport(t)) != nil {
+			offered = append(offered, Transport(t))
+		}
+	}
+	return offered
+}
+
+// Supports reports whether the device can carry out an operation on a transport.
+func (d *Device) Supports(t Transport, op work.Op) bool {
+	found := d.findTransport(t)
+	return found != nil && found.Ops.Has(op)
+}
+
+func (d *Device) findTransport(t Transport) *provider.Transport {
+	for i := range d.caps.Transports {
+		if int(t) < len(transportTypes) && d.caps.Transports[i].Type == transportTypes[t] {
+			return &d.caps.Transports[i]
+		}
+	}
+	return nil
+}
+
+func (d *Device) transport(t Transport) (*provider.Transport, error) {
+	if found := d.findTransport(t); found != nil {
+		return found, nil
+	}
+	return nil, explain(errors.ErrUnsupported, "the device has no %s; it offers %s", t, list(d.Transports()))
+}
+
+func list[T fmt.Stringer](items []T) string {
+	names := make([]string, len(items))
+	for i, item := range items {
+		names[i] = item.String()
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,29 @@
+// Package uverbs is RDMA verbs, spoken straight to the kernel.
+//
+// [Open] a [Device], and create a [PD] and a [CQ] on it. In the PD, allocate an [MR] and create a
+// [QP]. Post receives, then connect the QP, with [QP.Connect] or package rdmacm. Requests and
+// completions are in package work.
+//
+// Everything is safe for concurrent use. Every object has a Close, which can be called twice,
+// wakes whatever waits on the object, and fails with [ErrInUse] while another object needs it.
+// Only [Device.Close] cascades. An object that is never closed lives as long as its device.
+//
+// In a config, zero selects the usual choice, [None] selects none where zero cannot, and [Max]
+// selects as much as the device allows. Anything else beyond a limit is a [*LimitError].
+//
+// The package runs on Linux 6.1 or later, on amd64 and arm64. Elsewhere it compiles, and
+// opening a device fails with [errors.ErrUnsupported].
+package uverbs
+
+import (
+	"math"
+
+	"github.com/goverbs/goverbs/negotiation"
+)
+
+const (
+	// None asks for none of something, in a field where zero selects a default.
+	None = negotiation.None
+	// Max asks for as much as the device allows.
+	Max = math.MaxInt
+)

@@ -1,0 +1,177 @@
+package uverbs
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// Endpoint is what one QP must know of another. Peers exchange theirs by any means they like. It
+// marshals to text and to bytes, each with a version, which every later release will read.
+type Endpoint struct {
+	Transport Transport
+	QP        work.QPN
+	// PSN is the number of the first packet that the QP will send.
+	PSN PSN
+	// QKey is the key that datagrams for the QP must carry.
+	QKey work.QKey
+	// GID and LID are as in an Address.
+	GID netip.Addr
+	LID LID
+	// MTU is the largest that this side will use, or zero if it is not known.
+	MTU MTU
+	// Depths is what this side will issue and serve, if HasDepths is set.
+	Depths    negotiation.Offer
+	HasDepths bool
+}
+
+const (
+	endpointVersion = 1
+	// maxEndpointText is longer than any endpoint's text.
+	maxEndpointText = 160
+	endpointFormat  = "v%d,%s,qp=%d,psn=%d,qkey=%d,lid=%d,mtu=%d,reads=%s,gid=%s"
+	unknown         = "none"
+)
+
+func (e *Endpoint) check() error {
+	if _, ok := transportNames[e.Transport]; !ok {
+		return explain(ErrInvalid, "the endpoint has an unknown %s", e.Transport)
+	}
+	return firstError(
+		bounded("the endpoint's QP", count(uint32(e.QP)), max24),
+		bounded("the endpoint's PSN", count(uint32(e.PSN)), max24),
+		e.MTU.check("the endpoint's MTU"))
+}
+
+// Address returns the address of the endpoint's port, for NewAH.
+func (e Endpoint) Address() Address { return Address{GID: e.GID, LID: e.LID} }
+
+// String returns the endpoint's text, such as
+// "v1,RC,qp=17,psn=5,qkey=0,lid=0,mtu=4096,reads=8/128,gid=192.0.2.1". The reads are the initiator
+// depth and the responder resources. They and the GID may be "none".
+func (e Endpoint) String() string {
+	reads, gid := unknown, unknown
+	if e.HasDepths {
+		reads = fmt.Sprintf("%d/%d", e.Depths.InitiatorDepth, e.Depths.ResponderResources)
+	}
+	if addr := endpointGID(e.GID); addr.IsValid() {
+		gid = addr.String()
+	}
+	return fmt.Sprintf(endpointFormat, endpointVersion, e.Transport, e.QP, e.PSN, e.QKey, e.LID, e.MTU, reads, gid)
+}
+
+// endpointGID returns the one form that a GID has in an endpoint.
+func endpointGID(addr netip.Addr) netip.Addr {
+	if addr = addr.Unmap().WithZone(""); addr.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return addr
+}
+
+// MarshalText returns the text that String does.
+func (e Endpoint) MarshalText() ([]byte, error) {
+	if err := e.check(); err != nil {
+		return nil, fail("marshal", name("an endpoint"), err)
+	}
+	return []byte(e.String()), nil
+}
+
+// UnmarshalText reads what MarshalText wrote, ignoring space around it.
+func (e *Endpoint) UnmarshalText(text []byte) error {
+	return e.adopt(parseEndpoint(text))
+}
+
+func (e *Endpoint) adopt(decoded Endpoint, err error) error {
+	if err == nil {
+		err = decoded.check()
+	}
+	if err == nil {
+		*e = decoded
+	}
+	return fail("unmarshal", name("an endpoint"), err)
+}
+
+func checkEndpointVersion(version int) error {
+	if version != endpointVersion {
+		return explain(ErrInvalid, "it has version %d, and this release reads version %d", version, endpointVersion)
+	}
+	return nil
+}
+
+func parseEndpoint(raw []byte) (e Endpoint, err error) {
+	if len(raw) > maxEndpointText {
+		return e, &LimitError{"its length", len(raw), maxEndpointText}
+	}
+	text := strings.TrimSpace(string(raw))
+	version := endpointVersion
+	var transport, reads, gid string
+	spaced := strings.NewReplacer(",", " ")
+	_, err = fmt.Sscanf(spaced.Replace(text), spaced.Replace(endpointFormat), &version, &transport, &e.QP, &e.PSN, &e.QKey, &e.LID, &e.MTU, &reads, &gid)
+	if err := checkEndpointVersion(version); err != nil {
+		return e, err
+	}
+	for t, name := range transportNames {
+		if name == transport {
+			e.Transport = t
+		}
+	}
+	e.GID, _ = netip.ParseAddr(gid)
+	_, readsErr := fmt.Sscanf(reads, "%d/%d", &e.Depths.InitiatorDepth, &e.Depths.ResponderResources)
+	e.HasDepths = readsErr == nil
+	// Whatever was misread above shows when it is written out again.
+	if err != nil || e.String() != text {
+		return e, explain(ErrInvalid, "%q is not of the form %s", text, Endpoint{})
+	}
+	return e, nil
+}
+
+// endpointWire is the binary form, big-endian and with no padding.
+type endpointWire struct {
+	Version, Transport, HasDepths      uint8
+	InitiatorDepth, ResponderResources uint8
+	QP, PSN, QKey                      uint32
+	LID, MTU                           uint16
+	GID                                [16]byte
+}
+
+// MarshalBinary returns 37 bytes.
+func (e Endpoint) MarshalBinary() ([]byte, error) {
+	if err := e.check(); err != nil {
+		return nil, fail("marshal", name("an endpoint"), err)
+	}
+	w := endpointWire{
+		Version: endpointVersion, Transport: uint8(e.Transport), QP: uint32(e.QP), PSN: uint32(e.PSN), QKey: uint32(e.QKey),
+		LID: uint16(e.LID), MTU: uint16(e.MTU), GID: endpointGID(e.GID).As16(),
+	}
+	if e.HasDepths {
+		w.HasDepths, w.InitiatorDepth, w.ResponderResources = 1, uint8(e.Depths.InitiatorDepth), uint8(e.Depths.ResponderResources)
+	}
+	return binary.Append(nil, binary.BigEndian, w)
+}
+
+// UnmarshalBinary reads what MarshalBinary wrote.
+func (e *Endpoint) UnmarshalBinary(b []byte) error { return e.adopt(decodeEndpoint(b)) }
+
+func decodeEndpoint(b []byte) (Endpoint, error) {
+	if len(b) > 0 {
+		if err := checkEndpointVersion(int(b[0])); err != nil {
+			return Endpoint{}, err
+		}
+	}
+	var w endpointWire
+	if n, err := binary.Decode(b, binary.BigEndian, &w); err != nil || n != len(b) {
+		return Endpoint{}, explain(ErrInvalid, "it has %d bytes, not %d", len(b), binary.Size(w))
+	}
+	if w.HasDepths > 1 || w.HasDepths == 0 && w.InitiatorDepth|w.ResponderResources != 0 {
+		return Endpoint{}, explain(ErrInvalid, "its depths are malformed")
+	}
+	return Endpoint{
+		Transport: Transport(w.Transport), QP: work.QPN(w.QP), PSN: PSN(w.PSN), QKey: work.QKey(w.QKey),
+		GID: endpointGID(netip.AddrFrom16(w.GID)), LID: LID(w.LID), MTU: MTU(w.MTU), HasDepths: w.HasDepths == 1,
+		Depths: negotiation.Offer{InitiatorDepth: negotiation.Depth(w.InitiatorDepth), ResponderResources: negotiation.Depth(w.ResponderResources)},
+	}, nil
+}

@@ -1,0 +1,124 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// Causes to test for with errors.Is. A missing feature is errors.ErrUnsupported, and an error from
+// the kernel also matches its errno.
+var (
+	ErrNoDevice  = errors.New("no such RDMA device")
+	ErrPortDown  = errors.New("the port is not active")
+	ErrNoGID     = errors.New("no suitable GID")
+	ErrInvalid   = errors.New("invalid argument")
+	ErrState     = errors.New("the QP is in the wrong state")
+	ErrInUse     = errors.New("still in use")
+	ErrClosed    = errors.New("already closed")
+	ErrRemoved   = errors.New("the device was removed")
+	ErrQueueFull = errors.New("the queue is full")
+	ErrOverrun   = errors.New("the CQ overran and lost completions")
+)
+
+// LimitError reports a value beyond what a device or an object allows.
+type LimitError struct {
+	// Field names the config field or request field.
+	Field        string
+	Value, Limit int
+}
+
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("%s is %d, above the limit of %d", e.Field, e.Value, e.Limit)
+}
+
+// explanation is an error with its own words, which still matches its causes.
+type explanation struct {
+	text   string
+	causes []error
+}
+
+func (e *explanation) Error() string   { return e.text }
+func (e *explanation) Unwrap() []error { return e.causes }
+
+// explain formats an error that matches cause, and anything in the format's %w, without repeating cause's words.
+func explain(cause error, format string, args ...any) error {
+	err := fmt.Errorf(format, args...)
+	return &explanation{err.Error(), []error{cause, err}}
+}
+
+// bounded checks that a value lies between zero and a limit.
+func bounded(field string, value, limit int) error {
+	switch {
+	case value < 0:
+		return explain(ErrInvalid, "%s is %d, and must not be negative", field, value)
+	case value > limit:
+		return &LimitError{field, value, limit}
+	}
+	return nil
+}
+
+// capacity resolves a size from a config.
+func capacity(field string, value, usual, limit int) (int, error) {
+	switch value {
+	case 0:
+		return min(usual, limit), nil
+	case Max:
+		return limit, nil
+	}
+	return value, bounded(field, value, limit)
+}
+
+// firstError keeps a message to one line where errors.Join would not.
+func firstError(errs ...error) error {
+	for _, err := range errs {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fail names the operation and the object in an error, and adds advice for the errnos that any command can give.
+func fail(op string, subject fmt.Stringer, err error) error {
+	if err == nil {
+		return nil
+	}
+	advice := ""
+	if errors.Is(err, syscall.EMFILE) {
+		advice = "; a device takes three file descriptors and each CQ one, so raise ulimit -n"
+	}
+	return fmt.Errorf("uverbs: %s %s: %w%s", op, subject, err, advice)
+}
+
+// name is a subject of fail that is not yet an object.
+type name string
+
+func (n name) String() string { return string(n) }
+
+// explainMemlock adds the likely cause to a failure to pin size bytes, or an unknown amount if that is zero.
+func explainMemlock(err error, size int) error {
+	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
+		return err
+	}
+	limit, limited := sys.MemlockLimit()
+	if !limited {
+		return err
+	}
+	what := "its queues"
+	if size > 0 {
+		what = fmt.Sprintf("%d more bytes", size)
+	}
+	return fmt.Errorf("%w: cannot pin %s, and RLIMIT_MEMLOCK is %d bytes for the whole process; "+
+		"raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK", err, what, limit)
+}
+
+// enumName returns the name of an open-ended enumeration's value.
+func enumName[T ~uint8 | ~uint32](names map[T]string, kind string, v T) string {
+	if s, ok := names[v]; ok {
+		return s
+	}
+	return fmt.Sprintf("%s %d", kind, uint32(v))
+}

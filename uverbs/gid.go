@@ -1,0 +1,129 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// GID is an entry of a port's GID table: one of the port's own addresses.
+//
+// As the Source in a config, the zero GID leaves the choice to the library. One with only Port and
+// Index set means whatever that entry holds. One with an Addr is refused if its entry has changed.
+type GID struct {
+	Port, Index int
+	// Addr is an IPv4 address if the entry is IPv4-mapped.
+	Addr netip.Addr
+	Type GIDType
+	// Interface is the network interface that the entry comes from, if any.
+	Interface string
+}
+
+func (g GID) String() string {
+	s := fmt.Sprintf("index %d", g.Index)
+	if g.Addr.IsValid() {
+		s += fmt.Sprintf(" (%s, %s)", g.Addr, g.Type)
+	}
+	return s
+}
+
+// GIDType is the protocol that a GID selects.
+type GIDType uint8
+
+// The types of GID.
+const (
+	GIDInfiniBand GIDType = abi.IB_UVERBS_GID_TYPE_IB // also iWARP and EFA
+	GIDRoCEv1     GIDType = abi.IB_UVERBS_GID_TYPE_ROCE_V1
+	GIDRoCEv2     GIDType = abi.IB_UVERBS_GID_TYPE_ROCE_V2
+)
+
+func (t GIDType) String() string {
+	return enumName(map[GIDType]string{GIDInfiniBand: "InfiniBand", GIDRoCEv1: "RoCE v1", GIDRoCEv2: "RoCE v2"}, "GID type", t)
+}
+
+// emptyGID reports whether an entry is unused: all zeros, or the default prefix with no GUID.
+func emptyGID(addr netip.Addr) bool {
+	return addr.IsUnspecified() || addr == netip.AddrFrom16([16]byte{0xfe, 0x80})
+}
+
+func gidOf(e *abi.GIDEntry) GID {
+	return GID{Port: int(e.PortNum), Index: int(e.GIDIndex), Addr: netip.AddrFrom16(e.GID).Unmap(), Type: GIDType(e.GIDType)}
+}
+
+func namedGID(e *abi.GIDEntry) GID {
+	gid := gidOf(e)
+	if e.NetdevIfindex != 0 {
+		gid.Interface = sys.InterfaceName(e.NetdevIfindex)
+	}
+	return gid
+}
+
+// GIDs returns the entries in use of a port's GID table.
+func (d *Device) GIDs(port int) ([]GID, error) {
+	return query(d, "list the GIDs of", func() ([]GID, error) { return d.gids(port) })
+}
+
+// GID returns one entry of a port's GID table. If it is not in use, the error lists those that are.
+func (d *Device) GID(port, index int) (GID, error) {
+	return query(d, "query a GID of", func() (GID, error) {
+		entry, err := d.gidEntry(port, index)
+		if err != nil {
+			return GID{}, err
+		}
+		return namedGID(&entry), nil
+	})
+}
+
+func (d *Device) gids(port int) ([]GID, error) {
+	if err := d.checkPort(port); err != nil {
+		return nil, err
+	}
+	entries, err := command.QueryGIDs(d.node)
+	var gids []GID
+	for i := range entries {
+		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr) {
+			gids = append(gids, namedGID(&entries[i]))
+		}
+	}
+	return gids, err
+}
+
+func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
+	facts, err := d.portFacts(port)
+	if err != nil {
+		return entry, err
+	}
+	if index >= 0 && index < facts.gidTableSize {
+		entry, err = command.QueryGID(d.node, uint8(port), uint32(index))
+		if !errors.Is(err, sys.ENODATA) {
+			return entry, err
+		}
+	}
+	gids, _ := d.gids(port)
+	return entry, explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
+}
+
+func choices(gids []GID) string {
+	if len(gids) == 0 {
+		return "it has none at all, so give its network interface an address"
+	}
+	return "choose from " + list(gids)
+}
+
+// currentGID reads a caller's GID afresh, since an entry changes when its address is removed.
+func (d *Device) currentGID(given GID) (GID, error) {
+	entry, err := d.gidEntry(given.Port, given.Index)
+	if err != nil {
+		return GID{}, err
+	}
+	now := gidOf(&entry)
+	if given.Addr.IsValid() && given.Addr.Unmap() != now.Addr {
+		return GID{}, explain(ErrNoGID, "the GID at %s has become %s; select it again", given, now.Addr)
+	}
+	now.Interface = given.Interface
+	return now, nil
+}

@@ -1,0 +1,197 @@
+package uverbs
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// GIDQuery narrows the choice of a GID. Every field is optional.
+type GIDQuery struct {
+	// Port is the port to choose on. Zero means any active one.
+	Port int
+	// Peer selects the GID from which the kernel would route to this address through the port's
+	// own interfaces. A loopback address stands for a peer on this machine.
+	Peer netip.Addr
+	// Addr selects the GID with this local address.
+	Addr netip.Addr
+	// Interface selects among the GIDs of this network interface.
+	Interface string
+}
+
+// SelectGID chooses the GID to send from. Among those that fit the query, it prefers RoCE v2, then
+// IPv4. It takes a link-local RoCE GID only if the query leads to one, because such a GID
+// usually makes connections time out. On InfiniBand, Peer makes no difference.
+func (d *Device) SelectGID(q GIDQuery) (GID, error) {
+	return query(d, "select a GID on", func() (GID, error) { return d.selectGID(q, anyRoute) })
+}
+
+// OpenFor opens the device through which the kernel routes to peer, and returns the GID to send
+// from. If that route uses no RoCE device, it takes the first active device that does not route by IP.
+func OpenFor(peer netip.Addr) (*Device, GID, error) {
+	var gid GID
+	try := func(routes routeKind) (*Device, error) {
+		return openFirst(func(d *Device) (err error) {
+			if err = d.enter(); err != nil {
+				return err
+			}
+			defer d.leave()
+			gid, err = d.selectGID(GIDQuery{Peer: peer}, routes)
+			return err
+		})
+	}
+	d, err := try(mainRoute)
+	if err != nil {
+		d, err = try(mainRouteOrNone)
+	}
+	return d, gid, fail("open", name("a device for "+peer.String()), err)
+}
+
+// routeKind says which ways of reaching a peer count.
+type routeKind uint8
+
+const (
+	mainRoute       routeKind = iota // only the route that the kernel would choose by itself
+	mainRouteOrNone                  // that, or a port that does not route by IP
+	anyRoute                         // those, or a route through one of the port's interfaces
+)
+
+func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
+	first, last := q.Port, q.Port
+	if q.Port == 0 {
+		first, last = 1, max(d.attr.Ports, 1)
+	}
+	var failure error
+	for port := first; port <= last; port++ {
+		gid, err := d.selectOnPort(port, q, routes)
+		if err == nil {
+			return gid, nil
+		}
+		failure = firstError(failure, err)
+	}
+	return GID{}, failure
+}
+
+func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, error) {
+	if _, err := d.livePort(port); err != nil {
+		return GID{}, err
+	}
+	all, err := d.gids(port)
+	if err != nil {
+		return GID{}, err
+	}
+	gid, lack := pickGID(all, q, routes, sys.SourceAddress)
+	if lack != "" {
+		return GID{}, explain(ErrNoGID, "port %d has no GID %s; %s", port, lack, choices(all))
+	}
+	return gid, nil
+}
+
+// router returns the source address of the route to peer, through an interface unless that is empty.
+type router func(peer netip.Addr, via string) (netip.Addr, error)
+
+// pickGID chooses from one port's GIDs, or says what none of them is.
+func pickGID(all []GID, q GIDQuery, routes routeKind, route router) (gid GID, lack string) {
+	peer, addr := q.Peer.Unmap(), q.Addr.Unmap().WithZone("")
+	gids := slices.DeleteFunc(slices.Clone(all), func(g GID) bool {
+		return addr.IsValid() && g.Addr != addr || q.Interface != "" && g.Interface != q.Interface
+	})
+	wantIPv4 := !peer.Is6()
+	slices.SortStableFunc(gids, func(a, b GID) int { return cmp.Compare(rank(a, wantIPv4), rank(b, wantIPv4)) })
+	switch {
+	case len(gids) == 0 && addr.IsValid():
+		return GID{}, "with the address " + addr.String()
+	case len(gids) == 0 && q.Interface != "":
+		return GID{}, "on " + q.Interface
+	case len(gids) == 0:
+		return GID{}, "in use"
+	case addr.IsValid(), gids[0].Type == GIDInfiniBand && routes != mainRoute:
+		return gids[0], ""
+	case peer.IsValid() && !peer.IsLoopback():
+		return routedGID(gids, peer, routes, route)
+	case gids[0].Type == GIDInfiniBand || linkLocal(gids[0]) && q.Interface == "":
+		return GID{}, "with a routable address (give its network interface one)"
+	}
+	return gids[0], ""
+}
+
+// linkLocal is true of the GID that every RoCE port has, whether or not it has an address.
+func linkLocal(g GID) bool { return g.Addr.Is6() && g.Addr.IsLinkLocalUnicast() }
+
+// rank orders GIDs, the best lowest.
+func rank(g GID, wantIPv4 bool) (r int) {
+	if g.Type == GIDInfiniBand {
+		return 0
+	}
+	for _, flaw := range []bool{linkLocal(g), g.Type != GIDRoCEv2, g.Addr.Is4() != wantIPv4} {
+		r *= 2
+		if flaw {
+			r++
+		}
+	}
+	return r
+}
+
+func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid GID, lack string) {
+	zone := peer.Zone()
+	if index, err := strconv.ParseUint(zone, 10, 32); err == nil {
+		zone = sys.InterfaceName(uint32(index))
+	}
+	peer = peer.WithZone("")
+	vias := []string{zone}
+	if zone == "" && (routes == anyRoute || peer.Is6() && peer.IsLinkLocalUnicast()) {
+		for _, g := range gids {
+			if !slices.Contains(vias, g.Interface) {
+				vias = append(vias, g.Interface)
+			}
+		}
+	}
+	why := ""
+	for _, via := range vias {
+		source, err := route(peer, via)
+		for _, g := range gids {
+			if err == nil && g.Addr == source && (via == "" || via == g.Interface) {
+				return g, ""
+			}
+		}
+		if err != nil {
+			why = cmp.Or(why, err.Error())
+		} else {
+			why = cmp.Or(why, "the route leaves from "+source.String())
+		}
+	}
+	return GID{}, fmt.Sprintf("that routes to %s (%s)", peer, why)
+}
+
+var errSourceHasNoPort = explain(ErrInvalid, "the Source GID has no Port; take it from SelectGID or GID")
+
+// sourceGID resolves a config's Source on a port. With no peer to route to, the port's default serves.
+func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
+	switch {
+	case given.Port != 0:
+		return d.currentGID(given)
+	case given != GID{}:
+		return GID{}, errSourceHasNoPort
+	case peer.IsValid():
+		return d.selectOnPort(port, GIDQuery{Peer: peer}, anyRoute)
+	}
+	d.mu.Lock()
+	gid, ok := d.defaultGIDs[port]
+	d.mu.Unlock()
+	if ok {
+		if gid, err := d.currentGID(gid); err == nil {
+			return gid, nil
+		}
+	}
+	gid, err := d.selectOnPort(port, GIDQuery{}, anyRoute)
+	if err == nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.defaultGIDs[port] = gid
+	}
+	return gid, err
+}

@@ -1,0 +1,78 @@
+package uverbs
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// A work.Handle is a slot in a PD's table, below a serial number that is unique in the process.
+// So a handle that is stale, or from another PD, matches nothing.
+const (
+	slotBits = 24
+	slotMask = 1<<slotBits - 1
+)
+
+var lastSerial atomic.Uint64
+
+type handleEntry[T any] struct {
+	handle work.Handle
+	value  *T
+}
+
+// handleTable finds objects by handle without a lock.
+type handleTable[T any] struct {
+	slots atomic.Pointer[[]atomic.Pointer[handleEntry[T]]]
+
+	mu   sync.Mutex
+	used int
+	free []int
+}
+
+// get returns nil if there is no such object.
+func (t *handleTable[T]) get(h work.Handle) *T {
+	if slots := t.slots.Load(); slots != nil && int(h&slotMask) < len(*slots) {
+		if e := (*slots)[h&slotMask].Load(); e != nil && e.handle == h {
+			return e.value
+		}
+	}
+	return nil
+}
+
+func (t *handleTable[T]) add(value *T) (work.Handle, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	slot := t.used
+	switch last := len(t.free) - 1; {
+	case last >= 0:
+		slot, t.free = t.free[last], t.free[:last]
+	case slot > slotMask:
+		return 0, &LimitError{"the number in one PD", slot + 1, slotMask + 1}
+	default:
+		t.used++
+		t.grow()
+	}
+	h := work.Handle(lastSerial.Add(1)<<slotBits | uint64(slot))
+	(*t.slots.Load())[slot].Store(&handleEntry[T]{h, value})
+	return h, nil
+}
+
+func (t *handleTable[T]) grow() {
+	old := t.slots.Load()
+	if old != nil && len(*old) >= t.used {
+		return
+	}
+	slots := make([]atomic.Pointer[handleEntry[T]], 2*t.used)
+	for i := range t.used - 1 {
+		slots[i].Store((*old)[i].Load())
+	}
+	t.slots.Store(&slots)
+}
+
+func (t *handleTable[T]) remove(h work.Handle) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	(*t.slots.Load())[h&slotMask].Store(nil)
+	t.free = append(t.free, int(h&slotMask))
+}

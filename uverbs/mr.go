@@ -1,0 +1,282 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// MRConfig describes a memory region.
+type MRConfig struct {
+	// Access is LocalWrite if zero.
+	Access Access
+	// IOVA is the address by which requests name the region's first byte. Zero means the address
+	// that it has in this process, and ZeroIOVA means zero. It must have the same offset within a
+	// page as the memory does, which Alloc arranges.
+	IOVA uint64
+	// Alignment is a power of two that Alloc aligns the memory to. It always aligns to a page.
+	Alignment int
+	// HugePages makes Alloc align to a transparent huge page, and ask the kernel for them.
+	HugePages bool
+}
+
+// ZeroIOVA, as an MRConfig's IOVA, makes a region's addresses its offsets, and hides from peers
+// where it lies in this process.
+const ZeroIOVA = math.MaxUint64
+
+// MR is a memory region: memory that the device may reach.
+type MR struct {
+	obj    object
+	kernel *command.MR
+	pin    *runtime.Pinner
+	// region is replaced whole, so that it can be read with no lock.
+	region atomic.Pointer[region]
+}
+
+type region struct {
+	pd     *PD
+	buf    []byte
+	iova   uint64
+	access Access
+	lkey   work.LKey
+	rkey   work.RKey
+	closed bool
+}
+
+// Alloc returns a region of size zeroed bytes. They are ordinary Go memory, so a slice of them
+// that is kept past Close stays valid. A large pool is better mapped outside the heap, where it
+// does not raise the collector's target, and given to Register.
+func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
+	buf, err := allocate(size, config)
+	if err != nil {
+		return nil, fail("allocate a region in", pd, err)
+	}
+	config.Alignment, config.HugePages = 0, false
+	return pd.Register(buf, config)
+}
+
+func allocate(size int, config MRConfig) ([]byte, error) {
+	// The runtime ends the process if it cannot get the memory, so the hopeless is refused first.
+	memory := int(min(sys.PhysicalMemory(), math.MaxInt/4))
+	if err := firstError(bounded("the size", size, memory), bounded("Alignment", config.Alignment, memory)); err != nil {
+		return nil, err
+	}
+	if config.Alignment&(config.Alignment-1) != 0 {
+		return nil, explain(ErrInvalid, "Alignment is %d, and must be a power of two", config.Alignment)
+	}
+	page := os.Getpagesize()
+	unit := page
+	if config.HugePages {
+		unit = sys.HugePageSize()
+	}
+	shift := 0
+	if config.IOVA != ZeroIOVA {
+		shift = int(config.IOVA % uint64(page))
+	}
+	if config.Alignment > 0 && shift%config.Alignment != 0 {
+		return nil, explain(ErrInvalid, "IOVA %#x is not a multiple of the Alignment, %d", config.IOVA, config.Alignment)
+	}
+	// The kernel pins whole pages, so the region is given pages that no other object shares.
+	align, whole := max(unit, config.Alignment), (shift+size+unit-1)/unit*unit
+	block := make([]byte, whole+align-1)
+	block = block[-sys.Address(block)%uint64(align):][:whole]
+	if config.HugePages && whole > 0 {
+		if err := sys.AdviseHugePages(block); err != nil {
+			return nil, explain(errors.ErrUnsupported, "this kernel has no transparent huge pages (%w)", err)
+		}
+	}
+	return block[shift : shift+size : shift+size], nil
+}
+
+// Register makes a region of the caller's memory, from Go's heap or from mmap. Heap memory is kept
+// alive until Close. Mapped memory should stay mapped until then.
+func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
+	d, mr := pd.obj.dev, new(MR)
+	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
+		r, pin, err := pd.newRegion(buf, config)
+		if err != nil {
+			return err
+		}
+		if mr.kernel, err = d.provider.NewMR(r.spec()); err != nil {
+			pin.Unpin()
+			return r.explain(err)
+		}
+		mr.adopt(r, pin)
+		return nil
+	})
+	if err != nil {
+		return nil, fail(fmt.Sprintf("register %d bytes in", len(buf)), pd, err)
+	}
+	return mr, nil
+}
+
+// newRegion checks a config, and pins the memory.
+func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, *runtime.Pinner, error) {
+	d := pd.obj.dev
+	err := firstError(d.checkAccess(config.Access, regionAccess), bounded("the size", len(buf), int(min(d.attr.MaxMRSize, math.MaxInt))))
+	switch {
+	case err != nil:
+		return nil, nil, err
+	case len(buf) == 0:
+		return nil, nil, explain(ErrInvalid, "a region cannot be empty")
+	case config.Alignment != 0 || config.HugePages:
+		return nil, nil, explain(ErrInvalid, "Alignment and HugePages apply only to Alloc")
+	}
+	r := &region{pd: pd, buf: buf, iova: config.IOVA, access: config.Access &^ LocalRead}
+	if config.Access&^RelaxedOrdering == 0 || config.Access&(RemoteWrite|RemoteAtomic) != 0 {
+		r.access |= LocalWrite
+	}
+	start, page := sys.Address(buf), uint64(os.Getpagesize())
+	switch config.IOVA {
+	case 0:
+		r.iova = start
+	case ZeroIOVA:
+		r.iova = 0
+	}
+	switch {
+	case r.iova%page != start%page:
+		return nil, nil, explain(ErrInvalid, "IOVA %#x lies %d bytes into a page, but the memory lies %d", r.iova, r.iova%page, start%page)
+	case r.iova+uint64(len(buf)) < r.iova:
+		return nil, nil, explain(ErrInvalid, "a region at IOVA %#x would run past the last address", r.iova)
+	}
+	pin := new(runtime.Pinner)
+	pin.Pin(&buf[0])
+	return r, pin, nil
+}
+
+func (r *region) spec() command.MRSpec {
+	return command.MRSpec{PD: r.pd.provider.Handle(), Start: sys.Address(r.buf), Length: uint64(len(r.buf)), IOVA: r.iova, Access: uint32(r.access)}
+}
+
+func (r *region) explain(err error) error {
+	if errors.Is(err, syscall.EFAULT) {
+		return fmt.Errorf("%w: the memory is not all mapped, or is read-only and needs Access LocalRead or RemoteRead alone", err)
+	}
+	if errors.Is(err, syscall.EINVAL) && r.access&RemoteFlushPersistent != 0 {
+		return fmt.Errorf("%w: RemoteFlushPersistent needs persistent memory", err)
+	}
+	return explainMemlock(err, len(r.buf))
+}
+
+// adopt publishes a region that the kernel has accepted.
+func (mr *MR) adopt(r *region, pin *runtime.Pinner) {
+	if mr.pin != nil {
+		mr.pin.Unpin()
+	}
+	mr.pin, r.lkey, r.rkey = pin, work.LKey(mr.kernel.LKey), work.RKey(mr.kernel.RKey)
+	mr.region.Store(r)
+}
+
+// Reregister changes the region's PD, memory or access in place, and may change its keys. A nil pd
+// or buf keeps the present one; config describes the region afresh. If it fails, the region is as it was.
+func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
+	return mr.obj.control("re-register", func() error {
+		old := mr.region.Load()
+		if pd == nil {
+			pd = old.pd
+		}
+		if buf == nil {
+			buf = old.buf
+		}
+		if err := mr.obj.use(&pd.obj); err != nil {
+			return err
+		}
+		err := mr.reregister(old, pd, buf, config)
+		if err != nil {
+			mr.obj.stopUsing(&pd.obj)
+		} else {
+			mr.obj.stopUsing(&old.pd.obj)
+		}
+		return err
+	})
+}
+
+func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error {
+	r, pin, err := pd.newRegion(buf, config)
+	if err != nil {
+		return err
+	}
+	was, now := old.spec(), r.spec()
+	flags := uint32(abi.IB_MR_REREG_ACCESS)
+	if pd != old.pd {
+		flags |= abi.IB_MR_REREG_PD
+	}
+	if now.Start != was.Start || now.Length != was.Length || now.IOVA != was.IOVA {
+		flags |= abi.IB_MR_REREG_TRANS
+	}
+	if err := mr.kernel.Reregister(flags, now); err != nil {
+		pin.Unpin()
+		if errors.Is(err, errors.ErrUnsupported) {
+			return fmt.Errorf("%w: this driver cannot make that change; register a new region instead", err)
+		}
+		return r.explain(err)
+	}
+	mr.adopt(r, pin)
+	return nil
+}
+
+// Bytes returns the region's memory.
+func (mr *MR) Bytes() []byte { return mr.region.Load().buf }
+
+// outOfBounds is the length of an SGE that Slice has refused. No message is that long.
+const outOfBounds = math.MaxUint32
+
+// Slice returns length bytes of the region, from offset on, for use in a request. If they do not
+// lie within an open region, the result is refused at the post.
+func (mr *MR) Slice(offset, length int) work.SGE {
+	r := mr.region.Load()
+	if !r.holds(offset, length) || uint64(length) > provider.MaxLength {
+		return work.SGE{Length: outOfBounds}
+	}
+	return work.SGE{Addr: r.iova + uint64(offset), Length: uint32(length), Key: r.lkey}
+}
+
+func (r *region) holds(offset, length int) bool {
+	return uint(offset) <= uint(len(r.buf)) && uint(length) <= uint(len(r.buf)-offset) && !r.closed
+}
+
+// Remote returns what a peer needs to reach the region's byte at offset.
+func (mr *MR) Remote(offset int) work.Remote {
+	r := mr.region.Load()
+	return work.Remote{Addr: r.iova, Key: r.rkey}.Add(offset)
+}
+
+func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.obj.id) }
+
+// Close takes the memory back from the device. A request that still names it fails.
+func (mr *MR) Close() error { return mr.obj.close() }
+
+// stranded keeps for good the memory of regions that the kernel would not give up.
+var stranded struct {
+	sync.Mutex
+	pins []*runtime.Pinner
+}
+
+func (mr *MR) destroy(end ending) error {
+	err := mr.kernel.Destroy()
+	switch {
+	case err == nil, end.final && errors.Is(err, syscall.EIO): // EIO: the kernel has taken the device away.
+		mr.pin.Unpin()
+	case end.final:
+		stranded.Lock()
+		stranded.pins = append(stranded.pins, mr.pin)
+		stranded.Unlock()
+	default:
+		return mr.obj.dev.explainWindows(err, func(b *binding) bool { return b.mr == mr })
+	}
+	closed := *mr.region.Load()
+	closed.closed = true
+	mr.region.Store(&closed)
+	return err
+}

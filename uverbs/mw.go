@@ -1,0 +1,197 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// MWType is a kind of memory window.
+type MWType uint8
+
+const (
+	// MWType1 can be reached through any QP of its PD. It is revoked by binding it again, or by Unbind.
+	MWType1 MWType = abi.IB_MW_TYPE_1
+	// MWType2 can be reached only through the QP that bound it. It is revoked by work.LocalInvalidate
+	// or by the peer's work.SendInvalidate, and must be revoked before it is bound again.
+	MWType2 MWType = abi.IB_MW_TYPE_2
+)
+
+// MW is a memory window: a grant of part of a region to a peer, which can be made and revoked
+// from the data path.
+type MW struct {
+	obj        object
+	pd         *PD
+	kernel     *command.MR
+	handle     work.Handle
+	windowType MWType
+
+	mu sync.Mutex
+	// key is the window's key once every posted binding has been applied.
+	key work.RKey
+	// next is the newest prepared binding. Its key moves on with each, so an older one is stale.
+	next     binding
+	prepared bool
+	// last is the binding posted most recently, for explaining why something cannot be closed.
+	last   binding
+	closed atomic.Bool
+}
+
+type binding struct {
+	provider.Bind
+	mr *MR
+	qp *QP
+}
+
+// NewMW creates a memory window that is not yet bound.
+func (pd *PD) NewMW(windowType MWType) (*MW, error) {
+	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType}
+	err := d.create(&mw.obj, mw, kindMW, []*object{&pd.obj}, func() (err error) {
+		needs, ok := map[MWType]uint64{
+			MWType1: abi.IB_UVERBS_DEVICE_MEM_WINDOW,
+			MWType2: abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2A | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
+		}[windowType]
+		switch {
+		case !ok:
+			return explain(ErrInvalid, "the type is %d, and must be MWType1 or MWType2", windowType)
+		case d.attr.Capabilities&needs == 0:
+			return explain(errors.ErrUnsupported, "the device has no windows of type %d", windowType)
+		}
+		if mw.kernel, err = d.provider.NewMW(pd.provider, uint8(windowType)); err != nil {
+			return err
+		}
+		mw.key = work.RKey(mw.kernel.RKey)
+		mw.next.NewKey = mw.key
+		if mw.handle, err = pd.windows.add(mw); err != nil {
+			_ = mw.kernel.Destroy()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fail("create a window in", pd, err)
+	}
+	return mw, nil
+}
+
+// Bind prepares to open the window onto part of a region, under a new key. Post the result with
+// work.Bind; it can be posted once, and only until the next Bind. Keys repeat after 256 bindings.
+// If a posted binding fails or is flushed, close the window.
+func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, error) {
+	if mr == nil {
+		return work.Binding{}, fail("bind", mw, explain(ErrInvalid, "the region is nil"))
+	}
+	r := mr.region.Load()
+	err := mw.obj.dev.checkAccess(access, remoteAccess)
+	switch {
+	case err != nil:
+	case r.closed:
+		err = fmt.Errorf("%s: %w", mr, ErrClosed)
+	case r.pd != mw.pd:
+		err = explain(ErrInvalid, "%s is in another PD", mr)
+	case r.access&BindWindows == 0:
+		err = explain(ErrInvalid, "%s was registered without BindWindows", mr)
+	case access&(RemoteWrite|RemoteAtomic) != 0 && r.access&LocalWrite == 0:
+		err = explain(ErrInvalid, "a window with %s needs %s to have LocalWrite", access, mr)
+	case length == 0 || !r.holds(offset, length):
+		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, len(r.buf))
+	}
+	if err != nil {
+		return work.Binding{}, fail("bind", mw, err)
+	}
+	return mw.prepare(binding{mr: mr, Bind: provider.Bind{
+		Addr: r.iova + uint64(offset), Length: uint64(length), Access: uint32(access), RegionKey: r.lkey,
+	}})
+}
+
+// Unbind prepares to revoke a window of type 1. Post the result with work.Bind.
+func (mw *MW) Unbind() (work.Binding, error) {
+	if mw.windowType != MWType1 {
+		return work.Binding{}, fail("unbind", mw, explain(ErrInvalid, "a window of type 2 is revoked by work.LocalInvalidate"))
+	}
+	return mw.prepare(binding{})
+}
+
+func (mw *MW) prepare(b binding) (work.Binding, error) {
+	if mw.closed.Load() {
+		return work.Binding{}, fail("bind", mw, ErrClosed)
+	}
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	const variant = 0xff // the part of a key that a binding chooses
+	b.Type, b.NewKey = uint8(mw.windowType), mw.next.NewKey&^variant|(mw.next.NewKey+1)&variant
+	mw.next, mw.prepared = b, true
+	return work.Binding{Window: mw.handle, Remote: work.Remote{Addr: b.Addr, Key: b.NewKey}}, nil
+}
+
+// claim takes a prepared binding for a post on qp.
+func (mw *MW) claim(key work.RKey, qp *QP) (provider.Bind, error) {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	switch b := &mw.next; {
+	case !mw.prepared || b.NewKey != key:
+		return provider.Bind{}, explain(ErrInvalid, "the Binding has been posted already, or %s has a newer one", mw)
+	case b.mr != nil && b.mr.region.Load().closed:
+		return provider.Bind{}, fmt.Errorf("the Binding's region: %w", ErrClosed)
+	}
+	mw.next.CurrentKey, mw.next.qp = mw.key, qp
+	mw.key, mw.last, mw.prepared = key, mw.next, false
+	return mw.next.Bind, nil
+}
+
+// unclaim undoes claim for a request that did not fit in its queue.
+func (mw *MW) unclaim(b *provider.Bind) {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	if mw.key == b.NewKey {
+		mw.key, mw.prepared = b.CurrentKey, mw.next.NewKey == b.NewKey || mw.prepared
+	}
+}
+
+func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.obj.id) }
+
+// Close revokes the window and destroys it.
+func (mw *MW) Close() error { return mw.obj.close() }
+
+func (mw *MW) destroy(end ending) error {
+	err := mw.kernel.Destroy()
+	if !end.survives(err) {
+		mw.closed.Store(true)
+		mw.pd.windows.remove(mw.handle)
+	}
+	return err
+}
+
+// explainWindows names the windows that keep a region or a QP from being destroyed. Only the kernel
+// knows whether they are still bound, since a peer can revoke them.
+func (d *Device) explainWindows(err error, holds func(*binding) bool) error {
+	if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.EBUSY) {
+		return err
+	}
+	var windows []*MW
+	d.mu.Lock()
+	for _, o := range d.objects {
+		if mw, ok := o.self.(*MW); ok {
+			windows = append(windows, mw)
+		}
+	}
+	d.mu.Unlock()
+	holders := map[*object]bool{}
+	for _, mw := range windows {
+		mw.mu.Lock()
+		if holds(&mw.last) {
+			holders[&mw.obj] = true
+		}
+		mw.mu.Unlock()
+	}
+	if len(holders) == 0 {
+		return err
+	}
+	return explain(err, "%w", d.inUse(func(o *object) bool { return holders[o] }, "revoke or close those windows first"))
+}

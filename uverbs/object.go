@@ -1,0 +1,198 @@
+package uverbs
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Locks are taken in this order: Device.life, object.ctl, PD.mu, QP.sendMu, QP.recvMu, then any
+// one of CQ.mu, SRQ.mu, MW.mu and Device.mu. The data path takes only its own queue's lock.
+
+// kind lists the kinds of object, in the order in which a device destroys them.
+type kind uint8
+
+const (
+	kindMW kind = iota
+	kindQP
+	kindAH
+	kindSRQ
+	kindMR
+	kindCQ
+	kindPD
+)
+
+// resource is what each kind of object adds to object.
+type resource interface {
+	fmt.Stringer
+	// destroy destroys the object. If that fails, the object stays usable unless the ending is final.
+	destroy(ending) error
+}
+
+// ending says why an object is being destroyed.
+type ending struct {
+	// cause is what later calls on the object fail with.
+	cause error
+	// final is set when the whole device is going.
+	final bool
+}
+
+// survives reports whether an object outlives an attempt to destroy it that gave err.
+func (e ending) survives(err error) bool { return err != nil && !e.final }
+
+// object is the part of every object that keeps its lifetime.
+type object struct {
+	dev  *Device
+	self resource
+	kind kind
+	// id is unique within the device for good, and is how the kernel's events name the object.
+	id uint64
+
+	// ctl is held by every control operation, and guards ended.
+	ctl   sync.Mutex
+	ended error
+
+	// These are guarded by Device.mu.
+	parents []*object
+	users   int
+	closing bool
+}
+
+// create runs build, which makes the kernel's object, while keeping its parents from closing.
+func (d *Device) create(o *object, self resource, k kind, parents []*object, build func() error) error {
+	if err := d.enter(); err != nil {
+		return err
+	}
+	defer d.leave()
+	o.dev, o.self, o.kind, o.id = d, self, k, d.lastID.Add(1)
+	if err := o.use(parents...); err != nil {
+		return err
+	}
+	if err := build(); err != nil {
+		o.forget()
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.objects[o.id] = o
+	return nil
+}
+
+// use adds parents to the object, all or none.
+func (o *object) use(parents ...*object) error {
+	o.dev.mu.Lock()
+	defer o.dev.mu.Unlock()
+	for _, p := range parents {
+		switch {
+		case p.dev == nil:
+			return explain(ErrInvalid, "an object was given that was not made by a Device or a PD")
+		case p.dev != o.dev:
+			return explain(ErrInvalid, "%s belongs to another Device, opened on %s", p.self, p.dev)
+		case p.closing:
+			return fmt.Errorf("%s: %w", p.self, ErrClosed)
+		}
+	}
+	for _, p := range parents {
+		p.users++
+	}
+	o.parents = append(o.parents, parents...)
+	return nil
+}
+
+// stopUsing undoes use for one parent.
+func (o *object) stopUsing(parent *object) {
+	o.dev.mu.Lock()
+	defer o.dev.mu.Unlock()
+	i := slices.Index(o.parents, parent)
+	o.parents = slices.Delete(o.parents, i, i+1)
+	parent.users--
+}
+
+// forget removes the object from its device and its parents.
+func (o *object) forget() {
+	o.dev.mu.Lock()
+	defer o.dev.mu.Unlock()
+	for _, p := range o.parents {
+		p.users--
+	}
+	o.parents = nil
+	delete(o.dev.objects, o.id)
+}
+
+// lock begins a control operation. If it succeeds, the object stays open until unlock.
+func (o *object) lock() error {
+	if err := o.dev.enter(); err != nil {
+		return err
+	}
+	o.ctl.Lock()
+	if err := o.ended; err != nil {
+		o.unlock()
+		return err
+	}
+	return nil
+}
+
+func (o *object) unlock() {
+	o.ctl.Unlock()
+	o.dev.leave()
+}
+
+// control runs a control operation, and names it in any error.
+func (o *object) control(op string, f func() error) error {
+	err := o.lock()
+	if err == nil {
+		defer o.unlock()
+		err = f()
+	}
+	return fail(op, o.self, err)
+}
+
+func (o *object) close() error {
+	if o.lock() != nil {
+		return nil // It has been closed already, alone or with its device.
+	}
+	defer o.unlock()
+	if !o.setClosing(true) {
+		return fail("close", o.self, o.dev.inUse(func(user *object) bool { return slices.Contains(user.parents, o) }, "close those first"))
+	}
+	if err := o.self.destroy(ending{cause: ErrClosed}); err != nil {
+		o.setClosing(false)
+		return fail("close", o.self, err)
+	}
+	o.ended = ErrClosed
+	o.forget()
+	return nil
+}
+
+// setClosing bars new users, or admits them again. It fails if there are users already.
+func (o *object) setClosing(closing bool) bool {
+	o.dev.mu.Lock()
+	defer o.dev.mu.Unlock()
+	if o.users > 0 {
+		return false
+	}
+	o.closing = closing
+	return true
+}
+
+// inUse returns an ErrInUse that names the first few objects for which uses is true.
+func (d *Device) inUse(uses func(*object) bool, advice string) error {
+	const shown = 4
+	var users []string
+	d.mu.Lock()
+	for _, o := range d.objects {
+		if uses(o) {
+			users = append(users, o.self.String())
+		}
+	}
+	d.mu.Unlock()
+	slices.Sort(users)
+	switch {
+	case len(users) == 0:
+		users = []string{"an object that is being created or closed"}
+	case len(users) > shown:
+		users = append(users[:shown], fmt.Sprintf("and %d more", len(users)-shown))
+	}
+	return fmt.Errorf("%w by %s; %s", ErrInUse, strings.Join(users, ", "), advice)
+}

@@ -1,0 +1,239 @@
+package uverbs
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// QP is a queue pair.
+type QP struct {
+	// These never change.
+	provider provider.QP
+	pd       *PD
+	number   work.QPN
+	tag      uint64
+	ops      provider.OpSet
+	datagram bool
+	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
+	granted            QPConfig
+	sendFull, recvFull error
+
+	// These change only with ctl, sendMu and recvMu all held, so any one is enough to read them.
+	state            QPState
+	noSends, noRecvs error
+	depths           negotiation.Agreement
+	maxLength        uint64
+	port, pkeyIndex  int
+	qkey             work.QKey
+	source           GID
+	released         bool
+
+	sendMu sync.Mutex
+	posted uint64
+	// unsignaled counts the sends since the last signalled one.
+	unsignaled int
+	refs       []provider.Ref
+
+	recvMu sync.Mutex
+
+	// failed is set when the QP is thought to be in the error state.
+	failed atomic.Bool
+	// lastWQE is set once the device has said that it will take no more from the QP's SRQ.
+	lastWQE atomic.Bool
+	// markers counts Drain's requests that have not yet been seen in a CQ.
+	markers atomic.Int32
+
+	// These are guarded by ctl.
+	psn    PSN
+	offer  *Endpoint
+	groups map[MulticastGroup]struct{}
+
+	obj object
+}
+
+// PSN is a packet sequence number, of 24 bits.
+type PSN uint32
+
+// max24 is the largest PSN or QP number.
+const max24 = 1<<24 - 1
+
+// NewQP creates a queue pair in the INIT state, where it takes receives but no peer can reach it.
+// Post receives first, then call Connect, or Activate for a UD QP.
+func (pd *PD) NewQP(config QPConfig) (*QP, error) {
+	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
+	if config.SendCQ == nil {
+		return nil, fail("create a QP in", pd, explain(ErrInvalid, "SendCQ is nil"))
+	}
+	parents := []*object{&pd.obj, &config.SendCQ.obj, &config.RecvCQ.obj}
+	if config.SRQ != nil {
+		parents = append(parents, &config.SRQ.obj)
+	}
+	qp := &QP{pd: pd, tag: config.Tag, granted: config, source: config.Source, psn: rand.N[PSN](max24 + 1)}
+	if err := pd.obj.dev.create(&qp.obj, qp, kindQP, parents, qp.build); err != nil {
+		return nil, fail("create a QP in", pd, err)
+	}
+	return qp, nil
+}
+
+func (qp *QP) build() error {
+	d, c := qp.obj.dev, &qp.granted
+	t, err := d.transport(c.Transport)
+	if err != nil {
+		return err
+	}
+	qp.ops, qp.datagram = t.Ops, t.Datagram
+	if err := qp.checkConfig(); err != nil {
+		return err
+	}
+	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
+		UserHandle: qp.obj.id, Type: t.Type, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
+	}}
+	if c.SRQ != nil {
+		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
+	}
+	if spec.Command.Cap, err = d.sizeQP(t.Type, c); err != nil {
+		return err
+	}
+	if qp.provider, err = d.provider.NewQP(spec); err != nil {
+		return d.explainCreate(err, t.Type, spec.Command.Cap)
+	}
+	if err := qp.adopt(&spec.Command); err != nil {
+		_ = qp.destroy(ending{cause: ErrClosed, final: true})
+		return err
+	}
+	return nil
+}
+
+func (qp *QP) checkConfig() (err error) {
+	c := &qp.granted
+	if c.Port, err = qp.obj.dev.choosePort(c.Port, c.Source); err != nil {
+		return err
+	}
+	switch {
+	case c.InitiatorDepth > 0 && !qp.ops.Has(work.Read):
+		return explain(ErrInvalid, "InitiatorDepth is %d, but %s has no reads or atomics on this device", c.InitiatorDepth, c.Transport)
+	case c.InitiatorDepth < None || c.ResponderResources < None:
+		return explain(ErrInvalid, "InitiatorDepth is %d and ResponderResources %d, and neither may be below None", c.InitiatorDepth, c.ResponderResources)
+	case c.Source.Port == 0 && c.Source != GID{}:
+		return errSourceHasNoPort
+	}
+	return c.MTU.check("MTU")
+}
+
+// adopt takes on the provider's new QP, and moves it to INIT.
+func (qp *QP) adopt(spec *command.QPSpec) error {
+	c, want, got := &qp.granted, spec.Cap, qp.provider.Cap()
+	qp.number = work.QPN(qp.provider.Number())
+	c.SendDepth, c.MaxSendSGE, c.MaxInline = count(got.MaxSendWR), count(got.MaxSendSGE), count(got.MaxInlineData)
+	if c.SRQ == nil {
+		c.RecvDepth, c.MaxRecvSGE = count(got.MaxRecvWR), count(got.MaxRecvSGE)
+	}
+	err := firstError( // in case a driver clips instead of refusing
+		bounded("SendDepth", count(want.MaxSendWR), c.SendDepth), bounded("RecvDepth", count(want.MaxRecvWR), c.RecvDepth),
+		bounded("MaxSendSGE", count(want.MaxSendSGE), c.MaxSendSGE), bounded("MaxRecvSGE", count(want.MaxRecvSGE), c.MaxRecvSGE),
+		bounded("MaxInline", count(want.MaxInlineData), c.MaxInline))
+	if err != nil {
+		return err
+	}
+	qp.sendFull = &queueFullError{"post a send on", qp, "SendDepth", c.SendDepth}
+	qp.recvFull = &queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
+	c.SendCQ.attach(qp)
+	c.RecvCQ.attach(qp)
+	mask := AttrState | AttrPort | AttrPKeyIndex | AttrAccess
+	if qp.datagram {
+		mask ^= AttrAccess | AttrQKey
+		qp.refs = make([]provider.Ref, min(c.SendDepth, defaultQPDepth))
+		qp.pd.mu.Lock()
+		qp.pd.datagramQPs[qp] = struct{}{}
+		qp.pd.mu.Unlock()
+	}
+	return qp.modify(&QPAttr{State: StateInit, Port: c.Port, PKeyIndex: c.PKeyIndex, QKey: c.QKey}, mask)
+}
+
+// Number returns the QP's number, by which peers address it.
+func (qp *QP) Number() work.QPN { return qp.number }
+
+// PD returns the QP's protection domain.
+func (qp *QP) PD() *PD { return qp.pd }
+
+// Config returns the QP's config with its defaults filled in, and with the sizes that were
+// granted, which may be more than was asked for.
+func (qp *QP) Config() QPConfig {
+	qp.recvMu.Lock()
+	defer qp.recvMu.Unlock()
+	c := qp.granted
+	c.Port, c.PKeyIndex, c.QKey, c.Source = qp.port, qp.pkeyIndex, qp.qkey, qp.source
+	return c
+}
+
+// Negotiation returns what this side brings to the negotiation of read depths.
+func (qp *QP) Negotiation() negotiation.Local {
+	if !qp.ops.Has(work.Read) {
+		return negotiation.Local{}
+	}
+	attr := &qp.obj.dev.attr
+	return negotiation.Local{
+		InitiatorDepth: qp.granted.InitiatorDepth, ResponderResources: qp.granted.ResponderResources,
+		DeviceInitiatorDepth: min(attr.MaxInitiatorDepth, math.MaxUint8), DeviceResponderResources: min(attr.MaxResponderResources, math.MaxUint8),
+	}
+}
+
+// ReadDepths returns the depths in effect: how many reads and atomics the QP may have in flight,
+// and how many it serves. Both are zero until it is connected.
+func (qp *QP) ReadDepths() negotiation.Agreement {
+	qp.recvMu.Lock()
+	defer qp.recvMu.Unlock()
+	return qp.depths
+}
+
+func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.number) }
+
+// Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
+// outstanding get none; call Drain first to have them all back.
+func (qp *QP) Close() error { return qp.obj.close() }
+
+// lockPosts excludes both kinds of post.
+func (qp *QP) lockPosts() {
+	qp.sendMu.Lock()
+	qp.recvMu.Lock()
+}
+
+func (qp *QP) unlockPosts() {
+	qp.recvMu.Unlock()
+	qp.sendMu.Unlock()
+}
+
+func (qp *QP) destroy(end ending) error {
+	for group := range qp.groups {
+		if err := qp.setMulticast(group, false); end.survives(err) {
+			return err
+		}
+	}
+	qp.lockPosts()
+	err := qp.provider.Destroy()
+	if end.survives(err) {
+		qp.unlockPosts()
+		return qp.obj.dev.explainWindows(err, func(b *binding) bool { return b.qp == qp && b.Type == uint8(MWType2) })
+	}
+	qp.noSends, qp.noRecvs, qp.released = end.cause, end.cause, true
+	qp.granted.SendCQ.detach(qp)
+	qp.granted.RecvCQ.detach(qp)
+	qp.provider.Release()
+	qp.unlockPosts()
+	if qp.datagram {
+		qp.pd.mu.Lock()
+		delete(qp.pd.datagramQPs, qp)
+		qp.pd.mu.Unlock()
+		_ = qp.pd.reapAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
+	}
+	return err
+}

@@ -1,0 +1,168 @@
+package uverbs
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/ibtime"
+	"github.com/goverbs/goverbs/negotiation"
+)
+
+// ConnectOptions tunes a connection. The zero value suits most.
+type ConnectOptions struct {
+	// MinRNRTimer is how long the peer waits before sending again when no receive is posted here.
+	// It is 0.64 ms if zero, and is rounded up to a value that can be encoded.
+	MinRNRTimer time.Duration
+	// ACKTimeout is how long this side waits before sending again. It is 537 ms if zero, for ever
+	// if None, and is rounded up to 4.096 µs times a power of two.
+	ACKTimeout time.Duration
+	// Retries is how often this side sends again after ACKTimeout, from 1 to 7. It is 7 if zero, or None.
+	Retries int
+	// RNRRetries is how often this side sends again when the peer has no receive, from 1 to 6.
+	// Zero or 7 means no limit, and None means never.
+	RNRRetries int
+
+	// These are as in an Address.
+	TrafficClass uint8
+	FlowLabel    uint32
+	HopLimit     uint8
+	ServiceLevel uint8
+
+	// PeerMTU stands in for the MTU of an endpoint that has none. It is 1024 if zero.
+	PeerMTU MTU
+	// PeerDepths stands in for the depths of an endpoint that has none. If it is nil, the peer is
+	// taken to issue one read at a time and to serve one, as most C programs do.
+	PeerDepths *negotiation.Offer
+}
+
+const (
+	defaultACKTimeout = 500 * time.Millisecond
+	defaultPeerMTU    = 1024
+)
+
+// setting resolves an option for which zero is the default and None is zero.
+func setting[T int | time.Duration](value, usual T) T {
+	if value == None {
+		return 0
+	}
+	return cmp.Or(value, usual)
+}
+
+// Endpoint returns what a peer needs to connect to this QP, or to send datagrams to it.
+func (qp *QP) Endpoint() (e Endpoint, err error) {
+	err = qp.obj.control("describe", func() error {
+		e, err = qp.endpoint()
+		return err
+	})
+	return e, err
+}
+
+// endpoint settles the QP's GID and MTU the first time, so that Connect uses what the peer was told.
+func (qp *QP) endpoint() (Endpoint, error) {
+	if qp.offer != nil {
+		e := *qp.offer
+		e.QKey = qp.qkey
+		return e, nil
+	}
+	d, c := qp.obj.dev, &qp.granted
+	port, err := d.livePort(qp.port)
+	if err != nil {
+		return Endpoint{}, err
+	}
+	if err := bounded("MTU", int(c.MTU), int(port.ActiveMTU)); err != nil {
+		return Endpoint{}, fmt.Errorf("%w, the active MTU of port %d", err, qp.port)
+	}
+	source, err := d.sourceGID(qp.port, c.Source, netip.Addr{})
+	if err != nil {
+		return Endpoint{}, err
+	}
+	qp.lockPosts()
+	qp.source = source
+	qp.unlockPosts()
+	qp.offer = &Endpoint{
+		Transport: c.Transport, QP: qp.number, PSN: qp.psn, QKey: qp.qkey, GID: source.Addr, LID: port.LID,
+		MTU: cmp.Or(c.MTU, port.ActiveMTU), Depths: qp.Negotiation().Request(), HasDepths: true,
+	}
+	return *qp.offer, nil
+}
+
+// Connect connects an RC or UC QP to its peer, which must do the same with this QP's Endpoint.
+// The smaller MTU is used, and the read depths are negotiated. Nothing crosses the network but
+// address resolution, so sends fail after their retries if the peer has not connected by then.
+// A nil options means the defaults.
+func (qp *QP) Connect(peer Endpoint, options *ConnectOptions) error {
+	return qp.obj.control("connect", func() error { return qp.connect(peer, cmp.Or(options, &ConnectOptions{})) })
+}
+
+func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
+	d, transport := qp.obj.dev, qp.granted.Transport
+	switch {
+	case qp.datagram:
+		return explain(ErrInvalid, "a %s QP has no one peer; call Activate, and give each send a destination", transport)
+	case qp.state != StateInit:
+		return explain(ErrState, "it is in %s, and can be connected only from INIT", qp.state)
+	case peer.Transport != transport:
+		return explain(ErrInvalid, "it is %s and the peer is %s", transport, peer.Transport)
+	}
+	if err := firstError(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
+		return err
+	}
+	local, err := qp.endpoint()
+	if err != nil {
+		return err
+	}
+	if !peer.HasDepths {
+		peer.Depths = *cmp.Or(o.PeerDepths, &negotiation.Offer{InitiatorDepth: 1, ResponderResources: 1})
+	}
+	agreed := negotiation.Exchange(local.Depths, peer.Depths)
+	attr := QPAttr{
+		Access: Access(agreed.Access()), DestQP: peer.QP, RecvPSN: peer.PSN, SendPSN: local.PSN,
+		PathMTU: min(local.MTU, cmp.Or(peer.MTU, o.PeerMTU, defaultPeerMTU)),
+		Address: Address{
+			GID: peer.GID, LID: peer.LID, Source: qp.source,
+			TrafficClass: o.TrafficClass, FlowLabel: o.FlowLabel, HopLimit: o.HopLimit, ServiceLevel: o.ServiceLevel,
+		},
+		InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),
+		MinRNRTimer: cmp.Or(o.MinRNRTimer, ibtime.DefaultRNR), ACKTimeout: setting(o.ACKTimeout, defaultACKTimeout),
+		Retries: setting(o.Retries, maxRetries), RNRRetries: setting(o.RNRRetries, maxRetries),
+	}
+	if agreed.Serve > 0 {
+		attr.Access |= d.flushAccess()
+	}
+	// The second step's attributes are checked before the first, so that a bad option leaves the QP in INIT.
+	for _, which := range []QPAttrMask{AttrACKTimeout, AttrRetries, AttrRNRRetries} {
+		if err := attr.check(which, d, &portFacts{}); err != nil {
+			return err
+		}
+	}
+	return qp.makeReady(&attr, AttrAccess)
+}
+
+// makeReady takes the QP from INIT to RTS, with what each step needs and with extra in the first.
+func (qp *QP) makeReady(attr *QPAttr, extra QPAttrMask) error {
+	has := qp.granted.Transport.attrs()
+	attr.State = StateRTR
+	if err := qp.modify(attr, AttrState|extra|has&transitions[[2]QPState{StateInit, StateRTR}].needs); err != nil {
+		return err
+	}
+	attr.State = StateRTS
+	return qp.modify(attr, AttrState|has&transitions[[2]QPState{StateRTR, StateRTS}].needs)
+}
+
+// Activate lets a UD QP send and receive.
+func (qp *QP) Activate() error {
+	return qp.obj.control("activate", func() error {
+		switch {
+		case !qp.datagram:
+			return explain(ErrInvalid, "an %s QP is made ready by Connect", qp.granted.Transport)
+		case qp.state != StateInit:
+			return explain(ErrState, "it is in %s, and can be activated only from INIT", qp.state)
+		}
+		if _, err := qp.obj.dev.livePort(qp.port); err != nil {
+			return err
+		}
+		return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0)
+	})
+}

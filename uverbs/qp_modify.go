@@ -1,0 +1,160 @@
+package uverbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/negotiation"
+)
+
+// Modify sets the attributes that mask selects, in one call to the kernel. It is the raw verb:
+// Connect and package rdmacm call it for most programs. If it fails, the error names the attribute
+// that is missing, forbidden or out of range.
+func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
+	return qp.obj.control("modify", func() error { return qp.modify(&attr, mask) })
+}
+
+// Query returns the QP's attributes as the driver reports them.
+func (qp *QP) Query() (attr QPAttr, err error) {
+	err = qp.obj.control("query", func() error {
+		resp, err := qp.provider.Query(uint32(allAttrs))
+		if err != nil {
+			return err
+		}
+		attr = qp.obj.dev.qpAttrOf(&resp)
+		return nil
+	})
+	return attr, err
+}
+
+// kernelState asks for the QP's state, which changes by itself when a request fails.
+func (qp *QP) kernelState() (QPState, error) {
+	resp, err := qp.provider.Query(uint32(AttrState))
+	return QPState(resp.QPState), err
+}
+
+// modify may fill in attr's defaults. The caller holds ctl, or is creating the QP.
+func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) error {
+	maxLength, err := qp.prepare(attr, mask)
+	if err != nil {
+		return err
+	}
+	qp.lockPosts()
+	if err = qp.provider.Modify(attr.command(mask)); err == nil {
+		qp.record(attr, mask)
+		qp.maxLength = maxLength
+	}
+	qp.unlockPosts()
+	if err != nil {
+		return qp.explainModify(err, attr, mask)
+	}
+	return nil
+}
+
+// prepare checks and resolves attributes, and returns the longest message that the QP will then be able to send.
+func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err error) {
+	d, port := qp.obj.dev, qp.port
+	if mask&AttrPort != 0 {
+		port = attr.Port
+	}
+	facts, err := d.portFacts(port)
+	for rest := mask; rest != 0 && err == nil; rest &= rest - 1 {
+		err = attr.check(rest&-rest, d, &facts)
+	}
+	if err == nil && mask&AttrAddress != 0 {
+		if attr.Address.Port = cmp.Or(attr.Address.Port, port); attr.Address.Port != port {
+			return 0, explain(ErrInvalid, "Address.Port is %d, but the QP is on port %d", attr.Address.Port, port)
+		}
+		attr.Address, err = d.resolve(attr.Address)
+	}
+	if err == nil && mask&AttrAltPath != 0 {
+		attr.AltAddress, err = d.resolve(attr.AltAddress)
+	}
+	switch {
+	case err != nil:
+		return 0, err
+	case !qp.datagram:
+		return min(uint64(facts.maxMessage), provider.MaxLength), nil
+	case mask&AttrState == 0 || attr.State != StateRTS:
+		return cmp.Or(qp.maxLength, provider.MaxLength), nil
+	}
+	// A datagram is one packet. Soft-RoCE reports success for a longer one, and sends nothing.
+	now, err := d.port(port)
+	return uint64(now.ActiveMTU), err
+}
+
+var (
+	errNotReadyToSend = explain(ErrState, "it is not ready to send; connect it first, or for UD call Activate")
+	errReset          = explain(ErrState, "it is in RESET; move it to INIT first")
+	errHasSRQ         = explain(ErrInvalid, "it takes its receives from an SRQ; post them there")
+)
+
+// record keeps what the data path needs to know of a successful modify.
+func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
+	if mask&AttrPort != 0 {
+		qp.port = attr.Port
+	}
+	if mask&AttrPKeyIndex != 0 {
+		qp.pkeyIndex = attr.PKeyIndex
+	}
+	if mask&AttrQKey != 0 {
+		qp.qkey = attr.QKey
+	}
+	if mask&AttrInitiatorDepth != 0 {
+		qp.depths.Issue = negotiation.Depth(attr.InitiatorDepth)
+	}
+	if mask&AttrResponderResources != 0 {
+		qp.depths.Serve = negotiation.Depth(attr.ResponderResources)
+	}
+	if mask&AttrState == 0 {
+		return
+	}
+	qp.state, qp.noSends, qp.noRecvs = attr.State, nil, nil
+	switch attr.State {
+	case StateReset:
+		qp.noSends, qp.noRecvs = errReset, errReset
+		qp.forgetConnection()
+	case StateInit, StateRTR:
+		qp.noSends = errNotReadyToSend
+	}
+	qp.failed.Store(attr.State == StateError)
+	if qp.granted.SRQ != nil {
+		qp.noRecvs = errHasSRQ
+	}
+}
+
+// forgetConnection follows a reset, which discards every request.
+func (qp *QP) forgetConnection() {
+	_ = qp.sweepCQs() // A broken CQ is its poller's concern.
+	qp.markers.Store(0)
+	qp.lastWQE.Store(false)
+	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0
+	qp.psn, qp.offer, qp.source = rand.N[PSN](max24+1), nil, qp.granted.Source
+}
+
+func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
+	if mask&AttrAddress != 0 {
+		err = attr.Address.explainUnreachable(err)
+	}
+	from, stateErr := qp.kernelState()
+	if stateErr != nil {
+		return err
+	}
+	to := from
+	if mask&AttrState != 0 {
+		to = attr.State
+	}
+	if errors.Is(err, syscall.EINVAL) {
+		if fault := checkTransition(qp.granted.Transport, from, to, mask); fault != nil {
+			return explain(err, "%w", fault)
+		}
+		if port, portErr := qp.obj.dev.port(qp.port); portErr == nil && mask&AttrPathMTU != 0 && attr.PathMTU > port.ActiveMTU {
+			return explain(err, "%w", &LimitError{"PathMTU", int(attr.PathMTU), int(port.ActiveMTU)})
+		}
+	}
+	return fmt.Errorf("%s to %s: %w", from, to, err)
+}

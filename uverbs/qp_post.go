@@ -1,0 +1,230 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// PostRecv posts receives in order, and returns how many. If that is not all, the error says what
+// stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
+// kernel unless the QP has failed.
+func (qp *QP) PostRecv(requests []work.Recv) (int, error) {
+	qp.recvMu.Lock()
+	if err := qp.noRecvs; err != nil {
+		qp.recvMu.Unlock()
+		return 0, fail("post a receive on", qp, err)
+	}
+	n := providerPostRecv(qp.provider, requests)
+	qp.recvMu.Unlock()
+	if qp.failed.Load() {
+		qp.reflush()
+	}
+	if n < len(requests) {
+		return n, refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, qp.recvFull)
+	}
+	return n, nil
+}
+
+// refusedRecv says why a provider stopped at a request.
+func refusedRecv(queue fmt.Stringer, r *work.Recv, maxSGE int, full error) error {
+	if err := checkSGL(r.SGL, maxSGE, provider.MaxLength); err != nil {
+		return fail(fmt.Sprintf("post receive %d on", r.ID), queue, err)
+	}
+	return full
+}
+
+// queueFullError is made once for each queue, because a full queue is part of normal running.
+type queueFullError struct {
+	op    string
+	queue fmt.Stringer
+	field string
+	depth int
+}
+
+func (e *queueFullError) Error() string {
+	return fmt.Sprintf("uverbs: %s %s: %v with %d requests; poll for completions first, or raise %s", e.op, e.queue, ErrQueueFull, e.depth, e.field)
+}
+
+func (*queueFullError) Unwrap() error { return ErrQueueFull }
+
+func checkSGL(sgl []work.SGE, maxSGE int, maxLength uint64) error {
+	if len(sgl) > maxSGE {
+		return &LimitError{"the number of SGEs", len(sgl), maxSGE}
+	}
+	length := provider.Length(sgl)
+	if length <= maxLength {
+		return nil
+	}
+	for i := range sgl {
+		if sgl[i].Length == outOfBounds {
+			return explain(ErrInvalid, "SGE %d was sliced outside its region, or from a closed one", i)
+		}
+	}
+	return &LimitError{"the message's length", int(length), int(maxLength)}
+}
+
+// PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
+// is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
+// counted will complete even so. It does not allocate.
+func (qp *QP) PostSend(requests []work.Send) (int, error) {
+	qp.sendMu.Lock()
+	n, err := qp.postSend(requests)
+	qp.sendMu.Unlock()
+	return n, err
+}
+
+func (qp *QP) postSend(requests []work.Send) (int, error) {
+	if qp.noSends != nil {
+		return 0, fail("post a send on", qp, qp.noSends)
+	}
+	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
+	n, err := providerPostSend(qp.provider, requests[:good], refs)
+	qp.posted += uint64(n)
+	for i := range requests[:n] {
+		qp.unsignaled = nextRun(qp.unsignaled, requests[i].Flags)
+	}
+	for i := n; i < len(refs); i++ {
+		if mw := qp.pd.windows.get(requests[i].Binding.Window); mw != nil && requests[i].Op == work.Bind {
+			mw.unclaim(&refs[i].Bind)
+		}
+	}
+	switch {
+	case err != nil:
+		return n, fail("ring the doorbell of", qp, err)
+	case n == len(requests):
+		return n, nil
+	case n == good && fault != nil:
+		return n, fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
+	}
+	return n, qp.sendFull
+}
+
+// nextRun returns the length of a run of unsignalled sends after one more send.
+func nextRun(run int, flags work.Flags) int {
+	if flags&work.Unsignaled == 0 {
+		return 0
+	}
+	return run + 1
+}
+
+// checkSends returns how many requests can be posted, what their handles stand for, and what is wrong with the next.
+func (qp *QP) checkSends(requests []work.Send) (good int, refs []provider.Ref, fault error) {
+	run := qp.unsignaled
+	for ; good < len(requests); good++ {
+		s := &requests[good]
+		run = nextRun(run, s.Flags)
+		if fault = qp.checkSend(s, run); fault != nil {
+			break
+		}
+		if !qp.datagram && s.Op != work.Bind {
+			continue
+		}
+		if refs == nil {
+			refs = qp.emptyRefs(len(requests))
+		}
+		if fault = qp.resolveRef(s, &refs[good]); fault != nil {
+			break
+		}
+	}
+	return good, refs[:min(good, len(refs))], fault
+}
+
+// emptyRefs returns scratch space, which grows to the largest batch that has needed it.
+func (qp *QP) emptyRefs(n int) []provider.Ref {
+	if n > len(qp.refs) {
+		qp.refs = make([]provider.Ref, n)
+	}
+	clear(qp.refs[:n])
+	return qp.refs[:n]
+}
+
+func (qp *QP) resolveRef(s *work.Send, ref *provider.Ref) (err error) {
+	if s.Op == work.Bind {
+		mw := qp.pd.windows.get(s.Binding.Window)
+		if mw == nil {
+			return explain(ErrInvalid, "Binding is not set, or its window is closed or in another PD")
+		}
+		ref.Bind, err = mw.claim(s.Binding.Remote.Key, qp)
+		return err
+	}
+	ah := qp.pd.ahs.get(s.To.AH)
+	switch {
+	case ah == nil:
+		return explain(ErrInvalid, "To is not set, or its address handle is closed or in another PD")
+	case ah.address.Port != qp.port:
+		return explain(ErrInvalid, "%s is for port %d, and the QP is on port %d", ah, ah.address.Port, qp.port)
+	case s.To.QP > max24:
+		return &LimitError{"To.QP", count(uint32(s.To.QP)), max24}
+	}
+	ref.AH = ah.provider
+	return nil
+}
+
+var (
+	payloadOps = provider.Ops(work.SendMessage, work.SendImm, work.SendInvalidate, work.Write, work.WriteImm)
+	// fetchingOps have a response, and so count against the read depth.
+	fetchingOps = provider.Ops(work.Read, work.CompareSwap, work.FetchAdd, work.AtomicWrite, work.Flush, work.FlushPersistent)
+	atomicOps   = provider.Ops(work.CompareSwap, work.FetchAdd, work.AtomicWrite)
+)
+
+const (
+	knownFlags = work.Unsignaled | work.Fence | work.Solicited
+	atomicSize = 8
+)
+
+// checkSend checks a request, which would make a run of this many unsignalled sends.
+func (qp *QP) checkSend(s *work.Send, run int) error {
+	c := &qp.granted
+	switch {
+	case !qp.ops.Has(s.Op):
+		return explain(errors.ErrUnsupported, "%s on this device and kernel has no %s", c.Transport, s.Op)
+	case s.Flags&^knownFlags != 0:
+		return explain(ErrInvalid, "Flags has unknown bits, %#x", uint8(s.Flags&^knownFlags))
+	case run > 0 && !qp.obj.dev.caps.Unsignaled:
+		return explain(errors.ErrUnsupported, "this device has no unsignalled sends")
+	case run >= c.SendDepth:
+		return explain(ErrInvalid, "%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
+	case s.To.AH != 0 && !qp.datagram:
+		return explain(ErrInvalid, "To is set, but %s sends only to its connected peer", c.Transport)
+	case !payloadOps.Has(s.Op):
+		return qp.checkOtherSend(s)
+	case len(s.Inline) == 0:
+		return checkSGL(s.SGL, c.MaxSendSGE, qp.maxLength)
+	case len(s.SGL) > 0:
+		return explain(ErrInvalid, "both SGL and Inline are set")
+	case len(s.Inline) > c.MaxInline:
+		return &LimitError{"the inline data's length", len(s.Inline), c.MaxInline}
+	case uint64(len(s.Inline)) > qp.maxLength:
+		return &LimitError{"the message's length", len(s.Inline), int(qp.maxLength)}
+	}
+	return nil
+}
+
+// checkOtherSend checks a request that carries no payload.
+func (qp *QP) checkOtherSend(s *work.Send) error {
+	switch {
+	case len(s.Inline) > 0:
+		return explain(ErrInvalid, "only a send or a write can have Inline data")
+	case fetchingOps.Has(s.Op) && qp.depths.Issue == 0:
+		if qp.granted.InitiatorDepth > 0 {
+			return explain(ErrInvalid, "the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", qp.granted.InitiatorDepth)
+		}
+		return explain(ErrInvalid, "the read depth is 0; set QPConfig.InitiatorDepth to issue reads and atomics")
+	case atomicOps.Has(s.Op) && s.Remote.Addr%atomicSize != 0:
+		return explain(ErrInvalid, "Remote.Addr is %#x, and an atomic needs a multiple of 8", s.Remote.Addr)
+	case s.Op == work.Read:
+		return checkSGL(s.SGL, min(qp.granted.MaxSendSGE, max(qp.obj.dev.attr.MaxReadSGE, 1)), qp.maxLength)
+	case s.Op == work.CompareSwap || s.Op == work.FetchAdd:
+		if len(s.SGL) != 1 || s.SGL[0].Length != atomicSize {
+			return firstError(checkSGL(s.SGL, len(s.SGL), provider.MaxLength), explain(ErrInvalid, "SGL must be one piece of 8 bytes, for the old value"))
+		}
+	case len(s.SGL) > 0:
+		return explain(ErrInvalid, "this operation takes no SGL")
+	case uint64(s.FlushLength) > qp.maxLength:
+		return &LimitError{"FlushLength", int(s.FlushLength), int(qp.maxLength)}
+	}
+	return nil
+}

@@ -1,0 +1,63 @@
+package uverbs
+
+import "strings"
+
+// Which attributes a transport has at all.
+const (
+	reliableAttrs  = AttrACKTimeout | AttrRetries | AttrRNRRetries | AttrMinRNRTimer | AttrInitiatorDepth | AttrResponderResources
+	connectedAttrs = AttrAccess | AttrAddress | AttrPathMTU | AttrDestQP | AttrRecvPSN | AttrAltPath | AttrMigrationState
+)
+
+func (t Transport) attrs() QPAttrMask {
+	switch t {
+	case RC:
+		return allAttrs &^ AttrQKey
+	case UC:
+		return allAttrs &^ (AttrQKey | reliableAttrs)
+	default:
+		return allAttrs &^ (reliableAttrs | connectedAttrs)
+	}
+}
+
+// transitionRule lists what a change of state needs and allows, of the attributes that the transport has.
+type transitionRule struct{ needs, allows QPAttrMask }
+
+const (
+	initAttrs    = AttrPort | AttrPKeyIndex | AttrAccess | AttrQKey
+	runningAttrs = AttrCurrentState | AttrAccess | AttrQKey | AttrAltPath | AttrMigrationState | AttrMinRNRTimer
+)
+
+var transitions = map[[2]QPState]transitionRule{
+	{StateReset, StateInit}: {needs: initAttrs},
+	{StateInit, StateInit}:  {allows: initAttrs},
+	{StateInit, StateRTR}: {
+		needs:  AttrAddress | AttrPathMTU | AttrDestQP | AttrRecvPSN | AttrResponderResources | AttrMinRNRTimer,
+		allows: AttrAccess | AttrPKeyIndex | AttrQKey | AttrAltPath,
+	},
+	{StateRTR, StateRTS}: {needs: AttrSendPSN | AttrACKTimeout | AttrRetries | AttrRNRRetries | AttrInitiatorDepth, allows: runningAttrs},
+	{StateRTS, StateRTS}: {allows: runningAttrs},
+	{StateRTS, StateSQD}: {allows: AttrNotifyDrained},
+	{StateSQD, StateRTS}: {allows: runningAttrs},
+	{StateSQD, StateSQD}: {allows: initAttrs | reliableAttrs | AttrAddress | AttrAltPath | AttrMigrationState},
+	{StateSQE, StateRTS}: {allows: AttrCurrentState | AttrAccess | AttrQKey},
+}
+
+// checkTransition finds why the kernel refused a modify. It is not asked first, because the kernel is the judge.
+func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
+	rule, ok := transitions[[2]QPState{from, to}]
+	if !ok && to != StateReset && (to != StateError || from == StateReset) {
+		return explain(ErrState, "a QP cannot go from %s to %s", from, to)
+	}
+	needs, allows := rule.needs&t.attrs(), (rule.needs|rule.allows|AttrState)&t.attrs()
+	var faults []string
+	if missing := needs &^ mask; missing != 0 {
+		faults = append(faults, "needs "+missing.String())
+	}
+	if forbidden := mask &^ allows; forbidden != 0 {
+		faults = append(faults, "does not allow "+forbidden.String())
+	}
+	if faults == nil {
+		return nil
+	}
+	return explain(ErrInvalid, "on %s, going from %s to %s %s", t, from, to, strings.Join(faults, " and "))
+}

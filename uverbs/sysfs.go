@@ -1,0 +1,221 @@
+package uverbs
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// folder is a folder in sysfs. A file that is missing or unreadable reads as empty, because
+// which files exist depends on the driver.
+type folder string
+
+// sysfsRoot is where sysfs keeps its classes of device.
+type sysfsRoot folder
+
+const sysfs sysfsRoot = "/sys/class"
+
+func (f folder) in(names ...string) folder {
+	return folder(filepath.Join(string(f), filepath.Join(names...)))
+}
+
+func (f folder) text(names ...string) string {
+	b, _ := os.ReadFile(string(f.in(names...)))
+	return strings.TrimSpace(string(b))
+}
+
+// number reads the number that a file such as "4: ACTIVE" or "0x12" begins with.
+func (f folder) number(names ...string) uint64 {
+	digits, _, _ := strings.Cut(f.text(names...), ":")
+	n, _ := strconv.ParseUint(digits, 0, 64)
+	return n
+}
+
+func (f folder) guid(file string) GUID {
+	n, _ := strconv.ParseUint(strings.ReplaceAll(f.text(file), ":", ""), 16, 64)
+	return GUID(n)
+}
+
+// link returns the last element of a symbolic link's target.
+func (f folder) link(names ...string) string {
+	target, err := os.Readlink(string(f.in(names...)))
+	if err != nil {
+		return ""
+	}
+	return filepath.Base(target)
+}
+
+func (f folder) names() ([]string, error) {
+	entries, err := os.ReadDir(string(f))
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = e.Name()
+	}
+	return names, err
+}
+
+// indices returns the entries whose names are numbers, in order.
+func (f folder) indices() (indices []int) {
+	names, _ := f.names()
+	for _, name := range names {
+		if n, err := strconv.Atoi(name); err == nil {
+			indices = append(indices, n)
+		}
+	}
+	slices.Sort(indices)
+	return indices
+}
+
+func (r sysfsRoot) device(name string) folder { return folder(r).in("infiniband", name) }
+func (r sysfsRoot) node(name string) folder   { return folder(r).in("infiniband_verbs", name) }
+func (r sysfsRoot) port(device string, port int) folder {
+	return r.device(device).in("ports", strconv.Itoa(port))
+}
+
+// uverbsLoaded is false only if sysfs shows RDMA devices but not the class of their nodes.
+func uverbsLoaded() bool {
+	_, devicesErr := os.Stat(string(sysfs.device("")))
+	_, nodesErr := os.Stat(string(sysfs.node("")))
+	return devicesErr != nil || nodesErr == nil
+}
+
+// list is listByNetlink for a process that may not use netlink.
+func (r sysfsRoot) list() ([]DeviceInfo, error) {
+	names, err := r.device("").names()
+	if err != nil {
+		return nil, err
+	}
+	nodeNames, _ := r.node("").names()
+	nodes := map[string]string{}
+	for _, node := range nodeNames {
+		nodes[r.node(node).text("ibdev")] = node
+	}
+	infos := make([]DeviceInfo, len(names))
+	for i, name := range names {
+		f := r.device(name)
+		info := DeviceInfo{
+			Name: name, Type: NodeType(f.number("node_type")), Firmware: f.text("fw_ver"), NUMANode: None,
+			NodeGUID: f.guid("node_guid"), SystemImageGUID: f.guid("sys_image_guid"), driver: r.guessDriver(name),
+		}
+		info.Driver = r.driverName(&info)
+		var major, minor uint32
+		if node, ok := nodes[name]; ok {
+			if _, err := fmt.Sscanf(r.node(node).text("dev"), "%d:%d", &major, &minor); err == nil {
+				info.Node, info.number, info.abi = filepath.Join(nodeFolder, node), sys.DeviceNumber(major, minor), r.node(node).number("abi_version")
+			}
+		}
+		for _, n := range f.in("ports").indices() {
+			p := r.port(name, n)
+			info.Ports = append(info.Ports, PortInfo{
+				Device: name, Number: n, State: PortState(p.number("state")), PhysicalState: PhysicalState(p.number("phys_state")),
+				LID: LID(p.number("lid")), SMLID: LID(p.number("sm_lid")),
+			})
+		}
+		infos[i] = info
+	}
+	return infos, nil
+}
+
+// guessDriver finds what only netlink tells outright. A wrong guess is safe: the kernel refuses
+// every command that names the wrong driver.
+func (r sysfsRoot) guessDriver(device string) sys.DriverID {
+	f := r.device(device)
+	module := strings.TrimSuffix(f.link("device", "driver"), "_core")
+	switch {
+	case f.text("parent") != "":
+		return abi.RDMA_DRIVER_RXE
+	case f.text("node_desc") == "Software iWARP stack":
+		return abi.RDMA_DRIVER_SIW
+	}
+	for id, name := range driverNames {
+		if name == module {
+			return id
+		}
+	}
+	return abi.RDMA_DRIVER_UNKNOWN
+}
+
+func (r sysfsRoot) driverName(info *DeviceInfo) string {
+	if name, ok := driverNames[info.driver]; ok && info.driver != abi.RDMA_DRIVER_UNKNOWN {
+		return name
+	}
+	if module := r.device(info.Name).link("device", "driver"); module != "" {
+		return module
+	}
+	return driverNames[abi.RDMA_DRIVER_UNKNOWN]
+}
+
+// describe adds what only sysfs tells.
+func (r sysfsRoot) describe(info *DeviceInfo) {
+	f := r.device(info.Name)
+	if f.link("device", "subsystem") == "pci" {
+		info.PCIAddress = f.link("device")
+	}
+	if node, err := strconv.Atoi(f.text("device", "numa_node")); err == nil && node >= 0 {
+		info.NUMANode = node
+	}
+	for i := range info.Ports {
+		describePort(r.port(info.Name, info.Ports[i].Number), &info.Ports[i])
+	}
+}
+
+func describePort(f folder, p *PortInfo) {
+	if layer, ok := map[string]LinkLayer{"InfiniBand": InfiniBand, "Ethernet": Ethernet}[f.text("link_layer")]; ok {
+		p.LinkLayer = layer
+	}
+	gigabits, _, _ := strings.Cut(f.text("rate"), " ")
+	if n, err := strconv.ParseFloat(gigabits, 64); err == nil {
+		p.Rate = Rate(math.Round(n * 1e9))
+	}
+	for _, index := range f.in("gids").indices() {
+		file := strconv.Itoa(index)
+		addr, err := netip.ParseAddr(f.text("gids", file))
+		if err != nil || emptyGID(addr) {
+			continue
+		}
+		gid := GID{Port: p.Number, Index: index, Addr: addr.Unmap(), Interface: f.text("gid_attrs", "ndevs", file)}
+		switch kind := f.text("gid_attrs", "types", file); {
+		case kind == "RoCE v2":
+			gid.Type = GIDRoCEv2
+		case p.LinkLayer == Ethernet && NodeType(f.number("..", "..", "node_type")) != NodeIWARP:
+			gid.Type = GIDRoCEv1
+		}
+		if p.Interface == "" {
+			p.Interface = gid.Interface
+		}
+		p.GIDs = append(p.GIDs, gid)
+	}
+	for _, index := range f.in("pkeys").indices() {
+		p.PKeys = append(p.PKeys, PKey(f.number("pkeys", strconv.Itoa(index))))
+	}
+	const partitionBits = 0x7fff
+	for len(p.PKeys) > 0 && p.PKeys[len(p.PKeys)-1]&partitionBits == 0 {
+		p.PKeys = p.PKeys[:len(p.PKeys)-1]
+	}
+}
+
+func (r sysfsRoot) counters(device string, port int) (map[string]uint64, error) {
+	f := r.port(device, port)
+	if _, err := os.Stat(string(f)); err != nil {
+		return nil, explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", err)
+	}
+	counters := map[string]uint64{}
+	for _, group := range []folder{f.in("counters"), f.in("hw_counters")} {
+		names, _ := group.names()
+		for _, name := range names {
+			// The lifespan file is a setting: how long the kernel caches the others.
+			if n, err := strconv.ParseUint(group.text(name), 10, 64); err == nil && name != "lifespan" {
+				counters[name] = n
+			}
+		}
+	}
+	return counters, nil
+}
