@@ -279,7 +279,7 @@ func TestResolverThatStalls(t *testing.T) {
 		k.askPaths(1)
 		time.Sleep(time.Second - 1)
 		k.expect(0, 0)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		k.expect(0, 1)
 		k.ask(0x1000, healthy) // The other slot still serves.
 		k.expect(1, 0)
