@@ -1,0 +1,77 @@
+// Ibpingpong bounces messages between two RDMA ports and times them. It can stand at either end in
+// place of ibv_rc_pingpong, ibv_uc_pingpong, ibv_ud_pingpong or ibv_srq_pingpong.
+package main
+
+import (
+	"context"
+	"io"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/cmd/internal/cli"
+)
+
+func main() { cli.Main("ibpingpong", run) }
+
+func run(ctx context.Context, args []string, stdout, _ io.Writer) error {
+	o, err := parseOptions(args, stdout)
+	if err != nil {
+		return err
+	}
+	out := &printer{options: o, w: stdout}
+	switch {
+	case o.loopback:
+		return runLoopback(ctx, o, out)
+	case o.host != "":
+		return runTCPClient(ctx, o, out)
+	}
+	return runTCPServer(ctx, o, out)
+}
+
+// runLoopback connects two sides directly, and reports the client's view.
+func runLoopback(ctx context.Context, o *options, out *printer) error {
+	server, err := openSide(o, netip.Addr{})
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	client, err := openSide(o, netip.Addr{})
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	if err := server.connect(client.local); err != nil {
+		return err
+	}
+	if err := client.connect(server.local); err != nil {
+		return err
+	}
+	out.local(client)
+	out.remote(client)
+	var r *result
+	err = both(ctx, func(ctx context.Context) error {
+		_, err := server.play(ctx, serverRole)
+		return err
+	}, func(ctx context.Context) (err error) {
+		r, err = client.play(ctx, clientRole)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return out.result(client, r)
+}
+
+// both runs two functions at once. The first to fail stops the other, and its error is returned.
+func both(ctx context.Context, f, g func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	errs := make(chan error, 2)
+	go func() { errs <- f(ctx) }()
+	go func() { errs <- g(ctx) }()
+	if err := <-errs; err != nil {
+		cancel()
+		<-errs
+		return err
+	}
+	return <-errs
+}

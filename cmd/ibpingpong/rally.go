@@ -1,0 +1,220 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+type role string
+
+const (
+	clientRole role = "client" // sends first
+	serverRole role = "server" // echoes
+)
+
+// A rally is one side's part in the exchanges. Its loop allocates nothing, and reads the clock
+// only for --json.
+type rally struct {
+	*side
+	echoes         bool
+	sent, received int
+	// unacknowledged counts the signalled sends that have not completed.
+	unacknowledged int
+	signalAll      bool
+	progress       atomic.Int64
+	watch          *stopwatch
+
+	request [1]work.Send
+	sge     [1]work.SGE
+}
+
+// play runs every exchange, and returns once the peer has acknowledged all that this side sent.
+func (s *side) play(ctx context.Context, as role) (*result, error) {
+	// With several lanes, any send may turn out to be its lane's last, whose completion is needed.
+	r := &rally{side: s, echoes: as == serverRole, signalAll: len(s.lanes) > 1}
+	if s.json {
+		r.watch = newStopwatch(len(s.lanes), s.iters)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if s.timeout > 0 {
+		go r.guard(ctx, cancel)
+	}
+	start := time.Now()
+	if err := r.loop(ctx); err != nil {
+		if errors.Is(context.Cause(ctx), errStalled) {
+			err = fmt.Errorf("%w for %v; check that the peer is running with the same -n, -s, -m and transport, and can reach %s",
+				errStalled, s.timeout, s.gid)
+		}
+		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, err)
+	}
+	return &result{role: as, elapsed: time.Since(start), latency: r.watch.summary()}, nil
+}
+
+var errStalled = errors.New("no progress")
+
+// guard ends a rally that has stalled. Looking in from outside spares the loop a timer of its own.
+func (r *rally) guard(ctx context.Context, cancel context.CancelCauseFunc) {
+	const looks = 8
+	ticker := time.NewTicker(max(r.timeout/looks, time.Microsecond))
+	defer ticker.Stop()
+	for seen, idle := int64(0), 0; idle < looks; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		idle++
+		if now := r.progress.Load(); now != seen {
+			seen, idle = now, 0
+		}
+	}
+	cancel(errStalled)
+}
+
+func (r *rally) loop(ctx context.Context) error {
+	if !r.echoes {
+		if err := r.startRound(); err != nil {
+			return err
+		}
+	}
+	completions := make([]work.Completion, 2*len(r.lanes))
+	for r.received < r.iters || r.unacknowledged > 0 {
+		n, err := r.next(ctx, completions)
+		if err != nil {
+			return err
+		}
+		for i := range completions[:n] {
+			switch c := &completions[i]; {
+			case c.Status != work.Success:
+				return c.Err()
+			case c.Kind == work.KindSend:
+				r.unacknowledged--
+			default:
+				if err := r.receive(c); err != nil {
+					return err
+				}
+			}
+		}
+		// A CQ that is never empty never looks at the context.
+		if r.progress.Add(1)%1024 == 0 && ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// next returns at least one completion.
+func (s *side) next(ctx context.Context, dst []work.Completion) (int, error) {
+	if s.events {
+		return s.cq.Wait(ctx, dst)
+	}
+	for ctx.Err() == nil {
+		for range 256 {
+			if n, err := s.cq.Poll(dst); n > 0 || err != nil {
+				return n, err
+			}
+		}
+		if s.loopback {
+			runtime.Gosched() // The other end may be waiting for this CPU.
+		}
+	}
+	return 0, ctx.Err()
+}
+
+func (r *rally) receive(c *work.Completion) error {
+	index := int(c.Tag)
+	if r.watch != nil {
+		r.watch.stop(index)
+	}
+	offset, length, err := r.inbox.take(c)
+	if err != nil {
+		return err
+	}
+	// ibv_srq_pingpong sends a few more messages than it was asked to.
+	if r.received >= r.iters {
+		r.received++
+		return nil
+	}
+	message := r.inbox.mr.Bytes()[offset:][:length]
+	if r.check {
+		if err := r.verify(message); err != nil {
+			return err
+		}
+	}
+	r.received++
+	switch {
+	case r.echoes:
+		return r.send(index, message, r.inbox.mr.Slice(offset, length))
+	case r.sent == r.iters:
+		return nil
+	case !r.check:
+		return r.sendOutbox(index)
+	case r.received == r.sent:
+		return r.startRound()
+	}
+	return nil
+}
+
+func (r *rally) verify(message []byte) error {
+	if len(message) != r.size {
+		return fmt.Errorf("a message has %d bytes, not %d; give both ends the same -s", len(message), r.size)
+	}
+	if r.echoes {
+		return checkPages(message)
+	}
+	err := compareEcho(message, r.outbox.Bytes())
+	markPages(message, 0xff) // Every pattern has these zeros, so the next echo must bring its own.
+	return err
+}
+
+// startRound sends on every lane. With -c the lanes keep in step and share a pattern, because
+// ibv_srq_pingpong echoes them all from one buffer. The pattern may change although the last
+// round's sends have not completed: their echoes show that they arrived.
+func (r *rally) startRound() error {
+	if r.check {
+		fillPattern(r.outbox.Bytes(), r.sent)
+	}
+	for index := range min(len(r.lanes), r.iters-r.sent) {
+		if err := r.sendOutbox(index); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *rally) sendOutbox(index int) error {
+	return r.send(index, r.outbox.Bytes(), r.outbox.Slice(0, r.size))
+}
+
+// send posts a message, which lies at sge, on a lane.
+func (r *rally) send(index int, message []byte, sge work.SGE) error {
+	l, request := &r.lanes[index], &r.request[0]
+	r.sent++
+	request.ID, request.To, request.Flags = uint64(r.sent), l.to, 0
+	if len(message) <= r.maxInline {
+		request.Inline, request.SGL = message, nil
+	} else {
+		r.sge[0] = sge
+		request.Inline, request.SGL = nil, r.sge[:]
+	}
+	if r.watch != nil {
+		r.watch.start(index)
+	}
+	if !r.signalAll && r.sent%signalEvery != 0 && r.sent != r.iters {
+		request.Flags = work.Unsignaled
+		if _, err := l.qp.PostSend(r.request[:]); err == nil || !errors.Is(err, errors.ErrUnsupported) {
+			return err
+		}
+		r.signalAll, request.Flags = true, 0 // Some devices signal every send.
+	}
+	r.unacknowledged++
+	_, err := l.qp.PostSend(r.request[:])
+	return err
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"syscall"
+)
+
+func runTCPServer(ctx context.Context, o *options, out *printer) error {
+	// Whatever is wrong with the device or the flags comes out here, before any client is let in.
+	s, err := openSide(o, netip.Addr{})
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	settled := o.gidIndex != automatic
+	if settled {
+		out.local(s)
+	}
+	conn, err := acceptOne(ctx, o.tcpPort)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	x := exchange{o, conn}
+	remote, err := x.receiveAddresses(ctx)
+	if err != nil {
+		return err
+	}
+	if !settled {
+		if s, err = s.facing(remote[0].GID); err != nil {
+			return err
+		}
+		defer s.Close()
+		out.local(s)
+	}
+	if err := s.connect(remote); err != nil {
+		return err
+	}
+	if err := x.sendAddresses(ctx, s.local); err != nil {
+		return err
+	}
+	if err := x.expect(ctx, done); err != nil {
+		return err
+	}
+	return playOverTCP(ctx, s, serverRole, x, out)
+}
+
+// facing returns the side that leads to peer: s, or else a new one, for which s is closed.
+func (s *side) facing(peer netip.Addr) (*side, error) {
+	dev, gid, err := openDevice(s.options, peer)
+	if err != nil {
+		return nil, err
+	}
+	if dev.Name() == s.dev.Name() && gid == s.gid {
+		return s, dev.Close()
+	}
+	_ = s.Close() // Nothing has used it, and its memory counts against the same limit as the new one's.
+	return newSide(s.options, dev, gid)
+}
+
+func acceptOne(ctx context.Context, port uint16) (net.Conn, error) {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", ":"+strconv.Itoa(int(port)))
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another port with -p", err)
+	}
+	defer listener.Close()
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+	conn, err := listener.Accept()
+	if err != nil {
+		return nil, cmp.Or(ctx.Err(), err)
+	}
+	return conn, nil
+}
+
+func runTCPClient(ctx context.Context, o *options, out *printer) error {
+	s, conn, err := dial(ctx, o)
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	defer conn.Close()
+	out.local(s)
+	x := exchange{o, conn}
+	if err := x.sendAddresses(ctx, s.local); err != nil {
+		return err
+	}
+	remote, err := x.receiveAddresses(ctx)
+	if err != nil {
+		return err
+	}
+	if err := s.connect(remote); err != nil {
+		return err
+	}
+	if err := x.write(ctx, []byte(done)); err != nil {
+		return err
+	}
+	return playOverTCP(ctx, s, clientRole, x, out)
+}
+
+// dial tries the host's addresses in turn. The side comes first, because a server takes only one client.
+func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
+	peers, err := lookUp(ctx, o.host)
+	if err != nil {
+		return nil, nil, err
+	}
+	var sideErr, dialErr error
+	for _, peer := range peers {
+		s, err := openSide(o, peer)
+		if err != nil {
+			sideErr = cmp.Or(sideErr, err)
+			continue
+		}
+		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", netip.AddrPortFrom(peer, o.tcpPort).String())
+		if err == nil {
+			return s, conn, nil
+		}
+		_ = s.Close() // Nothing has used it.
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			err = fmt.Errorf("%w; start the server first, with the same -p", err)
+		}
+		dialErr = cmp.Or(dialErr, err)
+	}
+	return nil, nil, cmp.Or(dialErr, sideErr)
+}
+
+func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
+	// The resolver would drop a link-local address's zone.
+	if addr, err := netip.ParseAddr(host); err == nil {
+		return []netip.Addr{addr.Unmap()}, nil
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	for i := range addrs {
+		addrs[i] = addrs[i].Unmap()
+	}
+	return addrs, err
+}
+
+func playOverTCP(ctx context.Context, s *side, as role, x exchange, out *printer) error {
+	out.remote(s)
+	r, err := s.play(ctx, as)
+	if err != nil {
+		return err
+	}
+	err = out.result(s, r)
+	x.linger(ctx)
+	return err
+}
