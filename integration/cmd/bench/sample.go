@@ -1,0 +1,95 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+)
+
+const guestAddress = "192.0.2.1"
+
+// samples holds a measure's figures from one boot.
+type samples struct{ Ours, Peer []float64 }
+
+func printSamples(ctx context.Context, chosen []measure, rounds int) error {
+	all := map[string]samples{}
+	for _, m := range chosen {
+		var s samples
+		for range rounds {
+			peer, err := m.peer.sample(ctx)
+			if err != nil {
+				return err
+			}
+			ours, err := m.ours.sample(ctx)
+			if err != nil {
+				return err
+			}
+			s.Ours, s.Peer = append(s.Ours, ours), append(s.Peer, peer)
+		}
+		all[m.name] = s
+	}
+	return json.NewEncoder(os.Stdout).Encode(all)
+}
+
+// sample runs the program once. A Go program is in the working folder.
+func (p program) sample(ctx context.Context) (float64, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	name, args := cmp.Or(p.installed, "./"+path.Base(p.goPackage)), p.args
+	served := make(chan error, 1)
+	if p.tcpPort == 0 {
+		served <- nil
+	} else {
+		go func() {
+			_, err := output(ctx, name, p.args)
+			served <- err
+		}()
+		for !listening(p.tcpPort) {
+			select {
+			case err := <-served:
+				return 0, cmp.Or(err, fmt.Errorf("%s ended before it listened", name))
+			case <-time.After(5 * time.Millisecond):
+			}
+		}
+		args = append(slices.Clone(args), guestAddress)
+	}
+	out, err := output(ctx, name, args)
+	if err == nil {
+		err = <-served
+	}
+	if err != nil {
+		return 0, err
+	}
+	match := p.figure.FindSubmatch(out)
+	if match == nil {
+		return 0, fmt.Errorf("%s printed nothing like %s:\n%s", name, p.figure, out)
+	}
+	return strconv.ParseFloat(string(match[1]), 64)
+}
+
+func output(ctx context.Context, name string, args []string) ([]byte, error) {
+	cmd := exec.CommandContext(ctx, name, args...)
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w\n%s", cmd, err, bytes.TrimSpace(out))
+	}
+	return out, nil
+}
+
+// listening looks for a listener without connecting to it, since a server takes only one client.
+func listening(port uint16) bool {
+	listener := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, port))
+	return slices.ContainsFunc([]string{"/proc/net/tcp", "/proc/net/tcp6"}, func(table string) bool {
+		text, err := os.ReadFile(table)
+		return err == nil && listener.Match(text)
+	})
+}

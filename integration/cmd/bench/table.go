@@ -1,0 +1,51 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+)
+
+// A row is one measure on one kernel.
+type row struct {
+	measure
+	kernel string
+	samples
+}
+
+func printTable(w io.Writer, rows []row) error {
+	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tC\tspread\tratio\tgoal"}
+	for _, r := range rows {
+		ratio := median(r.Ours) / median(r.Peer)
+		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%.3f\t%s", r.name, r.kernel, r.unit,
+			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), ratio, r.verdict(ratio)))
+	}
+	lines = append(lines, "", "Figures are medians, at 1 ns for each instruction. The spread is the range over the median.")
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	if _, err := fmt.Fprintln(table, strings.Join(lines, "\n")); err != nil {
+		return err
+	}
+	return table.Flush()
+}
+
+func (m measure) verdict(ratio float64) string {
+	bound, met := "at most", ratio <= m.goal
+	if m.moreIsBetter {
+		bound, met = "at least", ratio >= m.goal
+	}
+	if met {
+		return fmt.Sprintf("%s %.2f: met", bound, m.goal)
+	}
+	return fmt.Sprintf("%s %.2f: MISSED", bound, m.goal)
+}
+
+func median(figures []float64) float64 {
+	sorted := slices.Sorted(slices.Values(figures))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func spread(figures []float64) float64 {
+	return (slices.Max(figures) - slices.Min(figures)) / median(figures)
+}
