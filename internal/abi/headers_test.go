@@ -31,6 +31,7 @@ const includes = `
 #include <rdma/ib_sa.h>
 #include <rdma/ib_smi.h>
 #include <rdma/rdma_cm.h>
+#include <rdma/rdma_cm_ib.h>
 #include <uapi/rdma/efa-abi.h>
 #include <uapi/rdma/ib_user_ioctl_cmds.h>
 #include <uapi/rdma/ib_user_ioctl_verbs.h>

@@ -1,0 +1,208 @@
+// Package ucma speaks to the kernel's connection manager. All of a process's IDs share one file,
+// which is open while there are any, and one goroutine that sorts its events into a queue for each.
+package ucma
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const nodePath = "/dev/infiniband/rdma_cm"
+
+// Locks are taken in this order: ID.busy, a Limiter, channel.gate, table, ID.mu.
+var (
+	// table guards shared, lastUID and every channel's ids.
+	table   sync.Mutex
+	shared  *channel
+	lastUID uint64
+)
+
+type file struct {
+	*sys.EventFile
+	fd int
+}
+
+func openFile() (*file, error) {
+	fd, err := openNode()
+	if err != nil {
+		return nil, err
+	}
+	events, err := sys.NewEventFile(fd, nodePath)
+	if err != nil {
+		return nil, err
+	}
+	return &file{events, fd}, nil
+}
+
+type channel struct {
+	ids map[uint64]*ID
+
+	// gate is held for reading by every command, and for writing to change what follows.
+	gate sync.RWMutex
+	file *file
+	// thread runs every command once the process's credentials have changed.
+	thread thread
+	ended  error
+}
+
+// enroll makes an ID, which the kernel does not know yet, on the shared channel.
+func enroll(datagram bool) (*ID, error) {
+	table.Lock()
+	defer table.Unlock()
+	if shared == nil {
+		f, err := openFile()
+		if err != nil {
+			return nil, err
+		}
+		shared = &channel{ids: map[uint64]*ID{}, file: f}
+		go shared.read(f)
+	}
+	return shared.add(datagram), nil
+}
+
+// add needs the table's lock. The kernel reuses its numbers at once, so events are sorted by uid,
+// which is never reused and never zero.
+func (c *channel) add(datagram bool) *ID {
+	lastUID++
+	id := &ID{channel: c, uid: lastUID, datagram: datagram, wake: make(chan struct{}, 1), ended: make(chan struct{})}
+	c.ids[id.uid] = id
+	return id
+}
+
+// remove closes the channel with its last ID.
+func (c *channel) remove(id *ID) {
+	table.Lock()
+	delete(c.ids, id.uid)
+	last := len(c.ids) == 0
+	if last && shared == c {
+		shared = nil
+	}
+	table.Unlock()
+	if last {
+		c.gate.Lock()
+		defer c.gate.Unlock()
+		c.end(uverbs.ErrClosed)
+	}
+}
+
+// end closes the file, which destroys its IDs. The caller holds the gate.
+func (c *channel) end(cause error) {
+	if c.ended != nil {
+		return
+	}
+	c.ended = cause
+	_ = c.file.Close() // The kernel's release cannot fail.
+	c.thread.stop()
+	table.Lock()
+	defer table.Unlock()
+	if shared == c {
+		shared = nil
+	}
+	for _, id := range c.ids {
+		id.end(cause)
+	}
+}
+
+// run calls command with the current file, and again if that had to be replaced.
+func (c *channel) run(command func(*file) error) error {
+	for range maxRenewals {
+		c.gate.RLock()
+		f, err := c.file, c.ended
+		if err == nil {
+			err = c.thread.run(func() error { return command(f) })
+		}
+		c.gate.RUnlock()
+		if !errors.Is(err, errStale) {
+			return err
+		}
+		c.renew(f)
+	}
+	return errStale
+}
+
+// read delivers the events of one file, until that is closed.
+func (c *channel) read(f *file) {
+	for {
+		err := f.Wait(context.Background(), readable)
+		for err == nil {
+			var unwanted *ID
+			err = c.run(func(current *file) error {
+				if current != f {
+					return uverbs.ErrClosed
+				}
+				raw, err := f.nextEvent()
+				if err == nil {
+					unwanted = c.deliver(raw)
+				}
+				return err
+			})
+			// Refusing here, and not in a goroutine, bounds what a flood of requests can cost.
+			unwanted.turnAway()
+		}
+		if !errors.Is(err, syscall.EAGAIN) {
+			c.gate.Lock()
+			defer c.gate.Unlock()
+			if c.file == f {
+				c.end(err)
+			}
+			return
+		}
+	}
+}
+
+// deliver queues an event. It returns the new ID of a request for which there is no room.
+func (c *channel) deliver(raw *abi.UCMEventResp) (unwanted *ID) {
+	table.Lock()
+	defer table.Unlock()
+	id := c.ids[raw.UID]
+	event := decodeEvent(raw, id != nil && id.datagram)
+	if event.Type == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
+		event.Request = c.add(id != nil && id.datagram)
+		event.Request.number, event.Request.exists = raw.ID, true
+	}
+	if id == nil || !id.push(event) {
+		return event.Request
+	}
+	return nil
+}
+
+func (f *file) nextEvent() (*abi.UCMEventResp, error) {
+	var (
+		cmd abi.UCMGetEvent
+		raw abi.UCMEventResp
+	)
+	return &raw, f.send(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&raw))
+}
+
+// send writes one command. If pointer is not nil, it is the field of body that is to point at buf.
+func (f *file) send(op uint32, body []byte, pointer *uint64, buf []byte) error {
+	if pointer != nil {
+		var pin runtime.Pinner
+		pin.Pin(&buf[0])
+		defer pin.Unpin()
+		*pointer = sys.Address(buf)
+	}
+	header := abi.UCMCmdHdr{Cmd: op, In: uint16(len(body)), Out: uint16(len(buf))}
+	return write(f.fd, slices.Concat(abi.Bytes(&header), body))
+}
+
+// Limiter bounds how many goroutines are in the kernel at once, since each takes a thread there.
+type Limiter chan struct{}
+
+// NewLimiter returns a Limiter for a few threads.
+func NewLimiter() Limiter { return make(Limiter, 4) }
+
+// Do calls f when there is room.
+func (l Limiter) Do(f func() error) error {
+	l <- struct{}{}
+	defer func() { <-l }()
+	return f()
+}

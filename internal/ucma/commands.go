@@ -1,0 +1,156 @@
+package ucma
+
+import (
+	"encoding/binary"
+	"math"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// MaxPrivateData is the most that a command can carry.
+const MaxPrivateData = math.MaxUint8
+
+func milliseconds(d time.Duration) uint32 {
+	return uint32(min((d-1)/time.Millisecond+1, math.MaxInt32))
+}
+
+func (id *ID) setOption(level, name uint32, value []byte) error {
+	cmd := abi.UCMSetOption{ID: id.number, Level: level, OptName: name, OptLen: uint32(len(value))}
+	return id.do(abi.RDMA_USER_CM_CMD_SET_OPTION, abi.Bytes(&cmd), &cmd.OptVal, value)
+}
+
+// SetTOS must come before ResolveRoute.
+func (id *ID) SetTOS(tos uint8) error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_TOS, []byte{tos})
+}
+
+// SetACKTimeout reaches a RoCE peer only if it comes before ResolveRoute.
+func (id *ID) SetACKTimeout(code uint8) error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_ACK_TIMEOUT, []byte{code})
+}
+
+// ReuseAddr must come before Bind.
+func (id *ID) ReuseAddr() error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_REUSEADDR, binary.NativeEndian.AppendUint32(nil, 1))
+}
+
+// AnyFamily makes a wildcard take requests of every address family. It must come before Bind.
+func (id *ID) AnyFamily() error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, make([]byte, 4))
+}
+
+// SetPath takes the place of ResolveRoute, and raises the same event.
+func (id *ID) SetPath(record []byte) error {
+	path := abi.PathRecData{Flags: abi.IB_PATH_GMP | abi.IB_PATH_PRIMARY | abi.IB_PATH_BIDIRECTIONAL}
+	copy(path.PathRec[:], record)
+	return id.setOption(abi.RDMA_OPTION_IB, abi.RDMA_OPTION_IB_PATH, abi.Bytes(&path))
+}
+
+// Bind gives the ID a local address, which is a sockaddr.
+func (id *ID) Bind(addr []byte) error {
+	cmd := abi.UCMBind{ID: id.number}
+	cmd.AddrSize = uint16(copy(cmd.Addr[:], addr))
+	return id.do(abi.RDMA_USER_CM_CMD_BIND, abi.Bytes(&cmd), nil, nil)
+}
+
+// ResolveAddr starts to find the device that reaches a sockaddr.
+func (id *ID) ResolveAddr(addr []byte, timeout time.Duration) error {
+	cmd := abi.UCMResolveAddr{ID: id.number, TimeoutMS: milliseconds(timeout)}
+	cmd.DstSize = uint16(copy(cmd.DstAddr[:], addr))
+	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ADDR, abi.Bytes(&cmd), nil, nil)
+}
+
+// ResolveRoute starts to find the path.
+func (id *ID) ResolveRoute(timeout time.Duration) error {
+	cmd := abi.UCMResolveRoute{ID: id.number, TimeoutMS: milliseconds(timeout)}
+	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ROUTE, abi.Bytes(&cmd), nil, nil)
+}
+
+// Addresses returns the ID's two addresses, its device and its port.
+func (id *ID) Addresses() (*abi.UCMQueryAddrResp, error) {
+	var resp abi.UCMQueryAddrResp
+	cmd := abi.UCMQuery{ID: id.number, Option: abi.RDMA_USER_CM_QUERY_ADDR}
+	return &resp, id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+}
+
+// Path returns the record of the primary path, or nil if there is none.
+func (id *ID) Path() ([]byte, error) {
+	var resp struct {
+		abi.UCMQueryPathResp
+		first abi.PathRecData
+	}
+	cmd := abi.UCMQuery{ID: id.number, Option: abi.RDMA_USER_CM_QUERY_PATH}
+	if err := id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp)); err != nil || resp.NumPaths == 0 {
+		return nil, err
+	}
+	return resp.first.PathRec[:], nil
+}
+
+// QPAttr returns the attributes with which a QP should enter a state.
+func (id *ID) QPAttr(state uint32) (*abi.UCMQPAttr, error) {
+	var resp abi.UCMQPAttr
+	cmd := abi.UCMInitQPAttr{ID: id.number, QPState: state}
+	return &resp, id.do(abi.RDMA_USER_CM_CMD_INIT_QP_ATTR, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+}
+
+// Listen makes requests arrive as events. Those beyond backlog in the ID's queue are rejected.
+func (id *ID) Listen(backlog int) error {
+	id.mu.Lock()
+	id.backlog = backlog
+	id.mu.Unlock()
+	// The kernel's own backlog holds only what has not been read yet. Ask for its largest.
+	cmd := abi.UCMListen{ID: id.number}
+	return id.do(abi.RDMA_USER_CM_CMD_LISTEN, abi.Bytes(&cmd), nil, nil)
+}
+
+func withData(p abi.UCMConnParam, data []byte) abi.UCMConnParam {
+	p.Valid, p.PrivateDataLen = 1, uint8(copy(p.PrivateData[:MaxPrivateData], data))
+	return p
+}
+
+// Connect sends a request. If it may block, as Soft-iWARP's does until TCP has connected, it
+// takes no other command's turn.
+func (id *ID) Connect(p abi.UCMConnParam, data []byte, mayBlock bool) error {
+	limit := commands
+	if mayBlock {
+		limit = NewLimiter()
+	}
+	cmd := abi.UCMConnect{ID: id.number, ConnParam: withData(p, data)}
+	return id.doWithin(limit, abi.RDMA_USER_CM_CMD_CONNECT, abi.Bytes(&cmd), nil, nil)
+}
+
+// Accept replies to a request. The request's ID gets no events until then.
+func (id *ID) Accept(p abi.UCMConnParam, data []byte) error {
+	cmd := abi.UCMAccept{UID: id.uid, ID: id.number, ConnParam: withData(p, data)}
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, abi.Bytes(&cmd), nil, nil)
+}
+
+// Confirm accepts a reply.
+func (id *ID) Confirm() error {
+	cmd := abi.UCMAccept{ID: id.number}
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, abi.Bytes(&cmd), nil, nil)
+}
+
+// Reject refuses a request or a reply.
+func (id *ID) Reject(data []byte) error {
+	cmd := abi.UCMReject{ID: id.number}
+	cmd.PrivateDataLen = uint8(copy(cmd.PrivateData[:MaxPrivateData], data))
+	return id.do(abi.RDMA_USER_CM_CMD_REJECT, abi.Bytes(&cmd), nil, nil)
+}
+
+// Disconnect starts a disconnection, or answers the peer's.
+func (id *ID) Disconnect() error {
+	cmd := abi.UCMDisconnect{ID: id.number}
+	return id.do(abi.RDMA_USER_CM_CMD_DISCONNECT, abi.Bytes(&cmd), nil, nil)
+}
+
+// Join starts to join the group at a sockaddr. Close leaves it.
+func (id *ID) Join(group []byte, sendOnly bool) error {
+	cmd := abi.UCMJoinMcast{UID: id.uid, ID: id.number, JoinFlags: abi.RDMA_MC_JOIN_FLAG_FULLMEMBER}
+	if sendOnly {
+		cmd.JoinFlags = abi.RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER
+	}
+	cmd.AddrSize = uint16(copy(cmd.Addr[:], group))
+	return id.do(abi.RDMA_USER_CM_CMD_JOIN_MCAST, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMCreateIDResp)))
+}

@@ -1,0 +1,137 @@
+package ucma
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// The kernel takes commands only under the very credentials that opened the file. Threads share
+// theirs until a call such as setuid, after which each has its own. From then on one locked thread
+// opens a new file, takes over the IDs, and runs every command.
+
+var errStale = fmt.Errorf("the process's credentials keep changing: %w", syscall.EACCES)
+
+// maxRenewals is far more than the few calls with which a process drops its privileges.
+const maxRenewals = 32
+
+// thread is a goroutine locked to its thread. The nil thread runs things where it is called.
+type thread chan func()
+
+func startThread() thread {
+	t := make(thread)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		for f := range t {
+			f()
+		}
+	}()
+	return t
+}
+
+func (t thread) run(f func() error) error {
+	if t == nil {
+		return f()
+	}
+	result := make(chan error, 1)
+	t <- func() { result <- f() }
+	return <-result
+}
+
+func (t thread) stop() {
+	if t != nil {
+		close(t)
+	}
+}
+
+// renew replaces a file that has refused a command, unless that has been done.
+func (c *channel) renew(stale *file) {
+	c.gate.Lock()
+	defer c.gate.Unlock()
+	if c.file != stale || c.ended != nil {
+		return
+	}
+	if c.thread == nil {
+		c.thread = startThread()
+	}
+	var old []*file
+	err := errStale
+	for errors.Is(err, errStale) && len(old) < maxRenewals {
+		err = c.thread.run(func() error {
+			f, err := openFile()
+			if err != nil {
+				return err
+			}
+			old, c.file = append(old, c.file), f
+			return c.takeOver(old)
+		})
+	}
+	for _, f := range old {
+		_ = f.Close() // The kernel's release cannot fail.
+	}
+	if err != nil {
+		c.end(fmt.Errorf("the process's credentials changed, and its connections could not be carried over: %w", err))
+		return
+	}
+	go c.read(c.file)
+}
+
+// takeOver moves everything from the old files to the current one.
+func (c *channel) takeOver(old []*file) error {
+	table.Lock()
+	ids := slices.Collect(maps.Values(c.ids))
+	table.Unlock()
+	for _, id := range ids {
+		if !id.exists {
+			continue
+		}
+		switch err := c.file.adopt(id.number, old); {
+		case errors.Is(err, syscall.ENXIO):
+			// An ID whose device has gone cannot move. It ends with its file, and so does its event.
+			id.exists = false
+			id.push(Event{Type: abi.RDMA_CM_EVENT_DEVICE_REMOVAL})
+		case err != nil:
+			return err
+		}
+	}
+	// A listener's unread requests have moved with it, but their IDs have not.
+	for {
+		raw, err := c.file.nextEvent()
+		if errors.Is(err, syscall.EAGAIN) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if raw.Event == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
+			if err = c.file.adopt(raw.ID, old); errors.Is(err, syscall.ENXIO) {
+				continue
+			}
+		}
+		// Even if the ID has not moved, it is recorded, so that the next attempt finds it.
+		if unwanted := c.deliver(raw); unwanted != nil {
+			go unwanted.turnAway()
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// adopt moves an ID from whichever old file has it. If none has, it is here already.
+func (f *file) adopt(number uint32, old []*file) error {
+	for _, from := range old {
+		cmd := abi.UCMMigrateID{ID: number, FD: uint32(from.fd)}
+		err := f.send(abi.RDMA_USER_CM_CMD_MIGRATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMMigrateResp)))
+		if !errors.Is(err, syscall.EINVAL) {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,200 @@
+package ucma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// ID is the connection manager's counterpart of a socket. It is safe for concurrent use.
+type ID struct {
+	channel  *channel
+	uid      uint64
+	datagram bool
+
+	// busy is held by every command, so that none can use a number that Close has given back.
+	busy   sync.Mutex
+	closed bool
+	// number and exists change with busy held and the channel's gate held for reading, or with
+	// the gate held for writing.
+	number uint32
+	exists bool
+
+	mu      sync.Mutex
+	queue   []Event
+	backlog int
+	cause   error
+	wake    chan struct{}
+	ended   chan struct{}
+}
+
+var commands = NewLimiter()
+
+// New creates an ID in a port space, for an RC or a UD QP.
+func New(portSpace uint16, datagram bool) (*ID, error) {
+	id, err := enroll(datagram)
+	if err != nil {
+		return nil, err
+	}
+	cmd := abi.UCMCreateID{UID: id.uid, PS: portSpace, QPType: abi.IB_UVERBS_QPT_RC}
+	if datagram {
+		cmd.QPType = abi.IB_UVERBS_QPT_UD
+	}
+	err = commands.Do(func() error {
+		return id.channel.run(func(f *file) error {
+			var resp abi.UCMCreateIDResp
+			err := f.send(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+			id.number, id.exists = resp.ID, err == nil
+			return err
+		})
+	})
+	if err != nil {
+		id.channel.remove(id)
+		return nil, err
+	}
+	return id, nil
+}
+
+// do sends a command about the ID. pointer and buf are as for file.send.
+func (id *ID) do(op uint32, body []byte, pointer *uint64, buf []byte) error {
+	return id.doWithin(commands, op, body, pointer, buf)
+}
+
+func (id *ID) doWithin(limit Limiter, op uint32, body []byte, pointer *uint64, buf []byte) error {
+	id.busy.Lock()
+	defer id.busy.Unlock()
+	if id.closed {
+		return uverbs.ErrClosed
+	}
+	err := limit.Do(func() error {
+		return id.channel.run(func(f *file) error {
+			if !id.exists {
+				return syscall.ENXIO
+			}
+			return f.send(op, body, pointer, buf)
+		})
+	})
+	if errors.Is(err, syscall.ENXIO) {
+		return fmt.Errorf("%w (%w)", uverbs.ErrRemoved, err)
+	}
+	return err
+}
+
+// push queues an event, and reports whether there was room.
+func (id *ID) push(e Event) bool {
+	id.mu.Lock()
+	room := id.cause == nil && (e.Request == nil || len(id.queue) < id.backlog)
+	if room {
+		id.queue = append(id.queue, e)
+		id.signal()
+	}
+	id.mu.Unlock()
+	if e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL {
+		id.end(uverbs.ErrRemoved)
+	}
+	return room
+}
+
+func (id *ID) signal() {
+	select {
+	case id.wake <- struct{}{}:
+	default:
+	}
+}
+
+// end says that no more events will come.
+func (id *ID) end(cause error) {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if id.cause == nil {
+		id.cause = cause
+		close(id.ended)
+	}
+}
+
+// Next waits for the ID's next event. Each goes to one caller. After the last, the error says why
+// there will be no more.
+func (id *ID) Next(ctx context.Context) (Event, error) {
+	for ctx.Err() == nil {
+		if e, ok, cause := id.pop(); ok || cause != nil {
+			return e, cause
+		}
+		select {
+		case <-id.wake:
+			if ctx.Err() != nil {
+				id.signal() // It may have been meant for another waiter.
+			}
+		case <-id.ended:
+		case <-ctx.Done():
+		}
+	}
+	return Event{}, ctx.Err()
+}
+
+func (id *ID) pop() (e Event, ok bool, cause error) {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if len(id.queue) == 0 {
+		return Event{}, false, id.cause
+	}
+	e, id.queue[0] = id.queue[0], Event{}
+	if id.queue = id.queue[1:]; len(id.queue) > 0 {
+		id.signal()
+	}
+	return e, true, nil
+}
+
+// Close destroys the ID and the requests in its queue, and wakes its waiters. The kernel tells the
+// peer, with a rejection or a disconnection as the state demands.
+func (id *ID) Close() error {
+	id.busy.Lock()
+	defer id.busy.Unlock()
+	if id.closed {
+		return nil
+	}
+	id.closed = true
+	id.mu.Lock()
+	unread := id.queue
+	if id.cause == nil {
+		close(id.ended)
+	}
+	id.queue, id.cause = nil, uverbs.ErrClosed
+	id.mu.Unlock()
+
+	var refused error
+	// The channel's own failure needs no report, because closing its file destroys the ID.
+	_ = commands.Do(func() error {
+		return id.channel.run(func(f *file) error {
+			if !id.exists {
+				return nil
+			}
+			cmd := abi.UCMDestroyID{ID: id.number}
+			err := f.send(abi.RDMA_USER_CM_CMD_DESTROY_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMDestroyIDResp)))
+			if !errors.Is(err, errStale) {
+				id.exists, refused = false, err
+			}
+			return err
+		})
+	})
+	for _, e := range unread {
+		if e.Request != nil {
+			refused = errors.Join(refused, e.Request.Close())
+		}
+	}
+	id.channel.remove(id)
+	return refused
+}
+
+// turnAway rejects a request that no listener has room for. id may be nil.
+func (id *ID) turnAway() {
+	if id != nil {
+		// Nobody could act on a failure, and Close rejects too.
+		_ = id.Reject([]byte("the listener's backlog is full, or it has closed"))
+		_ = id.Close()
+	}
+}

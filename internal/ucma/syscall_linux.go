@@ -1,0 +1,47 @@
+package ucma
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+func openNode() (int, error) {
+	if !sys.Supported {
+		return 0, sys.ErrPlatform
+	}
+	fd, err := unix.Open(nodePath, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err == nil {
+		return fd, nil
+	}
+	err = &fs.PathError{Op: "open", Path: nodePath, Err: err}
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%w; load the module rdma_ucm, or pass the node into the container", err)
+	}
+	return 0, err
+}
+
+func write(fd int, command []byte) error {
+	// Credentials belong to a thread, so the probe must run where the command did.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	_, err := unix.Write(fd, command)
+	if errors.Is(err, unix.EACCES) {
+		// A command has its own reasons for EACCES, but a runt is refused for only one.
+		if _, probe := unix.Write(fd, command[:1]); errors.Is(probe, unix.EACCES) {
+			return errStale
+		}
+	}
+	return err
+}
+
+// readable needs no credentials, unlike fetching an event. If in doubt it says yes.
+func readable(fd uintptr) bool {
+	n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+	return n > 0 || err != nil
+}

@@ -1,0 +1,9 @@
+//go:build !linux
+
+package ucma
+
+import "github.com/goverbs/goverbs/internal/sys"
+
+func openNode() (int, error)  { return 0, sys.ErrPlatform }
+func write(int, []byte) error { return sys.ErrPlatform }
+func readable(uintptr) bool   { return false }

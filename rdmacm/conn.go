@@ -1,0 +1,162 @@
+package rdmacm
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// ending records the first reason for which something ended.
+type ending struct {
+	once  sync.Once
+	cause error
+	done  chan struct{}
+}
+
+// end calls undo and records cause, the first time. Every call returns only once that is done.
+func (e *ending) end(cause error, undo func()) {
+	e.once.Do(func() {
+		undo()
+		e.cause = cause
+		close(e.done)
+	})
+}
+
+func (e *ending) err() error {
+	select {
+	case <-e.done:
+		return e.cause
+	default:
+		return nil
+	}
+}
+
+// Conn is a connection. Data goes through its QP. However it ends, the QP is moved to the error
+// state, so that every request completes. It must be closed even then.
+//
+// A peer whose machine or link fails says nothing, and shows only as a failed send.
+type Conn struct {
+	Link
+	// PrivateData is what the peer sent with the handshake, padded with zeros except on iWARP.
+	PrivateData []byte
+	// Agreed is how many reads and atomics this side may issue, and how many it serves. The QP's
+	// ReadDepths gives those in effect, which may issue fewer.
+	Agreed negotiation.Agreement
+
+	id     *ucma.ID
+	qp     *uverbs.QP
+	peer   string
+	events chan Event
+	ending ending
+	// parted ends when the kernel has finished with the peer.
+	parted ending
+}
+
+const keptEvents = 16
+
+// newConn starts from the event that ended the handshake.
+func newConn(e *endpoint, qp *uverbs.QP, agreed negotiation.Agreement, data []byte, last *ucma.Event) *Conn {
+	c := &Conn{
+		Link: e.link, PrivateData: data, Agreed: agreed,
+		id: e.id, qp: qp, peer: e.link.Remote.String(), events: make(chan Event, keptEvents),
+		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})},
+	}
+	c.handle(last)
+	go c.watch()
+	return c
+}
+
+func (c *Conn) watch() {
+	defer close(c.events)
+	for {
+		e, err := c.id.Next(context.Background())
+		if err != nil {
+			c.end(err)
+			c.parted.end(err, func() {})
+			return
+		}
+		c.handle(&e)
+	}
+}
+
+func (c *Conn) handle(e *ucma.Event) {
+	switch EventType(e.Type) {
+	case EventDisconnected, EventRejected, EventDeviceRemoved:
+		cause := eventError(e)
+		c.end(cause)
+		if EventType(e.Type) == EventDisconnected && e.Status < 0 {
+			cause = advise(syscall.Errno(-e.Status), syscall.ETIMEDOUT, "the peer did not answer")
+		}
+		c.parted.end(cause, func() {})
+	}
+	for event := (Event{Type: EventType(e.Type), Status: int(e.Status), Depths: depthsOf(e)}); ; {
+		select {
+		case c.events <- event:
+			return
+		default:
+		}
+		select {
+		case <-c.events:
+		default:
+		}
+	}
+}
+
+// end halts the QP, and then starts a disconnection or answers the peer's.
+func (c *Conn) end(cause error) {
+	c.ending.end(fail("connection with", c.peer, cause), func() {
+		halt(c.qp)
+		_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
+	})
+}
+
+// Done returns a channel that is closed once the connection has ended and its QP is in the error state.
+func (c *Conn) Done() <-chan struct{} { return c.ending.done }
+
+// Err returns nil until Done is closed, and then why: [ErrDisconnected] if the peer ended the
+// connection, uverbs.ErrClosed if this side did, uverbs.ErrRemoved, or a [*RejectError] if the
+// peer's Accept was cancelled at the last moment.
+func (c *Conn) Err() error { return c.ending.err() }
+
+// NextEvent waits for the connection's next event, starting with the one that completed the
+// handshake. Nothing depends on its being called: the connection keeps the newest 16. Once they
+// have been read and no more can come, it returns Err.
+func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
+	select {
+	case e, ok := <-c.events:
+		if !ok {
+			return Event{}, c.Err()
+		}
+		return e, nil
+	case <-ctx.Done():
+		return Event{}, fail("wait for an event from", c.peer, ctx.Err())
+	}
+}
+
+// Disconnect ends the connection, and waits until the peer has acknowledged that. Sends that have
+// not completed are flushed, not delivered.
+func (c *Conn) Disconnect(ctx context.Context) error {
+	c.end(explain(uverbs.ErrClosed, "this side disconnected"))
+	select {
+	case <-c.parted.done:
+		if err := c.parted.cause; !errors.Is(err, ErrDisconnected) && !errors.As(err, new(*RejectError)) {
+			return fail("disconnect from", c.peer, err)
+		}
+		return nil
+	case <-ctx.Done():
+		return fail("disconnect from", c.peer, ctx.Err())
+	}
+}
+
+// Close ends the connection if need be, and frees it. It does not wait for the peer, which is told
+// only once; on a network that may lose packets, call Disconnect first. The QP stays open, and may
+// be closed before or after.
+func (c *Conn) Close() error {
+	c.end(explain(uverbs.ErrClosed, "this side closed it"))
+	return fail("close the connection with", c.peer, c.id.Close())
+}

@@ -1,0 +1,272 @@
+//go:build linux
+
+package rdmacm_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/cm"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func TestConnect(t *testing.T) {
+	ctx := start(t)
+	hosts, err := os.ReadFile("/etc/hosts")
+	check(t, err)
+	// The name's first address has no RDMA device.
+	check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), "\n127.0.0.1 storage-7\n192.0.2.1 storage-7\n"...), 0o644))
+	t.Cleanup(func() { check(t, os.WriteFile("/etc/hosts", hosts, 0o644)) })
+
+	for _, c := range []struct {
+		listen, host string
+		ip           netip.Addr
+	}{
+		{"192.0.2.1:0", "192.0.2.1", ipv4},
+		{"[2001:db8::1]:0", "[2001:db8::1]", ipv6},
+		{":0", "192.0.2.1", ipv4},
+		{":0", "[2001:db8::1]", ipv6},
+		{"0.0.0.0:0", "storage-7", ipv4},
+	} {
+		t.Run(c.listen+" from "+c.host, func(t *testing.T) {
+			ln := listen(t, c.listen, nil)
+			service := rdmacm.Addr{IP: c.ip, Port: ln.Addr().Port}
+			address := service.String()
+			route := resolve(ctx, t, c.host+address[strings.LastIndex(address, ":"):], nil)
+			if l := route.Link; l.Device != "rxe0" || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.IP != c.ip ||
+				l.Local.Port == 0 || l.Path.DGID.Unmap() != c.ip || l.Path.MTU != mad.MTU4096 {
+				t.Errorf("the route is %+v", l)
+			}
+			client, server := &end{params: &rdmacm.Params{PrivateData: []byte("hello")}}, &end{params: &rdmacm.Params{PrivateData: []byte("welcome")}}
+			req := join(ctx, t, route, ln, client, server)
+			if l := req.Link; l.Device != "rxe0" || l.Port != 1 || l.PKey != 0xffff || l.Local != service || l.Remote != route.Local || l.Path.SGID.Unmap() != c.ip {
+				t.Errorf("the request is %+v", l)
+			}
+			if client.conn.Link != route.Link || server.conn.Link != req.Link {
+				t.Errorf("the connections are %+v and %+v", client.conn.Link, server.conn.Link)
+			}
+			if !bytes.Equal(req.PrivateData, padded("hello", 56)) || !bytes.Equal(client.conn.PrivateData, padded("welcome", 196)) {
+				t.Errorf("the private data is %q and %q", req.PrivateData, client.conn.PrivateData)
+			}
+			say(ctx, t, client, server, "ping")
+			say(ctx, t, server, client, "pong")
+		})
+	}
+}
+
+func TestDisconnect(t *testing.T) {
+	ctx := start(t)
+	for _, how := range []string{"client disconnects", "server disconnects", "client closes", "server closes"} {
+		t.Run(how, func(t *testing.T) {
+			client, server := &end{config: uverbs.QPConfig{InitiatorDepth: 4}}, &end{}
+			pair(ctx, t, client, server)
+			check(t, errors.Join(client.conn.Err(), server.conn.Err()))
+			response, err := client.conn.NextEvent(ctx)
+			check(t, err)
+			if want := (rdmacm.Event{Type: rdmacm.EventResponse, Depths: negotiation.Event{InitiatorDepth: 4}}); response != want {
+				t.Errorf("the client's first event is %+v", response)
+			}
+			wantEvent(ctx, t, server.conn, rdmacm.EventEstablished)
+
+			first, second := client, server
+			if strings.HasPrefix(how, "server") {
+				first, second = server, client
+			}
+			first.post(t, first.qp, 1)
+			second.post(t, second.qp, 1)
+			if strings.HasSuffix(how, "closes") {
+				check(t, first.conn.Close())
+			} else {
+				check(t, first.conn.Disconnect(ctx)) // The other application does nothing to answer.
+				wantEvent(ctx, t, first.conn, rdmacm.EventDisconnected)
+			}
+			wantError(t, ended(ctx, t, first.conn), uverbs.ErrClosed, "this side")
+			wantError(t, ended(ctx, t, second.conn), rdmacm.ErrDisconnected, second.conn.Remote.String())
+			for _, e := range []*end{first, second} {
+				wantState(t, e.qp, uverbs.StateError)
+				c := e.next(ctx, t)
+				wantError(t, c.Err(), work.Flushed)
+			}
+			wantEvent(ctx, t, second.conn, rdmacm.EventDisconnected)
+			check(t, second.conn.Disconnect(ctx))
+			if how == "client closes" {
+				wantEvent(ctx, t, second.conn, rdmacm.EventTimeWaitExit)
+			}
+			check(t, first.conn.Close())
+			for err = nil; err == nil; {
+				_, err = first.conn.NextEvent(ctx)
+			}
+			wantError(t, err, uverbs.ErrClosed)
+		})
+	}
+}
+
+func wantEvent(ctx context.Context, t *testing.T, conn *rdmacm.Conn, want rdmacm.EventType) {
+	t.Helper()
+	e, err := conn.NextEvent(ctx)
+	check(t, err)
+	if e.Type != want || e.Status != 0 {
+		t.Errorf("got event %+v, want %s", e, want)
+	}
+}
+
+func wantRejection(t *testing.T, err error, reason cm.Reason, words ...string) *rdmacm.RejectError {
+	t.Helper()
+	wantError(t, err, syscall.ECONNREFUSED, words...)
+	rejection, ok := errors.AsType[*rdmacm.RejectError](err)
+	if !ok || rejection.Reason != reason {
+		t.Fatalf("got %v, want a rejection for %s", err, reason)
+	}
+	return rejection
+}
+
+func TestReject(t *testing.T) {
+	ctx := start(t)
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	qp := s.qp(t, uverbs.QPConfig{})
+	route := resolve(ctx, t, ln.Addr().String(), nil)
+	connected := connecting(ctx, route, qp, nil)
+	req := next(ctx, t, ln)
+	check(t, req.Reject([]byte("wrong password")))
+	_, err := connected()
+	rejection := wantRejection(t, err, cm.ReasonConsumer, "rejected by the application", `"wrong password"`, ln.Addr().String())
+	if !bytes.Equal(rejection.PrivateData, padded("wrong password", 148)) {
+		t.Errorf("the data is %q", rejection.PrivateData)
+	}
+	wantError(t, req.Reject(nil), uverbs.ErrClosed, "only once")
+	_, err = route.Connect(ctx, qp, nil)
+	wantError(t, err, uverbs.ErrClosed, "only once")
+
+	// The same QP can try again.
+	connected = connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), qp, nil)
+	accepted, err := next(ctx, t, ln).Accept(ctx, s.qp(t, uverbs.QPConfig{}), nil)
+	check(t, err)
+	conn, err := connected()
+	check(t, err)
+	check(t, errors.Join(conn.Close(), accepted.Close()))
+}
+
+func TestSourceAddressAndTOS(t *testing.T) {
+	ctx := start(t)
+	rdmatest.Run(t, "ip", "addr", "add", "192.0.2.9/24", "dev", "rdma0")
+	t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "del", "192.0.2.9/24", "dev", "rdma0") })
+	source := rdmacm.Addr{IP: netip.MustParseAddr("192.0.2.9"), Port: 4000}
+	client, server := &end{side: newSide(t, "rxe0")}, &end{}
+	eventually(t, "the address has a GID", func() bool {
+		_, err := client.dev.SelectGID(uverbs.GIDQuery{Addr: source.IP})
+		return err == nil
+	})
+	ln := listen(t, at(ipv4, 0), nil)
+	config := &rdmacm.RouteConfig{Source: source, TOS: 0x68, ReuseAddr: true}
+	// An ACKTimeout makes Connect resolve again, which must lose none of this.
+	client.params = &rdmacm.Params{ACKTimeout: 1 << 30}
+	if req := join(ctx, t, resolve(ctx, t, ln.Addr().String(), config), ln, client, server); req.Remote != source {
+		t.Errorf("the request came from %s", req.Remote)
+	}
+	if a := query(t, client.qp).Address; a.Source.Addr != source.IP || a.TrafficClass != 0x68 {
+		t.Errorf("the client sends to %+v", a)
+	}
+	if a := query(t, server.qp).Address; a.GID != source.IP || a.TrafficClass != 0x68 {
+		t.Errorf("the server sends to %+v", a)
+	}
+	say(ctx, t, client, server, "ping")
+
+	resolve(ctx, t, ln.Addr().String(), config)
+	_, err := rdmacm.Resolve(ctx, ln.Addr().String(), &rdmacm.RouteConfig{Source: source})
+	wantError(t, err, syscall.EADDRINUSE)
+}
+
+func TestListenAgain(t *testing.T) {
+	ctx := start(t)
+	ln := listen(t, ":0", nil)
+	address := at(ipv4, ln.Addr().Port)
+	_, err := rdmacm.ListenAddr(ln.Addr(), nil)
+	wantError(t, err, syscall.EADDRINUSE)
+	_, err = rdmacm.Listen("192.0.2.77:0", nil)
+	wantError(t, err, syscall.EADDRNOTAVAIL, "192.0.2.77 is this machine's")
+	listen(t, address, &rdmacm.ListenConfig{Transport: uverbs.UD})
+
+	client, server := &end{}, &end{}
+	join(ctx, t, resolve(ctx, t, address, nil), ln, client, server)
+	check(t, ln.Close())
+	_, err = ln.Next(ctx)
+	wantError(t, err, uverbs.ErrClosed)
+	listen(t, address, nil)
+	say(ctx, t, client, server, "still here")
+}
+
+func TestSuppliedPath(t *testing.T) {
+	ctx := start(t)
+	ln := listen(t, at(ipv4, 0), nil)
+	path := resolve(ctx, t, ln.Addr().String(), nil).Path
+	path.MTU, path.TClass = mad.MTU512, 0x20
+	route := resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Path: &path})
+	if route.Path != path {
+		t.Errorf("the path is %+v, want %+v", route.Path, path)
+	}
+	client, server := &end{}, &end{}
+	join(ctx, t, route, ln, client, server)
+	for _, e := range []*end{client, server} {
+		if attr := query(t, e.qp); attr.PathMTU != 512 || attr.Address.TrafficClass != 0x20 {
+			t.Errorf("the QP has %+v", attr)
+		}
+	}
+	say(ctx, t, client, server, "ping")
+}
+
+// The fake port has no verbs, so a lookup, which needs no QP, goes through it.
+func TestNativeAddress(t *testing.T) {
+	ctx := start(t)
+	rdmatest.LoadModule(t, "fakeib", "loopback=Y")
+	gid := netip.MustParseAddr("fe80::1")
+	ln, err := rdmacm.ListenAddr(rdmacm.Addr{GID: gid}, &rdmacm.ListenConfig{Transport: uverbs.UD})
+	check(t, err)
+	defer ln.Close()
+	service := ln.Addr()
+	if service.GID != gid || service.PKey != 0xffff || service.ServiceID>>16 != 0x13f || uint16(service.ServiceID) == 0 {
+		t.Errorf("the listener is at %s", service)
+	}
+	path := mad.PathRecord{SGID: gid, DGID: gid, SLID: 2, DLID: 2, PKey: 0xffff, Reversible: true, MTU: mad.MTU2048, Rate: mad.Rate10Gbps, SL: 3}
+	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{GID: gid}, Path: &path}
+	route, err := rdmacm.ResolveAddr(ctx, service, config)
+	check(t, err)
+	if l := route.Link; l.Device != "fakeib0" || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.GID != gid || l.Path != path {
+		t.Errorf("the route is %+v", l)
+	}
+	question := bytes.Repeat([]byte{7}, 216)
+	_, err = route.Lookup(ctx, question)
+	wantError(t, err, uverbs.ErrInvalid, "must begin with a zero byte")
+	question[0] = 0
+	route, err = rdmacm.ResolveAddr(ctx, service, config)
+	check(t, err)
+	answered := background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, question) })
+	req := next(ctx, t, ln)
+	if req.Device != "fakeib0" || req.Local != service || !bytes.Equal(req.PrivateData, question) {
+		t.Errorf("the request is %+v", req)
+	}
+	check(t, req.Reject([]byte("no QP")))
+	_, err = answered()
+	_ = wantRejection(t, err, cm.ReasonConsumer, "no QP")
+
+	_, err = rdmacm.ListenAddr(rdmacm.Addr{GID: gid, ServiceID: 1 << 40}, nil)
+	wantError(t, err, uverbs.ErrInvalid, "ServiceID")
+
+	// With no path supplied, the kernel asks an administrator, and there is none.
+	check(t, os.WriteFile("/sys/module/fakeib/parameters/loopback", []byte("N"), 0))
+	config.Path = nil
+	if _, err = rdmacm.ResolveAddr(ctx, service, config); err == nil || !strings.Contains(err.Error(), "find the path") {
+		t.Errorf("with no administrator: %v", err)
+	}
+}

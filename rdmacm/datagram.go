@@ -1,0 +1,155 @@
+package rdmacm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// DatagramQKey is the QKey with which a UD QP must be created to answer lookups or join groups.
+const DatagramQKey work.QKey = abi.RDMA_UDP_QKEY
+
+// Service is where to send datagrams: make an AH of Address, and give QP and QKey to its Dest.
+type Service struct {
+	Address uverbs.Address
+	QP      work.QPN
+	QKey    work.QKey
+	// PrivateData is what came with the answer to a lookup, padded with zeros.
+	PrivateData []byte
+}
+
+func serviceOf(e *ucma.Event) Service {
+	return Service{Address: addressOf(&e.Address), QP: work.QPN(e.QP), QKey: work.QKey(e.QKey), PrivateData: e.PrivateData}
+}
+
+// Lookup asks the UD listener at the end of the route which QP serves its port. data goes with
+// the question: up to 180 bytes, or to a native address 216, of which the first must be zero. If
+// the peer refuses, the error is a [*RejectError].
+func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
+	service, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Service, error) {
+		if err := cmp.Or(e.checkDatagrams(), e.checkData(request, data)); err != nil {
+			return nil, err
+		}
+		if err := e.id.Connect(abi.UCMConnParam{}, data, false); err != nil {
+			return nil, err
+		}
+		answer, err := await(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
+		if err != nil {
+			return nil, err
+		}
+		return new(serviceOf(answer)), e.id.Close()
+	})
+	return service, fail("look up", r.Remote.String(), err)
+}
+
+func (e *endpoint) checkDatagrams() error {
+	if e.iwarp {
+		return explain(errors.ErrUnsupported, "%s is an iWARP device, and has no datagrams", e.link.Device)
+	}
+	return nil
+}
+
+// Answer meets a UD listener's request with the QP that serves it, and up to 136 bytes of data.
+// The QP is not changed, and can serve any number of peers; activate it and post receives first.
+func (r *Request) Answer(qp *uverbs.QP, data []byte) error {
+	_, err := use(context.Background(), r.once, uverbs.UD, func(e *endpoint) (*struct{}, error) {
+		if err := cmp.Or(e.checkQP(qp), e.checkData(reply, data)); err != nil {
+			return nil, err
+		}
+		if err := e.id.Accept(abi.UCMConnParam{QPNum: uint32(qp.Number())}, data); err != nil {
+			return nil, err
+		}
+		return nil, e.id.Close()
+	})
+	return fail("answer", r.Remote.String(), err)
+}
+
+// JoinConfig describes a membership of a multicast group.
+type JoinConfig struct {
+	// SendOnly joins without receiving.
+	SendOnly bool
+}
+
+// Membership is a QP's membership of a multicast group. Its Service addresses the whole group.
+type Membership struct {
+	Service
+
+	id     *ucma.ID
+	name   string
+	detach func()
+	ending ending
+}
+
+// errNotSupported is the kernel's ENOTSUPP, which was never meant to reach user space.
+const errNotSupported = syscall.Errno(524)
+
+// Join joins the multicast group that the route was resolved to, and attaches a UD QP to it. A QP
+// should join a group only once. A nil config means the defaults.
+func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*Membership, error) {
+	m, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Membership, error) {
+		return e.join(ctx, qp, cmp.Or(config, &JoinConfig{}))
+	})
+	return m, fail("join", r.Remote.host().String(), err)
+}
+
+func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Membership, error) {
+	if !e.link.Remote.host().IsMulticast() {
+		return nil, invalid("it is not a multicast address")
+	}
+	sockaddr, err := e.link.Remote.sockaddr()
+	if err = cmp.Or(err, e.checkDatagrams(), e.checkQP(qp)); err != nil {
+		return nil, err
+	}
+	switch err := e.id.Join(sockaddr, c.SendOnly); {
+	case errors.Is(err, errNotSupported):
+		return nil, explain(errors.ErrUnsupported, "on RoCE v2 the kernel joins only IPv4 groups (%w)", err)
+	case err != nil:
+		return nil, err
+	}
+	joined, err := await(ctx, e.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
+	if err != nil {
+		return nil, err
+	}
+	m := &Membership{
+		Service: serviceOf(joined), id: e.id, name: e.link.Remote.host().String(),
+		detach: func() {}, ending: ending{done: make(chan struct{})},
+	}
+	if !c.SendOnly {
+		group := uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}
+		if err := qp.Attach(group); err != nil {
+			return nil, err
+		}
+		m.detach = func() { _ = qp.Detach(group) } // A QP that has been closed is detached already.
+	}
+	go m.watch()
+	return m, nil
+}
+
+func (m *Membership) watch() {
+	var err error
+	for err == nil {
+		_, err = await(context.Background(), m.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
+	}
+	m.end(err)
+}
+
+func (m *Membership) end(cause error) { m.ending.end(fail("membership of", m.name, cause), m.detach) }
+
+// Done returns a channel that is closed once the membership has been closed or lost. InfiniBand
+// loses memberships when the subnet manager changes; close this one and join again.
+func (m *Membership) Done() <-chan struct{} { return m.ending.done }
+
+// Err returns nil until Done is closed, and then why.
+func (m *Membership) Err() error { return m.ending.err() }
+
+// Close detaches the QP and leaves the group.
+func (m *Membership) Close() error {
+	m.end(uverbs.ErrClosed)
+	return fail("leave", m.name, m.id.Close())
+}

@@ -1,0 +1,109 @@
+package rdmacm
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/mad/cm"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// ErrDisconnected is why a connection has ended when the peer disconnected, closed it or exited.
+var ErrDisconnected = errors.New("the peer disconnected")
+
+// RejectError reports that the peer refused. It matches syscall.ECONNREFUSED.
+type RejectError struct {
+	// Reason is cm.ReasonInvalidServiceID if nothing listens, and cm.ReasonConsumer if the peer's
+	// application refused or went away.
+	Reason cm.Reason
+	// PrivateData is what the peer sent, padded with zeros except on iWARP.
+	PrivateData []byte
+}
+
+// Error gives the reason in words, and the peer's data without its padding.
+func (e *RejectError) Error() string {
+	text := "the peer refused: " + e.Reason.String()
+	if e.Reason == cm.ReasonInvalidServiceID {
+		text = "the peer refused: nothing listens on that port (" + e.Reason.String() + ")"
+	}
+	if data := bytes.TrimRight(e.PrivateData, "\x00"); len(data) > 0 {
+		text += fmt.Sprintf(": %q", data)
+	}
+	return text
+}
+
+func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+// explanation is an error with its own words, which also matches a cause.
+type explanation struct {
+	error
+	cause error
+}
+
+func (e *explanation) Unwrap() []error { return []error{e.cause, e.error} }
+
+func explain(cause error, format string, args ...any) error {
+	return &explanation{fmt.Errorf(format, args...), cause}
+}
+
+func invalid(format string, args ...any) error { return explain(uverbs.ErrInvalid, format, args...) }
+
+// fail names the operation and the address in an error.
+func fail(op, subject string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("rdmacm: %s %s: %w", op, subject, err)
+}
+
+// advise adds advice to an error that matches cause.
+func advise(err, cause error, advice string) error {
+	if errors.Is(err, cause) {
+		return fmt.Errorf("%w: %s", err, advice)
+	}
+	return err
+}
+
+// withdrawn explains the bare EINVAL that is all the kernel says of a handshake that the peer has left.
+func withdrawn(err error) error {
+	if errors.Is(err, syscall.EINVAL) {
+		return explain(syscall.ECONNABORTED, "the peer gave up or exited during the handshake (%w)", err)
+	}
+	return err
+}
+
+var lookupReasons = map[cm.SIDRStatus]cm.Reason{
+	cm.SIDRUnsupported: cm.ReasonInvalidServiceID, cm.SIDRRejected: cm.ReasonConsumer, cm.SIDRNoQP: cm.ReasonNoQP,
+}
+
+// eventError says what an event means to one who was waiting for another.
+func eventError(e *ucma.Event) error {
+	errno := syscall.Errno(-int64(e.Status))
+	switch {
+	case e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL:
+		return uverbs.ErrRemoved
+	case e.Type == abi.RDMA_CM_EVENT_DISCONNECTED:
+		return ErrDisconnected
+	case e.Type == abi.RDMA_CM_EVENT_REJECTED && e.Status >= 0:
+		return &RejectError{cm.Reason(e.Status), e.PrivateData}
+	case e.Type == abi.RDMA_CM_EVENT_REJECTED && errno == syscall.ECONNREFUSED && len(e.PrivateData) == 0:
+		return &RejectError{Reason: cm.ReasonInvalidServiceID} // iWARP has errnos for reasons.
+	case e.Type == abi.RDMA_CM_EVENT_REJECTED:
+		return &RejectError{cm.ReasonConsumer, e.PrivateData}
+	case e.Type == abi.RDMA_CM_EVENT_UNREACHABLE && e.Status > 0:
+		reason, known := lookupReasons[cm.SIDRStatus(e.Status)]
+		if !known {
+			reason = cm.ReasonUnsupported
+		}
+		return &RejectError{reason, e.PrivateData}
+	case e.Type == abi.RDMA_CM_EVENT_UNREACHABLE && e.Status < 0:
+		return fmt.Errorf("%w: the peer did not answer; check that it has an RDMA device on that address", errno)
+	case e.Status < 0:
+		return errno
+	}
+	return explain(syscall.EPROTO, "the kernel reported %s with status %d, which was not expected", EventType(e.Type), e.Status)
+}

@@ -1,0 +1,136 @@
+package rdmacm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Connect connects an RC QP, which must be in INIT on the route's device and port, and should have
+// its receives posted. A nil params means the defaults.
+//
+// If the peer refuses, the error is a [*RejectError]. If its reply would issue more reads than it
+// was offered, the reply is rejected and the error is a [*negotiation.ReplyError]. A peer that
+// never answers takes about a minute to time out, unless ctx ends first. After any of these the QP
+// is still in INIT, except on iWARP; after a later failure it is in the error state.
+func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
+	p := cmp.Or(params, &Params{})
+	conn, err := use(ctx, r.once, uverbs.RC, func(e *endpoint) (*Conn, error) {
+		if err := e.checkHandshake(request, qp, p); err != nil {
+			return nil, err
+		}
+		if e.iwarp {
+			return e.connectIWARP(ctx, qp, p)
+		}
+		if err := e.setACKTimeout(ctx, r.config, p); err != nil {
+			return nil, err
+		}
+		return e.connect(ctx, qp, p)
+	})
+	return conn, fail("connect to", r.Remote.String(), err)
+}
+
+// setACKTimeout gives the active side's timeout to the kernel. A RoCE peer learns it from the
+// path, which the kernel builds only once, so the route is made again between the same addresses.
+// That sends nothing, because the neighbour is known by now.
+func (e *endpoint) setACKTimeout(ctx context.Context, c RouteConfig, p *Params) error {
+	switch {
+	case p.ACKTimeout == 0:
+		return nil
+	case !e.roce || c.Path != nil || p.ACKTimeout == uverbs.None:
+		return e.id.SetACKTimeout(p.ackCode())
+	}
+	if err := e.id.Close(); err != nil {
+		return err
+	}
+	if !c.Source.host().IsValid() || c.Source.host().IsUnspecified() {
+		c.Source.IP = e.link.Local.IP
+	}
+	again, err := resolve(ctx, e.link.Remote, &c, new(p.ackCode()))
+	if err != nil {
+		return err
+	}
+	before := e.link
+	if *e = *again; e.link.Device != before.Device || e.link.Port != before.Port {
+		return explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
+	}
+	return nil
+}
+
+func (e *endpoint) connect(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
+	offer := qp.Negotiation().Request()
+	if err := e.id.Connect(p.wire(qp, offer), p.PrivateData, false); err != nil {
+		return nil, advise(err, syscall.EINVAL, "the kernel cannot use the path; check its GIDs, LIDs and P_Key")
+	}
+	response, err := await(ctx, e.id, abi.RDMA_CM_EVENT_CONNECT_RESPONSE)
+	if err != nil {
+		return nil, err
+	}
+	answer := depthsOf(response).Offer()
+	agreed, err := negotiation.Confirm(offer, answer)
+	if err != nil {
+		// The kernel allows no apter reason than the consumer's, so the words go in the data.
+		// If this fails, closing the ID rejects without them.
+		_ = e.id.Reject(fmt.Appendf(nil, "the reply's initiator depth, %d, exceeds the request's responder resources, %d",
+			answer.InitiatorDepth, offer.ResponderResources))
+		return nil, err
+	}
+	if err := e.ready(qp, agreed, p); err != nil {
+		return nil, err
+	}
+	if err := e.id.Confirm(); err != nil {
+		halt(qp)
+		return nil, withdrawn(err)
+	}
+	return newConn(e, qp, agreed, response.PrivateData, response), nil
+}
+
+// Accept connects an RC QP, which must be in INIT on the request's device and port, and should
+// have its receives posted. A nil params means the defaults.
+//
+// It waits for the peer to confirm, so a server calls it in the connection's own goroutine. If it
+// fails, the request has been rejected, and the QP is either untouched or in the error state. If
+// the peer had given up already, the error matches syscall.ECONNABORTED.
+func (r *Request) Accept(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
+	p := cmp.Or(params, &Params{})
+	conn, err := use(ctx, r.once, uverbs.RC, func(e *endpoint) (*Conn, error) {
+		if err := e.checkHandshake(reply, qp, p); err != nil {
+			return nil, err
+		}
+		if e.iwarp {
+			return e.acceptIWARP(ctx, qp, p, r)
+		}
+		return e.accept(ctx, qp, p, r)
+	})
+	return conn, fail("accept", r.Remote.String(), err)
+}
+
+func (e *endpoint) accept(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {
+	if p.ACKTimeout != 0 {
+		if err := e.id.SetACKTimeout(p.ackCode()); err != nil {
+			return nil, err
+		}
+	}
+	answer, agreed := qp.Negotiation().Reply(r.depths)
+	// The QP is in RTS before the reply leaves, so data that overtakes the confirmation needs no care.
+	if err := e.ready(qp, agreed, p); err != nil {
+		return nil, err
+	}
+	if err := e.id.Accept(p.wire(qp, answer), p.PrivateData); err != nil {
+		halt(qp)
+		return nil, withdrawn(err)
+	}
+	// A disconnection can overtake it too. The peer was connected then, and may have sent data.
+	last, err := await(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
+	if err != nil && !errors.Is(err, ErrDisconnected) {
+		halt(qp)
+		return nil, err
+	}
+	return newConn(e, qp, agreed, r.PrivateData, last), nil
+}

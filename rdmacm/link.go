@@ -1,0 +1,230 @@
+package rdmacm
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Link says between which addresses, and through what, a route, a request or a connection runs.
+// Changing it has no effect.
+type Link struct {
+	Local, Remote Addr
+	// Device and Port are where the QP must be.
+	Device string
+	Port   int
+	// PKey is the partition, and PKeyIndex its place in the port's table. Connect and Accept move
+	// a QP into it, but a UD QP must be created there.
+	PKey      uverbs.PKey
+	PKeyIndex int
+	// Path leads from here to the peer. It is zero on iWARP, for a multicast group, and in a
+	// datagram listener's request.
+	Path mad.PathRecord
+}
+
+// endpoint is a kernel ID that has been given a device.
+type endpoint struct {
+	id          *ucma.ID
+	link        Link
+	transport   uverbs.Transport
+	iwarp, roce bool
+}
+
+// kernel limits the calls that do not go through an ID.
+var kernel = ucma.NewLimiter()
+
+// newID returns an ID for addresses of like's family.
+func newID(like Addr, transport uverbs.Transport) (*ucma.ID, error) {
+	var space uint16
+	switch {
+	case transport != uverbs.RC && transport != uverbs.UD:
+		return nil, explain(errors.ErrUnsupported, "Transport is %s, and must be RC or UD", transport)
+	case like.native():
+		space = abi.RDMA_PS_IB
+	case transport == uverbs.UD:
+		space = abi.RDMA_PS_UDP
+	default:
+		space = abi.RDMA_PS_TCP
+	}
+	return ucma.New(space, transport == uverbs.UD)
+}
+
+func closeIfFailed(id *ucma.ID, err *error) {
+	if *err != nil {
+		_ = id.Close() // The first failure is the one to report.
+	}
+}
+
+func bind(id *ucma.ID, local Addr) error {
+	sockaddr, err := local.sockaddr()
+	if err != nil {
+		return err
+	}
+	switch space := local.ServiceID >> 16; {
+	case local.ServiceID == 0, space == abi.RDMA_PS_IB, space == abi.RDMA_PS_TCP, space == abi.RDMA_PS_UDP:
+	default:
+		return invalid("a local ServiceID must be 0x013f0000, 0x01060000 or 0x01110000 plus a port")
+	}
+	err = id.Bind(sockaddr)
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && local.host().IsUnspecified() {
+		return explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with a wildcard.
+	}
+	err = advise(err, syscall.ENODEV, "no RDMA device has the address "+local.host().String())
+	err = advise(err, syscall.EADDRNOTAVAIL, "check that "+local.host().String()+" is this machine's, and that its port is free")
+	return advise(err, syscall.EACCES, "a port below 1024 needs CAP_NET_BIND_SERVICE")
+}
+
+// describe asks the kernel where the ID has ended up.
+func (e *endpoint) describe() error {
+	found, err := e.id.Addresses()
+	if err != nil {
+		return err
+	}
+	e.link = Link{
+		Local: addrOf(&found.SrcAddr), Remote: addrOf(&found.DstAddr),
+		Port: int(found.PortNum), PKey: uverbs.PKey(binary.BigEndian.Uint16(found.PKey[:])),
+	}
+	if err := kernel.Do(func() error { return e.nameDevice(found.IBDevIndex) }); err != nil {
+		return err
+	}
+	if e.iwarp || e.roce {
+		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
+	}
+	if e.iwarp {
+		return nil
+	}
+	attr, err := e.id.QPAttr(abi.IB_QPS_INIT)
+	if err != nil {
+		return advise(withdrawn(err), syscall.ENOENT, fmt.Sprintf("port %d of %s lacks P_Key %#04x", e.link.Port, e.link.Device, uint16(e.link.PKey)))
+	}
+	e.link.PKeyIndex = int(attr.PKeyIndex)
+	record, err := e.id.Path()
+	if record == nil {
+		return err
+	}
+	return e.link.Path.UnmarshalBinary(record)
+}
+
+func (e *endpoint) nameDevice(index uint32) error {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	devices, err := conn.Devices()
+	if err != nil {
+		return err
+	}
+	for _, d := range devices {
+		if d.Index == index {
+			e.link.Device, e.iwarp, e.roce = d.Name, d.NodeType == abi.RDMA_NODE_RNIC, d.Protocol == "roce"
+			return nil
+		}
+	}
+	return uverbs.ErrRemoved
+}
+
+// checkQP refuses a QP that cannot use the endpoint.
+func (e *endpoint) checkQP(qp *uverbs.QP) error {
+	if qp == nil {
+		return invalid("the QP is nil")
+	}
+	device, config := qp.PD().Device().Name(), qp.Config()
+	switch l := &e.link; {
+	case device != l.Device || config.Port != l.Port:
+		return invalid("%s is on port %d of %s, but the peer is reached through port %d of %s", qp, config.Port, device, l.Port, l.Device)
+	case config.Transport != e.transport:
+		return invalid("%s is %s, and must be %s", qp, config.Transport, e.transport)
+	case e.transport == uverbs.UD && config.QKey != DatagramQKey:
+		return invalid("%s has QKey %#x, and must be created with rdmacm.DatagramQKey", qp, uint32(config.QKey))
+	case e.transport == uverbs.UD && config.PKeyIndex != l.PKeyIndex:
+		return invalid("%s has PKeyIndex %d, but the peer is reached through %d", qp, config.PKeyIndex, l.PKeyIndex)
+	}
+	return nil
+}
+
+// message is a kind of message that carries private data.
+type message uint8
+
+const (
+	request message = iota
+	reply
+	rejection
+)
+
+// ipHeaderSize is what the kernel takes of a request's private data for the two IP addresses.
+const ipHeaderSize = 36
+
+func (e *endpoint) checkData(m message, data []byte) error {
+	limit := [...]int{abi.IB_CM_REQ_PRIVATE_DATA_SIZE, abi.IB_CM_REP_PRIVATE_DATA_SIZE, abi.IB_CM_REJ_PRIVATE_DATA_SIZE}[m]
+	if e.transport == uverbs.UD {
+		limit = [...]int{abi.IB_CM_SIDR_REQ_PRIVATE_DATA_SIZE, abi.IB_CM_SIDR_REP_PRIVATE_DATA_SIZE, abi.IB_CM_SIDR_REP_PRIVATE_DATA_SIZE}[m]
+	}
+	switch {
+	case e.iwarp:
+		limit = ucma.MaxPrivateData
+	case m == request && !e.link.Remote.native():
+		limit -= ipHeaderSize
+	case m == request && len(data) > 0 && data[0] != 0:
+		return invalid("private data for a native address must begin with a zero byte, because the kernel writes its version there")
+	}
+	if len(data) > limit {
+		return &uverbs.LimitError{Field: "the length of the private data", Value: len(data), Limit: limit}
+	}
+	return nil
+}
+
+// once holds the endpoint of a route or a request, for the one call that uses it up.
+type once struct {
+	endpoint atomic.Pointer[endpoint]
+	cleanup  runtime.Cleanup
+}
+
+func newOnce(e *endpoint) *once {
+	o := new(once)
+	o.endpoint.Store(e)
+	o.cleanup = runtime.AddCleanup(o, func(id *ucma.ID) { go func() { _ = id.Close() }() }, e.id)
+	return o
+}
+
+var errUsed = explain(uverbs.ErrClosed, "a route or a request can be used only once")
+
+// take hands over the endpoint, whose ID the caller must close.
+func (o *once) take() (*endpoint, error) {
+	if o == nil {
+		return nil, invalid("a route must come from Resolve, and a request from Next")
+	}
+	e := o.endpoint.Swap(nil)
+	if e == nil {
+		return nil, errUsed
+	}
+	o.cleanup.Stop()
+	runtime.KeepAlive(o)
+	return e, nil
+}
+
+// use takes the endpoint for an operation of one transport, and closes it if that fails.
+func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op func(*endpoint) (*T, error)) (result *T, err error) {
+	e, err := o.take()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { closeIfFailed(e.id, &err) }() // op may replace the ID.
+	if e.transport != transport {
+		return nil, invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	return op(e)
+}

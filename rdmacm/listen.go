@@ -1,0 +1,133 @@
+package rdmacm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// ListenConfig describes a listener. The zero value suits most.
+type ListenConfig struct {
+	// Transport is RC to take connections, or UD to answer lookups. Each has its own ports.
+	Transport uverbs.Transport
+	// Backlog is how many requests may wait for Next, 1024 if zero. More are rejected.
+	Backlog int
+}
+
+const defaultBacklog = 1024
+
+// Listener takes requests. It goes on doing so after the process has dropped its privileges, as
+// long as that can still open /dev/infiniband/rdma_cm.
+type Listener struct {
+	id        *ucma.ID
+	addr      Addr
+	transport uverbs.Transport
+}
+
+// Listen listens on "host:port". An empty host or "::" means every address of every device, and
+// "0.0.0.0" every IPv4 one. Port 0 lets the kernel choose. A nil config means the defaults.
+//
+// Accepted connections do not hold the port, so it is free again as soon as the listener is closed.
+func Listen(address string, config *ListenConfig) (*Listener, error) {
+	l, err := tryEach(context.Background(), address, func(local Addr) (*Listener, error) { return listen(local, config) })
+	return l, fail("listen on", address, err)
+}
+
+// ListenAddr is Listen for an Addr.
+func ListenAddr(local Addr, config *ListenConfig) (*Listener, error) {
+	l, err := listen(local, config)
+	return l, fail("listen on", local.String(), err)
+}
+
+func listen(local Addr, config *ListenConfig) (_ *Listener, err error) {
+	c := cmp.Or(config, &ListenConfig{})
+	if c.Backlog < 0 {
+		return nil, invalid("Backlog is %d, and must not be negative", c.Backlog)
+	}
+	id, err := newID(local, c.Transport)
+	if err != nil {
+		return nil, err
+	}
+	defer closeIfFailed(id, &err)
+	if ip := local.IP.Unmap(); ip.Is6() && ip.IsUnspecified() {
+		if err := id.AnyFamily(); err != nil { // whatever net.ipv6.bindv6only says
+			return nil, err
+		}
+	}
+	if err := bind(id, local); err != nil {
+		return nil, err
+	}
+	if err := id.Listen(cmp.Or(c.Backlog, defaultBacklog)); err != nil {
+		return nil, err
+	}
+	bound, err := id.Addresses()
+	if err != nil {
+		return nil, err
+	}
+	return &Listener{id: id, addr: addrOf(&bound.SrcAddr), transport: c.Transport}, nil
+}
+
+// Addr returns the listener's address, with the port that the kernel chose.
+func (l *Listener) Addr() Addr { return l.addr }
+
+// Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
+// whose senders have given up are skipped. If the listener's address belongs to one device and
+// that is removed, the error matches uverbs.ErrRemoved.
+func (l *Listener) Next(ctx context.Context) (*Request, error) {
+	for {
+		event, err := l.id.Next(ctx)
+		if err != nil {
+			return nil, fail("wait for a request on", l.addr.String(), err)
+		}
+		if event.Type != abi.RDMA_CM_EVENT_CONNECT_REQUEST {
+			continue
+		}
+		e := &endpoint{id: event.Request, transport: l.transport}
+		if err = e.describe(); err == nil {
+			depths := depthsOf(&event).Offer()
+			return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
+		}
+		closeIfFailed(e.id, &err)
+		if !errors.Is(err, syscall.ECONNABORTED) && !errors.Is(err, uverbs.ErrRemoved) {
+			return nil, fail("take a request on", l.addr.String(), err)
+		}
+	}
+}
+
+// Close stops listening, rejects the requests that Next has not returned, and wakes its callers.
+// Other requests, and connections, are not affected.
+func (l *Listener) Close() error { return fail("close the listener on", l.addr.String(), l.id.Close()) }
+
+// Request is a peer's request. It must be met with one call to Accept, Answer or Reject, which uses
+// it up whether or not it succeeds.
+type Request struct {
+	Link
+	// PrivateData is what the peer sent, padded with zeros except on iWARP.
+	PrivateData []byte
+	// Depths is what the peer will issue and serve, in its own words. Accept needs no help with it.
+	Depths negotiation.Offer
+
+	depths negotiation.Offer
+	once   *once
+}
+
+// Reject refuses the request, with up to 148 bytes of data for the peer (136 for a lookup, 255 on
+// iWARP). If there are more, it refuses without them and returns a [*uverbs.LimitError].
+func (r *Request) Reject(data []byte) error {
+	e, err := r.once.take()
+	if err == nil {
+		if err = e.checkData(rejection, data); err == nil {
+			if err = e.id.Reject(data); errors.Is(err, syscall.EINVAL) {
+				err = nil // The peer has given up already.
+			}
+		}
+		err = cmp.Or(err, e.id.Close())
+	}
+	return fail("reject", r.Remote.String(), err)
+}

@@ -1,0 +1,96 @@
+package rdmacm
+
+import (
+	"cmp"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ibtime"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// The kernel never touches a QP of user space. It only says which attributes each step needs.
+
+func modify(qp *uverbs.QP, attr uverbs.QPAttr, mask uverbs.QPAttrMask) error {
+	return kernel.Do(func() error { return qp.Modify(attr, mask) })
+}
+
+// halt flushes a QP's requests, and cuts it off from its peer.
+func halt(qp *uverbs.QP) {
+	// This fails only if the QP is closed, reset or on a dead device, and so is halted already.
+	_ = modify(qp, uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
+}
+
+// checkHandshake finds what would fail later, before the peer has been troubled.
+func (e *endpoint) checkHandshake(m message, qp *uverbs.QP, p *Params) error {
+	if err := cmp.Or(e.checkQP(qp), p.check(), e.checkData(m, p.PrivateData)); err != nil {
+		return err
+	}
+	return kernel.Do(func() error {
+		attr, err := qp.Query()
+		if err == nil && attr.State != uverbs.StateInit {
+			return explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT", qp, attr.State)
+		}
+		return err
+	})
+}
+
+func access(qp *uverbs.QP, agreed negotiation.Agreement) uverbs.Access {
+	a, device := uverbs.Access(agreed.Access()), qp.PD().Device()
+	if agreed.Serve > 0 && device.Supports(uverbs.RC, work.Flush) {
+		a |= uverbs.RemoteFlush
+	}
+	if agreed.Serve > 0 && device.Supports(uverbs.RC, work.FlushPersistent) {
+		a |= uverbs.RemoteFlushPersistent
+	}
+	return a
+}
+
+// ready takes a QP from INIT to RTS in two calls, on InfiniBand or RoCE. The kernel's depths and
+// access flags are the peer's wishes, unchecked, and its RNR timer is the longest, so all are replaced.
+func (e *endpoint) ready(qp *uverbs.QP, agreed negotiation.Agreement, p *Params) error {
+	rtr, err := e.id.QPAttr(abi.IB_QPS_RTR)
+	if err != nil {
+		return withdrawn(err)
+	}
+	rts, err := e.id.QPAttr(abi.IB_QPS_RTS)
+	if err != nil {
+		return withdrawn(err)
+	}
+	attr := uverbs.QPAttr{
+		State: uverbs.StateRTR, Access: access(qp, agreed), PKeyIndex: e.link.PKeyIndex,
+		Address: addressOf(&rtr.AHAttr), PathMTU: uverbs.MTU(mad.MTU(rtr.PathMTU).Bytes()),
+		DestQP: work.QPN(rtr.DestQPNum), RecvPSN: psnOf(rtr.RQPSN), SendPSN: psnOf(rts.SQPSN),
+		InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),
+		MinRNRTimer: cmp.Or(p.MinRNRTimer, ibtime.DefaultRNR), ACKTimeout: ibtime.ACK(rts.Timeout),
+		Retries: int(rts.RetryCnt), RNRRetries: int(rts.RNRRetry),
+		AltAddress: addressOf(&rtr.AltAHAttr), AltPKeyIndex: int(rtr.AltPKeyIndex), AltACKTimeout: ibtime.ACK(rtr.AltTimeout),
+		MigrationState: uverbs.MigrationState(rts.PathMigState),
+	}
+	if p.Retries != 0 {
+		attr.Retries = int(retries(p.Retries))
+	}
+	if err := modify(qp, attr, uverbs.QPAttrMask(rtr.QPAttrMask)|uverbs.AttrAccess|uverbs.AttrPKeyIndex); err != nil {
+		return err
+	}
+	attr.State = uverbs.StateRTS
+	if err = modify(qp, attr, uverbs.QPAttrMask(rts.QPAttrMask)); err != nil {
+		halt(qp)
+	}
+	return err
+}
+
+// psnOf keeps the bits that go on the wire.
+func psnOf(n uint32) uverbs.PSN { return uverbs.PSN(n & (1<<24 - 1)) }
+
+func addressOf(ah *abi.AHAttr) uverbs.Address {
+	a := uverbs.Address{LID: uverbs.LID(ah.DLID), Port: int(ah.PortNum), ServiceLevel: ah.SL, PathBits: ah.SrcPathBits, StaticRate: ah.StaticRate}
+	if ah.IsGlobal != 0 {
+		a.GID, a.Source = netip.AddrFrom16(ah.GRH.DGID).Unmap(), uverbs.GID{Port: a.Port, Index: int(ah.GRH.SGIDIndex)}
+		a.FlowLabel, a.HopLimit, a.TrafficClass = ah.GRH.FlowLabel, ah.GRH.HopLimit, ah.GRH.TrafficClass
+	}
+	return a
+}

@@ -1,0 +1,151 @@
+package rdmacm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// RouteConfig says how to reach a peer. The zero value suits most.
+type RouteConfig struct {
+	// Transport is RC for Connect, or UD for Lookup and Join. Each has its own ports.
+	Transport uverbs.Transport
+	// Source is the local address, which also chooses the device. Zero leaves it to the routing table.
+	Source Addr
+	// ReuseAddr lets other routes that set it share Source's port.
+	ReuseAddr bool
+	// TOS is the IP header's DSCP and ECN byte, for both directions. On InfiniBand it is the QoS
+	// class of the path query. Zero means the port's default.
+	TOS uint8
+	// Path is used as it is, in place of the one that the kernel would find.
+	Path *mad.PathRecord
+	// Timeout is how long the kernel waits for the peer's hardware address, and then for the path.
+	// It is 2 s if zero.
+	Timeout time.Duration
+}
+
+const defaultResolveTimeout = 2 * time.Second
+
+// Route is the way to a peer. One call to Connect, Lookup or Join uses it up, whether or not that
+// succeeds. If there will be none, call Close.
+type Route struct {
+	Link
+	config RouteConfig
+	once   *once
+}
+
+// Resolve finds the device, port and path that reach "host:port". Of a name's addresses, it takes
+// the first that an RDMA device reaches. A nil config means the defaults.
+func Resolve(ctx context.Context, address string, config *RouteConfig) (*Route, error) {
+	route, err := tryEach(ctx, address, func(remote Addr) (*Route, error) { return newRoute(ctx, remote, config) })
+	return route, fail("resolve", address, err)
+}
+
+// ResolveAddr is Resolve for an Addr.
+func ResolveAddr(ctx context.Context, remote Addr, config *RouteConfig) (*Route, error) {
+	route, err := newRoute(ctx, remote, config)
+	return route, fail("resolve", remote.String(), err)
+}
+
+func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, error) {
+	c := *cmp.Or(config, &RouteConfig{})
+	e, err := resolve(ctx, remote, &c, nil)
+	if err != nil {
+		return nil, err
+	}
+	return &Route{Link: e.link, config: c, once: newOnce(e)}, nil
+}
+
+// Close gives up a route that has not been used. It does nothing to one that has, so it can be deferred.
+func (r *Route) Close() error {
+	if e, err := r.once.take(); err == nil {
+		return fail("close the route to", r.Remote.String(), e.id.Close())
+	}
+	return nil
+}
+
+func (c *RouteConfig) check(remote Addr) error {
+	switch host := remote.host(); {
+	case c.Timeout < 0:
+		return invalid("Timeout is %v, and must not be negative", c.Timeout)
+	case host.IsUnspecified():
+		return invalid("the address names no host")
+	case c.Source.host().IsValid() && !c.Source.sameFamily(remote):
+		return invalid("Source, %s, is of another address family", c.Source)
+	case host.IsMulticast() && (c.Transport != uverbs.UD || c.Path != nil):
+		return invalid("a multicast group needs Transport UD, and takes no Path")
+	case c.Path != nil && c.Path.MTU.Bytes() == 0:
+		return invalid("Path has no valid MTU")
+	}
+	return nil
+}
+
+// resolve makes an ID and takes it as far as the path. ackTimeout, if not nil, is a timer code.
+func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8) (_ *endpoint, err error) {
+	sockaddr, err := remote.sockaddr()
+	if err = cmp.Or(err, c.check(remote), ctx.Err()); err != nil {
+		return nil, err
+	}
+	id, err := newID(remote, c.Transport)
+	if err != nil {
+		return nil, err
+	}
+	defer closeIfFailed(id, &err)
+	if c.TOS != 0 {
+		err = id.SetTOS(c.TOS)
+	}
+	if err == nil && c.ReuseAddr {
+		err = id.ReuseAddr()
+	}
+	if err == nil && ackTimeout != nil {
+		err = id.SetACKTimeout(*ackTimeout)
+	}
+	if err == nil && c.Source != (Addr{}) {
+		err = bind(id, c.Source)
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	timeout := cmp.Or(c.Timeout, defaultResolveTimeout)
+	if err = id.ResolveAddr(sockaddr, timeout); err == nil {
+		_, err = await(ctx, id, abi.RDMA_CM_EVENT_ADDR_RESOLVED)
+	}
+	if err != nil {
+		err = advise(err, syscall.ENODEV, "the route to it uses an interface with no RDMA device; see rdma link, or set Source")
+		return nil, advise(err, syscall.ETIMEDOUT, fmt.Sprintf("its hardware address was not found within %v; check that it is up", timeout))
+	}
+	e := &endpoint{id: id, transport: c.Transport}
+	if !remote.host().IsMulticast() { // A group's path comes with joining it.
+		if err := e.findPath(ctx, c.Path, timeout); err != nil {
+			return nil, err
+		}
+	}
+	return e, e.describe()
+}
+
+func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout time.Duration) (err error) {
+	if given == nil {
+		err = e.id.ResolveRoute(timeout)
+	} else {
+		var record []byte
+		if record, err = given.MarshalBinary(); err != nil {
+			return invalid("Path: %w", err)
+		}
+		err = e.id.SetPath(record)
+	}
+	if err == nil {
+		_, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ROUTE_RESOLVED)
+	}
+	if err != nil {
+		err = advise(err, syscall.ENODEV, "a RoCE port has paths only to IP addresses on its own interface")
+		return fmt.Errorf("find the path: %w", advise(err, syscall.ETIMEDOUT, "check that the subnet manager is running"))
+	}
+	return nil
+}
