@@ -23,9 +23,9 @@ type Address struct {
 	Source GID
 	// TrafficClass is the IP header's DSCP and ECN byte, on RoCE v2.
 	TrafficClass uint8
-	// FlowLabel has 20 bits. RoCE v2 derives the UDP source port from it.
+	// FlowLabel has 20 bits. Adapters derive the UDP source port from it; Soft-RoCE ignores it.
 	FlowLabel uint32
-	// HopLimit is 64 if zero.
+	// HopLimit is 64 if zero. On RoCE v2 the kernel replaces it with the route's.
 	HopLimit uint8
 	// ServiceLevel, from 0 to 15, selects InfiniBand's virtual lane or Ethernet's priority.
 	ServiceLevel uint8

@@ -60,12 +60,36 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 				qp.markers.Add(-1)
 				continue
 			}
+			if cq == qp.granted.SendCQ {
+				qp.hidden.reveal(qp, c)
+			}
 			qp.noteFailure()
 		}
 		completions[n] = *c
 		n++
 	}
 	return n
+}
+
+// hiddenFailure is the true status of a send that the device may report as flushed.
+type hiddenFailure struct {
+	sought bool
+	id     uint64
+	status work.Status
+}
+
+// reveal gives that status to the first failed completion with the send's ID.
+func (h *hiddenFailure) reveal(qp *QP, c *work.Completion) {
+	if !h.sought {
+		h.sought = true
+		h.id, h.status = qp.provider.HiddenFailure()
+	}
+	if h.status != work.Success && c.ID == h.id {
+		if c.Status == work.Flushed {
+			c.Status = h.status
+		}
+		h.status = work.Success
+	}
 }
 
 func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {

@@ -25,7 +25,7 @@ const (
 )
 
 // MW is a memory window: a grant of part of a region to a peer, which can be made and revoked
-// from the data path.
+// from the data path. Soft-RoCE enforces a window's key and access, but only its region's bounds.
 type MW struct {
 	obj        object
 	pd         *PD

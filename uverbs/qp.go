@@ -52,6 +52,9 @@ type QP struct {
 	// markers counts Drain's requests that have not yet been seen in a CQ.
 	markers atomic.Int32
 
+	// hidden is guarded by the send CQ's lock.
+	hidden hiddenFailure
+
 	// These are guarded by ctl.
 	psn    PSN
 	offer  *Endpoint

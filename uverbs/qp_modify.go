@@ -72,6 +72,9 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 		attr.Address, err = d.resolve(attr.Address)
 	}
 	if err == nil && mask&AttrAltPath != 0 {
+		if facts.linkLayer != InfiniBand {
+			return 0, explain(errors.ErrUnsupported, "only InfiniBand has alternate paths")
+		}
 		attr.AltAddress, err = d.resolve(attr.AltAddress)
 	}
 	switch {
@@ -130,6 +133,9 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 // forgetConnection follows a reset, which discards every request.
 func (qp *QP) forgetConnection() {
 	_ = qp.sweepCQs() // A broken CQ is its poller's concern.
+	qp.granted.SendCQ.mu.Lock()
+	qp.hidden = hiddenFailure{}
+	qp.granted.SendCQ.mu.Unlock()
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0

@@ -148,6 +148,9 @@ type QP interface {
 	PendingSends() int
 	// PendingRecvs does the same for the QP's own receive queue.
 	PendingRecvs() int
+	// HiddenFailure returns the send that put the QP in the error state, if the device may report
+	// it as merely flushed. Otherwise the status is Success. It may race with posts.
+	HiddenFailure() (id uint64, status work.Status)
 }
 
 // Ref is what a send's handles stand for. The refs of a post are as many as its requests, or none

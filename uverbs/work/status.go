@@ -33,7 +33,7 @@ const (
 var statuses = map[Status]struct{ name, cause string }{
 	Success:              {"success", ""},
 	LocalLength:          {"local length error", "the message was longer than the receive's buffer, or than the port allows"},
-	LocalOperation:       {"local operation error", "the device refused the request, such as a message too long for the receive or an invalidate of a key that is not bound"},
+	LocalOperation:       {"local operation error", "an SGE has a wrong key or lies outside its region (on Soft-RoCE), the message was too long for the receive, or the key to invalidate is not bound"},
 	LocalProtection:      {"local protection error", "an SGE has a wrong key, lies outside its region, is in another PD, or is written to without LocalWrite"},
 	Flushed:              {"flushed", "the QP is in the error state, because an earlier request failed or it was drained or disconnected"},
 	BindFailed:           {"window bind error", "the window is still bound, or its region does not allow this binding"},

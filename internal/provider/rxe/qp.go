@@ -58,6 +58,18 @@ func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
 // PendingRecvs counts the receives that the kernel has not finished with.
 func (qp *QP) PendingRecvs() int { return int(qp.pending()) }
 
+// HiddenFailure looks for a send that failed before it left. Linux 6.12 records the cause in the
+// ring, but then flushes that send with the rest.
+func (qp *QP) HiddenFailure() (id uint64, status work.Status) {
+	for index := range qp.sq.mask + 1 {
+		switch wqe := (*abi.RxeSendWQE)(qp.sq.slot(index)); work.Status(wqe.Status) {
+		case work.LocalProtection, work.LocalOperation, work.LocalLength, work.BindFailed:
+			return wqe.WRID, work.Status(wqe.Status)
+		}
+	}
+	return 0, work.Success
+}
+
 // PostSend posts as many sends as fit, and rings the doorbell.
 func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	n := qp.sq.room(len(requests))

@@ -1,0 +1,224 @@
+package uverbs_test
+
+import (
+	"errors"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+var (
+	addr4       = netip.MustParseAddr("192.0.2.1")
+	addr6       = netip.MustParseAddr("2001:db8::1")
+	compareAddr = cmpopts.EquateComparable(netip.Addr{})
+)
+
+func TestConnectNegotiatesDepths(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	for _, test := range []struct {
+		a, b uverbs.QPConfig
+		// a's depths, as the library and then the kernel report them
+		want, kernel negotiation.Agreement
+	}{
+		{uverbs.QPConfig{InitiatorDepth: 8}, uverbs.QPConfig{InitiatorDepth: 2}, negotiation.Agreement{Issue: 8, Serve: 2}, negotiation.Agreement{Issue: 8, Serve: 2}},
+		{uverbs.QPConfig{InitiatorDepth: 3}, uverbs.QPConfig{InitiatorDepth: 5}, negotiation.Agreement{Issue: 2, Serve: 5}, negotiation.Agreement{Issue: 2, Serve: 8}},
+		{uverbs.QPConfig{InitiatorDepth: uverbs.Max}, uverbs.QPConfig{}, negotiation.Agreement{Issue: 128}, negotiation.Agreement{Issue: 128}},
+		{uverbs.QPConfig{InitiatorDepth: 16}, uverbs.QPConfig{ResponderResources: 4}, negotiation.Agreement{Issue: 4}, negotiation.Agreement{Issue: 4}},
+	} {
+		a, b := newSide(t, dev, test.a), newSide(t, dev, test.b)
+		connect(t, a.qp, b.qp, nil)
+		attr := must(a.qp.Query())
+		if a.qp.ReadDepths() != test.want || attr.InitiatorDepth != int(test.kernel.Issue) || attr.ResponderResources != int(test.kernel.Serve) {
+			t.Errorf("got %+v, and %d/%d from the kernel; want %+v and %+v", a.qp.ReadDepths(), attr.InitiatorDepth, attr.ResponderResources, test.want, test.kernel)
+		}
+		if serves := attr.Access&uverbs.RemoteRead != 0; serves != (test.want.Serve > 0) {
+			t.Errorf("a side that serves %d has access %v", test.want.Serve, attr.Access)
+		}
+		// More reads than the depth wait their turn.
+		want := b.fill(1, 0, 40*100)
+		for i := range 40 {
+			check(t, a.post(work.Send{ID: uint64(i), Op: work.Read, SGL: a.sgl(i*100, 100), Remote: b.mr.Remote(i * 100)}))
+		}
+		for i := range 40 {
+			a.expect(uint64(i), work.KindRead)
+		}
+		a.wantBytes(0, want)
+	}
+}
+
+func TestReadAtDepthZeroIsRefused(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := newSide(t, dev, uverbs.QPConfig{InitiatorDepth: 4}), newSide(t, dev, uverbs.QPConfig{ResponderResources: uverbs.None})
+	connect(t, a.qp, b.qp, nil)
+	for _, op := range []work.Op{work.Read, work.CompareSwap, work.FetchAdd} {
+		wantError(t, a.post(work.Send{Op: op, SGL: a.sgl(0, 8), Remote: b.mr.Remote(0)}), uverbs.ErrInvalid, "peer serves no reads")
+		wantError(t, b.post(work.Send{Op: op, SGL: b.sgl(0, 8), Remote: a.mr.Remote(0)}), uverbs.ErrInvalid, "QPConfig.InitiatorDepth")
+	}
+}
+
+func TestConnectUsesTheSmallerMTU(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{MTU: 512})
+	connect(t, a.qp, b.qp, nil)
+	if x, y := must(a.qp.Query()).PathMTU, must(b.qp.Query()).PathMTU; x != 512 || y != 512 {
+		t.Errorf("the path MTUs are %d and %d, want 512", x, y)
+	}
+	exchange(a, b, 1, 20000)
+
+	addDevice(t, "small", "1500", "203.0.113.1/24")
+	small := open(t, "small")
+	if got := must(newSide(t, small, uverbs.QPConfig{}).qp.Endpoint()).MTU; got != 1024 {
+		t.Errorf("a port on a link of 1500 offers an MTU of %d", got)
+	}
+	wantLimit(t, errOf(newSide(t, small, uverbs.QPConfig{MTU: 2048}).qp.Endpoint()), "MTU", 2048, 1024)
+}
+
+func TestConnectOptionsReadBack(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	source := must(dev.SelectGID(uverbs.GIDQuery{Addr: addr6}))
+	config := uverbs.QPConfig{Source: source, InitiatorDepth: 16}
+	a, b := newSide(t, dev, config), newSide(t, dev, config)
+	// The peer is like a C program, which tells neither its MTU nor its depths.
+	peer := must(b.qp.Endpoint())
+	peer.MTU, peer.Depths, peer.HasDepths = 0, negotiation.Offer{}, false
+	check(t, a.qp.Connect(peer, &uverbs.ConnectOptions{
+		MinRNRTimer: time.Millisecond, ACKTimeout: time.Second, Retries: 3, RNRRetries: uverbs.None,
+		TrafficClass: 0x68, FlowLabel: 0xabcde, PeerMTU: 2048, PeerDepths: &negotiation.Offer{InitiatorDepth: 2, ResponderResources: 4},
+	}))
+	want := uverbs.QPAttr{
+		State: uverbs.StateRTS, CurrentState: uverbs.StateRTS, Port: 1, PathMTU: 2048, DestQP: b.qp.Number(),
+		Address: uverbs.Address{GID: addr6, Port: 1, Source: source, TrafficClass: 0x68, FlowLabel: 0xabcde, HopLimit: 64},
+		RecvPSN: peer.PSN, SendPSN: must(a.qp.Endpoint()).PSN, InitiatorDepth: 4, ResponderResources: 2,
+		MinRNRTimer: 1280 * time.Microsecond, ACKTimeout: 4096 << 18, Retries: 3,
+	}
+	if diff := cmp.Diff(want, must(a.qp.Query()), compareAddr, cmpopts.IgnoreFields(want, "Access")); diff != "" {
+		t.Error(diff)
+	}
+	peer = must(a.qp.Endpoint())
+	peer.MTU, peer.HasDepths = 0, false
+	check(t, b.qp.Connect(peer, nil))
+	if got := must(b.qp.Query()); got.PathMTU != 1024 || got.InitiatorDepth != 1 || got.ResponderResources != 1 {
+		t.Errorf("with nothing known of the peer, got %+v", got)
+	}
+	exchange(a, b, 1, 100)
+}
+
+func TestConnectErrors(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	good := must(s.qp.Endpoint())
+	with := func(change func(*uverbs.Endpoint)) error {
+		e := good
+		change(&e)
+		return s.qp.Connect(e, nil)
+	}
+	wantError(t, with(func(e *uverbs.Endpoint) { e.GID = netip.Addr{} }), uverbs.ErrInvalid, "by GID")
+	wantError(t, with(func(e *uverbs.Endpoint) { e.GID = addr6 }), uverbs.ErrNoGID, "192.0.2.1", "2001:db8::1", "IP versions")
+	wantError(t, with(func(e *uverbs.Endpoint) { e.Transport = uverbs.UC }), uverbs.ErrInvalid, "peer is UC")
+	wantLimit(t, with(func(e *uverbs.Endpoint) { e.QP = 1 << 24 }), "QP", 1<<24, 1<<24-1)
+	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectOptions{Retries: 8}), "Retries", 8, 7)
+	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectOptions{FlowLabel: 1 << 20}), "FlowLabel", 1<<20, 1<<20-1)
+	wantError(t, s.qp.Connect(good, &uverbs.ConnectOptions{MinRNRTimer: time.Second}), uverbs.ErrInvalid, "MinRNRTimer", "655.36ms")
+	wantError(t, s.qp.Activate(), uverbs.ErrInvalid, "Connect")
+	check(t, s.qp.Connect(good, nil)) // Every failure left it in INIT.
+	wantError(t, s.qp.Connect(good, nil), uverbs.ErrState, "RTS")
+}
+
+func TestModifyExplains(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	rtr := uverbs.QPAttr{State: uverbs.StateRTR, Address: uverbs.Address{GID: addr4}, PathMTU: 1024, DestQP: s.qp.Number()}
+	const mask = uverbs.AttrState | uverbs.AttrAddress | uverbs.AttrPathMTU | uverbs.AttrDestQP | uverbs.AttrRecvPSN |
+		uverbs.AttrResponderResources | uverbs.AttrMinRNRTimer
+
+	err := s.qp.Modify(rtr, mask&^uverbs.AttrRecvPSN|uverbs.AttrQKey)
+	wantError(t, err, syscall.EINVAL, "INIT to RTR", "needs RecvPSN", "does not allow QKey")
+	wantError(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState), uverbs.ErrState, "from INIT to RTS")
+	wantError(t, s.qp.Modify(rtr, mask|1<<25), uverbs.ErrInvalid, "bit 25")
+	wantError(t, s.qp.Modify(rtr, mask|uverbs.AttrAltPath), errors.ErrUnsupported, "only InfiniBand")
+	tooDeep := rtr
+	tooDeep.ResponderResources = 200 // Soft-RoCE would take this, and wrap it to 0.
+	wantLimit(t, s.qp.Modify(tooDeep, mask), "ResponderResources", 200, 128)
+	check(t, s.qp.Modify(rtr, mask))
+}
+
+// The explanations come from a table of our own, which must agree with the kernel's.
+func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
+	address := uverbs.Address{GID: addr4, Source: must(dev.SelectGID(uverbs.GIDQuery{}))}
+	for _, transport := range dev.Transports() {
+		qp := must(pd.NewQP(uverbs.QPConfig{Transport: transport, SendCQ: cq}))
+		modify := func(to uverbs.QPState, mask uverbs.QPAttrMask) error {
+			now := must(qp.Query()).State
+			return qp.Modify(uverbs.QPAttr{State: to, CurrentState: now, Port: 1, Address: address, PathMTU: 1024, DestQP: 99}, mask)
+		}
+		path := []uverbs.QPState{uverbs.StateReset, uverbs.StateInit, uverbs.StateInit, uverbs.StateRTR, uverbs.StateRTS, uverbs.StateRTS, uverbs.StateError}
+		for step := 1; step < len(path); step++ {
+			from, to := path[step-1], path[step]
+			for bit := uverbs.AttrCurrentState; bit <= uverbs.AttrDestQP; bit <<= 1 {
+				if bit == uverbs.AttrMigrationState<<1 || bit == uverbs.AttrAltPath {
+					continue // One is no attribute, and RoCE lacks the other.
+				}
+				check(t, modify(uverbs.StateReset, uverbs.AttrState))
+				for i := 1; i < step; i++ {
+					check(t, modify(path[i], uverbs.NeededAttrs(transport, path[i-1], path[i])))
+				}
+				mask := uverbs.NeededAttrs(transport, from, to) ^ bit
+				err, predicted := modify(to, mask), uverbs.CheckTransition(transport, from, to, mask)
+				if (err == nil) != (predicted == nil) || err != nil && !errors.Is(err, uverbs.ErrInvalid) {
+					t.Errorf("%s, %s to %s with %s: the kernel said %v, and the table %v", transport, from, to, mask, err, predicted)
+				}
+			}
+		}
+	}
+}
+
+func TestReconnectAfterReset(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{SendDepth: 3, RecvDepth: 3}, nil)
+	for round := range uint64(5) {
+		exchange(a, b, round, 100)
+		for _, s := range []*side{a, b} {
+			s.recv(99, 0, 1)
+			if round%2 == 0 {
+				must(s.qp.Drain(s.ctx))
+			}
+			check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+			check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrAccess))
+		}
+		connect(t, a.qp, b.qp, nil)
+	}
+}
+
+func TestAcrossALink(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	x, y := rdmatest.Wire(t)
+	a, b := newSide(t, open(t, x.Device), uverbs.QPConfig{InitiatorDepth: 2}), newSide(t, open(t, y.Device), uverbs.QPConfig{})
+	connect(t, a.qp, b.qp, nil)
+	exchange(a, b, 1, 100000)
+	want := b.fill(2, 0, 100000)
+	a.do(work.Send{Op: work.Read, SGL: a.sgl(0, 100000), Remote: b.mr.Remote(0)}, work.KindRead)
+	a.wantBytes(0, want)
+
+	wantError(t, errOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: b.cq})), uverbs.ErrInvalid, "another Device", y.Device)
+	// Nobody answers ARP for this address.
+	absent := uverbs.Endpoint{GID: netip.MustParseAddr("198.51.100.77")}
+	for _, err := range []error{errOf(a.pd.NewAH(absent.Address())), newSide(t, a.dev, uverbs.QPConfig{}).qp.Connect(absent, nil)} {
+		wantError(t, err, nil, "198.51.100.77", "did not resolve", x.Addr.String())
+	}
+}

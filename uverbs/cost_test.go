@@ -1,0 +1,132 @@
+//go:build linux
+
+package uverbs_test
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// wantNoAllocations counts over all the runs, so that one allocation in a hundred runs is not averaged away.
+func wantNoAllocations(t *testing.T, what string, f func()) {
+	t.Helper()
+	if n := testing.AllocsPerRun(1, func() {
+		for range 100 {
+			f()
+		}
+	}); n != 0 {
+		t.Errorf("%s: %v allocations in 100 runs", what, n)
+	}
+}
+
+func TestDataPathAllocatesNothing(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{MaxInline: 64, InitiatorDepth: 1, Tag: 7}, nil)
+	await := func(ctx context.Context, cq *uverbs.CQ) {
+		var c [1]work.Completion
+		if must(cq.Wait(ctx, c[:])) != 1 || c[0].Err() != nil {
+			panic(c[0].Err())
+		}
+	}
+	wantNoAllocations(t, "post, poll and wait", func() {
+		var onStack [8]byte
+		var c [4]work.Completion
+		must(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(0, 64)}}, {ID: 2, SGL: []work.SGE{b.mr.Slice(64, 64)}}}))
+		must(a.qp.PostSend([]work.Send{
+			{ID: 3, Flags: work.Unsignaled, SGL: []work.SGE{a.mr.Slice(0, 64)}},
+			{ID: 4, Flags: work.Unsignaled, Inline: onStack[:]},
+			{ID: 5, Op: work.Read, SGL: []work.SGE{a.mr.Slice(0, 64)}, Remote: b.mr.Remote(0)},
+		}))
+		await(a.ctx, a.cq)
+		if must(b.cq.Poll(c[:])) != 2 || must(b.cq.Poll(c[:])) != 0 {
+			panic("the receives did not come before the read's end")
+		}
+	})
+
+	// The receive is posted only once the waiter has given up the one processor, so every wait parks.
+	wake := make(chan struct{})
+	defer close(wake)
+	go func() {
+		for range wake {
+			time.Sleep(100 * time.Microsecond)
+			must(b.qp.PostRecv([]work.Recv{{}}))
+			must(a.qp.PostSend([]work.Send{{}}))
+			await(a.ctx, a.cq)
+		}
+	}()
+	for _, ctx := range []context.Context{b.ctx, context.Background()} {
+		wantNoAllocations(t, "a wait that parks", func() {
+			wake <- struct{}{}
+			await(ctx, b.cq)
+		})
+	}
+
+	ud := datagramSide(t, a.dev)
+	ah := must(ud.pd.NewAH(uverbs.Address{GID: addr4}))
+	wantNoAllocations(t, "a datagram", func() {
+		must(ud.qp.PostSend([]work.Send{{Inline: []byte("probe"), To: ah.Dest(ud.qp.Number(), qkey)}}))
+		await(ud.ctx, ud.cq)
+	})
+	pd := must(ud.dev.NewPD())
+	srq := must(pd.NewSRQ(uverbs.SRQConfig{Depth: 150}))
+	wantNoAllocations(t, "an SRQ, until it is full and beyond", func() {
+		_, _ = srq.PostRecv([]work.Recv{{SGL: []work.SGE{a.mr.Slice(0, 1)}}, {}})
+	})
+}
+
+// TestSystemCalls has strace show what each step of the data path asks of the kernel.
+func TestSystemCalls(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	trace := filepath.Join(t.TempDir(), "trace")
+	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-o", trace) {
+		traceDataPath(t)
+		return
+	}
+	got := map[string][]string{}
+	call := regexp.MustCompile(`^(\w+)\(`)
+	for _, file := range must(filepath.Glob(trace + ".*")) {
+		step := ""
+		for line := range strings.Lines(string(must(os.ReadFile(file)))) {
+			if _, mark, ok := strings.Cut(line, `"/step/`); ok {
+				step, _, _ = strings.Cut(mark, `"`)
+				got[step] = []string{}
+			} else if m := call.FindStringSubmatch(line); m != nil && !slices.Contains([]string{"futex", "rt_sigreturn", "sched_yield", "nanosleep"}, m[1]) {
+				got[step] = append(got[step], m[1]) // The calls left out are the Go scheduler's.
+			}
+		}
+	}
+	for step, want := range map[string][]string{"recv": {}, "send": {"write"}, "poll": {}} {
+		if calls, ok := got[step]; !ok || !slices.Equal(calls, want) {
+			t.Errorf("step %s made the calls %v, want %v", step, calls, want)
+		}
+	}
+}
+
+func traceDataPath(t *testing.T) {
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	recvs, sends, completions := make([]work.Recv, 16), make([]work.Send, 16), make([]work.Completion, 16)
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	step := func(name string) { _ = syscall.Access("/step/"+name, 0) }
+	step("recv")
+	must(b.qp.PostRecv(recvs))
+	step("send")
+	must(a.qp.PostSend(sends))
+	step("poll")
+	for n := 0; n < len(recvs); {
+		n += must(b.cq.Poll(completions))
+	}
+	step("end")
+}

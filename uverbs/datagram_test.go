@@ -1,0 +1,137 @@
+package uverbs_test
+
+import (
+	"errors"
+	"net/netip"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const qkey = 0x11223344
+
+func datagramSide(t testing.TB, dev *uverbs.Device) *side {
+	s := newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD, QKey: qkey, MaxInline: 64})
+	check(t, s.qp.Activate())
+	return s
+}
+
+func TestDatagramsAndReplies(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := datagramSide(t, dev), datagramSide(t, dev)
+	for _, addr := range []netip.Addr{addr4, addr6} {
+		ah := must(a.pd.NewAH(uverbs.Address{GID: addr, TrafficClass: 0x68, FlowLabel: 0x12345}))
+		if got := ah.Address().Source.Addr; got != addr {
+			t.Errorf("the source for %s is %s", addr, got)
+		}
+		for i, size := range []int{0, 1, 4096} {
+			want := a.fill(uint64(i), 0, size)
+			b.recv(1, 0, work.GRHSize+size)
+			a.do(work.Send{Op: work.SendImm, Imm: 77, SGL: a.sgl(0, size), To: ah.Dest(b.qp.Number(), qkey)}, work.KindSend)
+			c := b.expect(1, work.KindRecv)
+			b.wantBytes(work.GRHSize, want)
+			if !c.HasGRH() || c.SourceQP != a.qp.Number() || int(c.Length) != work.GRHSize+size || c.Imm != 77 {
+				t.Fatalf("%d bytes were received as %+v", size, c)
+			}
+
+			back := must(b.qp.ReplyAddress(&c, b.mr.Bytes()))
+			if back.GID != addr || back.Source.Addr != addr || back.TrafficClass != 0x68 {
+				t.Errorf("the reply address is %+v", back)
+			}
+			a.recv(2, 0, 100)
+			b.do(work.Send{Inline: []byte("reply"), To: must(b.pd.NewAH(back)).Dest(c.SourceQP, qkey)}, work.KindSend)
+			a.expect(2, work.KindRecv)
+			a.wantBytes(work.GRHSize, []byte("reply"))
+			wantError(t, errOf(b.qp.ReplyAddress(&c, make([]byte, 40))), uverbs.ErrInvalid, "routing header")
+			wantError(t, errOf(a.qp.ReplyAddress(&c, b.mr.Bytes())), uverbs.ErrInvalid, "not of a datagram")
+		}
+	}
+}
+
+func TestRefusedDatagrams(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := datagramSide(t, dev), datagramSide(t, dev)
+	address := must(b.qp.Endpoint()).Address()
+	ah, foreign := must(a.pd.NewAH(address)), must(b.pd.NewAH(address))
+	to := ah.Dest(b.qp.Number(), qkey)
+	wantLimit(t, a.post(work.Send{SGL: a.sgl(0, 4097), To: to}), "length", 4097, 4096)
+	wantError(t, a.post(work.Send{}), uverbs.ErrInvalid, "To is not set")
+	wantError(t, a.post(work.Send{To: foreign.Dest(1, qkey)}), uverbs.ErrInvalid, "another PD")
+	wantError(t, a.post(work.Send{Op: work.Write, To: to}), errors.ErrUnsupported, "UD", "write")
+	wantError(t, a.qp.Connect(must(b.qp.Endpoint()), nil), uverbs.ErrInvalid, "Activate")
+	wantError(t, a.qp.Activate(), uverbs.ErrState)
+	check(t, ah.Close())
+	must(a.pd.NewAH(address)) // It takes the closed handle's slot.
+	wantError(t, a.post(work.Send{To: to}), uverbs.ErrInvalid, "closed")
+}
+
+func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := datagramSide(t, dev), datagramSide(t, dev)
+	// In SQD the sends wait in the queue, so they are certain to be outstanding at the Close.
+	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+	ah := must(a.pd.NewAH(uverbs.Address{GID: addr4}))
+	for i := range 10 {
+		b.recv(uint64(i), i*100, 100)
+		check(t, a.post(work.Send{ID: uint64(i), Inline: pattern(uint64(i), 20), To: ah.Dest(b.qp.Number(), qkey)}))
+	}
+	check(t, ah.Close())
+	if a.pd.RetiringAHs() != 1 {
+		t.Fatal("the handle was destroyed under its sends")
+	}
+	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
+	other := must(a.pd.NewAH(uverbs.Address{GID: addr4}))
+	check(t, a.post(work.Send{ID: 10, To: other.Dest(b.qp.Number(), qkey)})) // for its doorbell
+	for i := range 10 {
+		a.expect(uint64(i), work.KindSend)
+		b.expect(uint64(i), work.KindRecv)
+		b.wantBytes(i*100+work.GRHSize, pattern(uint64(i), 20))
+	}
+	a.expect(10, work.KindSend)
+	check(t, other.Close())
+	if n := a.pd.RetiringAHs(); n != 0 {
+		t.Errorf("%d handles have outlived their sends", n)
+	}
+}
+
+func TestMulticast(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	x, y := rdmatest.Wire(t)
+	group := uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
+	// Soft-RoCE joins only the link-layer group. The IP stack must be told to accept the address.
+	rdmatest.Run(t, "ip", "addr", "add", "239.1.2.3/32", "dev", y.Link, "autojoin")
+	sender, receivers := datagramSide(t, open(t, x.Device)), open(t, y.Device)
+	a, b := datagramSide(t, receivers), datagramSide(t, receivers)
+	ah := must(sender.pd.NewAH(uverbs.Address{GID: group.GID}))
+	send := func(text string) {
+		sender.do(work.Send{Inline: []byte(text), To: ah.Dest(uverbs.MulticastQP, qkey)}, work.KindSend)
+	}
+	for _, s := range []*side{a, b} {
+		check(t, s.qp.Attach(group))
+		s.recv(1, 0, 100)
+		s.recv(2, 100, 100)
+	}
+	send("both")
+	for _, s := range []*side{a, b} {
+		c := s.expect(1, work.KindRecv)
+		s.wantBytes(work.GRHSize, []byte("both"))
+		if got := must(s.qp.ReplyAddress(&c, s.mr.Bytes())).GID; got != x.Addr {
+			t.Errorf("the sender is %s, want %s", got, x.Addr)
+		}
+	}
+	check(t, a.qp.Detach(group))
+	send("only b")
+	b.expect(2, work.KindRecv)
+	b.wantBytes(100+work.GRHSize, []byte("only b"))
+	a.wantEmpty()
+
+	wantError(t, a.qp.Detach(group), uverbs.ErrInvalid, "not attached")
+	wantError(t, a.qp.Attach(uverbs.MulticastGroup{GID: addr4}), uverbs.ErrInvalid, "not a multicast")
+	wantError(t, newSide(t, receivers, uverbs.QPConfig{}).qp.Attach(group), uverbs.ErrInvalid, "needs a UD QP")
+	check(t, b.qp.Close()) // It is still attached.
+}

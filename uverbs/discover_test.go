@@ -1,0 +1,166 @@
+package uverbs_test
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	info, dev := device(t, "rxe0"), open(t, "rxe0")
+	port, attr := must(dev.Port(1)), dev.Attr()
+	want := uverbs.DeviceInfo{
+		Name: "rxe0", Driver: "rxe", Type: uverbs.NodeAdapter, NodeGUID: attr.NodeGUID, SystemImageGUID: attr.SystemImageGUID,
+		NUMANode: uverbs.None, Node: info.Node, HasProvider: true,
+		Ports: []uverbs.PortInfo{{
+			Device: "rxe0", Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
+			Rate: port.Rate, Interface: "rdma0", GIDs: must(dev.GIDs(1)), PKeys: []uverbs.PKey{0xffff},
+		}},
+	}
+	if diff := cmp.Diff(want, info, compareAddr, cmpopts.IgnoreUnexported(want)); diff != "" || attr.NodeGUID == 0 || port.Rate == 0 {
+		t.Errorf("GUID %v, rate %v\n%s", attr.NodeGUID, port.Rate, diff)
+	}
+	for _, addr := range []netip.Addr{addr4, addr6} {
+		if !slices.ContainsFunc(info.Ports[0].GIDs, func(g uverbs.GID) bool {
+			return g == uverbs.GID{Port: 1, Index: g.Index, Addr: addr, Type: uverbs.GIDRoCEv2, Interface: "rdma0"}
+		}) {
+			t.Errorf("%s is not among %v", addr, info.Ports[0].GIDs)
+		}
+	}
+
+	bySysfs := must(uverbs.DevicesWithoutNetlink())[0]
+	if diff := cmp.Diff(want, bySysfs, compareAddr, cmpopts.IgnoreUnexported(want), cmpopts.IgnoreFields(want, "HasProvider")); diff != "" {
+		t.Error(diff)
+	}
+	check(t, must(bySysfs.Open()).Close())
+}
+
+func TestCounters(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	port := device(t, "rxe0").Ports[0]
+	before := must(port.Counters())
+	exchange(a, b, 1, 10)
+	eventually(t, "the counters show the message", func() bool { return must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
+	port.Device = "gone"
+	wantError(t, errOf(port.Counters()), uverbs.ErrNoDevice, "gone")
+}
+
+func TestDeviceWithNoProvider(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	rdmatest.LoadModule(t, "fakeib")
+	info := device(t, "fakeib0")
+	if p := info.Ports[0]; info.HasProvider || p.LinkLayer != uverbs.InfiniBand || p.State != uverbs.PortActive ||
+		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || p.PKeys[0] != 0xffff {
+		t.Errorf("got %+v", info)
+	}
+	wantError(t, errOf(uverbs.Open("fakeib0")), errors.ErrUnsupported, "no provider", "rxe")
+	wantError(t, errOf(uverbs.Open("mlx5_9")), uverbs.ErrNoDevice, "mlx5_9", "fakeib0, rxe0")
+	if got := open(t, "").Name(); got != "rxe0" {
+		t.Errorf("opened %s", got)
+	}
+}
+
+// This runs on any machine, and most have no RDMA.
+func TestOpenSaysWhyItCannot(t *testing.T) {
+	_, err := uverbs.Open("no such device")
+	if !errors.Is(err, uverbs.ErrNoDevice) && !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("got %v", err)
+	}
+	if _, listErr := uverbs.Devices(); listErr != nil {
+		if _, statErr := os.Stat("/sys/class/infiniband"); statErr == nil {
+			t.Errorf("this kernel has RDMA, and listing failed: %v", listErr)
+		}
+		wantError(t, err, errors.ErrUnsupported)
+	}
+}
+
+func TestSelectGID(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	addDevice(t, "two", "1500", "203.0.113.1/25", "203.0.113.129/25", "2001:db8:2::1/64")
+	dev := open(t, "two")
+	ip := netip.MustParseAddr
+	for _, test := range []struct {
+		query uverbs.GIDQuery
+		want  string
+	}{
+		{uverbs.GIDQuery{}, "203.0.113.1"},
+		{uverbs.GIDQuery{Peer: ip("203.0.113.200")}, "203.0.113.129"},
+		{uverbs.GIDQuery{Peer: ip("::ffff:203.0.113.7")}, "203.0.113.1"},
+		{uverbs.GIDQuery{Peer: ip("2001:db8:2::9")}, "2001:db8:2::1"},
+		{uverbs.GIDQuery{Peer: ip("192.0.2.9")}, "203.0.113.1"}, // The main route is rxe0's.
+		{uverbs.GIDQuery{Peer: ip("::1")}, "2001:db8:2::1"},
+		{uverbs.GIDQuery{Addr: ip("203.0.113.129")}, "203.0.113.129"},
+		{uverbs.GIDQuery{Interface: "two", Port: 1}, "203.0.113.1"},
+	} {
+		var got uverbs.GID
+		var err error
+		eventually(t, fmt.Sprintf("%+v finds a GID", test.query), func() bool { got, err = dev.SelectGID(test.query); return err == nil })
+		if got.Addr != ip(test.want) || got != must(dev.GID(1, got.Index)) {
+			t.Errorf("%+v chose %v, want %s", test.query, got, test.want)
+		}
+	}
+	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Addr: addr4})), uverbs.ErrNoGID, "192.0.2.1", "203.0.113.129")
+	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Interface: "rdma0"})), uverbs.ErrNoGID, "rdma0")
+	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Peer: ip("2001:db8:9::9")})), uverbs.ErrNoGID, "2001:db8:9::9", "unreachable")
+	for _, index := range []int{-1, 77, 5000} {
+		wantError(t, errOf(dev.GID(1, index)), uverbs.ErrNoGID, fmt.Sprint("index ", index), "203.0.113.1")
+	}
+
+	for peer, want := range map[string]string{"203.0.113.200": "two", "192.0.2.9": "rxe0", "2001:db8:2::9": "two", "127.0.0.1": "rxe0"} {
+		chosen, gid, err := uverbs.OpenFor(ip(peer))
+		check(t, err)
+		if chosen.Name() != want || gid.Addr.Is4() != ip(peer).Is4() {
+			t.Errorf("%s is reached through %s and %v, want %s", peer, chosen, gid, want)
+		}
+		check(t, chosen.Close())
+	}
+	_, _, err := uverbs.OpenFor(ip("198.51.100.9"))
+	wantError(t, err, uverbs.ErrNoGID, "198.51.100.9", "rxe0", "two")
+}
+
+func TestStaleAndMissingGIDs(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	addDevice(t, "moving", "1500", "203.0.113.1/24")
+	dev := open(t, "moving")
+	endpoint := func(source uverbs.GID) (uverbs.Endpoint, error) {
+		return newSide(t, dev, uverbs.QPConfig{Source: source}).qp.Endpoint()
+	}
+	old := must(dev.SelectGID(uverbs.GIDQuery{}))
+	must(endpoint(uverbs.GID{}))
+
+	rdmatest.Run(t, "ip", "addr", "delete", "203.0.113.1/24", "dev", "moving")
+	eventually(t, "the GID has gone", func() bool { return errOf(dev.GID(1, old.Index)) != nil })
+	// Only the link-local GID is left, and it is not taken in silence.
+	wantError(t, errOf(endpoint(uverbs.GID{})), uverbs.ErrNoGID, "routable", "fe80::")
+
+	rdmatest.Run(t, "ip", "addr", "add", "203.0.113.2/24", "dev", "moving")
+	eventually(t, "the entry is reused", func() bool { return errOf(dev.GID(1, old.Index)) == nil })
+	wantError(t, errOf(endpoint(old)), uverbs.ErrNoGID, "203.0.113.1", "has become 203.0.113.2")
+	if got := must(endpoint(uverbs.GID{})).GID; got != netip.MustParseAddr("203.0.113.2") {
+		t.Errorf("the default GID is %s", got)
+	}
+
+	rdmatest.Run(t, "ip", "link", "set", "moving", "down")
+	wantError(t, errOf(endpoint(uverbs.GID{})), uverbs.ErrPortDown, "port 1 is down", "ip link set")
+}
+
+func TestManyGIDs(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	addDevice(t, "many", "1500")
+	rdmatest.Run(t, "sh", "-c", "for i in $(seq 40); do echo addr add 203.0.113.$i/24 dev many; done | ip -batch -")
+	dev := open(t, "many")
+	eventually(t, "all 40 addresses are listed", func() bool {
+		return len(slices.DeleteFunc(must(dev.GIDs(1)), func(g uverbs.GID) bool { return !g.Addr.Is4() })) == 40
+	})
+}

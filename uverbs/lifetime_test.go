@@ -1,0 +1,275 @@
+//go:build linux
+
+package uverbs_test
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// everything has one object of each kind.
+type everything struct {
+	*side
+	srq *uverbs.SRQ
+	mw  *uverbs.MW
+	ah  *uverbs.AH
+}
+
+func newEverything(t *testing.T, dev *uverbs.Device) *everything {
+	e := &everything{side: newSide(t, dev, uverbs.QPConfig{})}
+	self := must(e.qp.Endpoint())
+	check(t, e.qp.Connect(self, nil))
+	e.srq, e.mw, e.ah = must(e.pd.NewSRQ(uverbs.SRQConfig{})), must(e.pd.NewMW(uverbs.MWType2)), must(e.pd.NewAH(self.Address()))
+	e.do(work.Send{Op: work.Bind, Binding: must(e.mw.Bind(e.mr, 0, 8, uverbs.RemoteRead))}, work.KindBind)
+	return e
+}
+
+func (e *everything) closers() []io.Closer {
+	return []io.Closer{e.mw, e.ah, e.qp, e.srq, e.mr, e.cq, e.pd}
+}
+
+// wantEnded checks that every use fails with cause, and that closing again is harmless.
+func (e *everything) wantEnded(cause error) {
+	e.t.Helper()
+	var c [1]work.Completion
+	for _, err := range []error{
+		e.post(work.Send{}), errOf(e.qp.PostRecv([]work.Recv{{}})), errOf(e.srq.PostRecv([]work.Recv{{}})),
+		errOf(e.cq.Poll(c[:])), errOf(e.cq.Wait(e.ctx, c[:])), e.cq.Resize(8), e.srq.SetLimit(1),
+		errOf(e.qp.Query()), errOf(e.qp.Endpoint()), errOf(e.qp.Drain(e.ctx)), e.qp.Modify(uverbs.QPAttr{}, uverbs.AttrState),
+		e.mr.Reregister(nil, nil, uverbs.MRConfig{}), errOf(e.pd.Alloc(8, uverbs.MRConfig{})), errOf(e.pd.NewQP(uverbs.QPConfig{SendCQ: e.cq})),
+	} {
+		wantError(e.t, err, cause)
+	}
+	for _, closer := range e.closers() {
+		check(e.t, closer.Close())
+	}
+	runtime.GC()
+	e.fill(1, 0, regionSize) // The memory outlives the region.
+}
+
+func TestCloseInOrder(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	e := newEverything(t, open(t, "rxe0"))
+	wantError(t, e.cq.Close(), uverbs.ErrInUse, e.cq.String(), e.qp.String())
+	wantError(t, e.pd.Close(), uverbs.ErrInUse, e.ah.String(), e.mr.String(), "1 more")
+	waiter := park(e.side)
+	for _, closer := range e.closers() {
+		check(t, closer.Close())
+	}
+	wantError(t, <-waiter, uverbs.ErrClosed)
+	e.wantEnded(uverbs.ErrClosed)
+	check(t, e.dev.Err())
+}
+
+func TestDeviceCloseCascades(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	before := held(t)
+	e := newEverything(t, open(t, "rxe0"))
+	waiter, events := park(e.side), make(chan error)
+	go func() { events <- errOf(e.dev.NextEvent(e.ctx)) }()
+	check(t, e.dev.Close())
+	<-e.dev.Done()
+	for _, err := range []error{<-waiter, <-events, e.dev.Err(), errOf(e.dev.NewPD()), errOf(e.dev.Port(1))} {
+		wantError(t, err, uverbs.ErrClosed)
+	}
+	e.wantEnded(uverbs.ErrClosed)
+	wantHeld(t, before)
+}
+
+func testRemoval(t *testing.T, prepare func()) {
+	addDevice(t, "doomed", "1500", "203.0.113.1/24")
+	prepare()
+	e := newEverything(t, open(t, "doomed"))
+	waiter, bystander := park(e.side), open(t, "rxe0")
+	// This returns only once every user has let go of the device.
+	check(t, exec.CommandContext(e.ctx, "rdma", "link", "delete", "doomed").Run())
+	wantError(t, <-waiter, uverbs.ErrRemoved)
+	<-e.dev.Done()
+	wantError(t, e.dev.Err(), uverbs.ErrRemoved, "doomed")
+	e.wantEnded(uverbs.ErrRemoved)
+	check(t, bystander.Err())
+
+	rdmatest.Run(t, "rdma", "link", "add", "doomed", "type", "rxe", "netdev", "doomed")
+	newEverything(t, open(t, "doomed"))
+}
+
+func TestRemoval(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	testRemoval(t, func() {})
+}
+
+func TestRemovalWithoutSysfs(t *testing.T) {
+	if inChild(t, "unshare", "--mount") {
+		testRemoval(t, func() { check(t, syscall.Mount("none", "/sys", "tmpfs", 0, "")) })
+	}
+}
+
+func TestAfterDroppingPrivileges(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	exchange(a, b, 1, 100)
+	check(t, syscall.Chroot("/dev/shm"))
+	check(t, syscall.Setgid(65534))
+	check(t, syscall.Setuid(65534))
+	for round := range uint64(20) {
+		exchange(a, b, round, 5000)
+	}
+	waiter := park(b)
+	b.recv(1, 0, 0)
+	a.do(work.Send{}, work.KindSend)
+	check(t, <-waiter)
+	e := newEverything(t, a.dev)
+	for _, closer := range e.closers() {
+		check(t, closer.Close())
+	}
+	check(t, a.dev.Err())
+}
+
+func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	if os.Getenv(childEnv) == "" {
+		addDevice(t, "aaa", "1500", "203.0.113.1/24")
+		check(t, os.Chmod(device(t, "aaa").Node, 0o600))
+		check(t, os.Chmod(device(t, "rxe0").Node, 0o666))
+	}
+	if !inChild(t) {
+		return
+	}
+	check(t, syscall.Setuid(65534))
+	wantError(t, errOf(uverbs.Open("aaa")), fs.ErrPermission, device(t, "aaa").Node, "udev")
+	if got := open(t, "").Name(); got != "rxe0" {
+		t.Errorf("opened %s", got)
+	}
+}
+
+func TestExecDuringTraffic(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	done := make(chan struct{})
+	var children sync.WaitGroup
+	children.Go(func() {
+		defer close(done)
+		for i := range 6 {
+			cmd := exec.Command("ls", "-l", "/proc/self/fd")
+			if i%2 == 1 { // With a new user namespace Go makes a true fork, which copies the pinned pages.
+				cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER}
+			}
+			if out, err := cmd.Output(); err != nil || bytes.Contains(out, []byte("infiniband")) {
+				t.Errorf("the child: %v, with the files\n%s", err, out)
+			}
+		}
+	})
+	defer children.Wait()
+	for round, running := uint64(0), true; running; round++ {
+		select {
+		case <-done:
+			running = false
+		default:
+		}
+		exchange(a, b, round, 20000)
+	}
+}
+
+func TestForgottenClose(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	a := newSide(t, open(t, "rxe0"), uverbs.QPConfig{InitiatorDepth: 1})
+	remote := func() work.Remote { // Nothing of this device is closed, or reachable afterwards.
+		b := newSide(t, must(uverbs.Open("rxe0")), uverbs.QPConfig{})
+		connect(t, a.qp, b.qp, nil)
+		b.fill(1, 0, regionSize)
+		return b.mr.Remote(0)
+	}()
+	for range 5 {
+		runtime.GC()
+		pattern(2, regionSize) // This would take the region's memory, had it been collected.
+	}
+	a.do(work.Send{Op: work.Read, SGL: a.sgl(0, regionSize), Remote: remote}, work.KindRead)
+	a.wantBytes(0, pattern(1, regionSize))
+}
+
+func TestOutOfFileDescriptors(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	open(t, "rxe0") // The runtime opens its poller now.
+	before := held(t)
+	var limit syscall.Rlimit
+	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	attempt := func(files uint64) error {
+		check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files, Max: limit.Max}))
+		defer func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		dev, err := uverbs.Open("rxe0")
+		if err != nil {
+			return err
+		}
+		defer dev.Close()
+		return errOf(dev.NewCQ(uverbs.CQConfig{}))
+	}
+	failures := 0
+	for err := attempt(3); err != nil; err = attempt(uint64(3 + failures)) {
+		wantError(t, err, syscall.EMFILE, "ulimit -n")
+		failures++
+	}
+	if failures < 4 {
+		t.Errorf("only %d attempts failed", failures)
+	}
+	wantHeld(t, before)
+}
+
+// holdings is what the process and the kernel hold that RDMA could leak.
+type holdings struct {
+	files, goroutines, deviceMappings, retiredRings int
+	pinned, kernel                                  string
+}
+
+func held(t *testing.T) (h holdings) {
+	h.kernel = rdmatest.Run(t, "rdma", "resource", "show")
+	runtime.GC()
+	h.files, h.goroutines = len(must(os.ReadDir("/proc/self/fd"))), runtime.NumGoroutine()
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/maps")))) {
+		switch f := strings.Fields(line); {
+		case strings.Contains(line, "infiniband"):
+			h.deviceMappings++
+		case len(f) == 5 && f[1] == "r--p": // Only a retired ring is anonymous and read-only.
+			h.retiredRings++
+		}
+	}
+	status := slices.Collect(strings.Lines(string(must(os.ReadFile("/proc/self/status")))))
+	h.pinned = status[slices.IndexFunc(status, func(s string) bool { return strings.HasPrefix(s, "VmPin") })]
+	return h
+}
+
+func wantHeld(t *testing.T, before holdings) {
+	t.Helper()
+	var now holdings
+	defer func() {
+		if t.Failed() {
+			t.Logf("before: %+v\nnow: %+v", before, now)
+		}
+	}()
+	eventually(t, "nothing is left behind", func() bool {
+		now = held(t)
+		return now.files <= before.files && now.goroutines <= before.goroutines && now.deviceMappings <= before.deviceMappings &&
+			now.retiredRings <= before.retiredRings && now.pinned == before.pinned && now.kernel == before.kernel
+	})
+}
+
+func ended(err error) bool { return errors.Is(err, uverbs.ErrClosed) }

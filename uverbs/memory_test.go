@@ -1,0 +1,135 @@
+//go:build linux
+
+package uverbs_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// wantWritable checks that a write from a lands in the region, at offset 5.
+func wantWritable(a *side, mr *uverbs.MR, seed uint64) {
+	a.t.Helper()
+	want := a.fill(seed, 0, 5000)
+	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 5000), Remote: mr.Remote(5)}, work.KindWrite)
+	if !bytes.Equal(mr.Bytes()[5:5005], want) {
+		a.t.Fatal("the write did not land in the region")
+	}
+}
+
+func TestRegisterOwnMemory(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	mapped := must(syscall.Mmap(-1, 0, 16384, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
+	defer func() { check(t, syscall.Munmap(mapped)) }()
+	var onStack [6000]byte
+	for i, buf := range [][]byte{make([]byte, 9000)[123:], mapped[1:], onStack[:]} {
+		mr := must(b.pd.Register(buf, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
+		runtime.GC()
+		wantWritable(a, mr, uint64(i))
+		if &mr.Bytes()[0] != &buf[0] {
+			t.Error("the region is not the caller's memory")
+		}
+		check(t, mr.Close())
+	}
+
+	check(t, syscall.Mprotect(mapped, syscall.PROT_READ))
+	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{})), syscall.EFAULT, "read-only")
+	wantError(t, errOf(b.pd.Register(nil, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
+	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{HugePages: true})), uverbs.ErrInvalid, "only to Alloc")
+	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{IOVA: 0x1008})), uverbs.ErrInvalid, "8 bytes into a page")
+	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid, "0x40")
+	wantError(t, errOf(b.pd.Alloc(0, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
+	wantError(t, errOf(b.pd.Alloc(-1, uverbs.MRConfig{})), uverbs.ErrInvalid, "negative")
+	wantError(t, errOf(b.pd.Alloc(uverbs.Max, uverbs.MRConfig{})), nil, "above the limit")
+	wantError(t, errOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
+}
+
+func TestChosenIOVA(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	for iova, want := range map[uint64]uint64{uverbs.ZeroIOVA: 0, 0x7000_0000_0123: 0x7000_0000_0123} {
+		mr := must(b.pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RelaxedOrdering, IOVA: iova}))
+		if mr.Remote(0).Addr != want || mr.Slice(1, 1).Addr != want+1 {
+			t.Errorf("IOVA %#x gave %+v", iova, mr.Remote(0))
+		}
+		wantWritable(a, mr, want)
+		a.recv(1, 0, 100)
+		b.do(work.Send{SGL: []work.SGE{mr.Slice(4000, 100)}}, work.KindSend)
+		a.expect(1, work.KindRecv)
+		a.wantBytes(0, mr.Bytes()[4000:4100])
+	}
+}
+
+func TestAllocAlignment(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	for align, config := range map[uint64]uverbs.MRConfig{4096: {}, 1 << 16: {Alignment: 1 << 16}, 2 << 20: {HugePages: true}} {
+		config.Access = uverbs.RemoteWrite
+		mr := must(b.pd.Alloc(6000, config))
+		start := sys.Address(mr.Bytes())
+		if start%align != 0 || len(mr.Bytes()) != 6000 || cap(mr.Bytes()) != 6000 {
+			t.Errorf("%+v gave %d bytes at %#x", config, len(mr.Bytes()), start)
+		}
+		wantWritable(a, mr, align)
+		if config.HugePages {
+			_, mapping, _ := strings.Cut(string(must(os.ReadFile("/proc/self/smaps"))), fmt.Sprintf("\n%x-", start))
+			_, flags, _ := strings.Cut(mapping, "VmFlags:")
+			if flags, _, _ = strings.Cut(flags, "\n"); !strings.Contains(flags, " hg") {
+				t.Errorf("the mapping's flags, %q, do not ask for huge pages", flags)
+			}
+		}
+	}
+}
+
+func TestReregister(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	first := must(b.dev.NewPD())
+	mr := must(first.Alloc(8192, uverbs.MRConfig{}))
+	writable := uverbs.MRConfig{Access: uverbs.RemoteWrite}
+	// Neither kernel's Soft-RoCE can change a region's memory.
+	before := mr.Slice(0, 8192)
+	wantError(t, mr.Reregister(b.pd, make([]byte, 100), writable), errors.ErrUnsupported, "register a new region")
+	if mr.Slice(0, 8192) != before {
+		t.Error("a failed re-registration changed the region")
+	}
+	wantError(t, first.Close(), uverbs.ErrInUse, mr.String())
+	err := mr.Reregister(b.pd, nil, writable)
+	if rdmatest.OnKernel("6.1") {
+		wantError(t, err, errors.ErrUnsupported)
+		return
+	}
+	check(t, err)
+	check(t, first.Close())
+	wantWritable(a, mr, 1)
+	check(t, mr.Reregister(nil, nil, uverbs.MRConfig{}))
+	wantError(t, a.outcome(work.Send{Op: work.Write, SGL: a.sgl(0, 1), Remote: mr.Remote(0)}), work.RemoteAccess)
+}
+
+func TestMemlockError(t *testing.T) {
+	if !inChild(t) {
+		return
+	}
+	const rlimitMemlock = 8
+	pd := must(open(t, "rxe0").NewPD())
+	check(t, syscall.Setuid(65534))
+	for _, test := range []struct {
+		limit uint64
+		errno syscall.Errno
+	}{{65536, syscall.ENOMEM}, {0, syscall.EPERM}} {
+		check(t, syscall.Setrlimit(rlimitMemlock, &syscall.Rlimit{Cur: test.limit, Max: test.limit}))
+		wantError(t, errOf(pd.Alloc(1<<20, uverbs.MRConfig{})), test.errno, "1048576", fmt.Sprintf("RLIMIT_MEMLOCK is %d ", test.limit), "ulimit -l")
+	}
+}

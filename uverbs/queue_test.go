@@ -1,0 +1,305 @@
+package uverbs_test
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// server has one SRQ and one CQ, and a tagged QP for each client.
+type server struct {
+	*side
+	srq *uverbs.SRQ
+}
+
+const slotSize = 100
+
+func newServer(t *testing.T, slots int) *server {
+	s := &server{side: newSide(t, open(t, "rxe0"), uverbs.QPConfig{})}
+	s.srq = must(s.pd.NewSRQ(uverbs.SRQConfig{Depth: slots}))
+	for i := range slots {
+		check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
+	}
+	return s
+}
+
+func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
+	client = newSide(s.t, s.dev, uverbs.QPConfig{MaxInline: slotSize})
+	qp = must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, Tag: tag}))
+	connect(s.t, client.qp, qp, nil)
+	return client, qp
+}
+
+func TestSRQ(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newServer(t, 8)
+	check(t, s.srq.SetLimit(4))
+	if got := must(s.srq.Limit()); got != 4 {
+		t.Errorf("the limit is %d, want 4", got)
+	}
+	for i := range uint64(6) {
+		client, qp := s.accept(100 + i)
+		client.do(work.Send{Inline: pattern(i, slotSize)}, work.KindSend)
+		wantError(t, errOf(qp.PostRecv([]work.Recv{{}})), uverbs.ErrInvalid, "SRQ")
+		wantError(t, s.srq.Close(), uverbs.ErrInUse, qp.String())
+		if i%2 == 0 { // Its completion keeps its tag, although the QP's number is now free.
+			check(t, qp.Close())
+		}
+	}
+	for i := range uint64(6) {
+		if c := s.expect(i, work.KindRecv); c.Tag != 100+i {
+			t.Errorf("message %d has tag %d", i, c.Tag)
+		}
+		s.wantBytes(int(i)*slotSize, pattern(i, slotSize))
+	}
+	if e := must(s.dev.NextEvent(s.ctx)); e.Type != uverbs.EventSRQLimit || e.SRQ != s.srq || must(s.srq.Limit()) != 0 {
+		t.Errorf("got the event %v", e)
+	}
+	depth := s.srq.Config().Depth
+	n, err := s.srq.PostRecv(make([]work.Recv, 100))
+	if wantError(t, err, uverbs.ErrQueueFull, s.srq.String()); n != depth-2 {
+		t.Errorf("%d more receives fitted in an SRQ of %d that held 2", n, depth)
+	}
+	wantLimit(t, s.srq.SetLimit(depth+1), "limit", depth+1, depth)
+	wantError(t, errOf(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, RecvDepth: 4})), uverbs.ErrInvalid, "RecvDepth")
+}
+
+func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newServer(t, 8)
+	leaving, drained := s.accept(1)
+	staying, _ := s.accept(2)
+	for i, client := range []*side{staying, leaving, staying} {
+		client.do(work.Send{Inline: pattern(uint64(i), slotSize)}, work.KindSend)
+	}
+	// The client has no receives, so these stay outstanding.
+	check(t, errOf(drained.PostSend([]work.Send{{ID: 50}, {ID: 51, Flags: work.Unsignaled}})))
+
+	got := must(drained.Drain(s.ctx))
+	if len(got) != 3 || got[0].ID != 1 || got[0].Err() != nil || got[0].Tag != 1 ||
+		got[1].ID != 50 || got[1].Status != work.Flushed || got[2].ID != 51 || got[2].Status != work.Flushed {
+		t.Fatalf("drained %+v", got)
+	}
+	if again := must(drained.Drain(s.ctx)); len(again) != 0 {
+		t.Errorf("a second drain found %+v", again)
+	}
+	check(t, drained.Close())
+	staying.do(work.Send{Inline: pattern(3, slotSize)}, work.KindSend)
+	for _, id := range []uint64{0, 2, 3} {
+		if c := s.expect(id, work.KindRecv); c.Tag != 2 {
+			t.Errorf("message %d has tag %d", id, c.Tag)
+		}
+		s.wantBytes(int(id)*slotSize, pattern(id, slotSize))
+	}
+	s.wantEmpty()
+}
+
+func TestDrainInEachStateAndTransport(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	for _, transport := range dev.Transports() {
+		for _, ready := range []bool{false, true} {
+			s := newSide(t, dev, uverbs.QPConfig{Transport: transport, RecvCQ: must(dev.NewCQ(uverbs.CQConfig{}))})
+			for i := range 5 {
+				s.recv(uint64(i), 0, 1)
+			}
+			if ready && transport == uverbs.UD {
+				check(t, s.qp.Activate())
+			} else if ready {
+				check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
+			}
+			got := must(s.qp.Drain(s.ctx))
+			for i, c := range got {
+				if c.ID != uint64(i) || c.Status != work.Flushed {
+					t.Errorf("%s: completion %d is %+v", transport, i, c)
+				}
+			}
+			if len(got) != 5 {
+				t.Errorf("%s: drained %d receives, want 5", transport, len(got))
+			}
+			s.wantEmpty()
+		}
+	}
+}
+
+// Each request comes back exactly once, to Drain or to the goroutine that serves the CQ.
+func TestDrainBesideAWaiter(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	const rounds, each = 50, 20
+	var seen [rounds * each]atomic.Int32
+	var total atomic.Int32
+	note := func(completions []work.Completion) {
+		for _, c := range completions {
+			seen[c.ID].Add(1)
+			total.Add(1)
+		}
+	}
+	var waiter sync.WaitGroup
+	waiter.Go(func() {
+		var batch [3]work.Completion
+		for {
+			n, err := s.cq.Wait(s.ctx, batch[:])
+			if err != nil {
+				return
+			}
+			note(batch[:n])
+		}
+	})
+	for round := range uint64(rounds) {
+		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq}))
+		check(t, qp.Connect(must(qp.Endpoint()), nil))
+		for i := uint64(0); i < each; i += 2 {
+			check(t, errOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
+			check(t, errOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))
+		}
+		note(must(qp.Drain(s.ctx)))
+		check(t, qp.Close())
+	}
+	eventually(t, "every request is back", func() bool { return total.Load() >= rounds*each })
+	check(t, s.dev.Close())
+	waiter.Wait()
+	for id := range seen {
+		if n := seen[id].Load(); n != 1 {
+			t.Errorf("request %d came back %d times", id, n)
+		}
+	}
+}
+
+func TestResizeKeepsCompletions(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))})
+	connect(t, a.qp, b.qp, nil)
+	sent := uint64(0)
+	send := func(n int) {
+		for range n {
+			b.recv(sent, 0, 0)
+			a.do(work.Send{}, work.KindSend)
+			sent++
+		}
+	}
+	send(3)
+	check(t, b.cq.Resize(100))
+	if b.cq.Depth() < 100 {
+		t.Fatalf("the depth is %d", b.cq.Depth())
+	}
+	send(50)
+	check(t, b.cq.Resize(2))
+	send(2)
+	for id := range sent {
+		b.expect(id, work.KindRecv)
+	}
+	// A parked waiter follows the CQ to its new ring.
+	woken := park(b)
+	check(t, b.cq.Resize(30))
+	send(1)
+	check(t, <-woken)
+	wantLimit(t, b.cq.Resize(1<<20), "Depth", 1<<20, dev.Attr().MaxCQDepth)
+}
+
+func TestSolicitedOnly(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
+	connect(t, a.qp, b.qp, nil)
+	b.recv(1, 0, 0)
+	b.recv(2, 0, 0)
+	woken := park(b)
+	a.do(work.Send{}, work.KindSend)
+	select {
+	case err := <-woken:
+		t.Fatalf("an unsolicited message woke the waiter: %v", err)
+	case <-time.After(100 * time.Millisecond):
+	}
+	a.do(work.Send{Flags: work.Solicited}, work.KindSend)
+	check(t, <-woken)
+	b.expect(2, work.KindRecv)
+}
+
+func TestWaitObeysItsContext(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	spinning := must(a.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
+	var c [1]work.Completion
+	for round := range uint64(20) {
+		for _, cq := range []*uverbs.CQ{b.cq, spinning} {
+			ctx, cancel := context.WithTimeout(b.ctx, time.Duration(round)*200*time.Microsecond)
+			for range 2 {
+				if _, err := cq.Wait(ctx, c[:]); !errors.Is(err, context.DeadlineExceeded) {
+					t.Fatalf("Wait returned %v", err)
+				}
+			}
+			cancel()
+		}
+		exchange(a, b, round, 10) // An old context's end does not disturb a later wait.
+	}
+	// A second waiter leaves without the first.
+	first := park(b)
+	ctx, cancel := context.WithTimeout(b.ctx, 10*time.Millisecond)
+	defer cancel()
+	wantError(t, errOf(b.cq.Wait(ctx, c[:])), context.DeadlineExceeded)
+	wantError(t, errOf(a.dev.NextEvent(ctx)), context.DeadlineExceeded)
+	b.recv(1, 0, 0)
+	a.do(work.Send{}, work.KindSend)
+	check(t, <-first)
+}
+
+func TestEachCompletionGoesToOneWaiter(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	const waiters, each = 5, 40
+	ids := make(chan uint64, waiters*each)
+	var group sync.WaitGroup
+	for range waiters {
+		group.Go(func() {
+			var c [1]work.Completion
+			for range each {
+				if _, err := b.cq.Wait(b.ctx, c[:]); err != nil {
+					t.Error(err)
+					return
+				}
+				ids <- c[0].ID
+			}
+		})
+	}
+	for id := range uint64(waiters * each) {
+		b.recv(id, 0, 0)
+		a.do(work.Send{}, work.KindSend)
+	}
+	group.Wait()
+	close(ids)
+	seen := map[uint64]bool{}
+	for id := range ids {
+		seen[id] = true
+	}
+	if len(seen) != waiters*each {
+		t.Errorf("the waiters saw %d different completions, want %d", len(seen), waiters*each)
+	}
+}
+
+func TestPortEvents(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	addDevice(t, "flappy", "1500", "203.0.113.1/24")
+	dev, ctx := open(t, "flappy"), deadline(t)
+	for _, step := range []struct {
+		link string
+		want uverbs.EventType
+	}{{"down", uverbs.EventPortDown}, {"up", uverbs.EventPortActive}} {
+		rdmatest.Run(t, "ip", "link", "set", "flappy", step.link)
+		e := must(dev.NextEvent(ctx))
+		for e.Type != step.want {
+			e = must(dev.NextEvent(ctx))
+		}
+		if e.Port != 1 {
+			t.Errorf("got the event %v", e)
+		}
+	}
+}

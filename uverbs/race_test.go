@@ -1,0 +1,130 @@
+//go:build linux
+
+package uverbs_test
+
+import (
+	"errors"
+	"io"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// collectConstantly runs one collection after another, with a pause between, until the test ends.
+func collectConstantly(t *testing.T, pause time.Duration) {
+	var collector sync.WaitGroup
+	collector.Go(func() {
+		for t.Context().Err() == nil {
+			runtime.GC()
+			time.Sleep(pause)
+		}
+	})
+	t.Cleanup(collector.Wait)
+}
+
+func TestCloseRacesWithEverything(t *testing.T) {
+	rdmatest.NeedRace(t)
+	collectConstantly(t, 0)
+	random := rand.New(rand.NewPCG(1, 2))
+	for round := range 60 {
+		dev := open(t, "rxe0")
+		s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 8000})), Tag: 1})
+		check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
+		srq, ud := must(s.pd.NewSRQ(uverbs.SRQConfig{})), must(s.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: s.cq}))
+		check(t, ud.Activate())
+		sgl := s.sgl(0, 100)
+		uses := []func(c []work.Completion) error{
+			func([]work.Completion) error { return s.post(work.Send{SGL: sgl}) },
+			func([]work.Completion) error { return errOf(s.qp.PostRecv([]work.Recv{{SGL: sgl}})) },
+			func([]work.Completion) error { return errOf(srq.PostRecv([]work.Recv{{SGL: sgl}})) },
+			func(c []work.Completion) error { return errOf(s.cq.Poll(c)) },
+			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
+			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
+			func([]work.Completion) error {
+				ah, err := s.pd.NewAH(uverbs.Address{GID: addr4})
+				if err != nil {
+					return err
+				}
+				return errors.Join(errOf(ud.PostSend([]work.Send{{To: ah.Dest(ud.Number(), 0)}})), ah.Close())
+			},
+			[]func([]work.Completion) error{
+				func([]work.Completion) error { return errOf(s.qp.Query()) },
+				func([]work.Completion) error { return errOf(s.qp.Drain(s.ctx)) },
+				func([]work.Completion) error { return s.cq.Resize(8000) },
+			}[round%3],
+		}
+		var started, users sync.WaitGroup
+		for _, use := range uses {
+			started.Add(1)
+			users.Go(func() {
+				completions := make([]work.Completion, 64)
+				started.Done()
+				for {
+					if err := use(completions); ended(err) {
+						return
+					} else if err != nil && !errors.Is(err, uverbs.ErrQueueFull) {
+						t.Errorf("round %d: %v", round, err)
+						return
+					}
+					runtime.Gosched()
+				}
+			})
+		}
+		started.Wait()
+		time.Sleep(time.Duration(random.IntN(20)) * time.Millisecond)
+		if round%2 == 0 {
+			for _, closer := range []io.Closer{s.qp, ud, srq, s.mr, s.cq} {
+				var twice sync.WaitGroup
+				for range 2 {
+					twice.Go(func() {
+						if err := closer.Close(); err != nil {
+							t.Error(err)
+						}
+					})
+				}
+				twice.Wait()
+			}
+		}
+		check(t, dev.Close())
+		users.Wait()
+	}
+}
+
+func TestTenThousandRoundsLeaveNothing(t *testing.T) {
+	rdmatest.NeedRace(t)
+	// Under emulation a collection costs as much as several rounds, and far more across two processors.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	collectConstantly(t, 50*time.Millisecond)
+	atStart := held(t)
+	dev := open(t, "rxe0")
+	whileOpen := held(t)
+	address := uverbs.Address{GID: addr4, Source: must(dev.SelectGID(uverbs.GIDQuery{}))}
+	buf := make([]byte, 64)
+	for round := range 10000 {
+		pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))
+		closers := []io.Closer{must(pd.NewQP(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1})), must(pd.Register(buf, uverbs.MRConfig{}))}
+		switch round % 10 {
+		case 0:
+			closers = append(closers, must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1})))
+		case 1:
+			closers = append(closers, must(pd.NewMW(uverbs.MWType1)))
+		case 2:
+			closers = append(closers, must(pd.NewAH(address)))
+		}
+		if round%100 == 3 {
+			closers = append(closers, must(uverbs.Open("rxe0")))
+		}
+		for _, closer := range append(closers, cq, pd) {
+			check(t, closer.Close())
+		}
+	}
+	wantHeld(t, whileOpen)
+	check(t, dev.Close())
+	wantHeld(t, atStart)
+}

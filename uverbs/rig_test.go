@@ -1,0 +1,274 @@
+package uverbs_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const (
+	everyAccess = uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead | uverbs.RemoteAtomic | uverbs.BindWindows
+	regionSize  = 256 << 10
+	// patience only turns a hang into a failure. No test depends on being faster than it.
+	patience = 60 * time.Second
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// wantError checks that err matches cause, is one line, and says each of the words.
+func wantError(t testing.TB, err, cause error, words ...string) {
+	t.Helper()
+	if err == nil || cause != nil && !errors.Is(err, cause) {
+		t.Fatalf("got error %v, want one that matches %q", err, cause)
+	}
+	if strings.Contains(err.Error(), "\n") {
+		t.Errorf("the error is not one line: %q", err)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Errorf("the error does not say %q: %v", word, err)
+		}
+	}
+}
+
+func wantLimit(t testing.TB, err error, field string, value, limit int) {
+	t.Helper()
+	got, ok := errors.AsType[*uverbs.LimitError](err)
+	if !ok || !strings.Contains(got.Field, field) || got.Value != value || got.Limit != limit {
+		t.Fatalf("got error %v, want a LimitError for %s with %d above %d", err, field, value, limit)
+	}
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+func deadline(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for start := time.Now(); !holds(); time.Sleep(2 * time.Millisecond) {
+		if time.Since(start) > patience {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+func open(t testing.TB, name string) *uverbs.Device {
+	t.Helper()
+	dev, err := uverbs.Open(name)
+	check(t, err)
+	t.Cleanup(func() {
+		if err := dev.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return dev
+}
+
+// addDevice adds a Soft-RoCE device on a dummy link of the same name, with these addresses.
+func addDevice(t testing.TB, name string, mtu string, addresses ...string) {
+	rdmatest.NeedGuest(t)
+	rdmatest.Run(t, "ip", "link", "add", name, "mtu", mtu, "up", "type", "dummy")
+	t.Cleanup(func() {
+		_ = exec.Command("rdma", "link", "delete", name).Run() // The test may have deleted it.
+		rdmatest.Run(t, "ip", "link", "delete", name)
+	})
+	for _, a := range addresses {
+		rdmatest.Run(t, "ip", "addr", "add", a, "dev", name)
+	}
+	rdmatest.Run(t, "rdma", "link", "add", name, "type", "rxe", "netdev", name)
+}
+
+// side is one end of a test: a QP with its own PD, CQ and region.
+type side struct {
+	t   testing.TB
+	ctx context.Context
+	dev *uverbs.Device
+	pd  *uverbs.PD
+	cq  *uverbs.CQ
+	mr  *uverbs.MR
+	qp  *uverbs.QP
+}
+
+func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *side {
+	t.Helper()
+	s := &side{t: t, ctx: deadline(t), dev: dev, pd: must(dev.NewPD()), cq: config.SendCQ}
+	if s.cq == nil {
+		s.cq = must(dev.NewCQ(uverbs.CQConfig{}))
+	}
+	s.mr = must(s.pd.Alloc(regionSize, uverbs.MRConfig{Access: everyAccess}))
+	config.SendCQ = s.cq
+	var err error
+	s.qp, err = s.pd.NewQP(config)
+	check(t, err)
+	return s
+}
+
+func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectOptions) {
+	t.Helper()
+	check(t, a.Connect(must(b.Endpoint()), options))
+	check(t, b.Connect(must(a.Endpoint()), options))
+}
+
+// pair returns two connected sides on rxe0.
+func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectOptions) (a, b *side) {
+	t.Helper()
+	dev := open(t, "rxe0")
+	a, b = newSide(t, dev, config), newSide(t, dev, config)
+	connect(t, a.qp, b.qp, options)
+	return a, b
+}
+
+func (s *side) sgl(offset, length int) []work.SGE { return []work.SGE{s.mr.Slice(offset, length)} }
+
+func (s *side) recv(id uint64, offset, length int) {
+	s.t.Helper()
+	check(s.t, errOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
+}
+
+func (s *side) post(requests ...work.Send) error { return errOf(s.qp.PostSend(requests)) }
+
+func (s *side) next() work.Completion {
+	s.t.Helper()
+	var c [1]work.Completion
+	check(s.t, errOf(s.cq.Wait(s.ctx, c[:])))
+	return c[0]
+}
+
+// expect waits for a successful completion.
+func (s *side) expect(id uint64, kind work.Kind) work.Completion {
+	s.t.Helper()
+	c := s.next()
+	check(s.t, c.Err())
+	if c.ID != id || c.Kind != kind {
+		s.t.Fatalf("got %s %d, want %s %d", c.Kind, c.ID, kind, id)
+	}
+	return c
+}
+
+// do posts one request and waits for it to succeed.
+func (s *side) do(request work.Send, kind work.Kind) work.Completion {
+	s.t.Helper()
+	check(s.t, s.post(request))
+	return s.expect(request.ID, kind)
+}
+
+// outcome posts one request and returns its completion's error.
+func (s *side) outcome(request work.Send) error {
+	s.t.Helper()
+	check(s.t, s.post(request))
+	c := s.next()
+	return c.Err()
+}
+
+func (s *side) wantEmpty() {
+	s.t.Helper()
+	var c [1]work.Completion
+	if n := must(s.cq.Poll(c[:])); n != 0 {
+		s.t.Fatalf("an unexpected completion: %+v", c[0])
+	}
+}
+
+func pattern(seed uint64, length int) []byte {
+	b := make([]byte, length)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(b)
+	return b
+}
+
+// fill writes a pattern into the side's region, and returns it.
+func (s *side) fill(seed uint64, offset, length int) []byte {
+	p := pattern(seed, length)
+	copy(s.mr.Bytes()[offset:], p)
+	return p
+}
+
+func (s *side) wantBytes(offset int, want []byte) {
+	s.t.Helper()
+	if !bytes.Equal(s.mr.Bytes()[offset:offset+len(want)], want) {
+		s.t.Fatalf("the %d bytes at offset %d are not as expected", len(want), offset)
+	}
+}
+
+// exchange sends one checked message.
+func exchange(from, to *side, seed uint64, length int) {
+	from.t.Helper()
+	want := from.fill(seed, 0, length)
+	to.recv(seed, 0, length)
+	from.do(work.Send{ID: seed, SGL: from.sgl(0, length)}, work.KindSend)
+	to.expect(seed, work.KindRecv)
+	to.wantBytes(0, want)
+}
+
+const childEnv = "UVERBS_TEST_CHILD"
+
+// inChild reports whether this is a process of its own for the test. If not, it runs one, under
+// the wrapper command if there is one, and fails the test if that fails.
+func inChild(t *testing.T, wrapper ...string) bool {
+	t.Helper()
+	rdmatest.NeedGuest(t)
+	if os.Getenv(childEnv) == t.Name() {
+		return true
+	}
+	args := append(wrapper, must(os.Executable()), "-test.v", "-test.run=^"+t.Name()+"$")
+	cmd := exec.CommandContext(deadline(t), args[0], args[1:]...)
+	cmd.Env = append(os.Environ(), childEnv+"="+t.Name())
+	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
+		t.Fatalf("the child: %v\n%s", err, out)
+	}
+	return false
+}
+
+// park starts a goroutine that waits for one completion, and returns once it is parked on the poller.
+func park(s *side) <-chan error {
+	s.t.Helper()
+	parked := func() (n int) {
+		buf := make([]byte, 1<<20)
+		for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
+			if strings.Contains(stack, "[IO wait") && strings.Contains(stack, "(*CQ).park") {
+				n++
+			}
+		}
+		return n
+	}
+	before, result := parked(), make(chan error, 1)
+	go func() { result <- errOf(s.cq.Wait(s.ctx, make([]work.Completion, 1))) }()
+	eventually(s.t, "the waiter is parked", func() bool { return parked() > before })
+	return result
+}
+
+func device(t testing.TB, name string) uverbs.DeviceInfo {
+	t.Helper()
+	for _, info := range must(uverbs.Devices()) {
+		if info.Name == name {
+			return info
+		}
+	}
+	t.Fatalf("there is no device %s", name)
+	return uverbs.DeviceInfo{}
+}

@@ -1,0 +1,122 @@
+package uverbs_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// windowRig has b bind a window onto 100 bytes of its region, and checks that a can write there.
+func windowRig(t *testing.T, windowType uverbs.MWType) (a, b *side, mw *uverbs.MW, remote work.Remote) {
+	t.Helper()
+	a, b = pair(t, uverbs.QPConfig{}, nil)
+	mw = must(b.pd.NewMW(windowType))
+	return a, b, mw, bindAndWrite(a, b, mw, 1000)
+}
+
+func bindAndWrite(a, b *side, mw *uverbs.MW, offset int) work.Remote {
+	a.t.Helper()
+	binding := must(mw.Bind(b.mr, offset, 100, uverbs.RemoteWrite))
+	b.do(work.Send{Op: work.Bind, Binding: binding}, work.KindBind)
+	want := a.fill(uint64(offset), 0, 100)
+	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 100), Remote: binding.Remote}, work.KindWrite)
+	b.wantBytes(offset, want)
+	return binding.Remote
+}
+
+func wantDenied(a *side, remote work.Remote) {
+	a.t.Helper()
+	wantError(a.t, a.outcome(work.Send{Op: work.Write, SGL: a.sgl(0, 1), Remote: remote}), work.RemoteAccess)
+}
+
+func TestWindowOfType1(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	t.Run("access", func(t *testing.T) {
+		a, b, mw, _ := windowRig(t, uverbs.MWType1)
+		readOnly := must(mw.Bind(b.mr, 0, 100, uverbs.RemoteRead))
+		b.do(work.Send{Op: work.Bind, Binding: readOnly}, work.KindBind)
+		wantDenied(a, readOnly.Remote)
+	})
+	t.Run("rebind", func(t *testing.T) {
+		a, b, mw, old := windowRig(t, uverbs.MWType1)
+		bindAndWrite(a, b, mw, 1000)
+		wantDenied(a, old)
+	})
+	t.Run("unbind", func(t *testing.T) {
+		a, b, mw, remote := windowRig(t, uverbs.MWType1)
+		wantError(t, b.mr.Close(), uverbs.ErrInUse, mw.String())
+		b.do(work.Send{Op: work.Bind, Binding: must(mw.Unbind())}, work.KindBind)
+		wantDenied(a, remote)
+		check(t, b.mr.Close())
+	})
+}
+
+func TestWindowOfType2(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	t.Run("local invalidate", func(t *testing.T) {
+		a, b, mw, remote := windowRig(t, uverbs.MWType2)
+		b.do(work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}, work.KindLocalInvalidate)
+		remote = bindAndWrite(a, b, mw, 2000)
+		b.do(work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}, work.KindLocalInvalidate)
+		wantDenied(a, remote)
+	})
+	t.Run("send with invalidate", func(t *testing.T) {
+		a, b, _, remote := windowRig(t, uverbs.MWType2)
+		b.recv(1, 0, 10)
+		a.do(work.Send{Op: work.SendInvalidate, Invalidate: remote.Key, Inline: []byte("done")}, work.KindSend)
+		if c := b.expect(1, work.KindRecv); c.Flags&work.HasInvalidate == 0 || work.RKey(c.Imm) != remote.Key {
+			t.Errorf("received %+v, want key %#x revoked", c, remote.Key)
+		}
+		b.wantBytes(0, []byte("done"))
+		wantDenied(a, remote)
+	})
+	t.Run("bound twice", func(t *testing.T) {
+		_, b, mw, _ := windowRig(t, uverbs.MWType2)
+		wantError(t, b.outcome(work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}), work.BindFailed, "still bound")
+	})
+	t.Run("close", func(t *testing.T) {
+		a, b, mw, remote := windowRig(t, uverbs.MWType2)
+		wantError(t, b.mr.Close(), uverbs.ErrInUse, mw.String())
+		if err := b.qp.Close(); err == nil { // Only some kernels let a QP go while it holds a window.
+			return
+		} else {
+			wantError(t, err, uverbs.ErrInUse, mw.String())
+		}
+		check(t, mw.Close())
+		wantDenied(a, remote)
+		check(t, b.qp.Close())
+	})
+}
+
+func TestRefusedBindings(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectOptions{MinRNRTimer: 10 * time.Millisecond})
+	mw := must(b.pd.NewMW(uverbs.MWType1))
+	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
+	wantError(t, errOf(mw.Bind(nil, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "nil")
+	wantError(t, errOf(mw.Bind(a.mr, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "another PD")
+	wantError(t, errOf(mw.Bind(b.mr, regionSize, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "not a part")
+	wantError(t, errOf(mw.Bind(b.mr, 0, 1, uverbs.BindWindows)), uverbs.ErrInvalid, "BindWindows")
+	wantError(t, errOf(mw.Bind(must(b.pd.Alloc(8, uverbs.MRConfig{})), 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "without BindWindows")
+	wantError(t, errOf(must(b.pd.NewMW(uverbs.MWType2)).Unbind()), uverbs.ErrInvalid, "LocalInvalidate")
+
+	older := work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
+	newer := work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
+	wantError(t, b.post(older), uverbs.ErrInvalid, "newer one")
+	wantError(t, a.post(newer), uverbs.ErrInvalid, "another PD")
+	// A binding that does not fit in the queue can be posted later.
+	check(t, b.post(work.Send{ID: 1}))
+	wantError(t, b.post(newer), uverbs.ErrQueueFull)
+	a.recv(1, 0, 0)
+	b.expect(1, work.KindSend)
+	b.do(newer, work.KindBind)
+	wantError(t, b.post(newer), uverbs.ErrInvalid, "posted already")
+
+	last := work.Send{Op: work.Bind, Binding: must(mw.Unbind())}
+	check(t, mw.Close())
+	wantError(t, b.post(last), uverbs.ErrInvalid, "closed")
+	wantError(t, errOf(mw.Unbind()), uverbs.ErrClosed)
+}
