@@ -60,7 +60,8 @@ const (
 
 // SetKernelTimeout sets how long the kernel waits for a path before it asks
 // the administrator, rounded up to a millisecond. The setting is the whole
-// host's, outlives this process, and cannot be read back.
+// host's, outlives this process, and cannot be read back. After it is lowered,
+// the old value can hold for as long again.
 func SetKernelTimeout(d time.Duration) error {
 	if d < MinKernelTimeout || d > MaxKernelTimeout {
 		return fmt.Errorf("set the kernel's timeout to %v: want %v to %v", d, MinKernelTimeout, MaxKernelTimeout)
