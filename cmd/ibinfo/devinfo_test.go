@@ -1,0 +1,122 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+// An object is JSON as a user's script sees it, apart from the types that wrote it.
+type object map[string]json.RawMessage
+
+func decode[T any](t *testing.T, text []byte) (v T) {
+	t.Helper()
+	if err := json.Unmarshal(text, &v); err != nil {
+		t.Fatalf("%v in %s", err, text)
+	}
+	return v
+}
+
+func (o object) text(key string) string { return strings.Trim(string(o[key]), `"`) }
+
+func ibinfoJSON(t *testing.T, args ...string) []object {
+	t.Helper()
+	out := cmdtest.Run(t, rdmatest.Command(t, "ibinfo"), append(args, "--json")...).Succeeds()
+	return decode[[]object](t, []byte(out))
+}
+
+// devinfoFields returns the "name: value" lines of a part of ibv_devinfo's output.
+func devinfoFields(part string) map[string]string {
+	fields := map[string]string{}
+	for _, m := range regexp.MustCompile(`(?m)^\t*(\w+):\t+(.+)$`).FindAllStringSubmatch(part, -1) {
+		fields[m[1]] = m[2]
+	}
+	return fields
+}
+
+// canonical drops the code that ibv_devinfo puts after a value, and writes numbers and names one way.
+func canonical(value string) string {
+	value, _, _ = strings.Cut(value, " (")
+	if n, err := strconv.ParseUint(strings.TrimSuffix(value, "X"), 0, 64); err == nil {
+		return strconv.FormatUint(n, 10)
+	}
+	names := map[string]string{
+		"PORT_ACTIVE": "active", "PORT_DOWN": "down", "LINK_UP": "link up", "DISABLED": "disabled", "POLLING": "polling", "ATOMIC_HCA": "device",
+	}
+	if name, ok := names[value]; ok {
+		return name
+	}
+	return value
+}
+
+// agree compares every field of ours but those that ibv_devinfo does not have.
+func agree(t *testing.T, ours object, theirs map[string]string, onlyOurs ...string) {
+	t.Helper()
+	compared := 0
+	for _, key := range slices.Sorted(maps.Keys(ours)) {
+		if slices.Contains(onlyOurs, key) {
+			continue
+		}
+		compared++
+		if want, ok := theirs[key]; !ok || canonical(ours.text(key)) != canonical(want) {
+			t.Errorf("%s is %s, and ibv_devinfo says %q", key, ours[key], want)
+		}
+	}
+	t.Logf("compared %d fields", compared)
+	if compared < 20 {
+		t.Errorf("only %d fields were compared", compared)
+	}
+}
+
+func TestAgreesWithDevinfo(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	devinfo := rdmatest.NeedProgram(t, "ibv_devinfo")
+	cmdtest.AddDevice(t, "rxe9") // down, and with another MTU
+	devices := ibinfoJSON(t)
+	if len(devices) != 2 {
+		t.Fatalf("found %d devices, want 2", len(devices))
+	}
+	for _, d := range devices {
+		t.Run(d.text("name"), func(t *testing.T) {
+			devicePart, portPart, _ := strings.Cut(rdmatest.Run(t, devinfo, "-v", "-d", d.text("name")), "\t\tport:")
+			theirs := devinfoFields(devicePart)
+			theirs["name"] = theirs["hca_id"]
+			// rxe has no firmware. The kernel gives an empty name for it, and libibverbs spells out the number zero.
+			if theirs["fw_ver"] == "0.0.0" {
+				theirs["fw_ver"] = ""
+			}
+			agree(t, d, theirs, "driver", "node_type", "node", "has_provider", "transports", "max_inline_data", "ports")
+
+			p := decode[[]object](t, d["ports"])[0]
+			theirs = devinfoFields("port:" + portPart)
+			var lanes, gbps float64
+			if _, err := fmt.Sscanf(canonical(theirs["active_width"])+" "+theirs["active_speed"], "%g %g", &lanes, &gbps); err != nil {
+				t.Fatal(err)
+			}
+			theirs["rate_bits_per_sec"] = fmt.Sprintf("%.0f", lanes*gbps*1e9)
+			agree(t, p, theirs, "interface", "gids", "pkeys", "counters")
+
+			var got, want []string
+			for _, g := range decode[[]gid](t, p["gids"]) {
+				got = append(got, fmt.Sprintf("%d %s, %s", g.Index, netip.AddrFrom16(g.Addr.As16()), g.Type))
+			}
+			for _, m := range regexp.MustCompile(`GID\[ *(\d+)\]:\t+(.+)`).FindAllStringSubmatch(portPart, -1) {
+				want = append(want, m[1]+" "+m[2])
+			}
+			if diff := cmp.Diff(want, got); diff != "" || d.text("name") == "rxe0" && len(got) < 3 {
+				t.Errorf("GIDs %q differ from ibv_devinfo's (-theirs +ours):\n%s", got, diff)
+			}
+		})
+	}
+}

@@ -1,0 +1,102 @@
+package cmdtest
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// What follows changes the system, so a test calls rdmatest.NeedGuest first.
+
+// Shell runs a script that must succeed.
+func Shell(t testing.TB, script string) {
+	t.Helper()
+	if r := Run(t, "sh", "-ec", script); r.Status != 0 {
+		t.Fatal(r)
+	}
+}
+
+// Change runs a script now, and another at clean-up.
+func Change(t testing.TB, do, undo string) {
+	t.Helper()
+	Shell(t, do)
+	t.Cleanup(func() { Shell(t, undo) })
+}
+
+// RunAsNobody runs a program with no privileges. It runs a copy, since the original's folder may be private.
+func RunAsNobody(t testing.TB, program string, args ...string) Result {
+	t.Helper()
+	return Run(t, "setpriv", append([]string{"--reuid=65534", "--regid=65534", "--clear-groups", PublicCopy(t, program)}, args...)...)
+}
+
+// PublicCopy copies a program to a new folder, where it is alone and anyone can run it.
+func PublicCopy(t testing.TB, program string) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "public")
+	must(t, err)
+	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
+	code, err := os.ReadFile(program)
+	must(t, err)
+	path := filepath.Join(dir, filepath.Base(program))
+	must(t, os.WriteFile(path, code, 0o755))
+	must(t, os.Chmod(dir, 0o755))
+	return path
+}
+
+// EmptyRoot returns a folder for chroot that holds only the program, at its top, and the RDMA device nodes.
+func EmptyRoot(t testing.TB, program string) string {
+	t.Helper()
+	root := filepath.Dir(PublicCopy(t, program))
+	Shell(t, "mkdir "+root+"/dev; cp -a /dev/infiniband "+root+"/dev")
+	return root
+}
+
+// AddDevice adds a Soft-RoCE device, NAME, on a new dummy link, NAME-link, which is down and has no address.
+func AddDevice(t testing.TB, name string) (link string) {
+	t.Helper()
+	link = name + "-link"
+	Change(t, "ip link add "+link+" type dummy; rdma link add "+name+" type rxe netdev "+link,
+		"rdma link delete "+name+"; ip link delete "+link)
+	return link
+}
+
+// RemoveDevice deletes rxe0 until clean-up.
+func RemoveDevice(t testing.TB) {
+	t.Helper()
+	Change(t, "rdma link delete rxe0",
+		"rdma link add rxe0 type rxe netdev rdma0; chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm")
+}
+
+// Unload removes a module and all that use it until clean-up, and keeps the kernel from loading any by itself.
+func Unload(t testing.TB, module string) {
+	t.Helper()
+	const loader = "/proc/sys/kernel/modprobe"
+	old, err := os.ReadFile(loader)
+	must(t, err)
+	must(t, os.WriteFile(loader, []byte("\n"), 0))
+	t.Cleanup(func() { must(t, os.WriteFile(loader, old, 0)) })
+	modules := strings.Join(usersFirst(t, nil, module), " ")
+	undo := "modprobe -a " + modules + "; [ ! -e /dev/infiniband/rdma_cm ] || chmod 666 /dev/infiniband/rdma_cm"
+	Change(t, "rmmod "+modules, undo)
+}
+
+func usersFirst(t testing.TB, order []string, module string) []string {
+	if slices.Contains(order, module) {
+		return order
+	}
+	users, err := os.ReadDir("/sys/module/" + module + "/holders")
+	must(t, err)
+	for _, user := range users {
+		order = usersFirst(t, order, user.Name())
+	}
+	return append(order, module)
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
