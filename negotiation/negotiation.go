@@ -4,6 +4,8 @@
 // The active side sends [Local.Request]. The passive side answers with [Local.Reply]. The active
 // side checks that answer with [Confirm]. Peers that swap requests at the same time, with no
 // connection manager, both call [Exchange].
+//
+// iWARP adds [Offer.ForIWARP] and [ReversedEvent].
 package negotiation
 
 import (

@@ -1,0 +1,237 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// One ping is two rounds. In each the client sends an advert for a buffer, and the server, having
+// read from the first or written to the second, sends a message of the same size that means "go on".
+
+// advert is big-endian on the wire.
+type advert struct {
+	Remote work.Remote
+	Size   uint32
+}
+
+const advertSize = 16
+
+// session is one end of one connection.
+type session struct {
+	*options
+	out  *log.Logger
+	dev  *uverbs.Device
+	cq   *uverbs.CQ
+	qp   *uverbs.QP
+	conn *rdmacm.Conn
+	// inbox takes the peer's messages. text is what the server reads, or where it keeps that,
+	// and echo is where it writes.
+	inbox, text, echo *uverbs.MR
+}
+
+func newSession(o *options, out *log.Logger, link *rdmacm.Link) (*session, error) {
+	dev, err := uverbs.Open(link.Device)
+	if err != nil {
+		return nil, err
+	}
+	s := &session{options: o, out: out, dev: dev}
+	if err := s.build(link.Port); err != nil {
+		s.close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *session) build(port int) error {
+	pd, err := s.dev.NewPD()
+	if err != nil {
+		return err
+	}
+	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{}); err != nil {
+		return err
+	}
+	if s.inbox, err = pd.Alloc(advertSize, uverbs.MRConfig{}); err != nil {
+		return err
+	}
+	if s.server {
+		s.text, err = pd.Alloc(maxSize, uverbs.MRConfig{})
+	} else if s.text, err = pd.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteRead}); err == nil {
+		s.echo, err = pd.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteWrite})
+	}
+	if err != nil {
+		return err
+	}
+	s.qp, err = pd.NewQP(uverbs.QPConfig{
+		SendCQ: s.cq, Port: port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
+	})
+	if err != nil {
+		return err
+	}
+	return s.postReceive()
+}
+
+// close has nothing to report: whatever mattered has succeeded or failed by now.
+func (s *session) close() {
+	if s.conn != nil {
+		_ = s.conn.Close()
+	}
+	_ = s.dev.Close()
+}
+
+// start takes the results of Connect or Accept.
+func (s *session) start(conn *rdmacm.Conn, err error) error {
+	if s.conn = conn; err != nil || !s.debug {
+		return err
+	}
+	attr, err := s.qp.Query()
+	if err != nil {
+		return err
+	}
+	s.out.Printf("connected %s to %s through port %d of %s, MTU %d\n"+
+		"agreed initiator depth %d (%d in effect), responder resources %d\n"+
+		"min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d",
+		conn.Local, conn.Remote, conn.Port, conn.Device, attr.PathMTU,
+		conn.Agreed.Issue, s.qp.ReadDepths().Issue, conn.Agreed.Serve,
+		attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
+	return nil
+}
+
+func (s *session) postReceive() error {
+	_, err := s.qp.PostRecv([]work.Recv{{SGL: []work.SGE{s.inbox.Slice(0, advertSize)}}})
+	return err
+}
+
+func (s *session) post(request work.Send) error {
+	_, err := s.qp.PostSend([]work.Send{request})
+	return err
+}
+
+func (s *session) send(a advert) error {
+	message, err := binary.Append(nil, binary.BigEndian, a)
+	if err != nil {
+		return err
+	}
+	return s.post(work.Send{Inline: message})
+}
+
+// await waits for a completion of one kind, passing over those of sent messages.
+func (s *session) await(ctx context.Context, kind work.Kind) (work.Completion, error) {
+	for {
+		var batch [1]work.Completion
+		_, err := s.cq.Wait(ctx, batch[:])
+		switch c := batch[0]; {
+		case err != nil:
+			return c, err
+		case c.Status == work.Flushed:
+			select {
+			case <-s.conn.Done():
+				return c, s.conn.Err()
+			case <-ctx.Done():
+				return c, ctx.Err()
+			}
+		case c.Status != work.Success, c.Kind == kind:
+			return c, c.Err()
+		case c.Kind != work.KindSend:
+			return c, errors.New("the peer sent a message out of turn")
+		}
+	}
+}
+
+func (s *session) receive(ctx context.Context) (a advert, err error) {
+	c, err := s.await(ctx, work.KindRecv)
+	if err != nil {
+		return a, err
+	}
+	if c.Length != advertSize {
+		return a, fmt.Errorf("the peer sent %d bytes, not %d; is it rping?", c.Length, advertSize)
+	}
+	if _, err := binary.Decode(s.inbox.Bytes(), binary.BigEndian, &a); err != nil {
+		return a, err
+	}
+	return a, s.postReceive()
+}
+
+// fill writes the nth message: its number, then the characters from A to z over and over, starting
+// one further on each time, then a zero.
+func fill(buf []byte, n int) {
+	const characters = 'z' - 'A' + 1
+	rest := buf[copy(buf, fmt.Sprintf("rdma-ping-%d: ", n)):]
+	for i := range rest {
+		rest[i] = byte('A' + (n+i)%characters)
+	}
+	buf[len(buf)-1] = 0
+}
+
+func untilZero(buf []byte) []byte {
+	text, _, _ := bytes.Cut(buf, []byte{0})
+	return text
+}
+
+// ping is the client's part.
+func (s *session) ping(ctx context.Context, n int) error {
+	fill(s.text.Bytes(), n)
+	for _, mr := range []*uverbs.MR{s.text, s.echo} {
+		if err := s.send(advert{mr.Remote(0), uint32(s.size)}); err != nil {
+			return err
+		}
+		if _, err := s.receive(ctx); err != nil {
+			return err
+		}
+	}
+	if s.validate && !bytes.Equal(s.text.Bytes(), s.echo.Bytes()) {
+		return errors.New("data mismatch: the message came back changed")
+	}
+	if s.verbose {
+		s.out.Printf("ping data: %s\n", untilZero(s.echo.Bytes()))
+	}
+	return nil
+}
+
+// pong is the server's part.
+func (s *session) pong(ctx context.Context) error {
+	source, err := s.receive(ctx)
+	if err != nil {
+		return err
+	}
+	if source.Size == 0 || source.Size > maxSize {
+		return fmt.Errorf("the client's message has %d bytes, and must have from 1 to %d", source.Size, maxSize)
+	}
+	if err := s.transfer(ctx, work.Read, work.KindRead, source.Remote, int(source.Size)); err != nil {
+		return err
+	}
+	text := untilZero(s.text.Bytes()[:source.Size])
+	if s.verbose {
+		s.out.Printf("server ping data: %s\n", text)
+	}
+	if err := s.send(advert{}); err != nil {
+		return err
+	}
+	sink, err := s.receive(ctx)
+	if err != nil {
+		return err
+	}
+	length := min(uint32(len(text)+1), source.Size)
+	if length > sink.Size {
+		return fmt.Errorf("the client has room for %d bytes of its message's %d", sink.Size, length)
+	}
+	if err := s.transfer(ctx, work.Write, work.KindWrite, sink.Remote, int(length)); err != nil {
+		return err
+	}
+	return s.send(advert{})
+}
+
+func (s *session) transfer(ctx context.Context, op work.Op, kind work.Kind, remote work.Remote, length int) error {
+	if err := s.post(work.Send{Op: op, SGL: []work.SGE{s.text.Slice(0, length)}, Remote: remote}); err != nil {
+		return err
+	}
+	_, err := s.await(ctx, kind)
+	return err
+}
