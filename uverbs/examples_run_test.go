@@ -1,0 +1,31 @@
+package uverbs_test
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+// The examples have no Output comments, because go test would then run them where there is no device.
+func TestExamples(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	for want, example := range map[string]func(){
+		"hello\n":                                Example_sendReceive,
+		"block 7\n":                              Example_write,
+		"value, with 8 reads served at once\n":   Example_read,
+		"was 5 and is 9\n":                       Example_atomics,
+		"probe from 192.0.2.1\n":                 Example_datagrams,
+		"client 1 says one\nclient 2 says two\n": Example_sharedReceiveQueue,
+	} {
+		stdout, file := os.Stdout, must(os.Create(filepath.Join(t.TempDir(), "output")))
+		os.Stdout = file
+		example()
+		os.Stdout = stdout
+		check(t, file.Close())
+		if got := string(must(os.ReadFile(file.Name()))); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
