@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net/netip"
@@ -19,6 +20,12 @@ func run(ctx context.Context, args []string, stdout, _ io.Writer) error {
 	}
 	out := &printer{options: o, w: stdout}
 	switch {
+	case o.cm && o.loopback:
+		return runCMLoopback(ctx, o, out)
+	case o.cm && o.host != "":
+		return runCMClient(ctx, o, out)
+	case o.cm:
+		return runCMServer(ctx, o, out)
 	case o.loopback:
 		return runLoopback(ctx, o, out)
 	case o.host != "":
@@ -68,10 +75,9 @@ func both(ctx context.Context, f, g func(context.Context) error) error {
 	errs := make(chan error, 2)
 	go func() { errs <- f(ctx) }()
 	go func() { errs <- g(ctx) }()
-	if err := <-errs; err != nil {
+	first := <-errs
+	if first != nil {
 		cancel()
-		<-errs
-		return err
 	}
-	return <-errs
+	return cmp.Or(first, <-errs)
 }

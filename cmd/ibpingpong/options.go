@@ -20,8 +20,9 @@ const (
 
 type options struct {
 	host     string
-	tcpPort  uint16
+	service  uint16
 	loopback bool
+	cm       bool
 
 	device   string
 	port     int // zero for the one that leads to the peer
@@ -51,13 +52,13 @@ var unavailable = []struct{ letter, name, feature string }{
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	o := &options{
-		tcpPort: 18515, gidIndex: automatic, qps: defaultSharedQPs, mtu: 1024, rxDepth: 500, inline: automatic,
+		service: 18515, gidIndex: automatic, qps: defaultSharedQPs, mtu: 1024, rxDepth: 500, inline: automatic,
 		size: 4096, iters: 1000, timeout: 10 * time.Second,
 	}
 	f := cli.NewFlags("ibpingpong [OPTION]... [HOST]",
 		"Bounce messages between two RDMA ports. With no HOST, wait for a client.\n"+
 			"The other end may be ibv_rc_pingpong, or its uc, ud or srq sibling.")
-	f.Var("p,port=PORT", cli.Int(&o.tcpPort, 1, math.MaxUint16), "port to listen on or connect to")
+	f.Var("p,port=PORT", cli.Int(&o.service, 1, math.MaxUint16), "port to listen on or connect to")
 	f.Var("d,ib-dev=DEVICE", cli.String(&o.device), "RDMA device (default: the one that routes to the peer)")
 	f.Var("i,ib-port=PORT", cli.Int(&o.port, 1, math.MaxUint8), "port of the device (default: 1 with -g, else the one that routes to the peer)")
 	f.Var("s,size=BYTES", cli.Int(&o.size, 1, math.MaxInt32), "size of each message; 1024 by default with UD")
@@ -72,6 +73,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Bool("srq", &o.srq, "use several RC QPs and one shared receive queue")
 	f.Var("q,num-qp=N", cli.Int(&o.qps, 1, sharedRecords-1), "number of QPs, with --srq")
 	f.Var("inline=BYTES|max", cli.Parser(o.setInline), "inline data to ask for (default: the message, if the device can take it)")
+	f.Bool("R,rdma-cm", &o.cm, "connect through the RDMA connection manager, not over TCP")
 	f.Bool("loopback", &o.loopback, "run both ends in this process")
 	f.Var("timeout=TIME", cli.Duration(&o.timeout, 0, 24*time.Hour), "give up after this long without progress; 0 never does")
 	f.Bool("json", &o.json, "print the result as JSON, with latency percentiles")
@@ -93,6 +95,9 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	}
 	if !o.srq {
 		o.qps = 1
+	}
+	if o.cm {
+		o.mtu = 0 // the path's
 	}
 	if o.transport == uverbs.UD && !f.Given("size") {
 		o.size = defaultDatagramSize
@@ -124,6 +129,10 @@ func (o *options) conflict(f *cli.Flags) error {
 		return cli.Usagef("-q counts the QPs that share a receive queue; add --srq")
 	case o.rxDepth < o.qps:
 		return cli.Usagef("-r %d is too few receives for %d QPs; give each at least one", o.rxDepth, o.qps)
+	case o.cm && o.transport != uverbs.RC:
+		return cli.Usagef("-R connects RC QPs; leave out --transport %s", o.transport)
+	case o.cm && (f.Given("mtu") || f.Given("sl")):
+		return cli.Usagef("-R takes the MTU and the service level from the path; leave out -m and -l")
 	case o.transport == uverbs.UD && f.Given("mtu"):
 		return cli.Usagef("UD has no path MTU; leave out -m")
 	}

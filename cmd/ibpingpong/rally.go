@@ -54,7 +54,7 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 		}
 		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, err)
 	}
-	return &result{role: as, elapsed: time.Since(start), latency: r.watch.summary()}, nil
+	return &result{role: as, elapsed: time.Since(start), latency: r.watch.summary(), surplus: r.received - s.iters}, nil
 }
 
 var errStalled = errors.New("no progress")
@@ -137,7 +137,7 @@ func (r *rally) receive(c *work.Completion) error {
 	if err != nil {
 		return err
 	}
-	// ibv_srq_pingpong sends a few more messages than it was asked to.
+	// ibv_srq_pingpong sends a few more messages than it was asked to, and with -R a server signs off.
 	if r.received >= r.iters {
 		r.received++
 		return nil

@@ -15,6 +15,8 @@ type result struct {
 	role    role
 	elapsed time.Duration
 	latency *latency
+	// surplus counts the messages that came after the last exchange.
+	surplus int
 }
 
 // report is what --json prints.

@@ -22,7 +22,7 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	if settled {
 		out.local(s)
 	}
-	conn, err := acceptOne(ctx, o.tcpPort)
+	conn, err := acceptOne(ctx, o.service)
 	if err != nil {
 		return err
 	}
@@ -116,7 +116,7 @@ func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
 			sideErr = cmp.Or(sideErr, err)
 			continue
 		}
-		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", netip.AddrPortFrom(peer, o.tcpPort).String())
+		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", netip.AddrPortFrom(peer, o.service).String())
 		if err == nil {
 			return s, conn, nil
 		}

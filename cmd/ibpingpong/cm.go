@@ -1,0 +1,271 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// A cmSide is a side whose lanes the connection manager connects, one after another.
+type cmSide struct {
+	*side
+	conns []*rdmacm.Conn
+}
+
+func (c *cmSide) Close() {
+	for _, conn := range c.conns {
+		_ = conn.Close() // The run's outcome is settled.
+	}
+	if c.side != nil {
+		_ = c.side.Close()
+	}
+}
+
+// nextQP returns the next lane's QP. The first time, it makes the side on the link's device.
+func (c *cmSide) nextQP(o *options, link *rdmacm.Link) (*uverbs.QP, error) {
+	if c.side != nil {
+		return c.lanes[len(c.conns)].qp, nil
+	}
+	if cmp.Or(o.device, link.Device) != link.Device || cmp.Or(o.port, link.Port) != link.Port {
+		return nil, fmt.Errorf("%s is reached through %s port %d; leave out -d and -i, or use another address", link.Remote.IP, link.Device, link.Port)
+	}
+	dev, err := uverbs.Open(link.Device)
+	if err != nil {
+		return nil, err
+	}
+	gid, err := dev.SelectGID(uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
+	if err != nil {
+		_ = dev.Close() // It holds nothing yet.
+		return nil, err
+	}
+	if c.side, err = newSide(o, dev, gid); err != nil {
+		return nil, err
+	}
+	return c.lanes[0].qp, nil
+}
+
+// add records a connection, with the addresses that the connection manager chose.
+func (c *cmSide) add(conn *rdmacm.Conn) error {
+	i := len(c.conns)
+	c.conns = append(c.conns, conn)
+	attr, err := c.lanes[i].qp.Query()
+	c.local[i].PSN, c.local[i].GID = attr.SendPSN, c.gid.Addr
+	c.remote = append(c.remote, address{LID: attr.Address.LID, QP: attr.DestQP, PSN: attr.RecvPSN, GID: attr.Address.GID})
+	return err
+}
+
+// greeting is the private data with which a client connects a lane.
+func greeting(o *options, lane int) []byte {
+	return fmt.Appendf(nil, "ibpingpong QP %d of %d", lane+1, o.qps)
+}
+
+// patience bounds a step by --timeout.
+func (o *options) patience(ctx context.Context) (context.Context, context.CancelFunc) {
+	if o.timeout == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, o.timeout)
+}
+
+// ipOf returns the IP address that selects a GID, if there is one.
+func ipOf(gid uverbs.GID) netip.Addr {
+	switch {
+	case gid.Type == uverbs.GIDInfiniBand:
+		return netip.Addr{}
+	case gid.Addr.IsLinkLocalUnicast():
+		return gid.Addr.WithZone(gid.Interface)
+	}
+	return gid.Addr
+}
+
+// usableIP proves that the device and the flags will do, and returns the address of the GID that they choose.
+func usableIP(o *options) (netip.Addr, error) {
+	s, err := openSide(o, netip.Addr{})
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	return ipOf(s.gid), s.Close()
+}
+
+func runCMServer(ctx context.Context, o *options, out *printer) error {
+	ip, err := usableIP(o)
+	if err != nil {
+		return err
+	}
+	if o.gidIndex == automatic || !ip.IsValid() {
+		ip = netip.IPv6Unspecified()
+	}
+	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: ip, Port: o.service}, nil)
+	if err != nil {
+		return err
+	}
+	return serveCM(ctx, o, listener, out)
+}
+
+// serveCM serves one client, and closes the listener.
+func serveCM(ctx context.Context, o *options, listener *rdmacm.Listener, out *printer) error {
+	defer listener.Close()
+	var c cmSide
+	defer c.Close()
+	for len(c.conns) < o.qps {
+		if err := c.accept(ctx, o, listener); err != nil {
+			return err
+		}
+	}
+	if err := listener.Close(); err != nil {
+		return err
+	}
+	if _, err := c.playAndPrint(ctx, serverRole, out); err != nil {
+		return err
+	}
+	// An empty message says that this side needs nothing more. The client disconnects once that is true of both.
+	ctx, cancel := o.patience(ctx)
+	defer cancel()
+	if _, err := c.lanes[0].qp.PostSend([]work.Send{{}}); err == nil {
+		select {
+		case <-c.conns[0].Done():
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+func (c *cmSide) accept(ctx context.Context, o *options, listener *rdmacm.Listener) error {
+	waiting := ctx
+	if len(c.conns) > 0 {
+		var cancel context.CancelFunc
+		waiting, cancel = o.patience(ctx)
+		defer cancel()
+	}
+	request, err := listener.Next(waiting)
+	if err != nil {
+		return fmt.Errorf("waiting for QP %d of %d: %w", len(c.conns)+1, o.qps, err)
+	}
+	if got, want := bytes.TrimRight(request.PrivateData, "\x00"), greeting(o, len(c.conns)); !bytes.Equal(got, want) {
+		_ = request.Reject(append([]byte("expected "), want...)) // The client may have gone.
+		return fmt.Errorf("the peer said %q, not %q; run ibpingpong -R at both ends, with the same --srq and -q", got, want)
+	}
+	qp, err := c.nextQP(o, &request.Link)
+	if err != nil {
+		_ = request.Reject([]byte("the server failed; see what it printed"))
+		return err
+	}
+	ctx, cancel := o.patience(ctx)
+	defer cancel()
+	conn, err := request.Accept(ctx, qp, nil)
+	if err != nil {
+		return err
+	}
+	return c.add(conn)
+}
+
+func runCMClient(ctx context.Context, o *options, out *printer) error {
+	peers, err := lookUp(ctx, o.host)
+	if err != nil {
+		return err
+	}
+	var first error
+	for _, peer := range peers {
+		config, err := routeConfig(o, peer)
+		if err == nil {
+			return connectCM(ctx, o, rdmacm.Addr{IP: peer, Port: o.service}, config, out)
+		}
+		first = cmp.Or(first, err)
+	}
+	return first
+}
+
+// routeConfig binds the source to the GID that leads to peer, which is how the connection manager is told the device.
+func routeConfig(o *options, peer netip.Addr) (*rdmacm.RouteConfig, error) {
+	dev, gid, err := openDevice(o, peer)
+	if err != nil {
+		return nil, err
+	}
+	if peer.IsLoopback() && ipOf(gid).IsValid() {
+		_ = dev.Close() // It holds nothing.
+		return nil, fmt.Errorf("the connection manager cannot reach %s over RoCE; name the server by an RDMA address, such as %s", peer, gid.Addr)
+	}
+	return &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: ipOf(gid)}}, dev.Close()
+}
+
+func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig, out *printer) error {
+	var c cmSide
+	defer c.Close()
+	for len(c.conns) < o.qps {
+		if err := c.dial(ctx, o, server, config); err != nil {
+			return err
+		}
+	}
+	r, err := c.playAndPrint(ctx, clientRole, out)
+	if err != nil {
+		return err
+	}
+	// The run is whole, so a server that never signs off is only waited for.
+	ctx, cancel := o.patience(ctx)
+	defer cancel()
+	if r.surplus == 0 {
+		_, _ = c.next(ctx, make([]work.Completion, 1))
+	}
+	_ = c.conns[0].Disconnect(ctx)
+	return nil
+}
+
+func (c *cmSide) dial(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig) error {
+	ctx, cancel := o.patience(ctx)
+	defer cancel()
+	route, err := rdmacm.ResolveAddr(ctx, server, config)
+	if err != nil {
+		return err
+	}
+	defer route.Close()
+	qp, err := c.nextQP(o, &route.Link)
+	if err != nil {
+		return err
+	}
+	conn, err := route.Connect(ctx, qp, &rdmacm.Params{PrivateData: greeting(o, len(c.conns))})
+	if err != nil {
+		return fmt.Errorf("%w; start the server first, with -R and the same -p, --srq and -q", err)
+	}
+	return c.add(conn)
+}
+
+func (c *cmSide) playAndPrint(ctx context.Context, as role, out *printer) (*result, error) {
+	out.local(c.side)
+	out.remote(c.side)
+	r, err := c.play(ctx, as)
+	if errors.Is(err, work.Flushed) {
+		return nil, fmt.Errorf("the peer hung up; see what it printed (%w)", err)
+	} else if err != nil {
+		return nil, err
+	}
+	return r, out.result(c.side, r)
+}
+
+func runCMLoopback(ctx context.Context, o *options, out *printer) error {
+	ip, err := usableIP(o)
+	if err != nil {
+		return err
+	}
+	local := rdmacm.Addr{IP: ip}
+	if !ip.IsValid() {
+		local.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1}) // It works on InfiniBand.
+	}
+	listener, err := rdmacm.ListenAddr(local, nil)
+	if err != nil {
+		return err
+	}
+	server := listener.Addr()
+	return both(ctx, func(ctx context.Context) error {
+		return serveCM(ctx, o, listener, &printer{options: o, w: io.Discard})
+	}, func(ctx context.Context) error {
+		return connectCM(ctx, o, server, &rdmacm.RouteConfig{Source: local}, out)
+	})
+}

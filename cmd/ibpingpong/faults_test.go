@@ -1,0 +1,244 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Each run is a server's, which would wait for ever if it got as far as listening.
+func TestUnusableDevice(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	us := ours(t)
+	t.Run("flags", func(t *testing.T) {
+		us.run(t, "-d mlx5_0").Fails(1, "mlx5_0: no such RDMA device", "those present: rxe0")
+		us.run(t, "-g 9").Fails(1, "no GID at index 9", "index 1 (192.0.2.1")
+		us.run(t, "-R -i 2").Fails(1, "no port 2", "choose")
+		us.run(t, "--inline 513").Fails(1, "513", "512")
+		us.run(t, "--transport ud -s 4097").Fails(1, "4097", "use -s 4096")
+		us.run(t, "-m 1000").Fails(2, `bad value "1000"`, "1024")
+	})
+	t.Run("no provider", func(t *testing.T) {
+		rdmatest.LoadModule(t, "fakeib")
+		us.run(t, "-d fakeib0").Fails(1, "no provider for its driver", "use a device driven by", "rxe")
+		us.run(t, "--loopback -e -n 1").Succeeds() // fakeib0 sorts first, and is passed over
+	})
+	t.Run("no permission", func(t *testing.T) {
+		cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
+		cmdtest.RunAsNobody(t, us.path).Fails(1, "/dev/infiniband/uverbs0: permission denied", "give this user")
+	})
+	t.Run("port down", func(t *testing.T) {
+		cmdtest.AddDevice(t, "rxe9")
+		us.run(t, "-d rxe9").Fails(1, "port 1 is down", "ip link set")
+		us.run(t, "-d rxe9 -g 0").Fails(1, "port 1 is down", "ip link set")
+	})
+	t.Run("no device, then no RDMA", func(t *testing.T) {
+		cmdtest.RemoveDevice(t)
+		us.run(t, "").Fails(1, "there is no RDMA device", "rdma link add")
+		cmdtest.Unload(t, "ib_core")
+		us.run(t, "").Fails(1, "kernel has no RDMA support", "modprobe")
+		us.run(t, here4).Fails(1, "kernel has no RDMA support", "modprobe")
+	})
+}
+
+func listen(t *testing.T) *net.TCPListener {
+	t.Helper()
+	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(netip.MustParseAddr(here4), defaultPort)))
+	must(t, err)
+	t.Cleanup(func() { listener.Close() })
+	must(t, listener.SetDeadline(time.Now().Add(cmdtest.Patience)))
+	return listener
+}
+
+func TestBadPeer(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	us := ours(t)
+	for _, c := range []struct {
+		name, flags, says string
+		want              []string
+	}{
+		{"malformed", "", strings.Repeat("x\n", recordSize/2), []string{"malformed address", "check that it is"}},
+		{"hangs up", "", "0000:00", []string{"hung up after 7 of the 52 bytes", "see what it printed"}},
+		{"no GID", "", string(address{QP: 17}.appendRecord(nil)), []string{"sent no GID", "run the peer with -g"}},
+		{"silent", "--timeout 500ms", "", []string{"sent 0 of the 52 bytes", "check that it is"}},
+	} {
+		say := func(t *testing.T, conn net.Conn, p *cmdtest.Process) {
+			defer conn.Close()
+			if c.says != "" {
+				_, err := io.WriteString(conn, c.says)
+				must(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
+			}
+			p.Wait().Fails(1, c.want...)
+		}
+		t.Run(c.name+" client", func(t *testing.T) {
+			server := us.serve(t, c.flags)
+			conn, err := net.Dial("tcp", net.JoinHostPort(here4, fmt.Sprint(defaultPort)))
+			must(t, err)
+			say(t, conn, server)
+		})
+		if c.flags != "" {
+			continue // A short limit would also apply to connecting.
+		}
+		t.Run(c.name+" server", func(t *testing.T) {
+			listener := listen(t)
+			client := us.start(t, here4)
+			conn, err := listener.Accept()
+			must(t, err)
+			say(t, conn, client)
+		})
+	}
+	us.run(t, here4).Fails(1, "connection refused", "start the server first")
+	server := us.serve(t, "")
+	server.Signal(os.Interrupt)
+	server.Wait().Fails(130, "interrupt")
+}
+
+// A puppet is a server in the test's own process, which echoes as it is told to.
+type puppet struct {
+	*side
+	x      exchange
+	client *cmdtest.Process
+}
+
+// newPuppet starts a client and connects to it.
+func newPuppet(t *testing.T, clientArgs string) *puppet {
+	t.Helper()
+	o, err := parseOptions(strings.Fields("-e -s 10000 --timeout 1m"), io.Discard)
+	must(t, err)
+	s, err := openSide(o, netip.Addr{})
+	must(t, err)
+	t.Cleanup(func() { s.Close() })
+	listener := listen(t)
+	p := &puppet{side: s, client: ours(t).start(t, "-s 10000 "+clientArgs+" "+here4)}
+	conn, err := listener.Accept()
+	must(t, errors.Join(err, listener.Close()))
+	t.Cleanup(func() { conn.Close() })
+	p.x = exchange{o, conn}
+	remote, err := p.x.receiveAddresses(t.Context())
+	must(t, err)
+	must(t, errors.Join(s.connect(remote), p.x.sendAddresses(t.Context(), s.local), p.x.expect(t.Context(), done)))
+	return p
+}
+
+// await returns the next completion of a kind.
+func (p *puppet) await(t *testing.T, kind work.Kind) *work.Completion {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	defer cancel()
+	for c := make([]work.Completion, 1); ; {
+		_, err := p.cq.Wait(ctx, c)
+		must(t, errors.Join(err, c[0].Err()))
+		if c[0].Kind == kind {
+			return &c[0]
+		}
+	}
+}
+
+func (p *puppet) send(t *testing.T) {
+	t.Helper()
+	_, err := p.lanes[0].qp.PostSend([]work.Send{{SGL: []work.SGE{p.inbox.mr.Slice(0, p.size)}}})
+	must(t, err)
+}
+
+// echo answers n messages, each after tamper has seen it.
+func (p *puppet) echo(t *testing.T, n int, tamper func(i int, message []byte)) {
+	t.Helper()
+	for i := range n {
+		p.await(t, work.KindRecv)
+		tamper(i, p.inbox.mr.Bytes())
+		p.send(t)
+	}
+}
+
+func untouched(int, []byte) {}
+
+func TestBadEchoIsCaught(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	t.Run("one bit", func(t *testing.T) {
+		p := newPuppet(t, "-ec")
+		p.echo(t, 4, func(i int, message []byte) {
+			if i == 3 {
+				message[9001] ^= 0x10
+			}
+		})
+		p.client.Wait().Fails(1, "after 3 of 1000 exchanges", "differs at byte 9001", "1 of 10000 bytes")
+	})
+	t.Run("stale", func(t *testing.T) {
+		p := newPuppet(t, "-ec")
+		var first []byte
+		p.echo(t, 2, func(i int, message []byte) {
+			if i == 0 {
+				first = bytes.Clone(message)
+			}
+			copy(message, first)
+		})
+		p.client.Wait().Fails(1, "after 1 of 1000 exchanges", "the echo differs")
+	})
+	t.Run("at the server", func(t *testing.T) {
+		server := ours(t).serve(t, "-ec")
+		peer(t, "rc").start(t, "-e -g 1 "+here4) // Without -c it sends no zeros.
+		server.Wait().Fails(1, "invalid data in page 0", "-c too")
+	})
+}
+
+func TestTimeout(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	for _, flags := range []string{"-e", ""} {
+		p := newPuppet(t, flags+" --timeout 3s")
+		p.echo(t, 2, untouched)
+		p.client.Wait().Fails(1, "after 2 of 1000 exchanges", "no progress for 3s", here4)
+	}
+}
+
+// The puppet acts as if the client's last acknowledgement had been lost: it sends that message again.
+func TestStaysForLastAcknowledgement(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	p := newPuppet(t, "-e -n 1")
+	p.echo(t, 1, untouched)
+	must(t, p.x.expect(t.Context(), finished))
+
+	qp := p.lanes[0].qp
+	attr, err := qp.Query()
+	must(t, errors.Join(err, qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)))
+	for n := 1; n > 0; {
+		n, err = p.cq.Poll(make([]work.Completion, 64))
+		must(t, err)
+	}
+	attr.SendPSN = p.local[0].PSN
+	for _, step := range []struct {
+		state uverbs.QPState
+		mask  uverbs.QPAttrMask
+	}{
+		{uverbs.StateInit, uverbs.AttrPort | uverbs.AttrPKeyIndex | uverbs.AttrAccess},
+		{uverbs.StateRTR, uverbs.AttrAddress | uverbs.AttrPathMTU | uverbs.AttrDestQP | uverbs.AttrRecvPSN | uverbs.AttrResponderResources | uverbs.AttrMinRNRTimer},
+		{uverbs.StateRTS, uverbs.AttrSendPSN | uverbs.AttrACKTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries | uverbs.AttrInitiatorDepth},
+	} {
+		attr.State = step.state
+		must(t, qp.Modify(attr, uverbs.AttrState|step.mask))
+	}
+	p.send(t)
+	p.await(t, work.KindSend)
+
+	must(t, p.x.write(t.Context(), []byte(finished)))
+	p.client.Wait().Succeeds()
+}

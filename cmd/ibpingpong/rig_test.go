@@ -1,0 +1,77 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+const (
+	here4, here6 = "192.0.2.1", "2001:db8::1"
+	defaultPort  = 18515
+)
+
+// A tool is a program and the arguments that every run of it starts with.
+type tool struct{ path, args string }
+
+// ours has the patience for a loaded machine, unless a later --timeout says otherwise.
+func ours(t *testing.T) tool { return tool{rdmatest.Command(t, "ibpingpong"), "--timeout 1m"} }
+
+func peer(t *testing.T, kind string) tool {
+	return tool{path: rdmatest.NeedProgram(t, "ibv_"+kind+"_pingpong")}
+}
+
+func (p tool) with(args string) tool { return tool{p.path, p.args + " " + args} }
+
+func (p tool) start(t *testing.T, args string) *cmdtest.Process {
+	t.Helper()
+	return cmdtest.Start(t, p.path, strings.Fields(p.args+" "+args)...)
+}
+
+func (p tool) run(t *testing.T, args string) cmdtest.Result {
+	t.Helper()
+	return p.start(t, args).Wait()
+}
+
+// serve returns once the server listens.
+func (p tool) serve(t *testing.T, args string) *cmdtest.Process {
+	t.Helper()
+	if strings.Contains(p.args+args, "-R") {
+		return p.start(t, args).Until("it listened", func() bool {
+			return strings.Contains(rdmatest.Run(t, "rdma", "resource", "show", "cm_id"), "LISTEN")
+		})
+	}
+	return p.start(t, args).Until("it listened", listening)
+}
+
+func listening() bool {
+	v4, _ := os.ReadFile("/proc/net/tcp")
+	v6, _ := os.ReadFile("/proc/net/tcp6")
+	return regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, defaultPort)).Match(append(v4, v6...))
+}
+
+// pair runs a server and its client, which must both succeed, and returns what they printed.
+func pair(t *testing.T, server, client tool, host, args string) (serverOut, clientOut string) {
+	t.Helper()
+	s := server.serve(t, args)
+	c := client.run(t, args+" "+host)
+	if c.Status != 0 {
+		s.Signal(os.Interrupt)
+		t.Fatalf("%s\n%s", c, s.Wait())
+	}
+	return s.Wait().Succeeds(), c.Succeeds()
+}
+
+func decodeReport(t *testing.T, out string) (r report) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(out), &r); err != nil {
+		t.Fatalf("%v in:\n%s", err, out)
+	}
+	return r
+}
