@@ -10,7 +10,6 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"regexp"
@@ -21,8 +20,6 @@ import (
 
 	"github.com/goverbs/goverbs/integration/guest"
 )
-
-const module = "github.com/goverbs/goverbs/"
 
 func main() {
 	kernels := flag.String("kernel", "6.12,6.1", "comma-separated kernel series or paths")
@@ -37,9 +34,9 @@ func main() {
 	case *rounds < 1 || flag.NArg() > 0:
 		err = errors.New("want at least one round, and no operands")
 	case *inside:
-		err = printSamples(ctx, chosen, *rounds)
+		err = printSamples(ctx, only(chosen, false), *rounds)
 	default:
-		err = compare(ctx, chosen, strings.Split(*kernels, ","), "-run", *pattern, "-rounds", strconv.Itoa(*rounds))
+		err = compare(ctx, chosen, strings.Split(*kernels, ","), *pattern, *rounds)
 	}
 	stop()
 	if err != nil {
@@ -60,8 +57,13 @@ func choose(pattern string) ([]measure, error) {
 	return chosen, nil
 }
 
-// compare runs this program in a guest for each kernel, with args, and prints the table.
-func compare(ctx context.Context, chosen []measure, kernels []string, args ...string) error {
+// only returns the native measures, or the others.
+func only(chosen []measure, native bool) []measure {
+	return slices.DeleteFunc(slices.Clone(chosen), func(m measure) bool { return m.native != native })
+}
+
+// compare runs this program in a guest for each kernel, takes the native measures, and prints the table.
+func compare(ctx context.Context, chosen []measure, kernels []string, pattern string, rounds int) error {
 	dir, err := os.MkdirTemp("", "bench")
 	if err != nil {
 		return err
@@ -71,39 +73,31 @@ func compare(ctx context.Context, chosen []measure, kernels []string, args ...st
 		return err
 	}
 	var rows []row
+	if len(only(chosen, false)) == 0 {
+		kernels = nil
+	}
 	for _, name := range kernels {
 		kernel, err := guest.FindKernel(ctx, name)
 		if err != nil {
 			return err
 		}
 		fmt.Fprintf(os.Stderr, "Measuring on %s\n", kernel.Release())
-		all, err := sampleInGuest(ctx, kernel, dir, args)
+		all, err := sampleInGuest(ctx, kernel, dir, []string{"-run", pattern, "-rounds", strconv.Itoa(rounds)})
 		if err != nil {
 			return fmt.Errorf("on %s: %w", name, err)
 		}
-		for _, m := range chosen {
+		for _, m := range only(chosen, false) {
 			rows = append(rows, row{m, name, all[m.name]})
 		}
 	}
-	return printTable(os.Stdout, rows)
-}
-
-// build puts static builds of this program and of the measures' own in dir.
-func build(ctx context.Context, dir string, chosen []measure) error {
-	args := []string{"build", "-buildvcs=false", "-o", dir, module + "integration/cmd/bench"}
-	for _, m := range chosen {
-		for _, p := range []program{m.ours, m.peer} {
-			if p.goPackage != "" && !slices.Contains(args, module+p.goPackage) {
-				args = append(args, module+p.goPackage)
-			}
+	for _, m := range only(chosen, true) {
+		s, err := m.sample(ctx, dir, rounds)
+		if err != nil {
+			return err
 		}
+		rows = append(rows, row{m, "none", s})
 	}
-	cmd := exec.CommandContext(ctx, "go", args...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("go build: %w\n%s", err, out)
-	}
-	return nil
+	return printTable(os.Stdout, rows)
 }
 
 func sampleInGuest(ctx context.Context, kernel *guest.Kernel, dir string, args []string) (all map[string]samples, err error) {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path"
 	"regexp"
 	"slices"
 	"strconv"
@@ -18,39 +17,52 @@ import (
 const guestAddress = "192.0.2.1"
 
 // samples holds a measure's figures from one boot.
-type samples struct{ Ours, Peer []float64 }
+type samples struct{ Ours, Peer, Cgo []float64 }
 
-func printSamples(ctx context.Context, chosen []measure, rounds int) error {
+func printSamples(ctx context.Context, chosen []measure, rounds int) (err error) {
 	all := map[string]samples{}
 	for _, m := range chosen {
-		var s samples
-		for range rounds {
-			peer, err := m.peer.sample(ctx)
-			if err != nil {
-				return err
-			}
-			ours, err := m.ours.sample(ctx)
-			if err != nil {
-				return err
-			}
-			s.Ours, s.Peer = append(s.Ours, ours), append(s.Peer, peer)
+		if all[m.name], err = m.sample(ctx, ".", rounds); err != nil {
+			return err
 		}
-		all[m.name] = s
 	}
 	return json.NewEncoder(os.Stdout).Encode(all)
 }
 
-// sample runs the program once. A Go program is in the working folder.
-func (p program) sample(ctx context.Context) (float64, error) {
+// sample runs the measure's programs in turn, in the folder where they were built.
+func (m measure) sample(ctx context.Context, dir string, rounds int) (s samples, err error) {
+	for range rounds {
+		for _, turn := range []struct {
+			program
+			figures *[]float64
+		}{{m.peer, &s.Peer}, {m.ours, &s.Ours}, {m.cgo, &s.Cgo}} {
+			if turn.name == "" {
+				continue
+			}
+			figure, err := turn.sample(ctx, dir)
+			if err != nil {
+				return s, err
+			}
+			*turn.figures = append(*turn.figures, figure)
+		}
+	}
+	return s, nil
+}
+
+// sample runs the program once.
+func (p program) sample(ctx context.Context, dir string) (float64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	name, args := cmp.Or(p.installed, "./"+path.Base(p.goPackage)), p.args
+	name, args := p.name, p.args
+	if recipes[name] != "" {
+		name = "./" + name
+	}
 	served := make(chan error, 1)
 	if p.tcpPort == 0 {
 		served <- nil
 	} else {
 		go func() {
-			_, err := output(ctx, name, p.args)
+			_, err := output(ctx, dir, name, p.args)
 			served <- err
 		}()
 		for !listening(p.tcpPort) {
@@ -62,7 +74,7 @@ func (p program) sample(ctx context.Context) (float64, error) {
 		}
 		args = append(slices.Clone(args), guestAddress)
 	}
-	out, err := output(ctx, name, args)
+	out, err := output(ctx, dir, name, args)
 	if err == nil {
 		err = <-served
 	}
@@ -76,8 +88,9 @@ func (p program) sample(ctx context.Context) (float64, error) {
 	return strconv.ParseFloat(string(match[1]), 64)
 }
 
-func output(ctx context.Context, name string, args []string) ([]byte, error) {
+func output(ctx context.Context, dir, name string, args []string) ([]byte, error) {
 	cmd := exec.CommandContext(ctx, name, args...)
+	cmd.Dir = dir
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w\n%s", cmd, err, bytes.TrimSpace(out))

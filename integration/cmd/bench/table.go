@@ -16,13 +16,16 @@ type row struct {
 }
 
 func printTable(w io.Writer, rows []row) error {
-	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tC\tspread\tratio\tgoal"}
+	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tpeer\tspread\tcgo\tratio\tgoal"}
 	for _, r := range rows {
-		ratio := median(r.Ours) / median(r.Peer)
-		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%.3f\t%s", r.name, r.kernel, r.unit,
-			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), ratio, r.verdict(ratio)))
+		ratio, cgo := median(r.Ours)/median(r.Peer), "-"
+		if len(r.Cgo) > 0 {
+			cgo = fmt.Sprintf("%.2f", median(r.Cgo))
+		}
+		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%s\t%.3f\t%s", r.name, r.kernel, r.unit,
+			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), cgo, ratio, r.verdict(ratio)))
 	}
-	lines = append(lines, "", "Figures are medians, at 1 ns for each instruction. The spread is the range over the median.")
+	lines = append(lines, "", "Figures are medians, in a guest at 1 ns for each instruction. The spread is the range over the median.")
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if _, err := fmt.Fprintln(table, strings.Join(lines, "\n")); err != nil {
 		return err
@@ -30,15 +33,18 @@ func printTable(w io.Writer, rows []row) error {
 	return table.Flush()
 }
 
-func (m measure) verdict(ratio float64) string {
-	bound, met := "at most", ratio <= m.goal
-	if m.moreIsBetter {
-		bound, met = "at least", ratio >= m.goal
+func (r row) verdict(ratio float64) string {
+	if r.goal == 0 || r.goalKernel != "" && r.goalKernel != r.kernel {
+		return "-"
+	}
+	bound, met := "at most", ratio <= r.goal
+	if r.moreIsBetter {
+		bound, met = "at least", ratio >= r.goal
 	}
 	if met {
-		return fmt.Sprintf("%s %.2f: met", bound, m.goal)
+		return fmt.Sprintf("%s %.2f: met", bound, r.goal)
 	}
-	return fmt.Sprintf("%s %.2f: MISSED", bound, m.goal)
+	return fmt.Sprintf("%s %.2f: MISSED", bound, r.goal)
 }
 
 func median(figures []float64) float64 {

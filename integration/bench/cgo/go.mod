@@ -1,0 +1,3 @@
+module github.com/goverbs/goverbs/integration/bench/cgo
+
+go 1.26.0

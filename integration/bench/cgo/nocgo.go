@@ -1,0 +1,7 @@
+//go:build !linux || !cgo
+
+package main
+
+import "log"
+
+func main() { log.Fatal("this peer needs Linux and cgo") }

@@ -1,0 +1,92 @@
+package main
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"runtime/debug"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func microsEach(start time.Time, count int) float64 { return nanosEach(time.Since(start), count) / 1e3 }
+
+func (r *rig) newQP() *uverbs.QP {
+	return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.sendCQ, SendDepth: batch, RecvDepth: batch, InitiatorDepth: 1}))
+}
+
+func (r *rig) connectedQP() *uverbs.QP {
+	qp := r.newQP()
+	check(qp.Connect(must(qp.Endpoint()), nil))
+	return qp
+}
+
+func qpCycle(r *rig) float64 {
+	const count = 500
+	start := time.Now()
+	for range count {
+		check(r.connectedQP().Close())
+	}
+	return microsEach(start, count)
+}
+
+func register(r *rig) float64 {
+	const count = 200
+	// Go's heap may have huge pages, which are cheaper to pin, so both programs map plain ones.
+	buf := must(syscall.Mmap(-1, 0, 1<<20, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
+	check(must(r.pd.Register(buf, uverbs.MRConfig{})).Close())
+	start := time.Now()
+	for range count {
+		check(must(r.pd.Register(buf, uverbs.MRConfig{})).Close())
+	}
+	return microsEach(start, count)
+}
+
+// connections returns the milliseconds that it takes to make 100, one after another, with both ends here.
+func connections(r *rig) float64 {
+	const count = 100
+	listener := must(rdmacm.Listen("192.0.2.1:0", nil))
+	address, accepted := listener.Addr().String(), make(chan struct{})
+	go func() {
+		defer close(accepted)
+		for range count {
+			must(must(listener.Next(r.ctx)).Accept(r.ctx, r.newQP(), nil))
+		}
+	}()
+	start := time.Now()
+	for range count {
+		must(must(rdmacm.Resolve(r.ctx, address, nil)).Connect(r.ctx, r.newQP(), nil))
+	}
+	<-accepted
+	return microsEach(start, 1000)
+}
+
+// scale returns the microseconds to create, connect and destroy each of count QPs that are all
+// open at once, and the kilobytes of resident memory that each takes.
+func scale(r *rig, count int) (micros, kilobytes float64) {
+	qps := make([]*uverbs.QP, count)
+	before, start := residentKB(), time.Now()
+	for i := range qps {
+		qps[i] = r.connectedQP()
+	}
+	micros = microsEach(start, count)
+	kilobytes = (residentKB() - before) / float64(count)
+	start = time.Now()
+	for _, qp := range qps {
+		check(qp.Close())
+	}
+	return micros + microsEach(start, count), kilobytes
+}
+
+func residentKB() (kilobytes float64) {
+	debug.FreeOSMemory()
+	_, line, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "VmRSS:")
+	if _, err := fmt.Sscan(line, &kilobytes); err != nil {
+		log.Fatal(err)
+	}
+	return kilobytes
+}
