@@ -66,6 +66,24 @@ func TestConnect(t *testing.T) {
 	}
 }
 
+func TestLinkLocal(t *testing.T) {
+	ctx := start(t)
+	rdmatest.Run(t, "ip", "addr", "add", "fe80::77/64", "dev", "rdma0", "nodad")
+	t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "del", "fe80::77/64", "dev", "rdma0") })
+	ip := netip.MustParseAddr("fe80::77%rdma0")
+	client, server := &end{side: newSide(t, "rxe0"), params: &rdmacm.Params{ACKTimeout: 1 << 30}}, &end{}
+	eventually(t, "the address has a GID", func() bool {
+		_, err := client.dev.SelectGID(uverbs.GIDQuery{Addr: ip.WithZone("")})
+		return err == nil
+	})
+	ln := listen(t, at(ip, 0), nil)
+	join(ctx, t, resolve(ctx, t, ln.Addr().String(), nil), ln, client, server)
+	if ln.Addr().IP != ip || client.conn.Remote != ln.Addr() {
+		t.Errorf("%s was reached at %s", ln.Addr(), client.conn.Remote)
+	}
+	say(ctx, t, client, server, "ping")
+}
+
 func TestDisconnect(t *testing.T) {
 	ctx := start(t)
 	for _, how := range []string{"client disconnects", "server disconnects", "client closes", "server closes"} {
@@ -269,4 +287,22 @@ func TestNativeAddress(t *testing.T) {
 	if _, err = rdmacm.ResolveAddr(ctx, service, config); err == nil || !strings.Contains(err.Error(), "find the path") {
 		t.Errorf("with no administrator: %v", err)
 	}
+}
+
+// The examples need a device, so they have no output comments and are run here.
+func TestExamples(t *testing.T) {
+	start(t)
+	out, err := os.Create(t.TempDir() + "/out")
+	check(t, err)
+	defer out.Close()
+	defer func(usual *os.File) { os.Stdout = usual }(os.Stdout)
+	os.Stdout = out
+	Example()
+	ExampleRoute_Lookup()
+	got, err := os.ReadFile(out.Name())
+	check(t, err)
+	if want := "hello, from a peer that may have 8 reads in flight\nhello\n"; string(got) != want {
+		t.Errorf("the examples printed %q", got)
+	}
+	eventually(t, "their goroutines close everything", func() bool { return len(managerFiles(t)) == 0 })
 }

@@ -37,8 +37,8 @@ func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Co
 }
 
 // setACKTimeout gives the active side's timeout to the kernel. A RoCE peer learns it from the
-// path, which the kernel builds only once, so the route is made again between the same addresses.
-// That sends nothing, because the neighbour is known by now.
+// path, which the kernel builds only once, so the route is made again between the same addresses,
+// though from another port if that was the kernel's choice. The neighbour is known by now.
 func (e *endpoint) setACKTimeout(ctx context.Context, c RouteConfig, p *Params) error {
 	switch {
 	case p.ACKTimeout == 0:

@@ -3,6 +3,7 @@ package rdmacm
 import (
 	"context"
 	"errors"
+	"slices"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -17,16 +18,30 @@ import (
 func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
 	offer := qp.Negotiation().Request().ForIWARP()
 	established, agreed, err := e.shakeIWARP(ctx, qp, offer, negotiation.Confirm, func() error {
-		err := e.id.Connect(p.wire(qp, offer), p.PrivateData, true)
-		if errors.Is(err, syscall.ECONNREFUSED) {
-			return &RejectError{Reason: cm.ReasonInvalidServiceID}
-		}
-		return err
+		return e.requestIWARP(ctx, p.wire(qp, offer), slices.Clone(p.PrivateData))
 	})
 	if err != nil {
 		return nil, err
 	}
 	return newConn(e, qp, agreed, established.PrivateData, established), nil
+}
+
+// requestIWARP sends the request. Soft-iWARP stays in the kernel until TCP has connected, so if
+// ctx ends first the ID is left to be closed after that.
+func (e *endpoint) requestIWARP(ctx context.Context, wire abi.UCMConnParam, data []byte) error {
+	id, sent := e.id, make(chan error, 1)
+	go func() { sent <- id.Connect(wire, data, true) }()
+	select {
+	case err := <-sent:
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			return &RejectError{Reason: cm.ReasonInvalidServiceID}
+		}
+		return err
+	case <-ctx.Done():
+		e.id = nil
+		go func() { _ = id.Close() }()
+		return ctx.Err()
+	}
 }
 
 func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {

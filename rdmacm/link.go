@@ -60,7 +60,7 @@ func newID(like Addr, transport uverbs.Transport) (*ucma.ID, error) {
 }
 
 func closeIfFailed(id *ucma.ID, err *error) {
-	if *err != nil {
+	if *err != nil && id != nil {
 		_ = id.Close() // The first failure is the one to report.
 	}
 }
@@ -219,7 +219,7 @@ func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op fun
 	if err != nil {
 		return nil, err
 	}
-	defer func() { closeIfFailed(e.id, &err) }() // op may replace the ID.
+	defer func() { closeIfFailed(e.id, &err) }() // op may replace the ID, or take it.
 	if e.transport != transport {
 		return nil, invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
 	}

@@ -144,7 +144,7 @@ func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout 
 		_, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ROUTE_RESOLVED)
 	}
 	if err != nil {
-		err = advise(err, syscall.ENODEV, "a RoCE port has paths only to IP addresses on its own interface")
+		err = advise(err, syscall.ENODEV, "RoCE has no path to a loopback or a native address; use an IP address of the device's interface")
 		return fmt.Errorf("find the path: %w", advise(err, syscall.ETIMEDOUT, "check that the subnet manager is running"))
 	}
 	return nil

@@ -1,0 +1,339 @@
+//go:build linux
+
+package rdmacm_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad/cm"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// wantIDs checks how many IDs the kernel has. A listener keeps the file open, so that only the
+// library's own clean-up can have removed the others.
+func wantIDs(t *testing.T, n int) {
+	t.Helper()
+	if ids := kernelIDs(t); strings.Count(ids, "\n") != n {
+		t.Errorf("want %d IDs, and the kernel has:\n%s", n, ids)
+	}
+}
+
+func TestUnreachablePeers(t *testing.T) {
+	ctx := start(t)
+	a, _ := rdmatest.Wire(t)
+	listen(t, at(ipv4, 0), nil)
+	qp := newSide(t, "rxe0").qp(t, uverbs.QPConfig{})
+
+	_, err := resolve(ctx, t, at(ipv4, 9), nil).Connect(ctx, qp, nil)
+	_ = wantRejection(t, err, cm.ReasonInvalidServiceID, "connect to 192.0.2.1:9", "nothing listens")
+
+	// The guest has no network card, and no default route.
+	_, err = rdmacm.Resolve(ctx, "203.0.113.1:9", nil)
+	wantError(t, err, syscall.ENETUNREACH, "resolve 203.0.113.1:9")
+	_, err = rdmacm.Resolve(ctx, "127.0.0.1:9", nil)
+	wantError(t, err, syscall.ENODEV, "loopback")
+	rdmatest.Run(t, "sh", "-c", "ip link add plain up type dummy && ip addr add 203.0.113.2/24 dev plain")
+	t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "del", "plain") })
+	_, err = rdmacm.Resolve(ctx, "203.0.113.1:9", nil)
+	wantError(t, err, syscall.ENODEV, "no RDMA device")
+
+	absent := at(a.Addr.Next().Next(), 9)
+	_, err = rdmacm.Resolve(ctx, absent, &rdmacm.RouteConfig{Timeout: 50 * time.Millisecond})
+	wantError(t, err, syscall.ETIMEDOUT, "within 50ms")
+	_, err = rdmacm.Resolve(brief(ctx, t), absent, &rdmacm.RouteConfig{Timeout: time.Hour})
+	wantError(t, err, context.DeadlineExceeded)
+
+	// The dummy link needs no hardware address, and drops what it is given.
+	_, err = resolve(ctx, t, at(ipv4.Next(), 9), nil).Connect(brief(ctx, t), qp, nil)
+	wantError(t, err, context.DeadlineExceeded, "connect to 192.0.2.2:9")
+	_, err = resolve(ctx, t, at(ipv4.Next(), 9), datagrams).Lookup(brief(ctx, t), nil)
+	wantError(t, err, context.DeadlineExceeded)
+	wantState(t, qp, uverbs.StateInit)
+	wantIDs(t, 1)
+}
+
+func brief(ctx context.Context, t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// fuse is a context that is cancelled the nth time that it is looked at.
+type fuse struct {
+	context.Context
+	cancel context.CancelFunc
+	left   atomic.Int32
+}
+
+func newFuse(ctx context.Context, t *testing.T, n int) *fuse {
+	f := new(fuse)
+	f.Context, f.cancel = context.WithCancel(ctx)
+	f.left.Store(int32(n))
+	t.Cleanup(f.cancel)
+	return f
+}
+
+func (f *fuse) Err() error {
+	if f.left.Add(-1) < 0 {
+		f.cancel()
+	}
+	return f.Context.Err()
+}
+
+// everyStep cancels an operation at each point where it looks at its context, until it gets through.
+func everyStep(ctx context.Context, t *testing.T, name string, atLeast int, op func(context.Context) error) {
+	t.Helper()
+	for n := 0; ; n++ {
+		err := op(newFuse(ctx, t, n))
+		if err == nil && n < atLeast {
+			t.Errorf("%s could be cancelled at only %d points", name, n)
+		}
+		if err == nil {
+			return
+		}
+		wantError(t, err, context.Canceled, "rdmacm: ")
+	}
+}
+
+func closing(conn *rdmacm.Conn, err error) error {
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+func TestCancelAtEveryStep(t *testing.T) {
+	ctx := start(t)
+	s := newSide(t, "rxe0")
+	listen(t, at(ipv4, 0), nil)
+	everyStep(ctx, t, "Resolve and Connect", 8, func(step context.Context) error {
+		ln, qp := listen(t, at(ipv4, 0), nil), s.qp(t, uverbs.QPConfig{})
+		served := background(func() (*rdmacm.Conn, error) {
+			req, err := ln.Next(ctx)
+			if err != nil {
+				return nil, err
+			}
+			return req.Accept(ctx, qp, nil)
+		})
+		defer func() {
+			check(t, ln.Close())
+			if err := closing(served()); ctx.Err() != nil {
+				t.Errorf("the server was left waiting: %v", err)
+			}
+		}()
+		route, err := rdmacm.Resolve(step, ln.Addr().String(), nil)
+		if err != nil {
+			return err
+		}
+		return closing(route.Connect(step, s.qp(t, uverbs.QPConfig{}), &rdmacm.Params{ACKTimeout: time.Second}))
+	})
+	everyStep(ctx, t, "Next and Accept", 3, func(step context.Context) (err error) {
+		ln := listen(t, at(ipv4, 0), nil)
+		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), s.qp(t, uverbs.QPConfig{}), nil)
+		req, err := ln.Next(step)
+		if err == nil {
+			err = closing(req.Accept(step, s.qp(t, uverbs.QPConfig{}), nil))
+		}
+		check(t, ln.Close())
+		if conn, err := connected(); err == nil {
+			_ = ended(ctx, t, conn)
+			check(t, conn.Close())
+		} else if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ECONNABORTED) {
+			t.Errorf("the client got %v", err)
+		}
+		return err
+	})
+	ud := s.datagramQP(t, 0)
+	everyStep(ctx, t, "Join", 4, func(step context.Context) error {
+		route, err := rdmacm.Resolve(step, group+":0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ipv4}})
+		if err != nil {
+			return err
+		}
+		m, err := route.Join(step, ud, nil)
+		if err != nil {
+			return err
+		}
+		return m.Close()
+	})
+	wantIDs(t, 1)
+}
+
+func TestCancelDisconnect(t *testing.T) {
+	ctx := start(t)
+	a, b := rdmatest.Wire(t)
+	client, server := &end{}, &end{}
+	across(ctx, t, a, b, client, server)
+	defer mute(t, b.Link)()
+	wantError(t, client.conn.Disconnect(brief(ctx, t)), context.DeadlineExceeded)
+	wantState(t, client.qp, uverbs.StateError)
+	wantEvent(ctx, t, client.conn, rdmacm.EventResponse)
+	_, err := client.conn.NextEvent(brief(ctx, t))
+	wantError(t, err, context.DeadlineExceeded)
+}
+
+func wantLimit(t *testing.T, err error, value, limit int) {
+	t.Helper()
+	if e, ok := errors.AsType[*uverbs.LimitError](err); !ok || e.Value != value || e.Limit != limit {
+		t.Errorf("got %v, want %d to be above a limit of %d", err, value, limit)
+	}
+}
+
+func TestPrivateDataLimits(t *testing.T) {
+	ctx := start(t)
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	qp := s.qp(t, uverbs.QPConfig{})
+	data := func(n int) *rdmacm.Params { return &rdmacm.Params{PrivateData: bytes.Repeat([]byte{0xa5}, n)} }
+	for _, n := range []int{57, 256, 300} {
+		_, err := resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, qp, data(n))
+		wantLimit(t, err, n, 56)
+	}
+	for limit, answer := range map[int]func(*rdmacm.Request) error{
+		196: func(r *rdmacm.Request) error { return closing(r.Accept(ctx, s.qp(t, uverbs.QPConfig{}), data(197))) },
+		148: func(r *rdmacm.Request) error { return r.Reject(make([]byte, 149)) },
+	} {
+		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), qp, nil)
+		wantLimit(t, answer(next(ctx, t, ln)), limit+1, limit)
+		_ = wantRejection(t, closing(connected()), cm.ReasonConsumer)
+	}
+	wantIDs(t, 1)
+
+	client, server := &end{params: data(56)}, &end{params: data(196)}
+	pair(ctx, t, client, server)
+	if !bytes.Equal(server.conn.PrivateData, client.params.PrivateData) || !bytes.Equal(client.conn.PrivateData, server.params.PrivateData) {
+		t.Errorf("the largest data arrived as %x and %x", server.conn.PrivateData, client.conn.PrivateData)
+	}
+}
+
+func TestUnsuitableQPs(t *testing.T) {
+	ctx := start(t)
+	a, _ := rdmatest.Wire(t)
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	closed, failed := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
+	check(t, closed.Close())
+	check(t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	good := s.qp(t, uverbs.QPConfig{})
+	for _, c := range []struct {
+		qp    *uverbs.QP
+		want  error
+		words string
+	}{
+		{newSide(t, a.Device).qp(t, uverbs.QPConfig{}), uverbs.ErrInvalid, "is on port 1 of rxea, but the peer is reached through port 1 of rxe0"},
+		{s.qp(t, uverbs.QPConfig{Transport: uverbs.UC}), uverbs.ErrInvalid, "is UC, and must be RC"},
+		{nil, uverbs.ErrInvalid, "nil"},
+		{closed, uverbs.ErrClosed, closed.String()},
+		{failed, uverbs.ErrState, "only from INIT"},
+	} {
+		wantError(t, closing(resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, c.qp, nil)), c.want, c.words)
+		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), good, nil)
+		wantError(t, closing(next(ctx, t, ln).Accept(ctx, c.qp, nil)), c.want, c.words)
+		_ = wantRejection(t, closing(connected()), cm.ReasonConsumer)
+	}
+	wantIDs(t, 1)
+}
+
+func TestPeerKilled(t *testing.T) {
+	ctx := start(t)
+	ln, s := listen(t, at(ipv4, 7000), nil), newSide(t, "rxe0")
+	const client = "rdma_client -s 192.0.2.1 -p 7000"
+	stop := func(p *process) {
+		check(t, p.Process.Signal(syscall.SIGSTOP))
+		var status syscall.WaitStatus
+		for _, err := syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil); err != nil; _, err = syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil) {
+			wantError(t, err, syscall.EINTR)
+		}
+	}
+	// The kernel may or may not have heard of it by the time that it is asked.
+	wantGone := func(t *testing.T, err error) {
+		t.Helper()
+		if !errors.Is(err, syscall.ECONNREFUSED) {
+			wantError(t, err, syscall.ECONNABORTED, "gave up or exited")
+		}
+	}
+
+	t.Run("the client, before the reply", func(t *testing.T) {
+		p := peer(ctx, t, client)
+		req := next(ctx, t, ln)
+		p.kill()
+		wantIDs(t, 2)
+		wantGone(t, closing(req.Accept(ctx, s.qp(t, uverbs.QPConfig{}), nil)))
+	})
+	t.Run("the client, before it confirms", func(t *testing.T) {
+		p, qp := peer(ctx, t, client), s.qp(t, uverbs.QPConfig{})
+		req := next(ctx, t, ln)
+		stop(p)
+		accepted := background(func() (*rdmacm.Conn, error) { return req.Accept(ctx, qp, nil) })
+		eventually(t, "the QP is ready", func() bool { return query(t, qp).State == uverbs.StateRTS })
+		p.kill()
+		wantGone(t, closing(accepted()))
+		wantState(t, qp, uverbs.StateError)
+	})
+	t.Run("the server, before the reply", func(t *testing.T) {
+		p := peer(ctx, t, "rdma_server -s 192.0.2.1")
+		eventually(t, "it listens", func() bool { return strings.Count(kernelIDs(t), "LISTEN") == 2 })
+		stop(p)
+		qp := s.qp(t, uverbs.QPConfig{})
+		connected := connecting(ctx, resolve(ctx, t, at(ipv4, 7471), nil), qp, nil)
+		eventually(t, "it has the request", func() bool { return strings.Count(kernelIDs(t), "CONNECT") == 2 })
+		p.kill()
+		_ = wantRejection(t, closing(connected()), cm.ReasonConsumer)
+		wantState(t, qp, uverbs.StateInit)
+	})
+	t.Run("the client, once connected", func(t *testing.T) {
+		p, qp := peer(ctx, t, client), s.qp(t, uverbs.QPConfig{})
+		conn, err := next(ctx, t, ln).Accept(ctx, qp, nil)
+		check(t, err)
+		defer conn.Close()
+		p.kill()
+		wantError(t, ended(ctx, t, conn), rdmacm.ErrDisconnected)
+	})
+	wantIDs(t, 1)
+}
+
+func TestDeviceRemoval(t *testing.T) {
+	ctx := start(t)
+	a, b := rdmatest.Wire(t)
+	client, server := &end{}, &end{}
+	across(ctx, t, a, b, client, server)
+	bound, wildcard := listen(t, at(b.Addr, 0), nil), listen(t, ":0", nil)
+	waiting := background(func() (*rdmacm.Request, error) { return bound.Next(ctx) })
+	qp := server.side.qp(t, uverbs.QPConfig{})
+	route := resolve(ctx, t, at(a.Addr, 9), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: b.Addr}})
+	member := joinGroup(ctx, t, b.Addr, server.datagramQP(t, 0), nil)
+
+	// This returns only once everything has let go of the device, and the test closes nothing.
+	rdmatest.Run(t, "rdma", "link", "delete", b.Device)
+	wantError(t, ended(ctx, t, server.conn), uverbs.ErrRemoved)
+	wantEvent(ctx, t, server.conn, rdmacm.EventEstablished)
+	wantEvent(ctx, t, server.conn, rdmacm.EventDeviceRemoved)
+	<-member.Done()
+	wantError(t, member.Err(), uverbs.ErrRemoved)
+	_, err := waiting()
+	wantError(t, err, uverbs.ErrRemoved)
+	_, err = bound.Next(ctx)
+	wantError(t, err, uverbs.ErrRemoved)
+	wantError(t, closing(route.Connect(ctx, qp, nil)), uverbs.ErrRemoved)
+
+	client, server = &end{}, &end{}
+	join(ctx, t, resolve(ctx, t, at(ipv4, wildcard.Addr().Port), nil), wildcard, client, server)
+	say(ctx, t, client, server, "the wildcard lives on")
+}
+
+func TestDroppedRouteIsFreed(t *testing.T) {
+	ctx := start(t)
+	_, err := rdmacm.Resolve(ctx, at(ipv4, 9), nil)
+	check(t, err)
+	eventually(t, "the route is collected", func() bool {
+		runtime.GC()
+		return len(managerFiles(t)) == 0
+	})
+}
