@@ -1,0 +1,159 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// connect builds the side, and returns once both ends are ready for traffic.
+func (s *side) connect(ctx context.Context, c *control) error {
+	join := s.swapEndpoints
+	if s.cm && s.isClient() {
+		join = s.dialLanes
+	} else if s.cm {
+		join = s.acceptLanes
+	}
+	if err := join(ctx, c); err != nil {
+		return err
+	}
+	var ours, theirs ready
+	if s.target != nil && s.op != work.SendMessage {
+		ours.Target = s.target.Remote(0)
+	}
+	err := c.swap(ctx, &ours, &theirs)
+	s.remote = theirs.Target
+	return err
+}
+
+// chooseGID opens the device that the flags name, and prefers the GID that routes to peer. There may
+// be none, since TCP often runs over another network than RDMA does.
+func (s *side) chooseGID(peer netip.Addr) (err error) {
+	if s.device == "" && s.port == 0 && s.gidIndex == automatic {
+		if s.dev, s.gid, err = uverbs.OpenFor(peer); err == nil {
+			return nil
+		}
+	}
+	if s.dev, err = uverbs.Open(s.device); err != nil {
+		return err
+	}
+	if s.gidIndex != automatic {
+		s.gid, err = s.dev.GID(cmp.Or(s.port, 1), s.gidIndex)
+		return err
+	}
+	s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: s.port, Peer: peer})
+	if errors.Is(err, uverbs.ErrNoGID) {
+		s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: s.port})
+	}
+	if errors.Is(err, uverbs.ErrNoGID) {
+		return fmt.Errorf("%w; to choose one yourself, use -d and -x", err)
+	}
+	return err
+}
+
+func (s *side) swapEndpoints(ctx context.Context, c *control) error {
+	if err := s.chooseGID(c.peerIP()); err != nil {
+		return err
+	}
+	if err := s.build(); err != nil {
+		return err
+	}
+	for i := range s.lanes {
+		qp := s.lanes[i].qp
+		ours, err := qp.Endpoint()
+		if err != nil {
+			return err
+		}
+		var theirs endpoint
+		if err := c.swap(ctx, &endpoint{ours}, &theirs); err != nil {
+			return err
+		}
+		if err := qp.Connect(theirs.Endpoint, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// buildOn builds the side where the connection manager needs it, unless that has been done.
+func (s *side) buildOn(link *rdmacm.Link) (err error) {
+	if s.dev != nil {
+		return nil
+	}
+	if cmp.Or(s.device, link.Device) != link.Device || cmp.Or(s.port, link.Port) != link.Port {
+		return fmt.Errorf("-R reaches %s through %s port %d; leave out -d and -i, or use another address", link.Remote.IP, link.Device, link.Port)
+	}
+	if s.dev, err = uverbs.Open(link.Device); err != nil {
+		return err
+	}
+	if s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID}); err != nil {
+		return err
+	}
+	return s.build()
+}
+
+const cmAdvice = "-R needs the address of the server's RDMA interface: %w"
+
+// acceptLanes lets the kernel choose the port, because on iWARP the one of -p is taken by TCP.
+func (s *side) acceptLanes(ctx context.Context, c *control) error {
+	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: c.localIP()}, nil)
+	if err != nil {
+		return fmt.Errorf(cmAdvice, err)
+	}
+	defer listener.Close()
+	if err := c.send(&rendezvous{listener.Addr().Port}); err != nil {
+		return err
+	}
+	return s.eachConnection(ctx, c, func(ctx context.Context, lane int) (*rdmacm.Conn, error) {
+		request, err := listener.Next(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if err := s.buildOn(&request.Link); err != nil {
+			_ = request.Reject(nil) // The reason follows over TCP.
+			return nil, err
+		}
+		return request.Accept(ctx, s.lanes[lane].qp, nil)
+	})
+}
+
+func (s *side) dialLanes(ctx context.Context, c *control) error {
+	var server rendezvous
+	if err := c.receive(ctx, &server); err != nil {
+		return err
+	}
+	config := &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: c.localIP()}, TOS: s.trafficClass}
+	return s.eachConnection(ctx, c, func(ctx context.Context, lane int) (*rdmacm.Conn, error) {
+		route, err := rdmacm.ResolveAddr(ctx, rdmacm.Addr{IP: c.peerIP(), Port: server.Port}, config)
+		if err != nil {
+			return nil, fmt.Errorf(cmAdvice, err)
+		}
+		defer route.Close()
+		if err := s.buildOn(&route.Link); err != nil {
+			return nil, err
+		}
+		return route.Connect(ctx, s.lanes[lane].qp, nil)
+	})
+}
+
+func (s *side) eachConnection(ctx context.Context, c *control, connect func(ctx context.Context, lane int) (*rdmacm.Conn, error)) error {
+	for lane := range s.qps {
+		err := c.step(ctx, fmt.Sprintf("rdma_cm to connect QP %d of %d", lane+1, s.qps), func(ctx context.Context) error {
+			conn, err := connect(ctx, lane)
+			if err == nil {
+				s.conns = append(s.conns, conn)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

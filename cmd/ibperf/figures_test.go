@@ -1,0 +1,135 @@
+package main
+
+import (
+	"context"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+)
+
+var nearly = cmpopts.EquateApprox(1e-9, 0)
+
+func histogramOf(samples ...time.Duration) *histogram {
+	h := new(histogram)
+	for _, d := range samples {
+		h.add(d)
+	}
+	return h
+}
+
+func TestLatencyFigures(t *testing.T) {
+	var thousand []time.Duration
+	for d := time.Duration(1000); d > 0; d-- {
+		thousand = append(thousand, d)
+	}
+	textbook := []time.Duration{900, 200, 400, 400, 400, 500, 500, 700}
+	for _, c := range []struct {
+		name    string
+		samples []time.Duration
+		want    latency
+	}{
+		{"whole", textbook, latency{Min: 0.2, Max: 0.9, Mean: 0.5, Stdev: 0.2, P50: 0.4, P90: 0.9, P99: 0.9, P999: 0.9, P9999: 0.9}},
+		{"halved", textbook, latency{Halved: true, Min: 0.1, Max: 0.45, Mean: 0.25, Stdev: 0.1, P50: 0.2, P90: 0.45, P99: 0.45, P999: 0.45, P9999: 0.45}},
+		{"1 to 1000", thousand, latency{Min: 0.001, Max: 1, Mean: 0.5005, Stdev: 0.2886749902572095, P50: 0.5, P90: 0.9, P99: 0.99, P999: 0.999, P9999: 1}},
+		{"one", []time.Duration{3001}, latency{Halved: true, Min: 1.5005, Max: 1.5005, Mean: 1.5005, P50: 1.5005, P90: 1.5005, P99: 1.5005, P999: 1.5005, P9999: 1.5005}},
+		{"below the clock's step", []time.Duration{0, 0}, latency{}},
+	} {
+		if diff := cmp.Diff(&c.want, histogramOf(c.samples...).summary(c.want.Halved), nearly); diff != "" {
+			t.Errorf("%s: %s", c.name, diff)
+		}
+	}
+}
+
+func TestPercentilesAgainstSorting(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	samples := []time.Duration{0, 2047, 2048, math.MaxInt64}
+	for len(samples) < 10000 {
+		samples = append(samples, time.Duration(random.Int64()>>random.IntN(63)))
+	}
+	h := histogramOf(samples...)
+	slices.Sort(samples)
+	for rank := 1; rank <= len(samples); rank += 11 {
+		got, want := h.percentile(int64(rank)), samples[rank-1]
+		if (got - want).Abs() > want/2048 {
+			t.Fatalf("sample %d is %d, want %d", rank, got, want)
+		}
+	}
+}
+
+func TestRates(t *testing.T) {
+	type mark struct {
+		ms    time.Duration
+		count int64
+	}
+	for _, c := range []struct {
+		name  string
+		marks []mark
+		want  bandwidth
+	}{
+		{"short run", []mark{{1, 90}, {50, 100}}, bandwidth{Messages: 2000, Average: 2e6, Peak: 2e6}},
+		{"fast stretch", []mark{{100, 10}, {300, 810}, {1000, 1000}}, bandwidth{Messages: 1000, Average: 1e6, Peak: 4e6}},
+		{"a burst is no peak", []mark{{100, 100}, {101, 199}, {200, 200}}, bandwidth{Messages: 1000, Average: 1e6, Peak: 1e6}},
+		{"beyond 32 bits", []mark{{100_000, 1e10}}, bandwidth{Messages: 1e8, Average: 1e11, Peak: 1e11}},
+		{"below the clock's step", []mark{{0, 1}}, bandwidth{Messages: 1e9, Average: 1e12, Peak: 1e12}},
+	} {
+		var m meter
+		for _, at := range c.marks {
+			m.mark(at.ms*time.Millisecond, at.count)
+		}
+		if diff := cmp.Diff(&c.want, m.summary(1000), nearly); diff != "" {
+			t.Errorf("%s: %s", c.name, diff)
+		}
+	}
+}
+
+func TestColumns(t *testing.T) {
+	rates := &result{Size: 65536, Iterations: 5000, Bandwidth: &bandwidth{Peak: 12.5e9, Average: 1 << 30, Messages: 16384}}
+	times := &result{Size: 2, Iterations: 1000, Latency: &latency{Min: 1, Max: 9, P50: 2, Mean: 3, Stdev: 0.5, P90: 4, P99: 5, P999: 6, P9999: 7}}
+	for _, c := range []struct {
+		args string
+		r    *result
+		want string
+	}{
+		{"write-bw", rates, "#bytes #iterations BW peak[MiB/sec] BW average[MiB/sec] MsgRate[Mpps] 65536 5000 11920.93 1024.00 0.016384"},
+		{"write-bw --report_gbits", rates, "#bytes #iterations BW peak[Gb/sec] BW average[Gb/sec] MsgRate[Mpps] 65536 5000 100.00 8.59 0.016384"},
+		{"send-lat", times, "#bytes #iterations t_min[usec] t_max[usec] t_typical[usec] t_avg[usec] t_stdev[usec] " +
+			"99% percentile[usec] 99.9% percentile[usec] 2 1000 1.00 9.00 2.00 3.00 0.50 5.00 6.00"},
+	} {
+		var out strings.Builder
+		p := printer{options: parse(t, c.args), w: &out}
+		must(t, p.header())
+		must(t, p.row(c.r))
+		if got := strings.Join(strings.Fields(out.String()), " "); !strings.HasSuffix(got, c.want) {
+			t.Errorf("%s: got %q, want it to end in %q", c.args, got, c.want)
+		}
+	}
+}
+
+func TestWatch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var done atomic.Int64
+		var out strings.Builder
+		time.AfterFunc(2500*time.Millisecond, func() { done.Store(50) })
+		time.AfterFunc(9500*time.Millisecond, func() { done.Store(150) })
+		start := time.Now()
+		err := watch(context.Background(), parse(t, "write-bw -n 100 -q 2 --timeout 8s --progress 7s"), 64, &done, &out)
+		wantError(t, err, "no progress for 8s after 150 messages of 64 bytes")
+		if took := time.Since(start); took != 18*time.Second {
+			t.Errorf("gave up after %v, want 8s after the last progress was seen", took)
+		}
+		if want := "write-bw, 64 bytes: 25% done, 50 messages in 7.0s\nwrite-bw, 64 bytes: 75% done, 150 messages in 14.0s\n"; out.String() != want {
+			t.Errorf("got %q, want %q", &out, want)
+		}
+	})
+	if got, want := progressLine(parse(t, "read-lat -D 20"), 2, 7, 5*time.Second), "read-lat, 2 bytes: 25% done, 7 messages in 5.0s\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

@@ -1,0 +1,123 @@
+// Ibperf measures the latency and bandwidth of RDMA sends, writes, reads and atomics, with
+// perftest's usual flags and columns. It must run at both ends.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func main() { cli.Main("ibperf", run) }
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
+	o, err := parseOptions(args, stdout)
+	if err != nil {
+		return err
+	}
+	// A server takes one client, so a missing device should show before they meet.
+	dev, err := uverbs.Open(o.device)
+	if err != nil {
+		return err
+	}
+	if err := dev.Close(); err != nil {
+		return err
+	}
+	conn, err := meet(ctx, o)
+	if err != nil {
+		return cmp.Or(ctx.Err(), err)
+	}
+	c, linked := newControl(ctx, conn, o.timeout)
+	s := &side{options: o}
+	defer s.close()
+	err = s.run(linked, c, stdout, stderr)
+	if peerEnded(err) {
+		// The connection manager tells of a peer's end sooner than TCP does, but not why.
+		select {
+		case <-linked.Done():
+		case <-time.After(grace):
+		}
+	}
+	if err != nil {
+		err = cmp.Or(ctx.Err(), blame(linked, err))
+	}
+	c.close(err)
+	return err
+}
+
+func peerEnded(err error) bool {
+	var rejected *rdmacm.RejectError
+	return errors.Is(err, work.Flushed) || errors.As(err, &rejected)
+}
+
+// blame returns why ctx ended, if err is no more than an effect of that.
+func blame(ctx context.Context, err error) error {
+	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || peerEnded(err) {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	return err
+}
+
+// meet makes the TCP connection over which the two ends agree on the test.
+func meet(ctx context.Context, o *options) (net.Conn, error) {
+	address := net.JoinHostPort(o.host, strconv.Itoa(int(o.service)))
+	if o.isClient() {
+		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", address)
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			err = fmt.Errorf("%w; start the server first, with the same -p", err)
+		}
+		return conn, err
+	}
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another port with -p", err)
+	}
+	defer listener.Close()
+	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+	return listener.Accept()
+}
+
+// run connects the side, and measures each size in turn.
+func (s *side) run(ctx context.Context, c *control, stdout, stderr io.Writer) error {
+	if err := c.agree(ctx, s.plan()); err != nil {
+		return err
+	}
+	if err := s.connect(ctx, c); err != nil {
+		return err
+	}
+	setup, err := s.describe()
+	if err != nil {
+		return err
+	}
+	out := printer{options: s.options, setup: setup, w: stdout}
+	if err := out.header(); err != nil {
+		return err
+	}
+	for _, size := range s.sizes {
+		s.prepare(size)
+		var r *result
+		if s.isClient() {
+			r, err = s.lead(ctx, c, stderr)
+		} else {
+			r, err = s.follow(ctx, c)
+		}
+		if err != nil {
+			return err
+		}
+		if err := out.row(r); err != nil {
+			return err
+		}
+	}
+	return nil
+}

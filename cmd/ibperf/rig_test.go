@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+const guestIP = "192.0.2.1"
+
+func start(t *testing.T, args string) *cmdtest.Process {
+	t.Helper()
+	return cmdtest.Start(t, rdmatest.Command(t, "ibperf"), strings.Fields(args)...)
+}
+
+// listening returns a test of whether the server with these arguments listens.
+func listening(t *testing.T, args string) func() bool {
+	socket := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, parse(t, args).service))
+	return func() bool {
+		sockets, err := os.ReadFile("/proc/net/tcp6")
+		must(t, err)
+		return socket.Match(sockets)
+	}
+}
+
+// serve starts a server, and waits until it listens.
+func serve(t *testing.T, args string) *cmdtest.Process {
+	t.Helper()
+	return start(t, args).Until("listening", listening(t, args))
+}
+
+// bothHere runs a server and its client in this process, which an emulated guest does much sooner,
+// and returns their output. Both must succeed.
+func bothHere(t *testing.T, serverArgs, clientArgs string) (server, client string) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	defer cancel()
+	var serverOut, clientOut strings.Builder
+	served := make(chan error, 1)
+	go func() { served <- run(ctx, strings.Fields(serverArgs), &serverOut, io.Discard) }()
+	for up := listening(t, serverArgs); len(served) == 0 && !up(); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	clientErr := run(ctx, strings.Fields(clientArgs), &clientOut, io.Discard)
+	if clientErr != nil {
+		cancel()
+	}
+	must(t, errors.Join(clientErr, <-served))
+	return serverOut.String(), clientOut.String()
+}
+
+// both runs a server and its client to their ends.
+func both(t *testing.T, serverArgs, clientArgs string) (server, client cmdtest.Result) {
+	t.Helper()
+	s := serve(t, serverArgs)
+	client = start(t, clientArgs).Wait()
+	return s.Wait(), client
+}
+
+func records(t *testing.T, output string) (all []record) {
+	t.Helper()
+	for line := range strings.Lines(output) {
+		var r record
+		must(t, json.Unmarshal([]byte(line), &r))
+		all = append(all, r)
+	}
+	return all
+}
+
+// counters reads the kernel's counters for a device, as they have grown since it was made.
+type counters struct {
+	t    *testing.T
+	dir  string
+	base map[string]int64
+}
+
+func countersOf(t *testing.T, device string) *counters {
+	t.Helper()
+	c := &counters{t: t, dir: "/sys/class/infiniband/" + device + "/ports/1/hw_counters/", base: map[string]int64{}}
+	// The kernel otherwise answers from a cache.
+	lifespan, err := os.ReadFile(c.dir + "lifespan")
+	must(t, err)
+	must(t, os.WriteFile(c.dir+"lifespan", []byte("0"), 0))
+	t.Cleanup(func() { must(t, os.WriteFile(c.dir+"lifespan", lifespan, 0)) })
+	for _, name := range []string{"sent_pkts", "rdma_recvs", "duplicate_request", "send_rnr_err"} {
+		c.base[name] = c.get(name)
+	}
+	return c
+}
+
+func (c *counters) get(name string) int64 {
+	c.t.Helper()
+	text, err := os.ReadFile(c.dir + name)
+	must(c.t, err)
+	n, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	must(c.t, err)
+	return n - c.base[name]
+}
