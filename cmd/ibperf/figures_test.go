@@ -66,7 +66,7 @@ func TestPercentilesAgainstSorting(t *testing.T) {
 
 func TestRates(t *testing.T) {
 	type mark struct {
-		ms    time.Duration
+		ms    int
 		count int64
 	}
 	for _, c := range []struct {
@@ -82,7 +82,7 @@ func TestRates(t *testing.T) {
 	} {
 		var m meter
 		for _, at := range c.marks {
-			m.mark(at.ms*time.Millisecond, at.count)
+			m.mark(time.Duration(at.ms)*time.Millisecond, at.count)
 		}
 		if diff := cmp.Diff(&c.want, m.summary(1000), nearly); diff != "" {
 			t.Errorf("%s: %s", c.name, diff)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -273,29 +274,37 @@ func TestClientThatMiscounts(t *testing.T) {
 
 func TestLoopsDoNotAllocate(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	// Around the loops there are a few allocations, and a few more for each heartbeat.
-	const iters = 400
+	// A few allocations come before and after the loops.
+	const iters, few = 100, 50
 	for _, test := range []string{"send-lat -e", "send-bw -e -s 64 -t 1", "write-bw -s 64 -Q 1", "atomic-lat"} {
 		t.Run(test, func(t *testing.T) {
 			args := fmt.Sprintf("%s -n %d ", test, iters)
-			a, b := loopback(t)
-			server := &side{options: parse(t, args)}
+			server, client := &side{options: parse(t, args)}, &side{options: parse(t, args+guestIP)}
 			defer server.close()
-			link, ctx := newControl(t.Context(), b, cmdtest.Patience)
+			defer client.close()
+			ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+			defer cancel()
+			// The TCP connection is closed first, because its heartbeats allocate.
+			connect := func(s *side, conn net.Conn) error {
+				c, ctx := newControl(ctx, conn, cmdtest.Patience)
+				defer c.close(nil)
+				return s.connect(ctx, c)
+			}
+			a, b := loopback(t)
 			served := make(chan error, 1)
-			go func() {
-				served <- server.run(ctx, link, io.Discard, io.Discard)
-				link.close(nil)
-			}()
-			client, c, ctx := join(t, args+guestIP, a)
+			go func() { served <- connect(server, a) }()
+			must(t, errors.Join(connect(client, b), <-served))
+			server.prepare(server.largest())
+			client.prepare(client.largest())
+
 			var before, after runtime.MemStats
 			runtime.ReadMemStats(&before)
-			_, err := client.lead(ctx, c, io.Discard)
+			go func() { served <- server.serve(ctx, iters) }()
+			r, err := client.measure(ctx)
+			must(t, errors.Join(err, <-served))
 			runtime.ReadMemStats(&after)
-			must(t, err)
-			must(t, <-served)
-			if n := after.Mallocs - before.Mallocs; n >= iters {
-				t.Errorf("%d allocations in %d iterations", n, iters)
+			if n := after.Mallocs - before.Mallocs; n > few || r.Iterations != iters {
+				t.Errorf("%d allocations in %d iterations", n, r.Iterations)
 			}
 		})
 	}

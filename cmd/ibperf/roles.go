@@ -14,14 +14,10 @@ import (
 
 // lead is the client's part for one size: it measures, and has the server confirm the count.
 func (s *side) lead(ctx context.Context, c *control, stderr io.Writer) (*result, error) {
-	measure := s.stream
-	if s.latency {
-		measure = s.ping
-	}
 	watched, cancel := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { cancel(watch(watched, s.options, s.size, &s.done, stderr)) })
-	r, err := measure(watched)
+	r, err := s.measure(watched)
 	err = blame(watched, err)
 	cancel(nil)
 	watching.Wait()
@@ -34,6 +30,13 @@ func (s *side) lead(ctx context.Context, c *control, stderr io.Writer) (*result,
 		return nil, err
 	}
 	return r, s.confirm(r, t.Count)
+}
+
+func (s *side) measure(ctx context.Context) (*result, error) {
+	if s.latency {
+		return s.ping(ctx)
+	}
+	return s.stream(ctx)
 }
 
 // follow is the server's part for one size: it serves until the client's result comes.
