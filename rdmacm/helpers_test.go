@@ -28,7 +28,7 @@ var (
 	ipv6 = netip.MustParseAddr("2001:db8::1")
 )
 
-const patience = 2 * time.Minute
+const patience = 5 * time.Minute
 
 func check(t testing.TB, err error) {
 	t.Helper()

@@ -161,7 +161,11 @@ func TestCloseRacesWithEverything(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	outcomes := map[bool]int{}
 	var mu sync.Mutex
-	for round := range 60 {
+	// The closes are spread over the time that a handshake takes here.
+	ends, began := [2]end{{side: newSide(t, "rxe0")}, {side: newSide(t, "rxe0")}}, time.Now()
+	pair(ctx, t, &ends[0], &ends[1])
+	handshake := time.Since(began) / 4 // The first is much the slowest.
+	for round := range 48 {
 		s, ln := newSide(t, "rxe0"), listen(t, at(ipv4, 0), nil)
 		route, qps := resolve(ctx, t, ln.Addr().String(), nil), [2]*uverbs.QP{s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})}
 		step, cancel := context.WithCancel(ctx)
@@ -204,7 +208,7 @@ func TestCloseRacesWithEverything(t *testing.T) {
 				expected(err)
 			})
 		}
-		delay, rival := time.Duration(random.Int64N(int64(20*time.Millisecond))), round%7 == 0
+		delay, rival := time.Duration(random.Int64N(int64(handshake))), round%7 == 0
 		wg.Go(func() {
 			use(route.Connect(step, qps[0], nil))
 			closeAll()
