@@ -52,7 +52,12 @@ func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
 func (ah *AH) String() string { return fmt.Sprintf("AH %d", ah.obj.id) }
 
 // Close makes the handle's destinations stale. Sends already posted are not disturbed.
-func (ah *AH) Close() error { return ah.obj.close() }
+func (ah *AH) Close() error {
+	if ah == nil {
+		return nil
+	}
+	return ah.obj.close()
+}
 
 // retiringAH is a closed address handle that the device may still need. It is destroyed once each
 // QP has finished the sends that it had then.

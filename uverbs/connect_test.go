@@ -116,6 +116,17 @@ func TestConnectOptionsReadBack(t *testing.T) {
 	exchange(a, b, 1, 100)
 }
 
+func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: addr6}))}), newSide(t, dev, uverbs.QPConfig{})
+	connect(t, server.qp, client.qp, nil)
+	if got := server.qp.Config().Source.Addr; got != addr6 {
+		t.Errorf("the server sends from %s", got)
+	}
+	exchange(client, server, 1, 100)
+}
+
 func TestConnectErrors(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})

@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -84,6 +85,42 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	wantNoAllocations(t, "an SRQ, until it is full and beyond", func() {
 		_, _ = srq.PostRecv([]work.Recv{{SGL: []work.SGE{a.mr.Slice(0, 1)}}, {}})
 	})
+}
+
+func TestSeparateQueuesShareNoLock(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	other := must(a.pd.NewQP(uverbs.QPConfig{SendCQ: must(a.dev.NewCQ(uverbs.CQConfig{}))}))
+	release := other.HoldAllLocks()
+	giveUp := time.AfterFunc(patience, release)
+	for round := range uint64(20) {
+		exchange(a, b, round, 100)
+	}
+	if !giveUp.Stop() {
+		t.Fatal("the data path waited for another queue's lock, or the device's")
+	}
+	release()
+}
+
+func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	before := len(must(os.ReadDir("/proc/self/task")))
+	var waiters sync.WaitGroup
+	for range 500 {
+		cq := must(s.dev.NewCQ(uverbs.CQConfig{Depth: 2}))
+		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
+		check(t, qp.Connect(must(qp.Endpoint()), nil))
+		waiters.Go(func() { _, _ = cq.Wait(s.ctx, make([]work.Completion, 1)) })
+	}
+	last := park(s)
+	// The runtime may add a few as it hands its processors around.
+	if now := len(must(os.ReadDir("/proc/self/task"))); now > before+4 {
+		t.Errorf("500 waiters took the threads from %d to %d", before, now)
+	}
+	check(t, s.dev.Close())
+	waiters.Wait()
+	wantError(t, <-last, uverbs.ErrClosed)
 }
 
 // TestSystemCalls has strace show what each step of the data path asks of the kernel.

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -15,8 +16,9 @@ import (
 
 // CQConfig describes a completion queue.
 type CQConfig struct {
-	// Depth is how many completions the CQ holds, 256 if zero. It should cover every request that
-	// its QPs can have outstanding, because a CQ that overflows is broken for good.
+	// Depth is how many completions the CQ holds, 256 if zero. It must cover every request that has
+	// been posted and whose completion has not been polled, because a CQ that overflows is broken
+	// for good. ErrQueueFull is no guard against that: some devices free a slot before the poll.
 	Depth int
 	// Vector selects the interrupt that wakes waiters, from 0 to DeviceAttr.CompletionVectors-1.
 	Vector int
@@ -30,12 +32,13 @@ const defaultCQDepth = 256
 
 // CQ is a completion queue. Each has one file descriptor.
 type CQ struct {
+	// peek is the provider's, or neverEmpty while attention is set.
+	peek     atomic.Pointer[provider.Peek]
 	provider provider.CQ
-	// attention is set while there is more to a poll than the provider's ring: a backlog or an
-	// error. It is set before the ring is emptied into the backlog, and so must be read after the ring.
-	attention atomic.Bool
 
 	mu sync.Mutex
+	// attention is set while there is more to a poll than the provider's ring: a backlog or an error.
+	attention bool
 	// backlog holds completions that have been taken from the ring but not yet by the application.
 	backlog  []work.Completion
 	broken   error
@@ -80,8 +83,10 @@ func (cq *CQ) build() error {
 	cq.provider, err = d.provider.NewCQ(command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Vector: uint32(cq.config.Vector), Channel: &fd})
 	if err != nil {
 		_ = cq.channel.Close()
+		return explainMemlock(err, 0)
 	}
-	return explainMemlock(err, 0)
+	cq.updateAttention()
+	return nil
 }
 
 // Depth returns the depth that was granted, which may be more than was asked for.
@@ -105,7 +110,7 @@ func (cq *CQ) Resize(depth int) error {
 		}
 		cq.sweepLocked()
 		// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
-		cq.attention.Store(true)
+		cq.peek.Store(neverEmpty)
 		defer cq.updateAttention()
 		err = cq.provider.Resize(uint32(depth))
 		if _, ok := errors.AsType[*provider.BrokenError](err); ok {
@@ -118,7 +123,12 @@ func (cq *CQ) Resize(depth int) error {
 func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.obj.id) }
 
 // Close destroys the CQ and any completions in it, once its QPs have been closed, and wakes its waiters.
-func (cq *CQ) Close() error { return cq.obj.close() }
+func (cq *CQ) Close() error {
+	if cq == nil {
+		return nil
+	}
+	return cq.obj.close()
+}
 
 func (cq *CQ) destroy(end ending) error {
 	cq.mu.Lock()
@@ -128,7 +138,7 @@ func (cq *CQ) destroy(end ending) error {
 		return err
 	}
 	cq.broken, cq.backlog, cq.released = end.cause, nil, true
-	cq.attention.Store(true)
+	cq.updateAttention()
 	cq.provider.Release()
 	cq.mu.Unlock()
 	_ = cq.channel.Close() // This waits for the waiter, which needs the lock. The fd holds no data.
@@ -148,11 +158,24 @@ func (cq *CQ) overran() {
 
 func (cq *CQ) breakLocked(cause error) {
 	cq.broken = cause
-	cq.attention.Store(true)
+	cq.updateAttention()
 	cq.channel.Interrupt()
 }
 
-func (cq *CQ) updateAttention() { cq.attention.Store(len(cq.backlog) > 0 || cq.broken != nil) }
+// neverEmpty sends every poll to take the lock.
+var neverEmpty = func() *provider.Peek {
+	p := &provider.Peek{Seen: new(uint32(1))}
+	p.Device.Store(new(uint32))
+	return p
+}()
+
+func (cq *CQ) updateAttention() {
+	peek := neverEmpty
+	if cq.attention = len(cq.backlog) > 0 || cq.broken != nil; !cq.attention {
+		peek = cmp.Or(cq.provider.Peek(), neverEmpty)
+	}
+	cq.peek.Store(peek)
+}
 
 // attach lets the CQ find a QP from its completions.
 func (cq *CQ) attach(qp *QP) {

@@ -10,29 +10,36 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// Poll moves completions into dst and returns how many. It never blocks, allocates or enters the
-// kernel. A failed request is a completion, not an error: see [work.Completion.Err]. An error
-// means that the CQ is closed, or has overrun and given up all that it held.
+// Poll moves completions into dst and returns how many. It does not wait for any, and unless
+// something has failed it neither allocates nor enters the kernel. A failed request is a completion,
+// not an error: see [work.Completion.Err]. An error means that the CQ is closed, or has overrun and
+// given up all that it held.
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
-	if providerEmpty(cq.provider) && !cq.attention.Load() {
+	if cq.peek.Load().Empty() {
 		return 0, nil
 	}
-	cq.mu.Lock()
-	if cq.attention.Load() {
-		n, err := cq.takeBacklog(dst)
-		cq.mu.Unlock()
-		return n, fail("poll", cq, err)
-	}
-	n := cq.take(dst)
-	cq.mu.Unlock()
-	return n, nil
+	return cq.pollLocking(dst)
 }
 
-// take polls the provider's ring.
-func (cq *CQ) take(dst []work.Completion) int {
-	n, failed := providerPoll(cq.provider, dst)
+func (cq *CQ) pollLocking(dst []work.Completion) (n int, err error) {
+	cq.mu.Lock()
+	if cq.attention {
+		n, err = cq.takeBacklog(dst)
+	} else {
+		var failed bool
+		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 {
+			n = cq.complete(dst[:n], failed)
+		}
+	}
+	cq.mu.Unlock()
+	return n, err
+}
+
+// complete adds what the provider does not know to its completions, and returns how many remain.
+func (cq *CQ) complete(dst []work.Completion, failed bool) int {
+	n := len(dst)
 	if failed {
-		n = cq.noteFailures(dst[:n])
+		n = cq.noteFailures(dst)
 	}
 	if cq.tagged > 0 {
 		for i := range dst[:n] {
@@ -78,7 +85,8 @@ type hiddenFailure struct {
 	status work.Status
 }
 
-// reveal gives that status to the first failed completion with the send's ID.
+// reveal gives that status to the first failed completion with the send's ID, which is another
+// request's only if the two have one ID.
 func (h *hiddenFailure) reveal(qp *QP, c *work.Completion) {
 	if !h.sought {
 		h.sought = true
@@ -94,7 +102,7 @@ func (h *hiddenFailure) reveal(qp *QP, c *work.Completion) {
 
 func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
 	if len(cq.backlog) == 0 {
-		return 0, cq.broken
+		return 0, fail("poll", cq, cq.broken)
 	}
 	n := copy(dst, cq.backlog)
 	if cq.backlog = cq.backlog[n:]; len(cq.backlog) == 0 {
@@ -107,15 +115,16 @@ func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
 // sweepLocked moves all that the ring holds to the backlog, where any poller will still find it.
 func (cq *CQ) sweepLocked() {
 	const batch = 64
-	if cq.released || providerEmpty(cq.provider) {
+	if cq.released || cq.provider.Empty() {
 		return
 	}
-	cq.attention.Store(true)
+	cq.peek.Store(neverEmpty)
 	// The bound keeps a device that fills the ring as fast as it is emptied from holding the lock for ever.
-	for left := cq.provider.Depth(); left > 0 && !providerEmpty(cq.provider); left -= batch {
+	for left := cq.provider.Depth(); left > 0 && !cq.provider.Empty(); left -= batch {
 		cq.backlog = slices.Grow(cq.backlog, batch)
-		held := len(cq.backlog)
-		cq.backlog = cq.backlog[:held+cq.take(cq.backlog[held:held+batch])]
+		room := cq.backlog[len(cq.backlog):][:batch]
+		n, failed := providerPoll(cq.provider, room)
+		cq.backlog = cq.backlog[:len(cq.backlog)+cq.complete(room[:n], failed)]
 	}
 	cq.updateAttention()
 }
@@ -140,14 +149,15 @@ func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 	}
 }
 
-func (cq *CQ) idle() bool { return providerEmpty(cq.provider) && !cq.attention.Load() }
+// idle reports whether there is nothing to poll. The caller holds the lock.
+func (cq *CQ) idle() bool { return !cq.attention && cq.provider.Empty() }
 
 // spin reports whether the CQ had something to poll within the limit.
 func (cq *CQ) spin(ctx context.Context, limit time.Duration) bool {
 	const pollsPerClockRead = 32
 	for start := time.Now(); time.Since(start) < limit && ctx.Err() == nil; {
 		for range pollsPerClockRead {
-			if !cq.idle() {
+			if !cq.peek.Load().Empty() {
 				return true
 			}
 		}
@@ -190,12 +200,14 @@ func (cq *CQ) channelFailed(err error) {
 // checkOrArm reports whether there is something to poll. If not, the channel will become readable when there is.
 func (cq *CQ) checkOrArm(fd uintptr) bool {
 	cq.mu.Lock()
-	err := cq.rearm(fd)
-	if err != nil {
+	if err := cq.rearm(fd); err != nil {
 		cq.channelFailed(err)
 	}
+	// This is decided under the lock: if the CQ was left unarmed for a completion that another
+	// poller then took, nothing would wake this waiter.
+	ready := !cq.idle()
 	cq.mu.Unlock()
-	return !cq.idle()
+	return ready
 }
 
 func (cq *CQ) rearm(fd uintptr) error {

@@ -29,11 +29,16 @@ type Device struct {
 	events  chan Event
 	watcher sync.WaitGroup
 	done    chan struct{}
+	// suspects lists the QPs that may have failed unnoticed.
+	suspects atomic.Pointer[QP]
 
 	// life is held for reading by every control operation, and for writing to end the device.
 	life   sync.RWMutex
 	ended  error
 	lastID atomic.Uint64
+
+	livePorts  recent[int, PortAttr]
+	gidEntries recent[[2]int, abi.GIDEntry]
 
 	mu          sync.Mutex
 	objects     map[uint64]*object
@@ -171,6 +176,9 @@ func (d *Device) String() string { return d.name }
 
 // Close closes every object on the device, wakes whatever waits on them, and closes the device.
 func (d *Device) Close() error {
+	if d == nil || d.node == nil {
+		return nil
+	}
 	err := d.end(ErrClosed)
 	d.watcher.Wait()
 	return fail("close", d, err)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
@@ -134,6 +135,7 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 	addDevice(t, "moving", "1500", "203.0.113.1/24")
 	dev := open(t, "moving")
 	endpoint := func(source uverbs.GID) (uverbs.Endpoint, error) {
+		time.Sleep(2 * uverbs.RecentAge)
 		return newSide(t, dev, uverbs.QPConfig{Source: source}).qp.Endpoint()
 	}
 	old := must(dev.SelectGID(uverbs.GIDQuery{}))

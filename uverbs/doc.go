@@ -4,8 +4,8 @@
 // [QP]. Post receives, then connect the QP, with [QP.Connect] or package rdmacm. Requests and
 // completions are in package work.
 //
-// Everything is safe for concurrent use. Every object has a Close, which can be called twice,
-// wakes whatever waits on the object, and fails with [ErrInUse] while another object needs it.
+// Everything is safe for concurrent use. Every object has a Close, which can be called twice or
+// on nil, wakes whatever waits on the object, and fails with [ErrInUse] while another object needs it.
 // Only [Device.Close] cascades. An object that is never closed lives as long as its device.
 //
 // In a config, zero selects the usual choice, [None] selects none where zero cannot, and [Max]

@@ -100,19 +100,18 @@ func (n name) String() string { return string(n) }
 
 // explainMemlock adds the likely cause to a failure to pin size bytes, or an unknown amount if that is zero.
 func explainMemlock(err error, size int) error {
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
+	if !errors.Is(err, syscall.ENOMEM) && (size == 0 || !errors.Is(err, syscall.EPERM)) {
 		return err
 	}
-	limit, limited := sys.MemlockLimit()
-	if !limited {
-		return err
+	const raise = "raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK"
+	switch limit, limited := sys.MemlockLimit(); {
+	case !limited:
+		return fmt.Errorf("%w; the kernel or the device has no room for that much, so ask for less", err)
+	case size == 0:
+		return fmt.Errorf("%w; ask for less, or if this adapter pins its queues against RLIMIT_MEMLOCK, which is %d bytes, %s", err, limit, raise)
+	default:
+		return fmt.Errorf("%w: cannot pin %d more bytes, and RLIMIT_MEMLOCK is %d bytes for the whole process; %s", err, size, limit, raise)
 	}
-	what := "its queues"
-	if size > 0 {
-		what = fmt.Sprintf("%d more bytes", size)
-	}
-	return fmt.Errorf("%w: cannot pin %s, and RLIMIT_MEMLOCK is %d bytes for the whole process; "+
-		"raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK", err, what, limit)
 }
 
 // enumName returns the name of an open-ended enumeration's value.

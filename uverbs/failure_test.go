@@ -81,6 +81,28 @@ func TestFailedCompletions(t *testing.T) {
 	}
 }
 
+// A peer's bad write fails the QP. With nothing outstanding, the kernel gives no sign of that.
+func TestAReceiveOnASilentlyFailedQPIsFlushed(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	wantDenied(a, work.Remote{Key: 1})
+	eventually(t, "the QP has failed", func() bool { return must(b.qp.Query()).State == uverbs.StateError })
+	b.recv(1, 0, 8)
+	c := b.next()
+	wantError(t, c.Err(), work.Flushed)
+}
+
+func TestALocalFailureSurvivesALapOfTheRing(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, _ := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
+	check(t, a.post(work.Send{ID: 1, SGL: []work.SGE{{Length: 1, Key: 1}}}))
+	for range 10 {
+		eventually(t, "there is room", func() bool { return a.post(work.Send{ID: 2}) == nil })
+	}
+	c := a.next()
+	wantError(t, c.Err(), work.LocalOperation, "request 1")
+}
+
 func TestReceiveTooShort(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
@@ -157,6 +179,9 @@ func TestRefusedPosts(t *testing.T) {
 		"takes no SGL":        {Op: work.LocalInvalidate, SGL: a.sgl(0, 4)},
 		"unknown bits":        {Flags: 0x80},
 		"connected peer":      {To: work.Dest{AH: 1}},
+		"Remote is set":       {Remote: remote},
+		"Imm is set":          {Op: work.Write, Imm: 7, Remote: remote},
+		"Invalidate is set":   {Invalidate: 7},
 		"Binding is not set":  {Op: work.Bind},
 	} {
 		request.ID = 77

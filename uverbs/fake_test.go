@@ -4,6 +4,7 @@ package uverbs
 
 import (
 	"errors"
+	"io"
 	"os"
 	"strings"
 	"syscall"
@@ -75,6 +76,16 @@ func TestAFailureAtAnyStepLeavesNothingHalfMade(t *testing.T) {
 				t.Errorf("there were only %d steps", step)
 			}
 			return
+		}
+	}
+}
+
+func TestClosingNothing(t *testing.T) {
+	for _, closer := range []io.Closer{
+		(*Device)(nil), (*PD)(nil), (*CQ)(nil), (*QP)(nil), (*SRQ)(nil), (*MR)(nil), (*MW)(nil), (*AH)(nil), new(Device), new(QP),
+	} {
+		if err := closer.Close(); err != nil {
+			t.Errorf("%T: %v", closer, err)
 		}
 	}
 }

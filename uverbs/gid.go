@@ -114,9 +114,9 @@ func choices(gids []GID) string {
 	return "choose from " + list(gids)
 }
 
-// currentGID reads a caller's GID afresh, since an entry changes when its address is removed.
+// currentGID checks a caller's GID against the table, since an entry changes when its address is removed.
 func (d *Device) currentGID(given GID) (GID, error) {
-	entry, err := d.gidEntry(given.Port, given.Index)
+	entry, err := d.gidEntries.get([2]int{given.Port, given.Index}, func() (abi.GIDEntry, error) { return d.gidEntry(given.Port, given.Index) })
 	if err != nil {
 		return GID{}, err
 	}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
-	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -51,7 +50,8 @@ type region struct {
 	access Access
 	lkey   work.LKey
 	rkey   work.RKey
-	closed bool
+	// size is len(buf), or -1 once the region is closed.
+	size int
 }
 
 // Alloc returns a region of size zeroed bytes. They are ordinary Go memory, so a slice of them
@@ -67,7 +67,6 @@ func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 }
 
 func allocate(size int, config MRConfig) ([]byte, error) {
-	// The runtime ends the process if it cannot get the memory, so the hopeless is refused first.
 	memory := int(min(sys.PhysicalMemory(), math.MaxInt/4))
 	if err := firstError(bounded("the size", size, memory), bounded("Alignment", config.Alignment, memory)); err != nil {
 		return nil, err
@@ -89,6 +88,9 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 	}
 	// The kernel pins whole pages, so the region is given pages that no other object shares.
 	align, whole := max(unit, config.Alignment), (shift+size+unit-1)/unit*unit
+	if err := checkHeapRoom(whole + align); err != nil {
+		return nil, err
+	}
 	block := make([]byte, whole+align-1)
 	block = block[-sys.Address(block)%uint64(align):][:whole]
 	if config.HugePages && whole > 0 {
@@ -97,6 +99,19 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 		}
 	}
 	return block[shift : shift+size : shift+size], nil
+}
+
+// checkHeapRoom asks the kernel for a large amount first, because the runtime ends the process if it is refused.
+func checkHeapRoom(size int) error {
+	const arena = 64 << 20 // The heap grows by this much at a time.
+	if size < arena {
+		return nil
+	}
+	trial, err := sys.MapAnonymous(size + 2*arena)
+	if err == nil {
+		trial.Unmap()
+	}
+	return err
 }
 
 // Register makes a region of the caller's memory, from Go's heap or from mmap. Heap memory is kept
@@ -133,7 +148,7 @@ func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, *runtime.Pinner, 
 	case config.Alignment != 0 || config.HugePages:
 		return nil, nil, explain(ErrInvalid, "Alignment and HugePages apply only to Alloc")
 	}
-	r := &region{pd: pd, buf: buf, iova: config.IOVA, access: config.Access &^ LocalRead}
+	r := &region{pd: pd, buf: buf, size: len(buf), iova: config.IOVA, access: config.Access &^ LocalRead}
 	if config.Access&^RelaxedOrdering == 0 || config.Access&(RemoteWrite|RemoteAtomic) != 0 {
 		r.access |= LocalWrite
 	}
@@ -235,16 +250,15 @@ const outOfBounds = math.MaxUint32
 // Slice returns length bytes of the region, from offset on, for use in a request. If they do not
 // lie within an open region, the result is refused at the post.
 func (mr *MR) Slice(offset, length int) work.SGE {
+	// This is written to stay within the compiler's budget for inlining.
 	r := mr.region.Load()
-	if !r.holds(offset, length) || uint64(length) > provider.MaxLength {
+	if uint64(offset)>>62|uint64(length)>>32 != 0 || offset+length > r.size {
 		return work.SGE{Length: outOfBounds}
 	}
 	return work.SGE{Addr: r.iova + uint64(offset), Length: uint32(length), Key: r.lkey}
 }
 
-func (r *region) holds(offset, length int) bool {
-	return uint(offset) <= uint(len(r.buf)) && uint(length) <= uint(len(r.buf)-offset) && !r.closed
-}
+func (r *region) closed() bool { return r.size < 0 }
 
 // Remote returns what a peer needs to reach the region's byte at offset.
 func (mr *MR) Remote(offset int) work.Remote {
@@ -255,7 +269,12 @@ func (mr *MR) Remote(offset int) work.Remote {
 func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.obj.id) }
 
 // Close takes the memory back from the device. A request that still names it fails.
-func (mr *MR) Close() error { return mr.obj.close() }
+func (mr *MR) Close() error {
+	if mr == nil {
+		return nil
+	}
+	return mr.obj.close()
+}
 
 // stranded keeps for good the memory of regions that the kernel would not give up.
 var stranded struct {
@@ -276,7 +295,7 @@ func (mr *MR) destroy(end ending) error {
 		return mr.obj.dev.explainWindows(err, func(b *binding) bool { return b.mr == mr })
 	}
 	closed := *mr.region.Load()
-	closed.closed = true
+	closed.size = -1
 	mr.region.Store(&closed)
 	return err
 }

@@ -84,14 +84,14 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 // work.Bind; it can be posted once, and only until the next Bind. Keys repeat after 256 bindings.
 // If a posted binding fails or is flushed, close the window.
 func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, error) {
-	if mr == nil {
-		return work.Binding{}, fail("bind", mw, explain(ErrInvalid, "the region is nil"))
+	if mr == nil || mr.region.Load() == nil {
+		return work.Binding{}, fail("bind", mw, explain(ErrInvalid, "the region is nil, or was not made by a PD"))
 	}
 	r := mr.region.Load()
 	err := mw.obj.dev.checkAccess(access, remoteAccess)
 	switch {
 	case err != nil:
-	case r.closed:
+	case r.closed():
 		err = fmt.Errorf("%s: %w", mr, ErrClosed)
 	case r.pd != mw.pd:
 		err = explain(ErrInvalid, "%s is in another PD", mr)
@@ -99,7 +99,7 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 		err = explain(ErrInvalid, "%s was registered without BindWindows", mr)
 	case access&(RemoteWrite|RemoteAtomic) != 0 && r.access&LocalWrite == 0:
 		err = explain(ErrInvalid, "a window with %s needs %s to have LocalWrite", access, mr)
-	case length == 0 || !r.holds(offset, length):
+	case offset < 0 || length <= 0 || length > r.size-offset:
 		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, len(r.buf))
 	}
 	if err != nil {
@@ -137,7 +137,7 @@ func (mw *MW) claim(key work.RKey, qp *QP) (provider.Bind, error) {
 	switch b := &mw.next; {
 	case !mw.prepared || b.NewKey != key:
 		return provider.Bind{}, explain(ErrInvalid, "the Binding has been posted already, or %s has a newer one", mw)
-	case b.mr != nil && b.mr.region.Load().closed:
+	case b.mr != nil && b.mr.region.Load().closed():
 		return provider.Bind{}, fmt.Errorf("the Binding's region: %w", ErrClosed)
 	}
 	mw.next.CurrentKey, mw.next.qp = mw.key, qp
@@ -157,7 +157,12 @@ func (mw *MW) unclaim(b *provider.Bind) {
 func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.obj.id) }
 
 // Close revokes the window and destroys it.
-func (mw *MW) Close() error { return mw.obj.close() }
+func (mw *MW) Close() error {
+	if mw == nil {
+		return nil
+	}
+	return mw.obj.close()
+}
 
 func (mw *MW) destroy(end ending) error {
 	err := mw.kernel.Destroy()

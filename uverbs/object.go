@@ -149,8 +149,8 @@ func (o *object) control(op string, f func() error) error {
 }
 
 func (o *object) close() error {
-	if o.lock() != nil {
-		return nil // It has been closed already, alone or with its device.
+	if o.dev == nil || o.lock() != nil {
+		return nil // It was never open, or has been closed already, alone or with its device.
 	}
 	defer o.unlock()
 	if !o.setClosing(true) {

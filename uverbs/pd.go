@@ -39,7 +39,12 @@ func (pd *PD) Device() *Device { return pd.obj.dev }
 func (pd *PD) String() string { return fmt.Sprintf("PD %d", pd.obj.id) }
 
 // Close destroys the PD, once all that was created in it has been closed.
-func (pd *PD) Close() error { return pd.obj.close() }
+func (pd *PD) Close() error {
+	if pd == nil {
+		return nil
+	}
+	return pd.obj.close()
+}
 
 func (pd *PD) destroy(end ending) error {
 	err := firstError(pd.reapAHs(), pd.provider.Destroy())

@@ -23,6 +23,8 @@ type QP struct {
 	tag      uint64
 	ops      provider.OpSet
 	datagram bool
+	// maxRun is the most unsignalled sends that may come in a row.
+	maxRun int
 	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
 	granted            QPConfig
 	sendFull, recvFull error
@@ -32,6 +34,7 @@ type QP struct {
 	noSends, noRecvs error
 	depths           negotiation.Agreement
 	maxLength        uint64
+	plainOps         provider.OpSet
 	port, pkeyIndex  int
 	qkey             work.QKey
 	source           GID
@@ -44,6 +47,9 @@ type QP struct {
 	refs       []provider.Ref
 
 	recvMu sync.Mutex
+	// suspected is set while the QP is in its device's list of suspects, which nextSuspect links.
+	suspected   bool
+	nextSuspect *QP
 
 	// failed is set when the QP is thought to be in the error state.
 	failed atomic.Bool
@@ -147,6 +153,9 @@ func (qp *QP) adopt(spec *command.QPSpec) error {
 	if err != nil {
 		return err
 	}
+	if qp.obj.dev.caps.Unsignaled {
+		qp.maxRun = c.SendDepth - 1
+	}
 	qp.sendFull = &queueFullError{"post a send on", qp, "SendDepth", c.SendDepth}
 	qp.recvFull = &queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
 	c.SendCQ.attach(qp)
@@ -202,7 +211,12 @@ func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.number) }
 
 // Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
 // outstanding get none; call Drain first to have them all back.
-func (qp *QP) Close() error { return qp.obj.close() }
+func (qp *QP) Close() error {
+	if qp == nil {
+		return nil
+	}
+	return qp.obj.close()
+}
 
 // lockPosts excludes both kinds of post.
 func (qp *QP) lockPosts() {
@@ -228,6 +242,7 @@ func (qp *QP) destroy(end ending) error {
 		return qp.obj.dev.explainWindows(err, func(b *binding) bool { return b.qp == qp && b.Type == uint8(MWType2) })
 	}
 	qp.noSends, qp.noRecvs, qp.released = end.cause, end.cause, true
+	qp.choosePlainOps()
 	qp.granted.SendCQ.detach(qp)
 	qp.granted.RecvCQ.detach(qp)
 	qp.provider.Release()

@@ -41,8 +41,9 @@ type QPConfig struct {
 	Port int
 	// PKeyIndex selects the partition, from the port's P_Key table.
 	PKeyIndex int
-	// Source is the GID that Endpoint and Connect use. Zero means SelectGID's choice for the port,
-	// so set it if the port has addresses in several networks.
+	// Source is the GID that Endpoint and Connect use. If it is zero, Connect takes the one that
+	// routes to the peer. But Endpoint, if it comes first, knows no peer and takes SelectGID's choice
+	// for the port, so that side should set this if its port has addresses in several networks.
 	Source GID
 	// MTU caps the path MTU that Endpoint offers. Zero means the port's.
 	MTU MTU
@@ -67,7 +68,6 @@ func (d *Device) QPLimits(config QPConfig) (QPLimits, error) {
 		if err != nil {
 			return QPLimits{}, err
 		}
-		config.MaxInline = 0
 		want, err := d.sizeQP(t.Type, &config)
 		if err != nil {
 			return QPLimits{}, err
@@ -120,6 +120,9 @@ func (d *Device) explainCreate(err error, qpType uint8, want abi.QPCap) error {
 		if limit, probeErr := d.inlineLimit(qpType, want); probeErr == nil && int(want.MaxInlineData) > limit {
 			return &LimitError{"MaxInline", int(want.MaxInlineData), limit}
 		}
+	}
+	if errors.Is(err, syscall.ENOMEM) {
+		err = fmt.Errorf("queues for %d sends and %d receives: %w", want.MaxSendWR, want.MaxRecvWR, err)
 	}
 	return explainMemlock(err, 0)
 }

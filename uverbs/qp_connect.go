@@ -53,28 +53,29 @@ func setting[T int | time.Duration](value, usual T) T {
 // Endpoint returns what a peer needs to connect to this QP, or to send datagrams to it.
 func (qp *QP) Endpoint() (e Endpoint, err error) {
 	err = qp.obj.control("describe", func() error {
-		e, err = qp.endpoint()
+		e, err = qp.endpoint(netip.Addr{})
 		return err
 	})
 	return e, err
 }
 
 // endpoint settles the QP's GID and MTU the first time, so that Connect uses what the peer was told.
-func (qp *QP) endpoint() (Endpoint, error) {
+// If the peer is known by then, the GID is the one that routes to it.
+func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	if qp.offer != nil {
 		e := *qp.offer
 		e.QKey = qp.qkey
 		return e, nil
 	}
 	d, c := qp.obj.dev, &qp.granted
-	port, err := d.livePort(qp.port)
+	port, err := d.livePorts.get(qp.port, func() (PortAttr, error) { return d.livePort(qp.port) })
 	if err != nil {
 		return Endpoint{}, err
 	}
 	if err := bounded("MTU", int(c.MTU), int(port.ActiveMTU)); err != nil {
 		return Endpoint{}, fmt.Errorf("%w, the active MTU of port %d", err, qp.port)
 	}
-	source, err := d.sourceGID(qp.port, c.Source, netip.Addr{})
+	source, err := d.sourceGID(qp.port, c.Source, peer)
 	if err != nil {
 		return Endpoint{}, err
 	}
@@ -109,7 +110,7 @@ func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 	if err := firstError(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
 		return err
 	}
-	local, err := qp.endpoint()
+	local, err := qp.endpoint(endpointGID(peer.GID))
 	if err != nil {
 		return err
 	}

@@ -17,8 +17,9 @@ var markerID = rand.Uint64()
 // requests. It returns the QP's completions that nobody has polled, most of them flushed. Other
 // QPs' completions stay in the CQ, in order, and other goroutines may go on polling it.
 //
-// An SRQ keeps the receives that the QP had not begun to fill. If ctx ends first, every completion
-// stays in the CQ, and Drain can be called again.
+// An SRQ keeps the receives that the QP had not begun to fill. One that it had half filled comes
+// back flushed, except that Soft-RoCE on Linux 6.12 drops it without a completion. If ctx ends first,
+// every completion stays in the CQ, and Drain can be called again.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 	wasReset := false
 	err := qp.obj.control("drain", func() error {
@@ -41,12 +42,16 @@ func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 func (qp *QP) awaitQuiet(ctx context.Context) error {
 	grace := qp.obj.dev.caps.LastWQEGrace
 	var marked time.Time
+	// The markers go one at a time into CQs that have just been swept, so that they overrun none.
+	markerSeen := func() (bool, error) { return qp.markers.Load() <= 0, nil }
 	steps := []func() (bool, error){
 		func() (bool, error) {
 			marked = time.Now()
-			return qp.postMarkers()
+			return qp.postMarker(qp.postSendMarker)
 		},
-		func() (bool, error) { return qp.markers.Load() <= 0, nil },
+		markerSeen,
+		func() (bool, error) { return qp.postMarker(qp.postRecvMarker) },
+		markerSeen,
 		func() (bool, error) {
 			return qp.granted.SRQ == nil || qp.lastWQE.Load() || grace > 0 && time.Since(marked) >= grace, nil
 		},
@@ -81,28 +86,34 @@ func (qp *QP) awaitQuiet(ctx context.Context) error {
 	return nil
 }
 
-// postMarkers posts Drain's markers if the queues are empty, and reports whether they were.
-func (qp *QP) postMarkers() (bool, error) {
-	ownRecvs := qp.granted.SRQ == nil
+// postMarker calls post if the device has flushed all that it will by itself, and reports whether it has.
+func (qp *QP) postMarker(post func() error) (bool, error) {
 	qp.lockPosts()
 	defer qp.unlockPosts()
-	if qp.provider.PendingSends() > 0 || ownRecvs && qp.provider.PendingRecvs() > 0 {
+	// An adapter keeps the slots of unsignalled sends until a later completion, such as the marker's.
+	if qp.provider.PendingSends() > qp.unsignaled || qp.granted.SRQ == nil && qp.provider.PendingRecvs() > 0 {
 		return false, nil
 	}
-	// What was flushed since the last sweep is swept now, to leave the CQs room for the markers.
 	if err := qp.sweepCQs(); err != nil {
 		return false, err
 	}
-	if ownRecvs {
-		qp.markers.Add(int32(providerPostRecv(qp.provider, []work.Recv{{ID: markerID}})))
-		if err := qp.flushLate(); err != nil {
-			return false, err
-		}
-	}
+	return true, post()
+}
+
+func (qp *QP) postSendMarker() error {
 	n, err := providerPostSend(qp.provider, []work.Send{{ID: markerID}}, []provider.Ref{{}})
 	qp.markers.Add(int32(n))
-	qp.posted += uint64(n)
-	return true, err
+	qp.posted, qp.unsignaled = qp.posted+uint64(n), 0
+	return err
+}
+
+func (qp *QP) postRecvMarker() error {
+	if qp.granted.SRQ != nil {
+		return nil
+	}
+	n, _ := providerPostRecv(qp.provider, []work.Recv{{ID: markerID}})
+	qp.markers.Add(int32(n))
+	return qp.flushLate()
 }
 
 // sweepCQs moves what the QP's CQs hold to their backlogs, and fails if either is broken.
@@ -129,37 +140,4 @@ func (cq *CQ) extract(qp *QP) (own []work.Completion) {
 	})
 	cq.updateAttention()
 	return own
-}
-
-// noteFailure is called on any sign that the QP has entered the error state by itself. A receive
-// may have been posted between then and now.
-func (qp *QP) noteFailure() {
-	if qp.obj.dev.caps.LazyFlush && qp.granted.SRQ == nil && !qp.failed.Swap(true) {
-		go qp.reflush()
-	}
-}
-
-// reflush makes the device flush receives that were posted in the error state.
-func (qp *QP) reflush() {
-	if qp.obj.lock() != nil {
-		return
-	}
-	defer qp.obj.unlock()
-	// The sign of failure may be from before a reset. It is cleared first, so that a new one is not lost.
-	qp.failed.Store(false)
-	if state, err := qp.kernelState(); err != nil || state != StateError {
-		return
-	}
-	qp.failed.Store(true)
-	qp.lockPosts()
-	defer qp.unlockPosts()
-	_ = qp.flushLate() // This fails only when the device is going, which its waiters are told.
-}
-
-// flushLate is reflush for a caller that holds every lock, and knows the QP's state.
-func (qp *QP) flushLate() error {
-	if !qp.obj.dev.caps.LazyFlush || qp.provider.PendingRecvs() == 0 {
-		return nil
-	}
-	return qp.provider.Modify((&QPAttr{State: StateError}).command(AttrState))
 }

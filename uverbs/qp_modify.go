@@ -44,9 +44,13 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) error {
 		return err
 	}
 	qp.lockPosts()
+	if mask&AttrState != 0 && attr.State == StateReset {
+		_ = qp.sweepCQs() // A provider may need the QP's old state to decode its completions.
+	}
 	if err = qp.provider.Modify(attr.command(mask)); err == nil {
 		qp.record(attr, mask)
 		qp.maxLength = maxLength
+		qp.choosePlainOps()
 	}
 	qp.unlockPosts()
 	if err != nil {

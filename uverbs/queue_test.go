@@ -1,8 +1,10 @@
 package uverbs_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -101,6 +103,29 @@ func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
 	s.wantEmpty()
 }
 
+func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	s := newServer(t, 1)
+	client, qp := s.accept(1)
+	client.do(work.Send{}, work.KindSend)
+	s.expect(0, work.KindRecv)
+	check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: 1, SGL: s.sgl(0, 8192)}})))
+	// The message runs off its region after the first packet.
+	sge := client.mr.Slice(regionSize-4096, 4096)
+	sge.Length *= 2
+	want := client.fill(1, regionSize-4096, 4096)
+	wantError(t, client.outcome(work.Send{SGL: []work.SGE{sge}}), nil)
+	eventually(t, "the first packet has landed", func() bool { return bytes.Equal(s.mr.Bytes()[:4096], want) })
+	got := must(qp.Drain(s.ctx))
+	if rdmatest.OnKernel("6.12") {
+		if len(got) != 0 {
+			t.Errorf("the kernel no longer drops the receive, so Drain's comment is out of date: %+v", got)
+		}
+	} else if len(got) != 1 || got[0].ID != 1 || got[0].Status != work.Flushed {
+		t.Errorf("drained %+v", got)
+	}
+}
+
 func TestDrainInEachStateAndTransport(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	dev := open(t, "rxe0")
@@ -125,6 +150,41 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 				t.Errorf("%s: drained %d receives, want 5", transport, len(got))
 			}
 			s.wantEmpty()
+		}
+	}
+}
+
+func TestDrainOverrunsNoCQ(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := open(t, "rxe0")
+	s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
+	s.recv(1, 0, 1)
+	if got := must(s.qp.Drain(s.ctx)); len(got) != 1 {
+		t.Errorf("drained %+v", got)
+	}
+	s.wantEmpty()
+}
+
+// A waiter that found a completion, only for a poller to take it, must still be woken by the next.
+func TestAPollerCannotStrandAWaiter(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	a, b := pair(t, uverbs.QPConfig{}, nil)
+	var taken atomic.Int32
+	go func() {
+		for c := make([]work.Completion, 1); errOf(a.cq.Wait(a.ctx, c)) == nil; {
+			taken.Add(1)
+		}
+	}()
+	write, c := work.Send{Op: work.Write, Remote: b.mr.Remote(0)}, make([]work.Completion, 1)
+	for sent := int32(1); sent <= 3000; sent++ {
+		check(t, a.post(write))
+		for taken.Load() < sent {
+			check(t, a.ctx.Err())
+			if sent%4 != 0 { // Every fourth is left to the waiter.
+				taken.Add(int32(must(a.cq.Poll(c))))
+			} else {
+				runtime.Gosched()
+			}
 		}
 	}
 }

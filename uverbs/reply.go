@@ -15,10 +15,11 @@ func (qp *QP) ReplyAddress(c *work.Completion, buf []byte) (Address, error) {
 }
 
 func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
+	if c == nil || c.Status != work.Success || c.Kind != work.KindRecv || c.QP != qp.number || !qp.datagram {
+		return Address{}, explain(ErrInvalid, "the completion is not of a datagram that %s received", qp)
+	}
 	a := Address{LID: LID(c.SourceLID), Port: qp.Config().Port, ServiceLevel: c.ServiceLevel, PathBits: c.PathBits}
 	switch {
-	case c.Status != work.Success || c.Kind != work.KindRecv || c.QP != qp.number || !qp.datagram:
-		return a, explain(ErrInvalid, "the completion is not of a datagram that %s received", qp)
 	case !c.HasGRH():
 		return a, nil
 	case len(buf) < work.GRHSize:

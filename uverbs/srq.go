@@ -66,7 +66,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 		srq.mu.Unlock()
 		return 0, fail("post a receive on", srq, err)
 	}
-	n := providerPostSRQ(srq.provider, requests)
+	n, _ := providerPostSRQ(srq.provider, requests)
 	srq.mu.Unlock()
 	if n < len(requests) {
 		return n, refusedRecv(srq, &requests[n], srq.config.MaxSGE, srq.full)
@@ -98,7 +98,12 @@ func (srq *SRQ) Limit() (limit int, err error) {
 func (srq *SRQ) String() string { return fmt.Sprintf("SRQ %d", srq.obj.id) }
 
 // Close destroys the SRQ, once its QPs have been closed. Receives still in it get no completions.
-func (srq *SRQ) Close() error { return srq.obj.close() }
+func (srq *SRQ) Close() error {
+	if srq == nil {
+		return nil
+	}
+	return srq.obj.close()
+}
 
 func (srq *SRQ) destroy(end ending) error {
 	srq.mu.Lock()

@@ -75,6 +75,7 @@ func (d *Device) watch(gone removalCheck) {
 				_ = d.end(ErrRemoved) // Destroying objects on a removed device may well fail.
 				return
 			}
+			d.checkSuspects()
 			due = now.Add(removalInterval)
 		}
 		got = false

@@ -2,7 +2,8 @@
 //
 // A provider runs each kernel command itself, through package command, so it can add driver data
 // and private attributes, and act before and after. uverbs checks arguments, keeps lifetimes and
-// does the locking: a provider is never called twice at once for the same queue, nor after Release.
+// does the locking: each send queue, receive queue and CQ has one caller at a time, and none after
+// Release. What a provider's Poll shares with its posts, it must keep in atomics.
 //
 // The data path is not in these interfaces, because a call through one makes the caller's
 // requests escape to the heap. uverbs calls these methods on the concrete types instead:
@@ -10,17 +11,18 @@
 //	// QP. Each posts as many requests as fit, in order, and rings one doorbell.
 //	PostSend(requests []work.Send, refs []provider.Ref) (n int, err error)
 //	// QP and SRQ. It also stops at a request with too many SGEs, or longer than MaxLength.
-//	PostRecv(requests []work.Recv) (n int)
+//	// A provider with LazyFlush reports whether the queue was empty.
+//	PostRecv(requests []work.Recv) (n int, wasEmpty bool)
 //	// CQ. Poll decodes into dst, in any order, and reports whether any of them failed.
 //	Poll(dst []work.Completion) (n int, failed bool)
-//	// CQ. Empty takes no lock, and may race with anything, Release included.
-//	Empty() bool
 //
 // uverbs has checked each send against Capabilities and the QP's capacities. How much room a
 // request takes is the provider's business.
 package provider
 
 import (
+	"runtime"
+	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -113,12 +115,30 @@ type AH interface {
 type CQ interface {
 	Object
 	Depth() int
+	Empty() bool
+	// Peek returns nil if the provider has none. It is asked again after Resize.
+	Peek() *Peek
 	// Resize is called on an empty queue, which the device may go on filling.
 	Resize(depth uint32) error
 	// Arm asks for one event on the CQ's channel.
 	Arm(solicitedOnly bool) error
 	// Event tells the provider that such an event has been read.
 	Event()
+}
+
+// Peek lets a poll find a CQ empty with no lock and no call: it is, while two words are equal. They
+// might be a ring's two indices, or the next entry's last word and a copy from before the device
+// wrote it. Both must stay readable, even after Release, for as long as the Peek is reachable.
+type Peek struct {
+	Device atomic.Pointer[uint32]
+	Seen   *uint32
+}
+
+// Empty may be wrong only while another goroutine is taking from the CQ.
+func (p *Peek) Empty() bool {
+	empty := atomic.LoadUint32(p.Device.Load()) == atomic.LoadUint32(p.Seen)
+	runtime.KeepAlive(p)
+	return empty
 }
 
 // SRQ is a shared receive queue.

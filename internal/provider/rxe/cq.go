@@ -2,7 +2,6 @@ package rxe
 
 import (
 	"math/bits"
-	"runtime"
 	"sync/atomic"
 	"unsafe"
 
@@ -12,13 +11,16 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-const cqeSize = unsafe.Sizeof(abi.WC{})
-
 // CQ is a completion queue.
 type CQ struct {
-	// ring is replaced by Resize while Empty may be reading it.
-	ring atomic.Pointer[ring]
+	ring *cqRing
 	command.CQ
+}
+
+// cqRing stays mapped for as long as its peek is reachable.
+type cqRing struct {
+	ring
+	peek provider.Peek
 }
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
@@ -36,18 +38,14 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 
 // adopt maps the kernel's current ring in place of any earlier one.
 func (cq *CQ) adopt(info abi.RxeMmapInfo) error {
-	r, err := mapRing(cq.Device, info, uint32(cq.Depth()), cqeSize)
+	r, err := mapRing(cq.Device, info, uint32(cq.Depth()), unsafe.Sizeof(abi.WC{}))
+	cq.Release()
 	if err != nil {
 		return err
 	}
-	cq.replace(&r)
+	cq.ring = &cqRing{ring: r, peek: provider.Peek{Seen: &r.head.ConsumerIndex}}
+	cq.ring.peek.Device.Store(&r.head.ProducerIndex)
 	return nil
-}
-
-func (cq *CQ) replace(r *ring) {
-	if old := cq.ring.Swap(r); old != nil && old.mapping != nil {
-		old.mapping.Retire()
-	}
 }
 
 // Resize gives the CQ a new ring, into which the kernel moves what the old one held.
@@ -57,17 +55,18 @@ func (cq *CQ) Resize(depth uint32) error {
 		return err
 	}
 	if err := cq.adopt(resp.MI); err != nil {
-		cq.Release()
 		return &provider.BrokenError{Err: err}
 	}
 	return nil
 }
 
-// noRing is always empty.
-var noRing = &ring{head: new(abi.RxeQueueBuf)}
-
 // Release lets go of the ring.
-func (cq *CQ) Release() { cq.replace(noRing) }
+func (cq *CQ) Release() {
+	if cq.ring != nil {
+		cq.ring.mapping.Retire()
+		cq.ring = nil
+	}
+}
 
 // Arm asks for an event.
 func (cq *CQ) Arm(solicitedOnly bool) error { return cq.Device.Arm(cq.Handle(), solicitedOnly) }
@@ -76,41 +75,46 @@ func (cq *CQ) Arm(solicitedOnly bool) error { return cq.Device.Arm(cq.Handle(), 
 func (*CQ) Event() {}
 
 // Empty reports whether there is nothing to poll.
-func (cq *CQ) Empty() bool {
-	r := cq.ring.Load()
-	empty := atomic.LoadUint32(&r.head.ProducerIndex) == atomic.LoadUint32(&r.head.ConsumerIndex)
-	runtime.KeepAlive(r)
-	return empty
-}
+func (cq *CQ) Empty() bool { return cq.ring == nil || cq.ring.peek.Empty() }
+
+// Peek returns the ring's two indices.
+func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
 
 // Poll moves completions into dst.
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
-	r := cq.ring.Load()
-	index := r.head.ConsumerIndex
+	r := cq.ring
+	index := r.head.ConsumerIndex & r.mask
 	n = min(int((atomic.LoadUint32(&r.head.ProducerIndex)-index)&r.mask), len(dst))
 	if n == 0 {
 		return 0, false
 	}
-	var statuses work.Status
-	for i := range dst[:n] {
-		c := &dst[i]
-		*(*[cqeSize / 8]uint64)(unsafe.Pointer(c)) = *(*[cqeSize / 8]uint64)(r.slot(index))
-		c.Tag, c.Timestamp = 0, 0
-		statuses |= c.Status
-		if c.Flags&work.HasImm != 0 {
-			fixImmediate(c)
-		}
-		index++
+	if toEnd := int(r.mask + 1 - index); n > toEnd {
+		return cq.pollAround(dst[:toEnd], dst[toEnd:n])
 	}
-	atomic.StoreUint32(&r.head.ConsumerIndex, index&r.mask)
+	statuses, flags := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
+	atomic.StoreUint32(&r.head.ConsumerIndex, (index+uint32(n))&r.mask)
+	if flags&work.HasImm != 0 {
+		fixImmediates(dst[:n])
+	}
 	return n, statuses != work.Success
 }
 
-// fixImmediate turns immediate data to host order. The kernel also flags the sender's completion,
+// pollAround takes the completions before the ring's end, and those after it.
+func (cq *CQ) pollAround(before, after []work.Completion) (int, bool) {
+	n, failed := cq.Poll(before)
+	m, alsoFailed := cq.Poll(after)
+	return n + m, failed || alsoFailed
+}
+
+// fixImmediates turns immediate data to host order. The kernel also flags the sender's completion,
 // which carries none.
-func fixImmediate(c *work.Completion) {
-	c.Imm = bits.ReverseBytes32(c.Imm)
-	if c.Kind < work.KindRecv {
-		c.Flags &^= work.HasImm
+func fixImmediates(completions []work.Completion) {
+	for i := range completions {
+		switch c := &completions[i]; {
+		case c.Kind < work.KindRecv:
+			c.Flags &^= work.HasImm
+		case c.Flags&work.HasImm != 0:
+			c.Imm = bits.ReverseBytes32(c.Imm)
+		}
 	}
 }

@@ -2,6 +2,7 @@ package rxe
 
 import (
 	"math/bits"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -25,6 +26,7 @@ type QP struct {
 	recvQueue // unmapped if the QP has an SRQ
 	sq        ring
 	command.QP
+	failure atomic.Pointer[work.Completion]
 }
 
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
@@ -62,12 +64,29 @@ func (qp *QP) PendingRecvs() int { return int(qp.pending()) }
 // ring, but then flushes that send with the rest.
 func (qp *QP) HiddenFailure() (id uint64, status work.Status) {
 	for index := range qp.sq.mask + 1 {
-		switch wqe := (*abi.RxeSendWQE)(qp.sq.slot(index)); work.Status(wqe.Status) {
-		case work.LocalProtection, work.LocalOperation, work.LocalLength, work.BindFailed:
-			return wqe.WRID, work.Status(wqe.Status)
-		}
+		qp.keepFailure((*abi.RxeSendWQE)(qp.sq.slot(index)))
+	}
+	if c := qp.failure.Load(); c != nil {
+		return c.ID, c.Status
 	}
 	return 0, work.Success
+}
+
+// keepFailure remembers a slot's hidden failure, if it has one.
+func (qp *QP) keepFailure(wqe *abi.RxeSendWQE) {
+	switch status := work.Status(wqe.Status); status {
+	case work.LocalProtection, work.LocalOperation, work.LocalLength, work.BindFailed:
+		qp.failure.CompareAndSwap(nil, &work.Completion{ID: wqe.WRID, Status: status})
+	}
+}
+
+// Modify changes the QP's attributes. A reset wipes the rings, and any failure with them.
+func (qp *QP) Modify(cmd abi.ModifyQP) error {
+	err := qp.QP.Modify(cmd)
+	if err == nil && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RESET {
+		qp.failure.Store(nil)
+	}
+	return err
 }
 
 // PostSend posts as many sends as fit, and rings the doorbell.
@@ -80,6 +99,9 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	cost := uint64(0)
 	for i := range requests[:n] {
 		slot := qp.sq.slot(index)
+		if old := (*abi.RxeSendWQE)(slot); old.Status != abi.IB_WC_SUCCESS {
+			qp.keepFailure(old)
+		}
 		cost += requestCost + putSend(slot, &requests[i])
 		if i < len(refs) {
 			putRef(slot, &requests[i], &refs[i])
@@ -106,24 +128,22 @@ var opcodes = [256]uint8{
 	work.LocalInvalidate: abi.IB_UVERBS_WR_LOCAL_INV,
 }
 
-func sendFlags(f work.Flags) (flags uint32) {
-	if f&work.Unsignaled == 0 {
-		flags |= abi.IB_SEND_SIGNALED
-	}
-	if f&work.Fence != 0 {
-		flags |= abi.IB_SEND_FENCE
-	}
-	if f&work.Solicited != 0 {
-		flags |= abi.IB_SEND_SOLICITED
-	}
-	return flags
+// sendFlags has the kernel's flags for each combination of ours.
+var sendFlags = [256]uint8{
+	0:                                abi.IB_SEND_SIGNALED,
+	work.Fence:                       abi.IB_SEND_SIGNALED | abi.IB_SEND_FENCE,
+	work.Solicited:                   abi.IB_SEND_SIGNALED | abi.IB_SEND_SOLICITED,
+	work.Fence | work.Solicited:      abi.IB_SEND_SIGNALED | abi.IB_SEND_FENCE | abi.IB_SEND_SOLICITED,
+	work.Unsignaled | work.Fence:     abi.IB_SEND_FENCE,
+	work.Unsignaled | work.Solicited: abi.IB_SEND_SOLICITED,
+	work.Unsignaled | work.Fence | work.Solicited: abi.IB_SEND_FENCE | abi.IB_SEND_SOLICITED,
 }
 
 // putSend writes a request into a slot, and returns how many bytes it moves.
 func putSend(slot unsafe.Pointer, s *work.Send) (length uint64) {
 	wqe := (*abi.RxeSendWQE)(slot)
 	*wqe = abi.RxeSendWQE{} // The kernel left its progress here on the last lap.
-	wqe.WRID, wqe.Opcode, wqe.SendFlags = s.ID, uint32(opcodes[s.Op]), sendFlags(s.Flags)
+	wqe.WRID, wqe.Opcode, wqe.SendFlags = s.ID, uint32(opcodes[s.Op]), uint32(sendFlags[s.Flags])
 	if len(s.Inline) > 0 {
 		wqe.SendFlags |= abi.IB_SEND_INLINE
 		length = uint64(copy(unsafe.Slice((*byte)(unsafe.Add(slot, sendHeadSize)), len(s.Inline)), s.Inline))

@@ -27,29 +27,39 @@ func mapRecvQueue(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int) (rec
 }
 
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
-func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
+func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+	pending := q.pending()
+	if room := int(q.depth) - int(pending); len(requests) > room {
+		requests = requests[:max(room, 0)]
+	}
 	index := q.head.ProducerIndex
-	for room := q.room(len(requests)); n < room; n++ {
+	for ; n < len(requests); n++ {
 		request := &requests[n]
-		if len(request.SGL) > q.maxSGE {
+		sgl := request.SGL
+		if len(sgl) > q.maxSGE {
 			break
 		}
 		slot := q.slot(index)
-		length := putSGL(slot, recvHeadSize, request.SGL)
+		length := putSGL(slot, recvHeadSize, sgl)
 		if length > provider.MaxLength {
 			break
 		}
 		wqe := (*abi.RxeRecvWQE)(slot)
 		wqe.WRID = request.ID
-		wqe.DMA = abi.RxeDMAInfo{Length: uint32(length), Resid: uint32(length), NumSGE: uint32(len(request.SGL))}
+		dma := &wqe.DMA
+		dma.Length, dma.Resid, dma.CurSGE, dma.NumSGE, dma.SGEOffset = uint32(length), uint32(length), 0, uint32(len(sgl)), 0
 		index++
 	}
 	q.publish(index)
-	return n
+	return n, pending == 0
 }
 
 // putSGL copies an SGL into a slot, from offset on, and returns its total size.
 func putSGL(slot unsafe.Pointer, offset uintptr, sgl []work.SGE) (length uint64) {
+	if len(sgl) == 1 {
+		*(*work.SGE)(unsafe.Add(slot, offset)) = sgl[0]
+		return uint64(sgl[0].Length)
+	}
 	for i := range sgl {
 		*(*work.SGE)(unsafe.Add(slot, offset+uintptr(i)*sgeSize)) = sgl[i]
 		length += uint64(sgl[i].Length)

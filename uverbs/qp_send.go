@@ -8,72 +8,56 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// PostRecv posts receives in order, and returns how many. If that is not all, the error says what
-// stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
-// kernel unless the QP has failed.
-func (qp *QP) PostRecv(requests []work.Recv) (int, error) {
-	qp.recvMu.Lock()
-	if err := qp.noRecvs; err != nil {
-		qp.recvMu.Unlock()
-		return 0, fail("post a receive on", qp, err)
-	}
-	n := providerPostRecv(qp.provider, requests)
-	qp.recvMu.Unlock()
-	if qp.failed.Load() {
-		qp.reflush()
-	}
-	if n < len(requests) {
-		return n, refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, qp.recvFull)
-	}
-	return n, nil
-}
-
-// refusedRecv says why a provider stopped at a request.
-func refusedRecv(queue fmt.Stringer, r *work.Recv, maxSGE int, full error) error {
-	if err := checkSGL(r.SGL, maxSGE, provider.MaxLength); err != nil {
-		return fail(fmt.Sprintf("post receive %d on", r.ID), queue, err)
-	}
-	return full
-}
-
-// queueFullError is made once for each queue, because a full queue is part of normal running.
-type queueFullError struct {
-	op    string
-	queue fmt.Stringer
-	field string
-	depth int
-}
-
-func (e *queueFullError) Error() string {
-	return fmt.Sprintf("uverbs: %s %s: %v with %d requests; poll for completions first, or raise %s", e.op, e.queue, ErrQueueFull, e.depth, e.field)
-}
-
-func (*queueFullError) Unwrap() error { return ErrQueueFull }
-
-func checkSGL(sgl []work.SGE, maxSGE int, maxLength uint64) error {
-	if len(sgl) > maxSGE {
-		return &LimitError{"the number of SGEs", len(sgl), maxSGE}
-	}
-	length := provider.Length(sgl)
-	if length <= maxLength {
-		return nil
-	}
-	for i := range sgl {
-		if sgl[i].Length == outOfBounds {
-			return explain(ErrInvalid, "SGE %d was sliced outside its region, or from a closed one", i)
-		}
-	}
-	return &LimitError{"the message's length", int(length), int(maxLength)}
-}
-
 // PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
 // is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
-// counted will complete even so. It does not allocate.
-func (qp *QP) PostSend(requests []work.Send) (int, error) {
+// counted will complete even so. It does not allocate, but for scratch space the first time that a
+// batch has a Bind, or more datagrams than 64 and than any before.
+func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 	qp.sendMu.Lock()
-	n, err := qp.postSend(requests)
+	if run, ok := qp.checkPlain(requests); ok {
+		n, err = providerPostSend(qp.provider, requests, nil)
+		if n == len(requests) && err == nil {
+			qp.posted, qp.unsignaled = qp.posted+uint64(n), run
+		} else {
+			err = qp.finishSend(requests, n, err, nil)
+		}
+	} else {
+		n, err = qp.postSend(requests)
+	}
 	qp.sendMu.Unlock()
 	return n, err
+}
+
+// checkPlain quickly accepts a batch of the commonest requests on a connected QP, and returns the
+// run of unsignalled sends after it. Whatever it does not accept, checkSend judges.
+func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
+	run = qp.unsignaled
+	for i := range requests {
+		s := &requests[i]
+		run = nextRun(run, s.Flags)
+		if !qp.plainOps.Has(s.Op) || s.Flags > knownFlags || run > qp.maxRun || s.To.AH != 0 || strayField(s) != "" {
+			return 0, false
+		}
+		if len(s.SGL) == 1 {
+			if uint64(s.SGL[0].Length) > qp.maxLength || len(s.Inline) != 0 {
+				return 0, false
+			}
+		} else if len(s.SGL) != 0 || len(s.Inline) > qp.granted.MaxInline || s.Op == work.Read {
+			return 0, false
+		}
+	}
+	return run, len(requests) > 0
+}
+
+// choosePlainOps sets the operations that checkPlain may accept in the QP's present state.
+func (qp *QP) choosePlainOps() {
+	qp.plainOps = 0
+	if qp.noSends == nil && !qp.datagram {
+		qp.plainOps = qp.ops & payloadOps
+		if qp.depths.Issue > 0 {
+			qp.plainOps |= qp.ops & provider.Ops(work.Read)
+		}
+	}
 }
 
 func (qp *QP) postSend(requests []work.Send) (int, error) {
@@ -82,24 +66,32 @@ func (qp *QP) postSend(requests []work.Send) (int, error) {
 	}
 	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
 	n, err := providerPostSend(qp.provider, requests[:good], refs)
-	qp.posted += uint64(n)
-	for i := range requests[:n] {
-		qp.unsignaled = nextRun(qp.unsignaled, requests[i].Flags)
-	}
 	for i := n; i < len(refs); i++ {
 		if mw := qp.pd.windows.get(requests[i].Binding.Window); mw != nil && requests[i].Op == work.Bind {
 			mw.unclaim(&refs[i].Bind)
 		}
 	}
-	switch {
-	case err != nil:
-		return n, fail("ring the doorbell of", qp, err)
-	case n == len(requests):
-		return n, nil
-	case n == good && fault != nil:
-		return n, fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
+	if n < good {
+		fault = nil
 	}
-	return n, qp.sendFull
+	return n, qp.finishSend(requests, n, err, fault)
+}
+
+// finishSend counts the n requests that were posted, and says what stopped the next.
+func (qp *QP) finishSend(requests []work.Send, n int, doorbellErr, fault error) error {
+	qp.posted += uint64(n)
+	for i := range requests[:n] {
+		qp.unsignaled = nextRun(qp.unsignaled, requests[i].Flags)
+	}
+	switch {
+	case doorbellErr != nil:
+		return fail("ring the doorbell of", qp, doorbellErr)
+	case n == len(requests):
+		return nil
+	case fault != nil:
+		return fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
+	}
+	return qp.sendFull
 }
 
 // nextRun returns the length of a run of unsignalled sends after one more send.
@@ -163,12 +155,27 @@ func (qp *QP) resolveRef(s *work.Send, ref *provider.Ref) (err error) {
 	return nil
 }
 
-var (
-	payloadOps = provider.Ops(work.SendMessage, work.SendImm, work.SendInvalidate, work.Write, work.WriteImm)
+const (
+	messageOps provider.OpSet = 1<<work.SendMessage | 1<<work.SendImm | 1<<work.SendInvalidate
+	payloadOps provider.OpSet = messageOps | 1<<work.Write | 1<<work.WriteImm
+	atomicOps  provider.OpSet = 1<<work.CompareSwap | 1<<work.FetchAdd | 1<<work.AtomicWrite
 	// fetchingOps have a response, and so count against the read depth.
-	fetchingOps = provider.Ops(work.Read, work.CompareSwap, work.FetchAdd, work.AtomicWrite, work.Flush, work.FlushPersistent)
-	atomicOps   = provider.Ops(work.CompareSwap, work.FetchAdd, work.AtomicWrite)
+	fetchingOps provider.OpSet = atomicOps | 1<<work.Read | 1<<work.Flush | 1<<work.FlushPersistent
 )
+
+// strayField names a field that is set although the request's operation would ignore it, which
+// usually means that Op has been forgotten.
+func strayField(s *work.Send) string {
+	switch {
+	case s.Remote.Key != 0 && s.Op <= work.SendInvalidate:
+		return "Remote"
+	case s.Imm != 0 && s.Op != work.SendImm && s.Op != work.WriteImm:
+		return "Imm"
+	case s.Invalidate != 0 && s.Op != work.SendInvalidate && s.Op != work.LocalInvalidate:
+		return "Invalidate"
+	}
+	return ""
+}
 
 const (
 	knownFlags = work.Unsignaled | work.Fence | work.Solicited
@@ -185,7 +192,9 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 		return explain(ErrInvalid, "Flags has unknown bits, %#x", uint8(s.Flags&^knownFlags))
 	case run > 0 && !qp.obj.dev.caps.Unsignaled:
 		return explain(errors.ErrUnsupported, "this device has no unsignalled sends")
-	case run >= c.SendDepth:
+	case strayField(s) != "":
+		return explain(ErrInvalid, "%s is set, and this operation does not use it; is Op set?", strayField(s))
+	case run > qp.maxRun:
 		return explain(ErrInvalid, "%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
 	case s.To.AH != 0 && !qp.datagram:
 		return explain(ErrInvalid, "To is set, but %s sends only to its connected peer", c.Transport)

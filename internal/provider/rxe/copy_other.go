@@ -1,0 +1,13 @@
+//go:build !amd64
+
+package rxe
+
+import (
+	"unsafe"
+
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func copyCompletions(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (work.Status, work.CompletionFlags) {
+	return copyPortably(dst, slots, stride)
+}
