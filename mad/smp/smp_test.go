@@ -2,7 +2,10 @@ package smp_test
 
 import (
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
@@ -25,6 +28,34 @@ func TestBadRoutes(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+}
+
+func TestSweepDoesNotOverrunASwitch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var buffered atomic.Int32
+		var tr *wiretest.Transport
+		c, tr := wiretest.NewClient(t, &mad.ClientConfig{Attempts: 1}, func(_ mad.Addr, req *mad.Message) *mad.Message {
+			data, err := smp.PortInfo{PortState: smp.PortDown}.MarshalBinary()
+			if req.Attr == smp.AttrNodeInfo {
+				data, err = smp.NodeInfo{NodeType: smp.Switch, NumPorts: 40, NodeGUID: 1}.MarshalBinary()
+			}
+			if err != nil {
+				t.Error(err)
+			}
+			if buffered.Add(1) > 4 {
+				buffered.Add(-1)
+				return nil
+			}
+			time.AfterFunc(time.Millisecond, func() {
+				buffered.Add(-1)
+				tr.Deliver(t, req.Reply(append(make([]byte, 40), data...)))
+			})
+			return nil
+		})
+		if nodes, err := smp.NewClient(c, 0).Sweep(t.Context()); err != nil || len(nodes) != 1 || len(nodes[0].Ports) != 41 {
+			t.Errorf("got %d nodes and %v, want one with 41 ports", len(nodes), err)
+		}
+	})
 }
 
 // FuzzSweep sweeps a subnet whose nodes say anything at all about themselves:

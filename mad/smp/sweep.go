@@ -63,13 +63,21 @@ type probe struct {
 // A job is a query that may run at the same time as others.
 type job func() error
 
-// run runs jobs, as many at once as the mad.Client allows, and reports which
-// succeeded.
+// maxOutstanding is small because these packets have no flow control: a switch
+// need buffer only one, and drops what it has no room for.
+const maxOutstanding = 4
+
+// run runs jobs, a few at once, and reports which succeeded.
 func (s *sweep) run(jobs []job) []bool {
 	errs, ok := make([]error, len(jobs)), make([]bool, len(jobs))
 	var wg sync.WaitGroup
+	slots := make(chan struct{}, maxOutstanding)
 	for i, job := range jobs {
-		wg.Go(func() { errs[i] = job() })
+		slots <- struct{}{}
+		wg.Go(func() {
+			errs[i] = job()
+			<-slots
+		})
 	}
 	wg.Wait()
 	for i, err := range errs {
