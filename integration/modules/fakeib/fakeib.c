@@ -8,6 +8,11 @@
  * is the kernel's own QP1. These are in /sys/module/fakeib/parameters:
  *
  *   lid, sm_lid  2 and 1. Writing either raises the port's event.
+ *   pkey         A second P_Key, if given at loading. Writing raises the event.
+ *   link_downed  The port's counter of that name.
+ *   event        Writing raises the port's event of that number.
+ *   verbs        If Y at loading, the device claims Soft-RoCE's driver ID, so
+ *                that a program can open it and read its events.
  *   loopback     If N, a management datagram fails to send, so a query to the
  *                administrator ends at once. If Y, it arrives at this port,
  *                whatever its address, so a test can be the administrator.
@@ -19,10 +24,12 @@
 #include <linux/netdevice.h>
 #include <linux/version.h>
 #include <rdma/ib_mad.h>
+#include <rdma/ib_pma.h>
 #include <rdma/ib_verbs.h>
 
 /* The core allocates these, and wants each wrapped in a driver's struct. */
 struct fake_device { struct ib_device ib; };
+struct fake_context { struct ib_ucontext ib; };
 struct fake_pd { struct ib_pd ib; };
 struct fake_cq { struct ib_cq ib; };
 struct fake_qp { struct ib_qp ib; };
@@ -47,35 +54,47 @@ static DEFINE_SPINLOCK(queue_lock);
 static DEFINE_KFIFO(receives, struct fake_receive, 1024);
 static DEFINE_KFIFO(completions, struct ib_wc, 2048);
 
-static ushort lid = 2, sm_lid = 1;
-static bool loopback;
+static ushort lid = 2, sm_lid = 1, pkey, event_number, link_downed;
+static int pkey_count;
+static bool loopback, verbs;
 static uint sends;
 
-static int set_lid(const char *value, const struct kernel_param *param)
+static enum ib_event_type event_for(const ushort *param)
 {
-	struct ib_event event = {
-		.element.port_num = 1,
-		.event = param->arg == &lid ? IB_EVENT_LID_CHANGE : IB_EVENT_SM_CHANGE,
-	};
+	if (param == &lid)
+		return IB_EVENT_LID_CHANGE;
+	if (param == &sm_lid)
+		return IB_EVENT_SM_CHANGE;
+	return param == &pkey ? IB_EVENT_PKEY_CHANGE : event_number;
+}
+
+static int set_and_raise(const char *value, const struct kernel_param *param)
+{
+	struct ib_event event = { .element.port_num = 1 };
 	int err = param_set_ushort(value, param);
 
 	if (!err && registered) {
 		event.device = &device->ib;
+		event.event = event_for(param->arg);
 		ib_dispatch_event(&event);
 	}
 	return err;
 }
 
-static const struct kernel_param_ops lid_ops = { .set = set_lid, .get = param_get_ushort };
-module_param_cb(lid, &lid_ops, &lid, 0644);
-module_param_cb(sm_lid, &lid_ops, &sm_lid, 0644);
+static const struct kernel_param_ops raising = { .set = set_and_raise, .get = param_get_ushort };
+module_param_cb(lid, &raising, &lid, 0644);
+module_param_cb(sm_lid, &raising, &sm_lid, 0644);
+module_param_cb(pkey, &raising, &pkey, 0644);
+module_param_cb(event, &raising, &event_number, 0644);
+module_param(link_downed, ushort, 0644);
+module_param(verbs, bool, 0444);
 module_param(loopback, bool, 0644);
 module_param(sends, uint, 0444);
 
 static int fake_query_device(struct ib_device *dev, struct ib_device_attr *attr, struct ib_udata *udata)
 {
 	attr->kernel_cap_flags = IBK_LOCAL_DMA_LKEY;
-	attr->max_pkeys = 1;
+	attr->max_pkeys = pkey_count;
 	return 0;
 }
 
@@ -85,7 +104,8 @@ static int fake_query_port(struct ib_device *dev, u32 port, struct ib_port_attr 
 	attr->phys_state = IB_PORT_PHYS_STATE_LINK_UP;
 	attr->lid = lid;
 	attr->sm_lid = sm_lid;
-	attr->gid_tbl_len = attr->pkey_tbl_len = 1;
+	attr->gid_tbl_len = 1;
+	attr->pkey_tbl_len = pkey_count;
 	attr->max_mtu = attr->active_mtu = IB_MTU_2048;
 	attr->active_width = IB_WIDTH_4X;
 	attr->active_speed = IB_SPEED_SDR;
@@ -95,7 +115,8 @@ static int fake_query_port(struct ib_device *dev, u32 port, struct ib_port_attr 
 static int fake_port_immutable(struct ib_device *dev, u32 port, struct ib_port_immutable *fixed)
 {
 	fixed->core_cap_flags = RDMA_CORE_PORT_IBA_IB & ~RDMA_CORE_CAP_IB_SMI; /* no QP0 */
-	fixed->gid_tbl_len = fixed->pkey_tbl_len = 1;
+	fixed->gid_tbl_len = 1;
+	fixed->pkey_tbl_len = pkey_count;
 	fixed->max_mad_size = IB_MGMT_MAD_SIZE;
 	return 0;
 }
@@ -106,10 +127,23 @@ static int fake_query_gid(struct ib_device *dev, u32 port, int index, union ib_g
 	return 0;
 }
 
-static int fake_query_pkey(struct ib_device *dev, u32 port, u16 index, u16 *pkey)
+static int fake_query_pkey(struct ib_device *dev, u32 port, u16 index, u16 *value)
 {
-	*pkey = IB_DEFAULT_PKEY_FULL;
+	*value = index ? pkey : IB_DEFAULT_PKEY_FULL;
 	return 0;
+}
+
+/* Answers sysfs, which has no completion to show. Datagrams pass on to their agents. */
+static int fake_process_mad(struct ib_device *dev, int flags, u32 port, const struct ib_wc *wc,
+			    const struct ib_grh *grh, const struct ib_mad *in, struct ib_mad *out,
+			    size_t *out_size, u16 *out_pkey_index)
+{
+	struct ib_pma_portcounters *counters = (void *)((struct ib_pma_mad *)out)->data;
+
+	if (wc || in->mad_hdr.attr_id != IB_PMA_PORT_COUNTERS)
+		return IB_MAD_RESULT_SUCCESS;
+	counters->link_downed_counter = link_downed;
+	return IB_MAD_RESULT_SUCCESS | IB_MAD_RESULT_REPLY;
 }
 
 static int fake_create_qp(struct ib_qp *qp, struct ib_qp_init_attr *attr, struct ib_udata *udata)
@@ -207,6 +241,8 @@ static int fake_create_cq(struct ib_cq *cq, const struct ib_cq_init_attr *attr, 
 static int fake_destroy_cq(struct ib_cq *cq, struct ib_udata *udata) { return 0; }
 static int fake_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags) { return 0; }
 static int fake_modify_port(struct ib_device *dev, u32 port, int mask, struct ib_port_modify *change) { return 0; }
+static int fake_alloc_context(struct ib_ucontext *context, struct ib_udata *udata) { return 0; }
+static void fake_free_context(struct ib_ucontext *context) { }
 static int fake_pd(struct ib_pd *pd, struct ib_udata *udata) { return 0; }
 static int fake_modify_qp(struct ib_qp *qp, struct ib_qp_attr *attr, int mask, struct ib_udata *udata) { return 0; }
 static int fake_destroy_qp(struct ib_qp *qp, struct ib_udata *udata) { return 0; }
@@ -239,6 +275,7 @@ static const struct ib_device_ops device_ops = {
 	.poll_cq = fake_poll_cq,
 	.post_recv = fake_post_recv,
 	.post_send = fake_post_send,
+	.process_mad = fake_process_mad,
 	.query_ah = fake_query_ah,
 	.query_device = fake_query_device,
 	.query_gid = fake_query_gid,
@@ -251,6 +288,16 @@ static const struct ib_device_ops device_ops = {
 	INIT_RDMA_OBJ_SIZE(ib_cq, fake_cq, ib),
 	INIT_RDMA_OBJ_SIZE(ib_pd, fake_pd, ib),
 	INIT_RDMA_OBJ_SIZE(ib_qp, fake_qp, ib),
+};
+
+static const struct ib_device_ops verbs_ops = {
+	.driver_id = RDMA_DRIVER_RXE,
+	.uverbs_abi_ver = 2,
+
+	.alloc_ucontext = fake_alloc_context,
+	.dealloc_ucontext = fake_free_context,
+
+	INIT_RDMA_OBJ_SIZE(ib_ucontext, fake_context, ib),
 };
 
 static netdev_tx_t fake_transmit(struct sk_buff *skb, struct net_device *dev)
@@ -293,6 +340,9 @@ static int __init fake_init(void)
 	device->ib.phys_port_cnt = 1;
 	device->ib.num_comp_vectors = 1;
 	ib_set_device_ops(&device->ib, &device_ops);
+	if (verbs)
+		ib_set_device_ops(&device->ib, &verbs_ops);
+	pkey_count = pkey ? 2 : 1;
 	err = ib_register_device(&device->ib, "fakeib%d", NULL);
 	if (err)
 		goto free_device;
