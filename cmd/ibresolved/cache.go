@@ -3,7 +3,9 @@ package main
 import (
 	"container/list"
 	"context"
+	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/mad"
@@ -12,6 +14,15 @@ import (
 
 // failureLifetime spares the administrator a flood of queries that fail.
 const failureLifetime = time.Second
+
+// These bound what a slow administrator can tie up on one port, so that it
+// takes neither the memory nor the turns of requests whose answers are known.
+const (
+	maxFetches = 1024
+	maxWaiters = 4096
+)
+
+var errBacklog = errors.New("too many requests are waiting for the subnet administrator")
 
 // A query is one question to the administrator.
 type query struct {
@@ -25,6 +36,8 @@ type cache struct {
 	size     int
 	lifetime time.Duration
 	fetch    func(query) (mad.PathRecord, error)
+
+	fetches, waiters atomic.Int32
 
 	mu      sync.Mutex
 	entries map[query]*list.Element
@@ -40,18 +53,30 @@ type entry struct {
 	expires time.Time
 }
 
-func (e *entry) expired() bool {
+func (e *entry) isReady() bool {
 	select {
 	case <-e.ready:
-		return !time.Now().Before(e.expires)
+		return true
 	default:
 		return false
 	}
 }
 
+func (e *entry) expired() bool { return e.isReady() && !time.Now().Before(e.expires) }
+
 // get returns when ctx ends, but the fetch goes on, for those who ask later.
 func (c *cache) get(ctx context.Context, q query) (mad.PathRecord, error) {
-	e := c.entry(q)
+	e, err := c.entry(q)
+	if err != nil {
+		return mad.PathRecord{}, err
+	}
+	if e.isReady() {
+		return e.path, e.err
+	}
+	defer c.waiters.Add(-1)
+	if c.waiters.Add(1) > maxWaiters {
+		return mad.PathRecord{}, errBacklog
+	}
 	select {
 	case <-e.ready:
 		return e.path, e.err
@@ -60,16 +85,20 @@ func (c *cache) get(ctx context.Context, q query) (mad.PathRecord, error) {
 	}
 }
 
-func (c *cache) entry(q query) *entry {
+func (c *cache) entry(q query) (*entry, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if element, ok := c.entries[q]; ok {
 		if e := element.Value.(*entry); !e.expired() {
 			c.order.MoveToFront(element)
-			return e
+			return e, nil
 		}
 		c.remove(element)
 	}
+	if c.fetches.Load() >= maxFetches {
+		return nil, errBacklog
+	}
+	c.fetches.Add(1)
 	if len(c.entries) >= c.size {
 		c.remove(c.order.Back())
 	}
@@ -80,13 +109,14 @@ func (c *cache) entry(q query) *entry {
 	c.entries[q] = c.order.PushFront(e)
 	go func() {
 		defer close(e.ready)
+		defer c.fetches.Add(-1)
 		lifetime := c.lifetime
 		if e.path, e.err = c.fetch(q); e.err != nil {
 			lifetime = min(lifetime, failureLifetime)
 		}
 		e.expires = time.Now().Add(lifetime)
 	}()
-	return e
+	return e, nil
 }
 
 func (c *cache) remove(element *list.Element) {

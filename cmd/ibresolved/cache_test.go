@@ -90,3 +90,40 @@ func TestFlushForgetsAFetchUnderWay(t *testing.T) {
 		expectFetch(t, c, 1, 2)
 	})
 }
+
+func TestSlowAdministratorTiesUpABoundedShare(t *testing.T) {
+	for name, c := range map[string]struct {
+		bound   int
+		service func(i int) uint64
+	}{
+		"fetches": {maxFetches, func(i int) uint64 { return uint64(2 + i) }},
+		"waiters": {maxWaiters, func(int) uint64 { return 2 }},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			cache := countingCache(2 * maxFetches)
+			get := func(i int) error {
+				_, err := cache.get(t.Context(), query{record: mad.PathRecord{ServiceID: c.service(i)}})
+				return err
+			}
+			expectFetch(t, cache, 1, 1)
+			var wg sync.WaitGroup
+			for i := range c.bound {
+				wg.Go(func() {
+					if err := get(i); err != nil {
+						t.Errorf("%s: request %d: %v", name, i, err)
+					}
+				})
+			}
+			synctest.Wait()
+			start := time.Now()
+			expectFetch(t, cache, 1, 1)
+			if err := get(c.bound); !errors.Is(err, errBacklog) || time.Since(start) != 0 {
+				t.Errorf("%s: one too many got %v after %v", name, err, time.Since(start))
+			}
+			wg.Wait()
+			if err := get(c.bound); err != nil || cache.waiters.Load() != 0 || cache.fetches.Load() != 0 {
+				t.Errorf("%s: afterwards got %v, with %d waiters and %d fetches", name, err, cache.waiters.Load(), cache.fetches.Load())
+			}
+		})
+	}
+}
