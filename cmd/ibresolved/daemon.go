@@ -11,8 +11,7 @@ import (
 	"github.com/goverbs/goverbs/mad"
 )
 
-// pollInterval is how often the ports are read. The kernel tells of a change
-// only to those who open the device, which needs a provider for its driver.
+// pollInterval is how often the ports are read.
 const pollInterval = time.Second
 
 // A daemon keeps a resolver up to date with the files and the ports.
@@ -20,6 +19,7 @@ type daemon struct {
 	files     files
 	resolver  *resolver
 	listPorts func() ([]mad.Local, error)
+	monitor   *monitor
 	log       *slog.Logger
 
 	ports   []mad.Local
@@ -34,7 +34,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	if len(d.ports) == 0 {
 		d.log.Warn("this host has no InfiniBand port yet")
 	}
-	d.resolver.setPorts(d.ports)
+	d.resolver.setPorts(d.ports, d.monitor.check(d.ports)...)
 	return d.load(ctx)
 }
 
@@ -48,25 +48,32 @@ func (d *daemon) watch(ctx context.Context, hangups <-chan os.Signal) {
 			return
 		case <-hangups:
 			d.poll()
+			d.resolver.flush() // even if the files turn out to be bad
 			d.reload(ctx)
+		case c := <-d.monitor.events:
+			d.update(ctx, c)
 		case <-ticker.C:
-			if !d.poll() {
-				continue
-			}
-			// The paths of a port that was not there before were not kept.
-			isNew := func(guid mad.GUID) bool { return !slices.Contains(d.guids, guid) }
-			if d.files.routes != "" && slices.ContainsFunc(guidsOf(d.ports), isNew) {
-				d.reload(ctx)
-			} else {
-				d.warnOfUnusedRoutes()
-			}
+			d.update(ctx)
 		}
+	}
+}
+
+func (d *daemon) update(ctx context.Context, changes ...change) {
+	if !d.poll(changes...) {
+		return
+	}
+	// The paths of a port that was not there before were not kept.
+	isNew := func(guid mad.GUID) bool { return !slices.Contains(d.guids, guid) }
+	if d.files.routes != "" && slices.ContainsFunc(guidsOf(d.ports), isNew) {
+		d.reload(ctx)
+	} else {
+		d.warnOfUnusedRoutes()
 	}
 }
 
 // poll reports whether the ports changed. While their state is unknown there
 // are none, and the kernel asks the administrator itself.
-func (d *daemon) poll() bool {
+func (d *daemon) poll(changes ...change) bool {
 	ports, err := d.listPorts()
 	if err != nil {
 		if ports = nil; d.listErr == nil {
@@ -74,7 +81,7 @@ func (d *daemon) poll() bool {
 		}
 	}
 	d.ports, d.listErr = ports, err
-	return d.resolver.setPorts(ports)
+	return d.resolver.setPorts(ports, append(changes, d.monitor.check(ports)...)...)
 }
 
 func (d *daemon) reload(ctx context.Context) {

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/fstest"
 	"testing/synctest"
 	"time"
 
@@ -55,6 +56,9 @@ type rig struct {
 	ports    []mad.Local
 	portsErr error
 	logged   strings.Builder
+	sysfs    fstest.MapFS
+	device   *fakeDevice // nil if there is no provider
+	opens    int
 }
 
 func (r *rig) Write(p []byte) (int, error) {
@@ -64,11 +68,12 @@ func (r *rig) Write(p []byte) (int, error) {
 }
 
 func startRig(t *testing.T, ports ...mad.Local) *rig {
-	r := &rig{t: t, hangups: make(chan os.Signal), ports: ports}
+	r := &rig{t: t, hangups: make(chan os.Signal), ports: ports, sysfs: fstest.MapFS{}}
 	log := slog.New(slog.NewTextHandler(r, nil))
 	r.daemon = &daemon{
 		files:    writeFiles(t, sample(t, "routes.data"), sample(t, "hosts.data")),
 		resolver: newResolver(defaultPolicy, func(mad.Local) (*sa.Client, error) { return nil, errNoAdministrator }, log),
+		monitor:  newMonitor(r.openDevice, r, log),
 		log:      log,
 		listPorts: func() ([]mad.Local, error) {
 			r.mu.Lock()
@@ -76,6 +81,7 @@ func startRig(t *testing.T, ports ...mad.Local) *rig {
 			return r.ports, r.portsErr
 		},
 	}
+	t.Cleanup(r.monitor.close)
 	if err := r.start(t.Context()); err != nil {
 		t.Fatal(err)
 	}

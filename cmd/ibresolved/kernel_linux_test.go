@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -20,6 +21,7 @@ import (
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/netlinkls"
 	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const (
@@ -112,6 +114,11 @@ func kernelRoute(t *testing.T, to rdmacm.Addr) (mad.PathRecord, error) {
 		config.Source.GID, to.ServiceID = samplePort.GID, service
 	}
 	route, err := rdmacm.ResolveAddr(ctx, to, &config)
+	// After a port's event, the kernel asks nobody until it has found the manager again.
+	for errors.Is(err, syscall.EAGAIN) && ctx.Err() == nil {
+		time.Sleep(10 * time.Millisecond)
+		route, err = rdmacm.ResolveAddr(ctx, to, &config)
+	}
 	if ctx.Err() != nil {
 		t.Errorf("%v: the kernel got no reply", to)
 	}
@@ -234,6 +241,37 @@ func TestKernelGetsTheAdministratorsAnswers(t *testing.T) {
 	// The daemon's query is refused, so this path is from the kernel's own,
 	// which the failure reply set off.
 	expectRoute(t, rdmacm.Addr{GID: node4}, administratorsPath(node4, 102))
+}
+
+// A disturbance changes the fake port, but not its state or its addresses.
+type disturbance struct{ parameter, value, cause string }
+
+func expectFlushes(t *testing.T, verbs string, disturbances []disturbance) {
+	rdmatest.LoadModule(t, "fakeib", "loopback=Y", "pkey=0x8001", "verbs="+verbs)
+	var dlid atomic.Uint32
+	dlid.Store(101)
+	serveAdministrator(t, &dlid)
+	p := startProcess(t, longTimeout)
+	expectRoute(t, rdmacm.Addr{GID: node3}, administratorsPath(node3, 101))
+	for _, d := range disturbances {
+		now := dlid.Add(1)
+		expectRoute(t, rdmacm.Addr{GID: node3}, administratorsPath(node3, now-1)) // from the cache
+		write(t, parameters+d.parameter, d.value)
+		p.await(d.cause)
+		expectRoute(t, rdmacm.Addr{GID: node3}, administratorsPath(node3, now))
+	}
+}
+
+func TestKernelsEventsEmptyTheCache(t *testing.T) {
+	var disturbances []disturbance
+	for _, e := range []uverbs.EventType{uverbs.EventReregister, uverbs.EventSMChange, uverbs.EventPortActive, uverbs.EventPKeyChange} {
+		disturbances = append(disturbances, disturbance{"event", strconv.Itoa(int(e)), e.String()})
+	}
+	expectFlushes(t, "Y", disturbances)
+}
+
+func TestPollingEmptiesTheCacheWithoutAProvider(t *testing.T) {
+	expectFlushes(t, "N", []disturbance{{"link_downed", "1", "cause=counters/link_downed"}, {"pkey", "0x8002", "cause=pkeys/1"}})
 }
 
 // expireKernelTimer abandons a request, which runs the kernel's one timer. An

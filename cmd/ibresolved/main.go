@@ -97,7 +97,9 @@ func serve(ctx context.Context, o options, log *slog.Logger) error {
 
 	r := newResolver(o.policy, func(p mad.Local) (*sa.Client, error) { return sa.Open(p.Device, p.Port, nil) }, log)
 	defer r.close()
-	d := &daemon{files: o.files, resolver: r, listPorts: portLister(), log: log}
+	m := newMonitor(openDevice, os.DirFS(sysfsDevices), log)
+	defer m.close()
+	d := &daemon{files: o.files, resolver: r, listPorts: portLister(), monitor: m, log: log}
 	// The files come first, so that the kernel does not wait while they load.
 	if err := d.start(ctx); err != nil {
 		if ctx.Err() != nil {
@@ -114,8 +116,13 @@ func serve(ctx context.Context, o options, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	// A failure is of use only if it comes well before the kernel gives up.
-	server := &netlinkls.Server{Paths: r, Addrs: r, Timeout: cmp.Or(o.timeout, netlinkls.DefaultKernelTimeout) / 2, Logger: log}
+	server := &netlinkls.Server{
+		Paths: r, Addrs: r, Logger: log,
+		// A failure is of use only if it comes well before the kernel gives up.
+		Timeout: cmp.Or(o.timeout, netlinkls.DefaultKernelTimeout) / 2,
+		// The caches bound those that wait for an administrator, far below this.
+		MaxConcurrent: 16 * maxWaiters,
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	served := make(chan error, 1)
 	go func() {

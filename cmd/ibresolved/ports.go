@@ -9,6 +9,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
+const sysfsDevices = "/sys/class/infiniband"
+
 // listPorts describes this host's InfiniBand ports.
 func listPorts() ([]mad.Local, error) {
 	devices, err := uverbs.Devices()
@@ -53,7 +55,7 @@ func portLister() func() ([]mad.Local, error) {
 // portStates returns a text that changes whenever listPorts' result does.
 func portStates() string {
 	var text strings.Builder
-	dirs, _ := filepath.Glob("/sys/class/infiniband/*/ports/*") // The pattern is well formed.
+	dirs, _ := filepath.Glob(sysfsDevices + "/*/ports/*") // The pattern is well formed.
 	for _, dir := range dirs {
 		text.WriteString(dir)
 		for _, name := range []string{"state", "lid", "sm_lid", "gids/0"} {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -120,30 +121,37 @@ func (r *resolver) ResolveAddr(_ context.Context, req netlinkls.AddrRequest) (ne
 	return gid, nil
 }
 
-// setPorts takes note of the host's ports, and reports whether any changed.
-func (r *resolver) setPorts(locals []mad.Local) (changed bool) {
+// setPorts takes note of the host's ports, and reports whether any changed. One
+// that a change concerns starts afresh even if it looks the same.
+func (r *resolver) setPorts(locals []mad.Local, changes ...change) (changed bool) {
 	r.mu.Lock()
 	gone := r.ports
 	r.ports = map[portID]*port{}
-	var fresh []mad.Local
+	fresh := map[mad.Local]string{}
 	for _, local := range locals {
 		id := portID{local.Device, local.Port}
-		if old := gone[id]; old != nil && old.Local == local {
+		old, cause := gone[id], "state or address"
+		switch i := slices.IndexFunc(changes, id.concernedBy); {
+		case old == nil:
+			cause = "new"
+		case i >= 0:
+			cause = changes[i].cause
+		case old.Local == local:
 			r.ports[id] = old
 			delete(gone, id)
 			continue
 		}
 		a := &administrator{open: func() (*sa.Client, error) { return r.open(local) }, log: r.log.With("port", local.String())}
 		r.ports[id] = &port{local, a, &cache{size: r.cacheSize, lifetime: r.cacheLifetime, fetch: a.path}}
-		fresh = append(fresh, local)
+		fresh[local] = cause
 	}
 	r.mu.Unlock()
 
 	for _, old := range gone {
 		old.administrator.close()
 	}
-	for _, p := range fresh {
-		r.log.Info("the port is new or changed, and its cache is empty", "port", p.String(), "active", p.Active, "lid", p.LID, "sm_lid", p.SMLID, "gid", p.GID)
+	for p, cause := range fresh {
+		r.log.Info("the port is new or changed, and its cache is empty", "port", p.String(), "cause", cause, "active", p.Active, "lid", p.LID, "sm_lid", p.SMLID, "gid", p.GID)
 	}
 	return len(gone)+len(fresh) > 0
 }
@@ -151,6 +159,10 @@ func (r *resolver) setPorts(locals []mad.Local) (changed bool) {
 // setTables replaces the tables, and empties the caches.
 func (r *resolver) setTables(t *tables) {
 	r.tables.Store(t)
+	r.flush()
+}
+
+func (r *resolver) flush() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, p := range r.ports {
