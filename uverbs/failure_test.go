@@ -13,6 +13,10 @@ import (
 
 func TestFailedCompletions(t *testing.T) {
 	rdmatest.NeedGuest(t)
+	outOfBounds := work.LocalOperation
+	if rdmatest.OnKernel("6.1") {
+		outOfBounds = work.LocalProtection
+	}
 	tests := map[string]struct {
 		options uverbs.ConnectOptions
 		request func(a, b *side) work.Send
@@ -28,7 +32,7 @@ func TestFailedCompletions(t *testing.T) {
 			sge := a.mr.Slice(regionSize-8, 8)
 			sge.Length++
 			return work.Send{Op: work.Write, SGL: []work.SGE{sge}, Remote: b.mr.Remote(0)}
-		}, status: work.LocalOperation, says: "outside its region"},
+		}, status: outOfBounds, says: "outside its region"},
 		"read into read-only memory": {request: func(a, b *side) work.Send {
 			mr := must(a.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.LocalRead}))
 			return work.Send{Op: work.Read, SGL: []work.SGE{mr.Slice(0, 8)}, Remote: b.mr.Remote(0)}

@@ -28,10 +28,10 @@ func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
 func TestSend(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
 		for i, size := range sizes {
-			for _, op := range []work.Op{work.SendMessage, work.SendImm} {
+			for op, imm := range map[work.Op]uint32{work.SendMessage: 0, work.SendImm: 0x01020304} {
 				want := a.fill(uint64(i)<<8|uint64(op), 3, size)
 				b.recv(7, 5, size+10)
-				sent := a.do(work.Send{ID: 8, Op: op, Imm: 0x01020304, SGL: a.sgl(3, size)}, work.KindSend)
+				sent := a.do(work.Send{ID: 8, Op: op, Imm: imm, SGL: a.sgl(3, size)}, work.KindSend)
 				c := b.expect(7, work.KindRecv)
 				b.wantBytes(5, want)
 				hasImm := c.Flags&work.HasImm != 0

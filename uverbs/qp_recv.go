@@ -12,30 +12,36 @@ import (
 // kernel unless the QP has failed.
 func (qp *QP) PostRecv(requests []work.Recv) (int, error) {
 	qp.recvMu.Lock()
-	if err := qp.noRecvs; err != nil {
-		qp.recvMu.Unlock()
-		return 0, fail("post a receive on", qp, err)
+	if qp.noRecvs != nil {
+		return 0, qp.refuseRecvs()
 	}
 	n, wasEmpty := providerPostRecv(qp.provider, requests)
+	if n < len(requests) || wasEmpty && !qp.suspected || qp.failed.Load() {
+		return n, qp.finishRecv(requests, n, wasEmpty)
+	}
+	qp.recvMu.Unlock()
+	return n, nil
+}
+
+// refuseRecvs and finishRecv are the rare ends of PostRecv, kept apart so that the usual one is short.
+// Each releases the lock.
+func (qp *QP) refuseRecvs() error {
+	defer qp.recvMu.Unlock()
+	return fail("post a receive on", qp, qp.noRecvs)
+}
+
+func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
 	if wasEmpty && !qp.suspected {
 		qp.suspect()
 	}
 	qp.recvMu.Unlock()
-	if n < len(requests) || qp.failed.Load() {
-		return n, qp.finishRecv(requests[n:])
-	}
-	return n, nil
-}
-
-// finishRecv is the rare end of PostRecv, which has left these requests unposted.
-func (qp *QP) finishRecv(rest []work.Recv) error {
 	if qp.failed.Load() {
 		qp.reflush()
 	}
-	if len(rest) == 0 {
+	if n == len(requests) {
 		return nil
 	}
-	return refusedRecv(qp, &rest[0], qp.granted.MaxRecvSGE, qp.recvFull)
+	return refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, qp.recvFull)
 }
 
 // refusedRecv says why a provider stopped at a request.

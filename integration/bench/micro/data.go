@@ -4,6 +4,7 @@ import (
 	"log"
 	"time"
 
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -12,14 +13,21 @@ const laps = 5
 
 func pollEmpty(r *rig) float64 {
 	const count = 200000
+	start := time.Now()
+	pollOften(r.recvCQ, count)
+	return nanosEach(time.Since(start), count)
+}
+
+// pollOften is apart from its caller, or the compiler would reload the start time on every turn.
+//
+//go:noinline
+func pollOften(cq *uverbs.CQ, count int) {
 	var completions [batch]work.Completion
-	cq, start := r.recvCQ, time.Now()
-	for range count {
+	for ; count > 0; count-- {
 		if n, err := cq.Poll(completions[:]); n != 0 || err != nil {
 			log.Fatal("the CQ is not empty")
 		}
 	}
-	return nanosEach(time.Since(start), count)
 }
 
 // lap is the time spent in each step of filling the receive queue, sending a message for each

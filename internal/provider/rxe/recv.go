@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -22,36 +23,51 @@ type recvQueue struct {
 }
 
 func mapRecvQueue(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int) (recvQueue, error) {
-	r, err := mapRing(dev, info, uint32(depth), recvHeadSize+uintptr(maxSGE)*sgeSize)
+	r, err := mapRing(dev, info, uint32(depth), recvHeadSize+uintptr(max(maxSGE, 1))*sgeSize)
 	return recvQueue{r, maxSGE}, err
 }
 
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
 func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
-	pending := q.pending()
-	if room := int(q.depth) - int(pending); len(requests) > room {
-		requests = requests[:max(room, 0)]
-	}
-	index := q.head.ProducerIndex
-	for ; n < len(requests); n++ {
-		request := &requests[n]
-		sgl := request.SGL
-		if len(sgl) > q.maxSGE {
+	head := q.head
+	index := head.ProducerIndex
+	pending := (index - atomic.LoadUint32(&head.ConsumerIndex)) & q.mask
+	for room := int(q.depth) - int(pending); n < len(requests) && n < room; n++ {
+		request, slot := &requests[n], q.slot(index)
+		if len(request.SGL) != 1 {
+			return q.postScattered(requests, n, index), pending == 0
+		}
+		sge := request.SGL[0]
+		if sge.Length > provider.MaxLength {
 			break
 		}
-		slot := q.slot(index)
-		length := putSGL(slot, recvHeadSize, sgl)
+		*(*work.SGE)(unsafe.Add(slot, recvHeadSize)) = sge
+		putRecv(slot, request.ID, sge.Length, 1)
+		index++
+	}
+	atomic.StoreUint32(&head.ProducerIndex, index&q.mask)
+	return n, pending == 0
+}
+
+// postScattered carries PostRecv on from request n, at this index, for any number of SGEs.
+func (q *recvQueue) postScattered(requests []work.Recv, n int, index uint32) int {
+	for room := q.room(len(requests)); n < room && len(requests[n].SGL) <= q.maxSGE; n++ {
+		request, slot := &requests[n], q.slot(index)
+		length := putSGL(slot, recvHeadSize, request.SGL)
 		if length > provider.MaxLength {
 			break
 		}
-		wqe := (*abi.RxeRecvWQE)(slot)
-		wqe.WRID = request.ID
-		dma := &wqe.DMA
-		dma.Length, dma.Resid, dma.CurSGE, dma.NumSGE, dma.SGEOffset = uint32(length), uint32(length), 0, uint32(len(sgl)), 0
+		putRecv(slot, request.ID, uint32(length), uint32(len(request.SGL)))
 		index++
 	}
 	q.publish(index)
-	return n, pending == 0
+	return n
+}
+
+func putRecv(slot unsafe.Pointer, id uint64, length, sges uint32) {
+	wqe := (*abi.RxeRecvWQE)(slot)
+	dma := &wqe.DMA
+	wqe.WRID, dma.Length, dma.Resid, dma.CurSGE, dma.NumSGE, dma.SGEOffset = id, length, length, 0, sges, 0
 }
 
 // putSGL copies an SGL into a slot, from offset on, and returns its total size.
