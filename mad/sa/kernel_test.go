@@ -13,8 +13,7 @@ import (
 )
 
 // TestOpenOnInfiniBand queries by LID through a real umad device. The fake
-// port loops its sends back, as if from its own LID, and the kernel takes a
-// response only from the LID that was asked: so the port is its own manager.
+// port loops its sends back, as if from its own LID, so it is its own manager.
 func TestOpenOnInfiniBand(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	rdmatest.LoadModule(t, "fakeib", "loopback=1")
