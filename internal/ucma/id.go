@@ -126,13 +126,11 @@ func (id *ID) Next(ctx context.Context) (Event, error) {
 		}
 		select {
 		case <-id.wake:
-			if ctx.Err() != nil {
-				id.signal() // It may have been meant for another waiter.
-			}
 		case <-id.ended:
 		case <-ctx.Done():
 		}
 	}
+	id.signal() // This waiter may have taken the wake-up for an event that it leaves to another.
 	return Event{}, ctx.Err()
 }
 

@@ -1,0 +1,47 @@
+package ucma
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// fuse is a context that is cancelled once it has been looked at a number of times.
+type fuse struct {
+	context.Context
+	cancel context.CancelFunc
+	left   int
+}
+
+func (f *fuse) Err() error {
+	if f.left--; f.left < 0 {
+		f.cancel()
+	}
+	return f.Context.Err()
+}
+
+func TestCancelledWaiterLeavesTheEventToAnother(t *testing.T) {
+	for looks := range 4 {
+		synctest.Test(t, func(t *testing.T) {
+			id := (&channel{ids: map[uint64]*ID{}}).add(false)
+			first := &fuse{left: looks}
+			first.Context, first.cancel = context.WithCancel(t.Context())
+			defer first.cancel()
+			taken := make(chan Event, 2)
+			for _, ctx := range []context.Context{first, t.Context()} {
+				go func() {
+					if e, err := id.Next(ctx); err == nil {
+						taken <- e
+					}
+				}()
+				synctest.Wait()
+			}
+			id.push(Event{Type: abi.RDMA_CM_EVENT_ESTABLISHED})
+			if synctest.Wait(); len(taken) != 1 {
+				t.Errorf("with the first waiter cancelled after %d looks, the event went to %d waiters", looks, len(taken))
+			}
+		})
+	}
+}
