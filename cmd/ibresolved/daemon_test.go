@@ -51,6 +51,7 @@ type rig struct {
 	*daemon
 	t       *testing.T
 	hangups chan os.Signal
+	stop    func()
 
 	mu       sync.Mutex
 	ports    []mad.Local
@@ -81,11 +82,20 @@ func startRig(t *testing.T, ports ...mad.Local) *rig {
 			return r.ports, r.portsErr
 		},
 	}
-	t.Cleanup(r.monitor.close)
 	if err := r.start(t.Context()); err != nil {
 		t.Fatal(err)
 	}
-	go r.watch(t.Context(), r.hangups)
+	ctx, cancel := context.WithCancel(t.Context())
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		defer r.monitor.close()
+		r.watch(ctx, r.hangups)
+	})
+	r.stop = func() {
+		cancel()
+		wg.Wait()
+	}
+	t.Cleanup(r.stop)
 	return r
 }
 

@@ -120,7 +120,7 @@ func TestEventsEmptyTheCache(t *testing.T) {
 		next := r.newDevice()
 		r.expectFlush("a replaced device", func() { close(d.events) }, 1, 2)
 		r.expectFlush("its event", func() { next.events <- uverbs.Event{Type: uverbs.EventPortActive, Port: 1} }, 1)
-		if r.monitor.close(); !d.closed.Load() || !next.closed.Load() {
+		if r.stop(); !d.closed.Load() || !next.closed.Load() {
 			t.Error("a device was left open")
 		}
 	})
