@@ -1,0 +1,37 @@
+// Hello sends a message from a QP to itself. The README shows this program.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func main() {
+	dev := must(uverbs.Open("")) // the first active device
+	defer dev.Close()
+	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
+	mr := must(pd.Alloc(4096, uverbs.MRConfig{}))
+	qp := must(pd.NewQP(uverbs.QPConfig{SendCQ: cq, MaxInline: 64}))
+
+	must(qp.PostRecv([]work.Recv{{SGL: []work.SGE{mr.Slice(0, 4096)}}}))
+	peer := must(qp.Endpoint()) // itself; a real peer would send you its own
+	check(qp.Connect(peer, nil))
+
+	must(qp.PostSend([]work.Send{{Inline: []byte("hello"), Flags: work.Unsignaled}}))
+	var done [1]work.Completion
+	must(cq.Wait(context.Background(), done[:]))
+	check(done[0].Err())
+	fmt.Printf("%s\n", mr.Bytes()[:done[0].Length])
+}
+
+func must[T any](v T, err error) T { check(err); return v }
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
