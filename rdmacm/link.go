@@ -10,7 +10,6 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -94,9 +93,11 @@ func (e *endpoint) describe() error {
 		Local: addrOf(&found.SrcAddr), Remote: addrOf(&found.DstAddr),
 		Port: int(found.PortNum), PKey: uverbs.PKey(binary.BigEndian.Uint16(found.PKey[:])),
 	}
-	if err := kernel.Do(func() error { return e.nameDevice(found.IBDevIndex) }); err != nil {
+	device, err := deviceAt(found.IBDevIndex)
+	if err != nil {
 		return err
 	}
+	e.link.Device, e.iwarp, e.roce = device.Name, device.NodeType == abi.RDMA_NODE_RNIC, device.Protocol == "roce"
 	if e.iwarp || e.roce {
 		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
 	}
@@ -113,25 +114,6 @@ func (e *endpoint) describe() error {
 		return err
 	}
 	return e.link.Path.UnmarshalBinary(record)
-}
-
-func (e *endpoint) nameDevice(index uint32) error {
-	conn, err := nldev.Dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	devices, err := conn.Devices()
-	if err != nil {
-		return err
-	}
-	for _, d := range devices {
-		if d.Index == index {
-			e.link.Device, e.iwarp, e.roce = d.Name, d.NodeType == abi.RDMA_NODE_RNIC, d.Protocol == "roce"
-			return nil
-		}
-	}
-	return uverbs.ErrRemoved
 }
 
 // checkQP refuses a QP that cannot use the endpoint.

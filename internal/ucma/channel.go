@@ -5,17 +5,12 @@ package ucma
 import (
 	"context"
 	"errors"
-	"runtime"
-	"slices"
 	"sync"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
-
-const nodePath = "/dev/infiniband/rdma_cm"
 
 // Locks are taken in this order: ID.busy, a Limiter, channel.gate, table, ID.mu.
 var (
@@ -24,23 +19,6 @@ var (
 	shared  *channel
 	lastUID uint64
 )
-
-type file struct {
-	*sys.EventFile
-	fd int
-}
-
-func openFile() (*file, error) {
-	fd, err := openNode()
-	if err != nil {
-		return nil, err
-	}
-	events, err := sys.NewEventFile(fd, nodePath)
-	if err != nil {
-		return nil, err
-	}
-	return &file{events, fd}, nil
-}
 
 type channel struct {
 	ids map[uint64]*ID
@@ -58,7 +36,7 @@ func enroll(datagram bool) (*ID, error) {
 	table.Lock()
 	defer table.Unlock()
 	if shared == nil {
-		f, err := openFile()
+		f, err := openFile(nil)
 		if err != nil {
 			return nil, err
 		}
@@ -117,7 +95,7 @@ func (c *channel) run(command func(*file) error) error {
 		c.gate.RLock()
 		f, err := c.file, c.ended
 		if err == nil {
-			err = c.thread.run(func() error { return command(f) })
+			err = command(f)
 		}
 		c.gate.RUnlock()
 		if !errors.Is(err, errStale) {
@@ -130,32 +108,53 @@ func (c *channel) run(command func(*file) error) error {
 
 // read delivers the events of one file, until that is closed.
 func (c *channel) read(f *file) {
-	for {
-		err := f.Wait(context.Background(), readable)
-		for err == nil {
-			var unwanted *ID
-			err = c.run(func(current *file) error {
-				if current != f {
-					return uverbs.ErrClosed
-				}
-				raw, err := f.nextEvent()
-				if err == nil {
-					unwanted = c.deliver(raw)
-				}
-				return err
-			})
-			// Refusing here, and not in a goroutine, bounds what a flood of requests can cost.
-			unwanted.turnAway()
-		}
-		if !errors.Is(err, syscall.EAGAIN) {
-			c.gate.Lock()
-			defer c.gate.Unlock()
-			if c.file == f {
-				c.end(err)
+	var (
+		unwanted *ID
+		err      error
+	)
+	// drain goes back to the poller when the file is empty. Whatever needs to wait for the gate is
+	// left to the loop below, because closing the file holds the gate and waits for drain.
+	drain := func(uintptr) bool {
+		for unwanted == nil && err == nil && c.gate.TryRLock() {
+			var raw abi.UCMEventResp
+			if err = f.nextEvent(&raw); err == nil {
+				unwanted = c.deliver(&raw)
 			}
+			c.gate.RUnlock()
+		}
+		if errors.Is(err, syscall.EAGAIN) {
+			err = nil
+			return false
+		}
+		return true
+	}
+	for err == nil {
+		if failure := f.Wait(context.Background(), drain); failure != nil {
+			err = failure
+		}
+		// Refusing here, and not in a goroutine, bounds what a flood of requests can cost.
+		unwanted.turnAway()
+		unwanted = nil
+		if c.outlived(f) {
 			return
 		}
 	}
+	if errors.Is(err, errStale) {
+		c.renew(f)
+		return
+	}
+	c.gate.Lock()
+	defer c.gate.Unlock()
+	if c.file == f {
+		c.end(err)
+	}
+}
+
+// outlived reports whether a file has been replaced or closed.
+func (c *channel) outlived(f *file) bool {
+	c.gate.RLock()
+	defer c.gate.RUnlock()
+	return c.file != f || c.ended != nil
 }
 
 // deliver queues an event. It returns the new ID of a request for which there is no room.
@@ -174,34 +173,17 @@ func (c *channel) deliver(raw *abi.UCMEventResp) (unwanted *ID) {
 	return nil
 }
 
-func (f *file) nextEvent() (*abi.UCMEventResp, error) {
-	var (
-		cmd abi.UCMGetEvent
-		raw abi.UCMEventResp
-	)
-	return &raw, f.send(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&raw))
-}
-
-// send writes one command. If pointer is not nil, it is the field of body that is to point at buf.
-func (f *file) send(op uint32, body []byte, pointer *uint64, buf []byte) error {
-	if pointer != nil {
-		var pin runtime.Pinner
-		pin.Pin(&buf[0])
-		defer pin.Unpin()
-		*pointer = sys.Address(buf)
-	}
-	header := abi.UCMCmdHdr{Cmd: op, In: uint16(len(body)), Out: uint16(len(buf))}
-	return write(f.fd, slices.Concat(abi.Bytes(&header), body))
-}
-
 // Limiter bounds how many goroutines are in the kernel at once, since each takes a thread there.
 type Limiter chan struct{}
 
 // NewLimiter returns a Limiter for a few threads.
 func NewLimiter() Limiter { return make(Limiter, 4) }
 
-// Do calls f when there is room.
+// Do calls f when there is room, which the nil Limiter always has.
 func (l Limiter) Do(f func() error) error {
+	if l == nil {
+		return f()
+	}
 	l <- struct{}{}
 	defer func() { <-l }()
 	return f()

@@ -68,10 +68,10 @@ func (id *ID) ResolveRoute(timeout time.Duration) error {
 }
 
 // Addresses returns the ID's two addresses, its device and its port.
-func (id *ID) Addresses() (*abi.UCMQueryAddrResp, error) {
-	var resp abi.UCMQueryAddrResp
+func (id *ID) Addresses() (resp abi.UCMQueryAddrResp, err error) {
 	cmd := abi.UCMQuery{ID: id.number, Option: abi.RDMA_USER_CM_QUERY_ADDR}
-	return &resp, id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	err = id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	return resp, err
 }
 
 // Path returns the record of the primary path, or nil if there is none.
@@ -88,10 +88,10 @@ func (id *ID) Path() ([]byte, error) {
 }
 
 // QPAttr returns the attributes with which a QP should enter a state.
-func (id *ID) QPAttr(state uint32) (*abi.UCMQPAttr, error) {
-	var resp abi.UCMQPAttr
+func (id *ID) QPAttr(state uint32) (resp abi.UCMQPAttr, err error) {
 	cmd := abi.UCMInitQPAttr{ID: id.number, QPState: state}
-	return &resp, id.do(abi.RDMA_USER_CM_CMD_INIT_QP_ATTR, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	err = id.do(abi.RDMA_USER_CM_CMD_INIT_QP_ATTR, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	return resp, err
 }
 
 // Listen makes requests arrive as events. Those beyond backlog in the ID's queue are rejected.
@@ -114,7 +114,7 @@ func withData(p abi.UCMConnParam, data []byte) abi.UCMConnParam {
 func (id *ID) Connect(p abi.UCMConnParam, data []byte, mayBlock bool) error {
 	limit := commands
 	if mayBlock {
-		limit = NewLimiter()
+		limit = nil
 	}
 	cmd := abi.UCMConnect{ID: id.number, ConnParam: withData(p, data)}
 	return id.doWithin(limit, abi.RDMA_USER_CM_CMD_CONNECT, abi.Bytes(&cmd), nil, nil)

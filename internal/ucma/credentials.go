@@ -63,14 +63,11 @@ func (c *channel) renew(stale *file) {
 	var old []*file
 	err := errStale
 	for errors.Is(err, errStale) && len(old) < maxRenewals {
-		err = c.thread.run(func() error {
-			f, err := openFile()
-			if err != nil {
-				return err
-			}
+		var f *file
+		if f, err = openFile(c.thread); err == nil {
 			old, c.file = append(old, c.file), f
-			return c.takeOver(old)
-		})
+			err = c.takeOver(old)
+		}
 	}
 	for _, f := range old {
 		_ = f.Close() // The kernel's release cannot fail.
@@ -102,7 +99,8 @@ func (c *channel) takeOver(old []*file) error {
 	}
 	// A listener's unread requests have moved with it, but their IDs have not.
 	for {
-		raw, err := c.file.nextEvent()
+		var raw abi.UCMEventResp
+		err := c.file.nextEvent(&raw)
 		if errors.Is(err, syscall.EAGAIN) {
 			return nil
 		}
@@ -115,7 +113,7 @@ func (c *channel) takeOver(old []*file) error {
 			}
 		}
 		// Even if the ID has not moved, it is recorded, so that the next attempt finds it.
-		if unwanted := c.deliver(raw); unwanted != nil {
+		if unwanted := c.deliver(&raw); unwanted != nil {
 			go unwanted.turnAway()
 		}
 		if err != nil {

@@ -45,13 +45,11 @@ func New(portSpace uint16, datagram bool) (*ID, error) {
 	if datagram {
 		cmd.QPType = abi.IB_UVERBS_QPT_UD
 	}
-	err = commands.Do(func() error {
-		return id.channel.run(func(f *file) error {
-			var resp abi.UCMCreateIDResp
-			err := f.send(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
-			id.number, id.exists = resp.ID, err == nil
-			return err
-		})
+	err = id.channel.run(func(f *file) error {
+		var resp abi.UCMCreateIDResp
+		err := f.send(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+		id.number, id.exists = resp.ID, err == nil
+		return err
 	})
 	if err != nil {
 		id.channel.remove(id)
@@ -62,6 +60,9 @@ func New(portSpace uint16, datagram bool) (*ID, error) {
 
 // do sends a command about the ID. pointer and buf are as for file.send.
 func (id *ID) do(op uint32, body []byte, pointer *uint64, buf []byte) error {
+	if brief(op) {
+		return id.doWithin(nil, op, body, pointer, buf)
+	}
 	return id.doWithin(commands, op, body, pointer, buf)
 }
 

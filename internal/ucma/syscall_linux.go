@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"runtime"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +27,17 @@ func openNode() (int, error) {
 	return 0, err
 }
 
-func write(fd int, command []byte) error {
+func write(fd int, command []byte, brief bool) error {
+	if brief {
+		switch _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&command[0])), uintptr(len(command))); errno {
+		case 0:
+			return nil
+		case unix.EACCES: // A brief command has no reason of its own for this.
+			return errStale
+		default:
+			return errno
+		}
+	}
 	// Credentials belong to a thread, so the probe must run where the command did.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -38,10 +49,4 @@ func write(fd int, command []byte) error {
 		}
 	}
 	return err
-}
-
-// readable needs no credentials, unlike fetching an event. If in doubt it says yes.
-func readable(fd uintptr) bool {
-	n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-	return n > 0 || err != nil
 }

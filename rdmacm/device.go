@@ -1,0 +1,49 @@
+package rdmacm
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// listingLife is how long one listing of the devices serves, and so how late a new name may be
+// noticed. Nothing else in it can go stale, because the kernel does not reuse an index.
+const listingLife = 100 * time.Millisecond
+
+// listing is shared by a burst of connections, each of which would spend more on it than on all
+// its commands.
+var listing struct {
+	sync.Mutex
+	devices []nldev.Device
+	taken   time.Time
+}
+
+func deviceAt(index uint32) (nldev.Device, error) {
+	listing.Lock()
+	defer listing.Unlock()
+	wanted := func(d nldev.Device) bool { return d.Index == index }
+	if time.Since(listing.taken) >= listingLife || !slices.ContainsFunc(listing.devices, wanted) {
+		began := time.Now()
+		devices, err := listDevices()
+		if err != nil {
+			return nldev.Device{}, err
+		}
+		listing.devices, listing.taken = devices, began
+	}
+	if i := slices.IndexFunc(listing.devices, wanted); i >= 0 {
+		return listing.devices[i], nil
+	}
+	return nldev.Device{}, uverbs.ErrRemoved
+}
+
+func listDevices() ([]nldev.Device, error) {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	return conn.Devices()
+}
