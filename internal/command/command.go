@@ -20,9 +20,7 @@ type Driver struct {
 }
 
 func call(dev *sys.Device, m sys.Method, drv Driver, core ...sys.Attr) error {
-	attrs := append(make([]sys.Attr, 0, 16), core...)
-	attrs = append(attrs, sys.In(abi.UVERBS_ATTR_UHW_IN, drv.In), sys.Out(abi.UVERBS_ATTR_UHW_OUT, drv.Out))
-	return dev.Call(m, append(attrs, drv.Attrs...)...)
+	return dev.CallLists(m, core, []sys.Attr{sys.In(abi.UVERBS_ATTR_UHW_IN, drv.In), sys.Out(abi.UVERBS_ATTR_UHW_OUT, drv.Out)}, drv.Attrs)
 }
 
 func deviceMethod(id uint16) sys.Method { return sys.Method{Object: abi.UVERBS_OBJECT_DEVICE, ID: id} }

@@ -1,7 +1,10 @@
 // Package ibtime converts between durations and InfiniBand's five-bit timer codes.
 package ibtime
 
-import "time"
+import (
+	"math/bits"
+	"time"
+)
 
 const (
 	// MaxRNR is the longest RNR timer. Its code is zero.
@@ -51,9 +54,8 @@ func ACK(code uint8) time.Duration {
 // ACKCode returns the code of the shortest timeout that is at least d, or else of MaxACK.
 // Zero means no timeout.
 func ACKCode(d time.Duration) uint8 {
-	code := uint8(0)
-	for code < lastCode && ACK(code) < d {
-		code++
+	if d <= 0 {
+		return 0
 	}
-	return code
+	return uint8(min(max(bits.Len64(uint64((d-1)/ackUnit)), 1), lastCode))
 }

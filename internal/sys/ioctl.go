@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 	"runtime"
 	"sync"
 	"syscall"
@@ -67,59 +68,55 @@ const (
 	inlineSize = 8
 )
 
-// scratch holds a command and copies of all that it points to, so that the kernel never sees
-// the address of a stack, which may move.
-type scratch struct {
-	words []uint64
-	pin   runtime.Pinner
-}
+// A command, and copies of all that it points to, are built outside Go's heap, so that the kernel
+// never sees the address of a stack, which may move.
+var scratches sync.Pool
 
-var scratches = sync.Pool{New: func() any { return new(scratch) }}
-
-func (s *scratch) acquire(size int) []byte {
-	if words := size / 8; words > len(s.words) {
-		s.words = make([]uint64, max(words, 128))
+func acquireScratch(size int) (*Mapping, error) {
+	if m, ok := scratches.Get().(*Mapping); ok && len(m.Bytes) >= size {
+		return m, nil
 	}
-	s.pin.Pin(&s.words[0])
-	mem := unsafe.Slice((*byte)(unsafe.Pointer(&s.words[0])), size)
-	clear(mem)
-	return mem
-}
-
-func (s *scratch) release() {
-	s.pin.Unpin()
-	scratches.Put(s)
+	m, err := MapAnonymous(max(size, os.Getpagesize()))
+	if err == nil {
+		runtime.AddCleanup(m, munmap, m.Bytes)
+	}
+	return m, err
 }
 
 func align8(n int) int { return (n + 7) &^ 7 }
 
 // Call runs a method. Outputs are written only if it succeeds.
-func (d *Device) Call(m Method, attrs ...Attr) error {
+func (d *Device) Call(m Method, attrs ...Attr) error { return d.CallLists(m, attrs) }
+
+// CallLists is Call with the attributes in several lists, since joining them would move them to the heap.
+func (d *Device) CallLists(m Method, lists ...[]Attr) error {
 	count, payload := 0, 0
-	for i := range attrs {
-		a := &attrs[i]
-		if len(a.buf) > math.MaxUint16 {
-			return fmt.Errorf("an attribute of %d bytes does not fit a command: %w", len(a.buf), syscall.E2BIG)
-		}
-		if a.kind != attrAbsent {
-			count++
-			payload += align8(len(a.buf))
+	for _, attrs := range lists {
+		for i := range attrs {
+			if a := &attrs[i]; len(a.buf) > math.MaxUint16 {
+				return fmt.Errorf("an attribute of %d bytes does not fit a command: %w", len(a.buf), syscall.E2BIG)
+			} else if a.kind != attrAbsent {
+				count++
+				payload += align8(len(a.buf))
+			}
 		}
 	}
 	length := hdrSize + count*attrSize
-	s := scratches.Get().(*scratch)
-	defer s.release()
-	mem := s.acquire(length + payload)
+	scratch, err := acquireScratch(length + payload)
+	if err != nil {
+		return err
+	}
+	defer scratches.Put(scratch)
+	mem := scratch.Bytes[:length+payload]
+	clear(mem[length:])
 
 	*(*abi.IoctlHdr)(unsafe.Pointer(&mem[0])) = abi.IoctlHdr{
 		Length: uint16(length), ObjectID: m.Object, MethodID: m.ID, NumAttrs: uint16(count), DriverID: uint32(d.driver),
 	}
-	eachAttr(attrs, mem, length, encode)
-	err := d.kernel.Ioctl(mem[:length])
-	switch {
+	eachAttr(lists, mem, length, encode)
+	switch err = d.kernel.Ioctl(mem[:length]); {
 	case err == nil:
-		eachAttr(attrs, mem, length, decode)
-		return nil
+		eachAttr(lists, mem, length, decode)
 	case errors.Is(err, syscall.EPROTONOSUPPORT), errors.Is(err, syscall.ENOTTY):
 		return fmt.Errorf("%w by this kernel or driver (%w)", errors.ErrUnsupported, err)
 	}
@@ -133,25 +130,25 @@ const (
 	decode direction = true
 )
 
-// eachAttr copies between attrs and the command in mem, whose payload begins at offset.
-func eachAttr(attrs []Attr, mem []byte, offset int, dir direction) {
+// eachAttr copies between the attributes and the command in mem, whose payload begins at offset.
+func eachAttr(lists [][]Attr, mem []byte, offset int, dir direction) {
 	at := hdrSize
-	for i := range attrs {
-		a := &attrs[i]
-		if a.kind == attrAbsent {
-			continue
-		}
-		wire := (*abi.IoctlAttr)(unsafe.Pointer(&mem[at]))
-		payload := mem[offset : offset+len(a.buf)]
-		at += attrSize
-		offset += align8(len(a.buf))
-		switch {
-		case dir == encode:
-			a.encode(wire, payload)
-		case a.kind == attrOut:
-			copy(a.buf, payload)
-		case a.kind == attrNew:
-			*a.result = Handle(wire.Data)
+	for _, attrs := range lists {
+		for i := range attrs {
+			a := &attrs[i]
+			if a.kind == attrAbsent {
+				continue
+			}
+			switch wire := (*abi.IoctlAttr)(unsafe.Pointer(&mem[at])); {
+			case dir == encode:
+				a.encode(wire, mem[offset:offset+len(a.buf)])
+			case a.kind == attrOut:
+				copy(a.buf, mem[offset:])
+			case a.kind == attrNew:
+				*a.result = Handle(wire.Data)
+			}
+			at += attrSize
+			offset += align8(len(a.buf))
 		}
 	}
 }

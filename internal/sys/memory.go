@@ -27,6 +27,23 @@ func (d *Device) Map(offset uint64, length int) (*Mapping, error) {
 // Unmap releases the mapping. Nothing may touch it afterwards.
 func (m *Mapping) Unmap() { munmap(m.Bytes) }
 
+// UnmapBoth is Unmap for two mappings, either of which may be nil. Two that were made one after
+// the other usually lie side by side, and then take one call.
+func UnmapBoth(first, second *Mapping) {
+	if first != nil && second != nil {
+		page := uint64(os.Getpagesize())
+		if span := (uint64(len(second.Bytes)) + page - 1) / page * page; Address(second.Bytes)+span == Address(first.Bytes) {
+			munmap(unsafe.Slice(&second.Bytes[0], int(span)+len(first.Bytes)))
+			return
+		}
+	}
+	for _, m := range [...]*Mapping{first, second} {
+		if m != nil {
+			m.Unmap()
+		}
+	}
+}
+
 // Retire lets go of the device's memory while a reader that holds no lock may still look at it.
 // The range reads as zeros until m is unreachable, so such a reader must keep m alive.
 func (m *Mapping) Retire() {

@@ -6,7 +6,6 @@ import (
 	"os"
 	"runtime/debug"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/rdmacm"
@@ -26,7 +25,7 @@ func (r *rig) connectedQP() *uverbs.QP {
 }
 
 func qpCycle(r *rig) float64 {
-	const count = 500
+	const count = 2000
 	start := time.Now()
 	for range count {
 		check(r.connectedQP().Close())
@@ -35,10 +34,11 @@ func qpCycle(r *rig) float64 {
 }
 
 func register(r *rig) float64 {
-	const count = 200
-	// Go's heap may have huge pages, which are cheaper to pin, so both programs map plain ones.
-	buf := must(syscall.Mmap(-1, 0, 1<<20, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
-	check(must(r.pd.Register(buf, uverbs.MRConfig{})).Close())
+	const count = 2000
+	// The cost depends on how scattered the pages are, so both programs take theirs from a huge page.
+	mr := must(r.pd.Alloc(1<<20, uverbs.MRConfig{HugePages: true}))
+	check(mr.Close())
+	buf := mr.Bytes()
 	start := time.Now()
 	for range count {
 		check(must(r.pd.Register(buf, uverbs.MRConfig{})).Close())

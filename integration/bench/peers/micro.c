@@ -55,7 +55,7 @@ static double stream(enum ibv_wr_opcode opcode, int size, int each, int count)
 
 static double qp_cycle(void)
 {
-	enum { COUNT = 500 };
+	enum { COUNT = 2000 };
 	double start = nanos();
 	for (int i = 0; i < COUNT; i++) {
 		struct ibv_qp *qp = new_qp(r, r->send_cq, BATCH, BATCH);
@@ -67,8 +67,9 @@ static double qp_cycle(void)
 
 static double register_memory(void)
 {
-	enum { COUNT = 200, SIZE = 1 << 20 };
-	void *buf = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_ANONYMOUS | MAP_PRIVATE, -1, 0);
+	enum { COUNT = 2000, SIZE = 1 << 20, HUGE = 2 << 20 };
+	void *buf = aligned_alloc(HUGE, HUGE);
+	CHECK(!madvise(buf, HUGE, MADV_HUGEPAGE));
 	double start = 0;
 	for (int i = -1; i < COUNT; i++) {
 		if (i == 0)

@@ -24,7 +24,7 @@ import (
 func main() {
 	kernels := flag.String("kernel", "6.12,6.1", "comma-separated kernel series or paths")
 	pattern := flag.String("run", "", "take only the measures whose names match this `regexp`")
-	rounds := flag.Int("rounds", 7, "how often each program runs")
+	rounds := flag.Int("rounds", 3, "how often each program runs")
 	inside := flag.Bool("inside", false, "take the samples here and print them as JSON, as the guest does")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)

@@ -12,6 +12,8 @@ type measure struct {
 	moreIsBetter bool
 	// native measures are timed on the host, in true nanoseconds.
 	native bool
+	// slow measures take one round, however many the others take.
+	slow bool
 	// cgo is optional.
 	ours, peer, cgo program
 }
@@ -41,8 +43,8 @@ var measures = []measure{
 	micro("qp", measure{name: "create, connect, destroy a QP", unit: "µs", goal: 1.1}),
 	micro("register", measure{name: "register 1 MiB", unit: "µs", goal: 1.1}),
 	micro("connections", measure{name: "100 rdma_cm connections", unit: "ms", goal: 1.1}),
-	{name: "time, 10,000 QPs to 1,000", unit: "µs/QP", goal: 1.2, ours: named("micro", "qp-time-10000"), peer: named("micro", "qp-time-1000")},
-	{name: "memory, 10,000 QPs to 1,000", unit: "KiB/QP", goal: 1.2, ours: named("micro", "qp-memory-10000"), peer: named("micro", "qp-memory-1000")},
+	{name: "time, 10,000 QPs to 1,000", unit: "µs/QP", goal: 1.2, slow: true, ours: named("micro", "qp-time-10000"), peer: named("micro", "qp-time-1000")},
+	{name: "memory, 10,000 QPs to 1,000", unit: "KiB/QP", goal: 1.2, slow: true, ours: named("micro", "qp-memory-10000"), peer: named("micro", "qp-memory-1000")},
 	rings("poll-empty", "poll an empty CQ"),
 	rings("poll", "poll, each completion"),
 	rings("post-recv", "post one receive"),

@@ -31,6 +31,9 @@ func printSamples(ctx context.Context, chosen []measure, rounds int) (err error)
 
 // sample runs the measure's programs in turn, in the folder where they were built.
 func (m measure) sample(ctx context.Context, dir string, rounds int) (s samples, err error) {
+	if m.slow {
+		rounds = 1
+	}
 	for range rounds {
 		for _, turn := range []struct {
 			program

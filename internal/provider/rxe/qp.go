@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -50,8 +51,8 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 
 // Release unmaps the rings.
 func (qp *QP) Release() {
-	qp.sq.unmap()
-	qp.unmap()
+	sys.UnmapBoth(qp.sq.mapping, qp.mapping)
+	qp.sq, qp.ring = ring{}, ring{}
 }
 
 // PendingSends counts the sends that the kernel has not finished with.
