@@ -1,9 +1,7 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 
@@ -35,24 +33,8 @@ func (s *side) connect(ctx context.Context, c *control) error {
 // chooseGID opens the device that the flags name, and prefers the GID that routes to peer. There may
 // be none, since TCP often runs over another network than RDMA does.
 func (s *side) chooseGID(peer netip.Addr) (err error) {
-	if s.device == "" && s.port == 0 && s.gidIndex == automatic {
-		if s.dev, s.gid, err = uverbs.OpenFor(peer); err == nil {
-			return nil
-		}
-	}
-	if s.dev, err = uverbs.Open(s.device); err != nil {
-		return err
-	}
-	if s.gidIndex != automatic {
-		s.gid, err = s.dev.GID(cmp.Or(s.port, 1), s.gidIndex)
-		return err
-	}
-	s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: s.port, Peer: peer})
-	if errors.Is(err, uverbs.ErrNoGID) {
-		s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: s.port})
-	}
-	if errors.Is(err, uverbs.ErrNoGID) {
-		return fmt.Errorf("%w; to choose one yourself, use -d and -x", err)
+	if s.dev, s.gid, err = s.choice().Open(peer); err != nil {
+		s.dev, s.gid, err = s.choice().Open(netip.Addr{})
 	}
 	return err
 }
@@ -86,13 +68,7 @@ func (s *side) buildOn(link *rdmacm.Link) (err error) {
 	if s.dev != nil {
 		return nil
 	}
-	if cmp.Or(s.device, link.Device) != link.Device || cmp.Or(s.port, link.Port) != link.Port {
-		return fmt.Errorf("-R reaches %s through %s port %d; leave out -d and -i, or use another address", link.Remote.IP, link.Device, link.Port)
-	}
-	if s.dev, err = uverbs.Open(link.Device); err != nil {
-		return err
-	}
-	if s.gid, err = s.dev.SelectGID(uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID}); err != nil {
+	if s.dev, s.gid, err = s.choice().OpenLink(link); err != nil {
 		return err
 	}
 	return s.build()

@@ -6,14 +6,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
-	"strconv"
-	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -71,21 +69,10 @@ func blame(ctx context.Context, err error) error {
 
 // meet makes the TCP connection over which the two ends agree on the test.
 func meet(ctx context.Context, o *options) (net.Conn, error) {
-	address := net.JoinHostPort(o.host, strconv.Itoa(int(o.service)))
 	if o.isClient() {
-		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", address)
-		if errors.Is(err, syscall.ECONNREFUSED) {
-			err = fmt.Errorf("%w; start the server first, with the same -p", err)
-		}
-		return conn, err
+		return reach.Dial(ctx, o.host, o.service, o.timeout)
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("%w; choose another port with -p", err)
-	}
-	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	return listener.Accept()
+	return reach.AcceptOne(ctx, o.service)
 }
 
 // run connects the side, and measures each size in turn.

@@ -9,13 +9,14 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 const (
 	// automatic is the value of -x and -I that leaves the choice to the command.
-	automatic = -1
+	automatic = reach.AnyGID
 
 	atomicSize   = 8
 	largestOfAll = 1 << 23
@@ -77,6 +78,10 @@ type options struct {
 }
 
 func (o *options) isClient() bool { return o.host != "" }
+
+func (o *options) choice() reach.Choice {
+	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x"}
+}
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	o := &options{

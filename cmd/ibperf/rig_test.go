@@ -4,10 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"os"
-	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -24,20 +22,10 @@ func start(t *testing.T, args string) *cmdtest.Process {
 	return cmdtest.Start(t, rdmatest.Command(t, "ibperf"), strings.Fields(args)...)
 }
 
-// listening returns a test of whether the server with these arguments listens.
-func listening(t *testing.T, args string) func() bool {
-	socket := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, parse(t, args).service))
-	return func() bool {
-		sockets, err := os.ReadFile("/proc/net/tcp6")
-		must(t, err)
-		return socket.Match(sockets)
-	}
-}
-
 // serve starts a server, and waits until it listens.
 func serve(t *testing.T, args string) *cmdtest.Process {
 	t.Helper()
-	return start(t, args).Until("listening", listening(t, args))
+	return start(t, args).Until("listening", cmdtest.Listening(parse(t, args).service))
 }
 
 // bothHere runs a server and its client in this process, which an emulated guest does much sooner,
@@ -49,7 +37,7 @@ func bothHere(t *testing.T, serverArgs, clientArgs string) (server, client strin
 	var serverOut, clientOut strings.Builder
 	served := make(chan error, 1)
 	go func() { served <- run(ctx, strings.Fields(serverArgs), &serverOut, io.Discard) }()
-	for up := listening(t, serverArgs); len(served) == 0 && !up(); {
+	for up := cmdtest.Listening(parse(t, serverArgs).service); len(served) == 0 && !up(); {
 		time.Sleep(10 * time.Millisecond)
 	}
 	clientErr := run(ctx, strings.Fields(clientArgs), &clientOut, io.Discard)

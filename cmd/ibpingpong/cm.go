@@ -34,16 +34,8 @@ func (c *cmSide) nextQP(o *options, link *rdmacm.Link) (*uverbs.QP, error) {
 	if c.side != nil {
 		return c.lanes[len(c.conns)].qp, nil
 	}
-	if cmp.Or(o.device, link.Device) != link.Device || cmp.Or(o.port, link.Port) != link.Port {
-		return nil, fmt.Errorf("%s is reached through %s port %d; leave out -d and -i, or use another address", link.Remote.IP, link.Device, link.Port)
-	}
-	dev, err := uverbs.Open(link.Device)
+	dev, gid, err := o.choice().OpenLink(link)
 	if err != nil {
-		return nil, err
-	}
-	gid, err := dev.SelectGID(uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
-	if err != nil {
-		_ = dev.Close() // It holds nothing yet.
 		return nil, err
 	}
 	if c.side, err = newSide(o, dev, gid); err != nil {
@@ -185,7 +177,7 @@ func runCMClient(ctx context.Context, o *options, out *printer) error {
 
 // routeConfig binds the source to the GID that leads to peer, which is how the connection manager is told the device.
 func routeConfig(o *options, peer netip.Addr) (*rdmacm.RouteConfig, error) {
-	dev, gid, err := openDevice(o, peer)
+	dev, gid, err := o.choice().Open(peer)
 	if err != nil {
 		return nil, err
 	}

@@ -7,12 +7,13 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 const (
 	// automatic is the value of -g and --inline that leaves the choice to the command.
-	automatic = -1
+	automatic = reach.AnyGID
 
 	defaultDatagramSize = 1024 // ibv_ud_pingpong's, whatever its help says
 	defaultSharedQPs    = 16
@@ -48,6 +49,10 @@ var unavailable = []struct{ letter, name, feature string }{
 	{"P", "prefetch", "prefetching for on-demand paging"},
 	{"t", "ts", "timestamping of completions"},
 	{"j", "dm", "device memory"},
+}
+
+func (o *options) choice() reach.Choice {
+	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g"}
 }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {

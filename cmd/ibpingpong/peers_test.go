@@ -133,6 +133,20 @@ func TestChoosesDeviceByRoute(t *testing.T) {
 	}
 }
 
+// So it is with a two-port adapter that has two cables and one address.
+func TestPassesOverDeviceWithNoAddress(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	cmdtest.Activate(t, "idle0", cmdtest.AddDevice(t, "idle0")) // It sorts before rxe0.
+	us := ours(t).with("--json -ec -n 2")
+	server, client := pair(t, us, us, here4, "")
+	for _, out := range []string{server, client, us.run(t, "--loopback").Succeeds()} {
+		if r := decodeReport(t, out); r.Device != "rxe0" {
+			t.Errorf("the %s used %s", r.Role, r.Device)
+		}
+	}
+	us.run(t, "-d idle0").Fails(1, "routable address", "use -g")
+}
+
 func TestLoopback(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	for _, c := range []struct {

@@ -2,9 +2,7 @@ package main
 
 import (
 	"encoding/json"
-	"fmt"
 	"os"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -47,13 +45,7 @@ func (p tool) serve(t *testing.T, args string) *cmdtest.Process {
 			return strings.Contains(rdmatest.Run(t, "rdma", "resource", "show", "cm_id"), "LISTEN")
 		})
 	}
-	return p.start(t, args).Until("it listened", listening)
-}
-
-func listening() bool {
-	v4, _ := os.ReadFile("/proc/net/tcp")
-	v6, _ := os.ReadFile("/proc/net/tcp6")
-	return regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, defaultPort)).Match(append(v4, v6...))
+	return p.start(t, args).Until("it listened", cmdtest.Listening(defaultPort))
 }
 
 // pair runs a server and its client, which must both succeed, and returns what they printed.

@@ -41,7 +41,7 @@ type lane struct {
 
 // openSide makes a side with its receives posted, on the device that leads to peer.
 func openSide(o *options, peer netip.Addr) (*side, error) {
-	dev, gid, err := openDevice(o, peer)
+	dev, gid, err := o.choice().Open(peer)
 	if err != nil {
 		return nil, err
 	}

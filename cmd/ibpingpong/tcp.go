@@ -3,12 +3,10 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
-	"strconv"
-	"syscall"
+
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 )
 
 func runTCPServer(ctx context.Context, o *options, out *printer) error {
@@ -22,7 +20,7 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	if settled {
 		out.local(s)
 	}
-	conn, err := acceptOne(ctx, o.service)
+	conn, err := reach.AcceptOne(ctx, o.service)
 	if err != nil {
 		return err
 	}
@@ -53,7 +51,7 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 
 // facing returns the side that leads to peer: s, or else a new one, for which s is closed.
 func (s *side) facing(peer netip.Addr) (*side, error) {
-	dev, gid, err := openDevice(s.options, peer)
+	dev, gid, err := s.choice().Open(peer)
 	if err != nil {
 		return nil, err
 	}
@@ -62,20 +60,6 @@ func (s *side) facing(peer netip.Addr) (*side, error) {
 	}
 	_ = s.Close() // Nothing has used it, and its memory counts against the same limit as the new one's.
 	return newSide(s.options, dev, gid)
-}
-
-func acceptOne(ctx context.Context, port uint16) (net.Conn, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", ":"+strconv.Itoa(int(port)))
-	if err != nil {
-		return nil, fmt.Errorf("%w; choose another port with -p", err)
-	}
-	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	conn, err := listener.Accept()
-	if err != nil {
-		return nil, cmp.Or(ctx.Err(), err)
-	}
-	return conn, nil
 }
 
 func runTCPClient(ctx context.Context, o *options, out *printer) error {
@@ -116,14 +100,11 @@ func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
 			sideErr = cmp.Or(sideErr, err)
 			continue
 		}
-		conn, err := (&net.Dialer{Timeout: o.timeout}).DialContext(ctx, "tcp", netip.AddrPortFrom(peer, o.service).String())
+		conn, err := reach.Dial(ctx, peer.String(), o.service, o.timeout)
 		if err == nil {
 			return s, conn, nil
 		}
 		_ = s.Close() // Nothing has used it.
-		if errors.Is(err, syscall.ECONNREFUSED) {
-			err = fmt.Errorf("%w; start the server first, with the same -p", err)
-		}
 		dialErr = cmp.Or(dialErr, err)
 	}
 	return nil, nil, cmp.Or(dialErr, sideErr)

@@ -62,6 +62,12 @@ func AddDevice(t testing.TB, name string) (link string) {
 	return link
 }
 
+// Activate brings a device's link up, and waits for its port to follow.
+func Activate(t testing.TB, device, link string) {
+	t.Helper()
+	Shell(t, "ip link set "+link+" up; until grep -q ACTIVE /sys/class/infiniband/"+device+"/ports/1/state; do :; done")
+}
+
 // RemoveDevice deletes rxe0 until clean-up.
 func RemoveDevice(t testing.TB) {
 	t.Helper()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -88,6 +89,17 @@ func (p *Process) Until(what string, condition func() bool) *Process {
 		}
 	}
 	return p
+}
+
+// Listening returns a test of whether anything listens on a TCP port, on all addresses. It does not
+// connect, since a server takes only one client.
+func Listening(port uint16) func() bool {
+	socket := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, port))
+	return func() bool {
+		v4, _ := os.ReadFile("/proc/net/tcp")
+		v6, _ := os.ReadFile("/proc/net/tcp6") // There is none without IPv6.
+		return socket.Match(v4) || socket.Match(v6)
+	}
 }
 
 // Succeeds fails the test unless the status is 0 and there was no complaint, and returns the output.
