@@ -49,10 +49,10 @@ func run(_ context.Context, args []string, stdout, _ io.Writer) error {
 	switch {
 	case check:
 		return writeFindings(stdout, diagnose(devices), asJSON)
+	case len(devices) == 0 && (name != "" || !asJSON):
+		return errors.New(noDevice.String())
 	case asJSON:
 		return writeJSON(stdout, devices)
-	case len(devices) == 0:
-		return errors.New(noDevice.String())
 	}
 	return writeTable(stdout, devices, verbose)
 }

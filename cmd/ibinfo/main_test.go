@@ -116,7 +116,7 @@ func TestCheck(t *testing.T) {
 		link := cmdtest.AddDevice(t, "rxe9")
 		wantFindings(t, check(t), `port: rxe9 port 1 is down .*=> run ip link set rxe9-link up`)
 		cmdtest.Run(t, ibinfo, "--check", "-d", "rxe0").Succeeds()
-		cmdtest.Shell(t, "ip link set "+link+" up; until grep -q ACTIVE /sys/class/infiniband/rxe9/ports/1/state; do :; done")
+		cmdtest.Activate(t, "rxe9", link)
 		wantFindings(t, check(t), `gid: rxe9 port 1 has no routable GID => .*ip addr add .* dev rxe9-link`)
 	})
 	t.Run("provider", func(t *testing.T) {
@@ -132,6 +132,7 @@ func TestCheck(t *testing.T) {
 		cmdtest.RemoveDevice(t)
 		wantFindings(t, check(t), `device: there is no RDMA device => .*rdma link add`)
 		cmdtest.Run(t, ibinfo).Fails(1, "no RDMA device", "rdma link add")
+		cmdtest.Run(t, ibinfo, "--json", "-d", "rxe0").Fails(1, "no RDMA device", "rdma link add")
 		if devices := ibinfoJSON(t); devices == nil || len(devices) > 0 {
 			t.Errorf("want an empty array, not %v", devices)
 		}
