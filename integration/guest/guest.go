@@ -84,7 +84,8 @@ func (e *Error) Error() string {
 func (e *Error) Unwrap() error { return e.Err }
 
 // splat matches the first line of the kernel's reports of its own faults.
-var splat = regexp.MustCompile(`(?m)^\[ *\d+\.\d+\] (BUG: |kernel BUG at |WARNING: |Oops|general protection fault|UBSAN: )`)
+// After the time, a kernel built with CONFIG_PRINTK_CALLER names the thread or CPU.
+var splat = regexp.MustCompile(`(?m)^\[ *\d+\.\d+\](?:\[ *[TC]\d+\])? (BUG: |kernel BUG at |WARNING: |Oops|general protection fault|UBSAN: )`)
 
 // Run boots a guest, runs a program in it, and returns the program's exit
 // status, which is 128+N after signal N. Processes that the program leaves

@@ -23,6 +23,8 @@ var commandLine = strings.Join([]string{
 	"rdmaguest=1",
 	// The console shows warnings and worse. An oops resets the machine, which ends QEMU.
 	"console=ttyS0 loglevel=5 oops=panic panic=-1 reboot=t",
+	// Reports of faults are found by their time stamps.
+	"printk.time=1",
 	// A busy host is not a fault of the guest's.
 	"nowatchdog no_timer_check tsc=reliable",
 	// init.sh starts the other CPUs.
