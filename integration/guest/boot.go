@@ -37,6 +37,9 @@ func (k *Kernel) bootFiles(ctx context.Context) (image, initrd string, err error
 				return err
 			}
 		}
+		if err := ctx.Err(); err != nil {
+			return err // It may be why there is no vmlinux, and the cache would keep it so.
+		}
 		return os.WriteFile(filepath.Join(dir, "initrd"), archive, 0o644)
 	})
 	if image = filepath.Join(dir, "vmlinux"); !exists(image) {

@@ -121,6 +121,7 @@ func TestOutcome(t *testing.T) {
 		{"", "", false, ErrCrash},
 		{"[    3.170800] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\r\n", "", false, ErrOops},
 		{"x\r\n[   13.1] BUG: scheduling while atomic\r\n", "0\n", false, ErrOops},
+		{"[    2.5][   T71] WARNING: CPU: 0 PID: 71 at lib/refcount.c:28\r\n", "0\n", false, ErrOops},
 		{"[12345.1] kernel BUG at mm/slub.c:1!\r\n", "", true, ErrOops},
 		{"[    9.1] general protection fault, probably for non-canonical address\r\n", "", false, ErrOops},
 	} {
@@ -152,6 +153,14 @@ func TestBadConfigIsRefused(t *testing.T) {
 		if _, err := openKernel(path); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("kernel %s: got %v, want %q", path, err, want)
 		}
+	}
+}
+
+func TestCancelledStepGivesTheContextsError(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	if _, err := output(ctx, "", nil, "sleep", "1000"); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v", err)
 	}
 }
 
