@@ -3,6 +3,9 @@
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 MODULES := . $(shell find integration -name testdata -prune -o -name go.mod -exec dirname {} \;)
 
+# Stamping fails where git does not trust the checkout, as when a container mounts it.
+export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
+
 .PHONY: demo test lint bench
 
 demo:

@@ -7,7 +7,8 @@ set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
 guest="qemu-system-x86 busybox-static kmod iproute2 xz-utils zstd"
-compilers="make gcc libc6-dev libelf-dev"
+# Go needs the certificates to download modules.
+compilers="ca-certificates make gcc libc6-dev libelf-dev"
 peers="ibverbs-providers ibverbs-utils rdmacm-utils libibverbs-dev librdmacm-dev libibumad-dev libibmad-dev
 	perftest infiniband-diags ibsim-utils opensm tshark strace"
 
@@ -53,7 +54,8 @@ done
 
 # The guest's kernels are found through apt's lists, which an image may lack.
 if [ -n "$missing" ] || ! apt-cache show linux-image-amd64 >/dev/null 2>&1; then
-	as_root apt-get -qq update
+	# One broken source fails the update, although Debian's own lists have come.
+	as_root apt-get -qq update || echo "apt-get update failed; going on with the lists that there are." >&2
 fi
 
 if [ -n "$missing" ]; then
