@@ -17,10 +17,12 @@ type Driver struct {
 	In, Out []byte
 	// Attrs are the driver's private attributes. Only native methods can carry them.
 	Attrs []sys.Attr
+	// Brief promises that creating a queue or a region is short and waits for no firmware.
+	Brief bool
 }
 
 func call(dev *sys.Device, m sys.Method, drv Driver, core ...sys.Attr) error {
-	return dev.CallLists(m, core, []sys.Attr{sys.In(abi.UVERBS_ATTR_UHW_IN, drv.In), sys.Out(abi.UVERBS_ATTR_UHW_OUT, drv.Out)}, drv.Attrs)
+	return dev.CallLists(m, drv.Brief, core, []sys.Attr{sys.In(abi.UVERBS_ATTR_UHW_IN, drv.In), sys.Out(abi.UVERBS_ATTR_UHW_OUT, drv.Out)}, drv.Attrs)
 }
 
 func deviceMethod(id uint16) sys.Method { return sys.Method{Object: abi.UVERBS_OBJECT_DEVICE, ID: id} }

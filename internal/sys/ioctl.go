@@ -86,10 +86,11 @@ func acquireScratch(size int) (*Mapping, error) {
 func align8(n int) int { return (n + 7) &^ 7 }
 
 // Call runs a method. Outputs are written only if it succeeds.
-func (d *Device) Call(m Method, attrs ...Attr) error { return d.CallLists(m, attrs) }
+func (d *Device) Call(m Method, attrs ...Attr) error { return d.CallLists(m, false, attrs) }
 
 // CallLists is Call with the attributes in several lists, since joining them would move them to the heap.
-func (d *Device) CallLists(m Method, lists ...[]Attr) error {
+// A brief call keeps its processor and holds up the collector, so it must wait for nothing but memory.
+func (d *Device) CallLists(m Method, brief bool, lists ...[]Attr) error {
 	count, payload := 0, 0
 	for _, attrs := range lists {
 		for i := range attrs {
@@ -114,7 +115,12 @@ func (d *Device) CallLists(m Method, lists ...[]Attr) error {
 		Length: uint16(length), ObjectID: m.Object, MethodID: m.ID, NumAttrs: uint16(count), DriverID: uint32(d.driver),
 	}
 	eachAttr(lists, mem, length, encode)
-	switch err = d.kernel.Ioctl(mem[:length]); {
+	if brief && d.fd >= 0 {
+		err = errnoErr(ioctlNow(d.fd, mem))
+	} else {
+		err = d.kernel.Ioctl(mem[:length])
+	}
+	switch {
 	case err == nil:
 		eachAttr(lists, mem, length, decode)
 	case errors.Is(err, syscall.EPROTONOSUPPORT), errors.Is(err, syscall.ENOTTY):
@@ -170,8 +176,14 @@ func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
 
 // Invoke runs one of the older commands, which have no method of their own.
 func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
-	return d.Call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE},
+	return d.InvokeBriefly(command, false, in, out, driverIn, driverOut)
+}
+
+// InvokeBriefly is Invoke for a call that may be brief, as in CallLists.
+func (d *Device) InvokeBriefly(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
+	return d.CallLists(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE}, brief, []Attr{
 		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),
 		In(abi.UVERBS_ATTR_CORE_IN, in), Out(abi.UVERBS_ATTR_CORE_OUT, out),
-		In(abi.UVERBS_ATTR_UHW_IN, driverIn), Out(abi.UVERBS_ATTR_UHW_OUT, driverOut))
+		In(abi.UVERBS_ATTR_UHW_IN, driverIn), Out(abi.UVERBS_ATTR_UHW_OUT, driverOut),
+	})
 }

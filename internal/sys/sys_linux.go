@@ -125,6 +125,15 @@ func write(fd int, p unsafe.Pointer, size uintptr, brief bool) (errno syscall.Er
 	return errno
 }
 
+func ioctlNow(fd int, cmd []byte) syscall.Errno {
+	for {
+		_, _, errno := syscall.RawSyscall6(unix.SYS_IOCTL, uintptr(fd), abi.RDMA_VERBS_IOCTL, uintptr(unsafe.Pointer(&cmd[0])), 0, 0, 0)
+		if errno != unix.EINTR {
+			return errno
+		}
+	}
+}
+
 func readNow(fd uintptr, b []byte) (int, syscall.Errno) {
 	n, _, errno := syscall.RawSyscall6(unix.SYS_READ, fd, uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
 	return int(n), errno

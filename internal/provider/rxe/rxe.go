@@ -15,6 +15,10 @@ import (
 // Driver describes this provider. Version 1 of the ABI is for 32-bit programs only.
 var Driver = provider.Driver{MinABI: 2, MaxABI: 2, Open: open}
 
+// briefMemory is the most that a brief command may pin or clear. That holds up Go's collector no
+// longer than touching as much memory would.
+const briefMemory = 1 << 20
+
 type device struct {
 	dev  *sys.Device
 	caps provider.Capabilities
@@ -74,7 +78,7 @@ func (d *device) NewPD() (provider.Object, error) {
 }
 
 func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
-	return command.NewMR(d.dev, spec, command.Driver{})
+	return command.NewMR(d.dev, spec, command.Driver{Brief: spec.Length <= briefMemory})
 }
 
 func (d *device) NewMW(pd provider.Object, windowType uint8) (*command.MR, error) {
