@@ -50,7 +50,7 @@ type Conn struct {
 
 	id     *ucma.ID
 	qp     *uverbs.QP
-	peer   string
+	peer   Addr
 	events chan Event
 	ending ending
 	// parted ends when the kernel has finished with the peer.
@@ -63,25 +63,22 @@ const keptEvents = 16
 func newConn(e *endpoint, qp *uverbs.QP, agreed negotiation.Agreement, data []byte, last *ucma.Event) *Conn {
 	c := &Conn{
 		Link: e.link, PrivateData: data, Agreed: agreed,
-		id: e.id, qp: qp, peer: e.link.Remote.String(), events: make(chan Event, keptEvents),
+		id: e.id, qp: qp, peer: e.link.Remote, events: make(chan Event, keptEvents),
 		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})},
 	}
 	c.handle(last)
-	go c.watch()
+	c.id.Watch(c.watch)
 	return c
 }
 
-func (c *Conn) watch() {
-	defer close(c.events)
-	for {
-		e, err := c.id.Next(context.Background())
-		if err != nil {
-			c.end(err)
-			c.parted.end(err, func() {})
-			return
-		}
+func (c *Conn) watch(e ucma.Event, err error) {
+	if err == nil {
 		c.handle(&e)
+		return
 	}
+	c.end(err)
+	c.parted.end(err, func() {})
+	close(c.events)
 }
 
 func (c *Conn) handle(e *ucma.Event) {
@@ -109,7 +106,7 @@ func (c *Conn) handle(e *ucma.Event) {
 
 // end halts the QP, and then starts a disconnection or answers the peer's.
 func (c *Conn) end(cause error) {
-	c.ending.end(fail("connection with", c.peer, cause), func() {
+	c.ending.end(fail("connection with", c.peer.String(), cause), func() {
 		halt(c.qp)
 		_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
 	})
@@ -134,7 +131,7 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 		}
 		return e, nil
 	case <-ctx.Done():
-		return Event{}, fail("wait for an event from", c.peer, ctx.Err())
+		return Event{}, fail("wait for an event from", c.peer.String(), ctx.Err())
 	}
 }
 
@@ -145,11 +142,11 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 	select {
 	case <-c.parted.done:
 		if err := c.parted.cause; !errors.Is(err, ErrDisconnected) && !errors.As(err, new(*RejectError)) {
-			return fail("disconnect from", c.peer, err)
+			return fail("disconnect from", c.peer.String(), err)
 		}
 		return nil
 	case <-ctx.Done():
-		return fail("disconnect from", c.peer, ctx.Err())
+		return fail("disconnect from", c.peer.String(), ctx.Err())
 	}
 }
 
@@ -158,5 +155,5 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 // be closed before or after.
 func (c *Conn) Close() error {
 	c.end(explain(uverbs.ErrClosed, "this side closed it"))
-	return fail("close the connection with", c.peer, c.id.Close())
+	return fail("close the connection with", c.peer.String(), c.id.Close())
 }

@@ -221,7 +221,10 @@ func TestUnsuitableQPs(t *testing.T) {
 	closed, failed := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
 	check(t, closed.Close())
 	check(t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
-	good := s.qp(t, uverbs.QPConfig{})
+	good, busy := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
+	itself, err := busy.Endpoint()
+	check(t, err)
+	check(t, busy.Connect(itself, nil))
 	for _, c := range []struct {
 		qp    *uverbs.QP
 		want  error
@@ -232,12 +235,14 @@ func TestUnsuitableQPs(t *testing.T) {
 		{nil, uverbs.ErrInvalid, "nil"},
 		{closed, uverbs.ErrClosed, closed.String()},
 		{failed, uverbs.ErrState, "only from INIT"},
+		{busy, uverbs.ErrState, "is in RTS"},
 	} {
 		wantError(t, closing(resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, c.qp, nil)), c.want, c.words)
 		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), good, nil)
 		wantError(t, closing(next(ctx, t, ln).Accept(ctx, c.qp, nil)), c.want, c.words)
 		_ = wantRejection(t, closing(connected()), cm.ReasonConsumer)
 	}
+	wantState(t, busy, uverbs.StateRTS)
 	wantIDs(t, 1)
 }
 
@@ -326,6 +331,22 @@ func TestDeviceRemoval(t *testing.T) {
 	client, server = &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, at(ipv4, wildcard.Addr().Port), nil), wildcard, client, server)
 	say(ctx, t, client, server, "the wildcard lives on")
+}
+
+func TestRoutesFollowDeviceChanges(t *testing.T) {
+	ctx := start(t)
+	listen(t, at(ipv4, 0), nil)
+	resolve(ctx, t, at(ipv4, 9), nil)
+	a, b := rdmatest.Wire(t)
+	device := func() string {
+		return resolve(ctx, t, at(b.Addr, 9), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}}).Device
+	}
+	if got := device(); got != a.Device {
+		t.Errorf("the route is through %s, want the new device, %s", got, a.Device)
+	}
+	rdmatest.Run(t, "rdma", "dev", "set", a.Device, "name", "renamed")
+	defer rdmatest.Run(t, "rdma", "dev", "set", "renamed", "name", a.Device)
+	eventually(t, "routes give the new name", func() bool { return device() == "renamed" })
 }
 
 func TestDroppedRouteIsFreed(t *testing.T) {

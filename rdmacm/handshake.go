@@ -33,7 +33,10 @@ func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Co
 		}
 		return e.connect(ctx, qp, p)
 	})
-	return conn, fail("connect to", r.Remote.String(), err)
+	if err != nil {
+		return nil, fail("connect to", r.Remote.String(), err)
+	}
+	return conn, nil
 }
 
 // setACKTimeout gives the active side's timeout to the kernel. A RoCE peer learns it from the
@@ -108,7 +111,10 @@ func (r *Request) Accept(ctx context.Context, qp *uverbs.QP, params *Params) (*C
 		}
 		return e.accept(ctx, qp, p, r)
 	})
-	return conn, fail("accept", r.Remote.String(), err)
+	if err != nil {
+		return nil, fail("accept", r.Remote.String(), err)
+	}
+	return conn, nil
 }
 
 func (e *endpoint) accept(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {

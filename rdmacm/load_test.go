@@ -77,6 +77,7 @@ func TestThousandConnections(t *testing.T) {
 	if got := entries(t, "/proc/self/fd"); got != files {
 		t.Errorf("the connections took %d files", got-files)
 	}
+	eventually(t, "idle connections have no goroutines", func() bool { return runtime.NumGoroutine() <= goroutines })
 	for i := range n {
 		send(t, clients[i].qp, work.Send{Op: work.SendImm, Imm: uint32(i)})
 	}

@@ -29,6 +29,13 @@ func (e *endpoint) checkHandshake(m message, qp *uverbs.QP, p *Params) error {
 	if err := cmp.Or(e.checkQP(qp), p.check(), e.checkData(m, p.PrivateData)); err != nil {
 		return err
 	}
+	if m == reply && !e.iwarp {
+		return nil // The move to RTR comes before the reply, and fails from any state but INIT.
+	}
+	return checkState(qp)
+}
+
+func checkState(qp *uverbs.QP) error {
 	return kernel.Do(func() error {
 		attr, err := qp.Query()
 		if err == nil && attr.State != uverbs.StateInit {
@@ -74,7 +81,7 @@ func (e *endpoint) ready(qp *uverbs.QP, agreed negotiation.Agreement, p *Params)
 		attr.Retries = int(retries(p.Retries))
 	}
 	if err := modify(qp, attr, uverbs.QPAttrMask(rtr.QPAttrMask)|uverbs.AttrAccess|uverbs.AttrPKeyIndex); err != nil {
-		return err
+		return cmp.Or(checkState(qp), err)
 	}
 	attr.State = uverbs.StateRTS
 	if err = modify(qp, attr, uverbs.QPAttrMask(rts.QPAttrMask)); err != nil {

@@ -31,6 +31,8 @@ type ID struct {
 	cause   error
 	wake    chan struct{}
 	ended   chan struct{}
+	// idle is the handler that Watch was given, while no goroutine is running it.
+	idle func(Event, error)
 }
 
 var commands = NewLimiter()
@@ -93,6 +95,7 @@ func (id *ID) push(e Event) bool {
 	if room {
 		id.queue = append(id.queue, e)
 		id.signal()
+		id.rouse()
 	}
 	id.mu.Unlock()
 	if e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL {
@@ -115,6 +118,7 @@ func (id *ID) end(cause error) {
 	if id.cause == nil {
 		id.cause = cause
 		close(id.ended)
+		id.rouse()
 	}
 }
 
@@ -122,7 +126,10 @@ func (id *ID) end(cause error) {
 // there will be no more.
 func (id *ID) Next(ctx context.Context) (Event, error) {
 	for ctx.Err() == nil {
-		if e, ok, cause := id.pop(); ok || cause != nil {
+		id.mu.Lock()
+		e, ok, cause := id.pop()
+		id.mu.Unlock()
+		if ok || cause != nil {
 			return e, cause
 		}
 		select {
@@ -135,9 +142,43 @@ func (id *ID) Next(ctx context.Context) (Event, error) {
 	return Event{}, ctx.Err()
 }
 
-func (id *ID) pop() (e Event, ok bool, cause error) {
+// Watch takes the place of Next. It gives handle each event in turn, and at last the reason why
+// there will be no more, on a goroutine that exists only while there is something to give.
+func (id *ID) Watch(handle func(Event, error)) {
 	id.mu.Lock()
 	defer id.mu.Unlock()
+	if id.idle = handle; len(id.queue) > 0 || id.cause != nil {
+		id.rouse()
+	}
+}
+
+// rouse needs mu.
+func (id *ID) rouse() {
+	if id.idle != nil {
+		go id.feed(id.idle)
+		id.idle = nil
+	}
+}
+
+func (id *ID) feed(handle func(Event, error)) {
+	for {
+		id.mu.Lock()
+		e, ok, cause := id.pop()
+		if !ok && cause == nil {
+			id.idle = handle
+		}
+		id.mu.Unlock()
+		if ok || cause != nil {
+			handle(e, cause)
+		}
+		if !ok {
+			return
+		}
+	}
+}
+
+// pop needs mu.
+func (id *ID) pop() (e Event, ok bool, cause error) {
 	if len(id.queue) == 0 {
 		return Event{}, false, id.cause
 	}
@@ -163,6 +204,7 @@ func (id *ID) Close() error {
 		close(id.ended)
 	}
 	id.queue, id.cause = nil, uverbs.ErrClosed
+	id.rouse()
 	id.mu.Unlock()
 
 	var refused error

@@ -2,10 +2,13 @@ package ucma
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"testing"
 	"testing/synctest"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // fuse is a context that is cancelled once it has been looked at a number of times.
@@ -44,4 +47,35 @@ func TestCancelledWaiterLeavesTheEventToAnother(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestWatchGivesEveryEventInOrder(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		id := (&channel{ids: map[uint64]*ID{}}).add(false)
+		var (
+			seen   []int32
+			causes []error
+		)
+		proceed := make(chan struct{})
+		id.push(Event{Status: 1}) // before there is a handler
+		id.Watch(func(e Event, err error) {
+			if <-proceed; err != nil {
+				causes = append(causes, err)
+			} else {
+				seen = append(seen, e.Status)
+			}
+		})
+		synctest.Wait()
+		id.push(Event{Status: 2}) // while it is busy
+		close(proceed)
+		synctest.Wait()
+		id.push(Event{Status: 3}) // while it is idle
+		synctest.Wait()
+		id.push(Event{Type: abi.RDMA_CM_EVENT_DEVICE_REMOVAL, Status: 4})
+		id.end(uverbs.ErrClosed)
+		synctest.Wait()
+		if !slices.Equal(seen, []int32{1, 2, 3, 4}) || len(causes) != 1 || !errors.Is(causes[0], uverbs.ErrRemoved) {
+			t.Errorf("the handler got %v, and then %v", seen, causes)
+		}
+	})
 }
