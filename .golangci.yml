@@ -22,7 +22,7 @@ linters:
     depguard:
       rules:
         unsafe:
-          files: ["$all", "!**/internal/**"]
+          files: ["$all", "!**/internal/**", "!**/integration/bench/cgo/**"] # cgo imports it
           deny:
             - pkg: unsafe$
               desc: unsafe stays in internal/

@@ -14,8 +14,6 @@ import (
 // something has failed it neither allocates nor enters the kernel. A failed request is a completion,
 // not an error: see [work.Completion.Err]. An error means that the CQ is closed, or has overrun and
 // given up all that it held.
-//
-//go:nosplit
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
 	if cq.peek.Load().Empty() {
 		return 0, nil

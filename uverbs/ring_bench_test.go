@@ -4,6 +4,7 @@ package uverbs
 
 import (
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/provider/rxe/rxetest"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -67,5 +68,45 @@ func BenchmarkRings(b *testing.B) {
 			}
 		}
 		return true
+	})
+}
+
+// BenchmarkBusyPolling shows how long Go's runtime takes a polling loop off its processor, alone and
+// beside a goroutine that keeps the collector busy. Run it with GODEBUG=asyncpreemptoff=1 too.
+func BenchmarkBusyPolling(b *testing.B) {
+	r, err := newFakeRig(new(rxetest.Kernel))
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer r.dev.Close()
+	poll := func(b *testing.B) {
+		const long = 20 * time.Microsecond
+		var completions [16]work.Completion
+		var worst, lost, last time.Duration
+		for start := time.Now(); b.Loop(); {
+			for range 100 {
+				if _, err := r.cq.Poll(completions[:]); err != nil {
+					b.Fatal(err)
+				}
+			}
+			now := time.Since(start)
+			if gap := now - last; gap > long {
+				worst, lost = max(worst, gap), lost+gap
+			}
+			last = now
+		}
+		b.ReportMetric(float64(worst.Microseconds()), "worst-gap-µs")
+		b.ReportMetric(100*float64(lost)/float64(last), "%-in-long-gaps")
+	}
+	b.Run("alone", poll)
+	b.Run("collector", func(b *testing.B) {
+		ctx := b.Context()
+		go func() {
+			live := make([]*[64]*byte, 1<<16)
+			for i := 0; ctx.Err() == nil; i++ {
+				live[i%len(live)] = new([64]*byte)
+			}
+		}()
+		poll(b)
 	})
 }
