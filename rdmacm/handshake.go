@@ -17,7 +17,7 @@ import (
 //
 // If the peer refuses, the error is a [*RejectError]. If its reply would issue more reads than it
 // was offered, the reply is rejected and the error is a [*negotiation.ReplyError]. A peer that
-// never answers takes about a minute to time out, unless ctx ends first. After any of these the QP
+// never answers takes a minute or two to time out, unless ctx ends first. After any of these the QP
 // is still in INIT, except on iWARP; after a later failure it is in the error state.
 func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
 	p := cmp.Or(params, &Params{})
