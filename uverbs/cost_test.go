@@ -6,7 +6,6 @@ import (
 	"context"
 	"os"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -127,20 +126,19 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 func TestSystemCalls(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	trace := filepath.Join(t.TempDir(), "trace")
-	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-o", trace) {
+	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-y", "-o", trace) {
 		traceDataPath(t)
 		return
 	}
 	got := map[string][]string{}
-	call := regexp.MustCompile(`^(\w+)\(`)
 	for _, file := range must(filepath.Glob(trace + ".*")) {
 		step := ""
 		for line := range strings.Lines(string(must(os.ReadFile(file)))) {
 			if _, mark, ok := strings.Cut(line, `"/step/`); ok {
 				step, _, _ = strings.Cut(mark, `"`)
 				got[step] = []string{}
-			} else if m := call.FindStringSubmatch(line); m != nil && !slices.Contains([]string{"futex", "rt_sigreturn", "sched_yield", "nanosleep"}, m[1]) {
-				got[step] = append(got[step], m[1]) // The calls left out are the Go scheduler's.
+			} else if call, args, _ := strings.Cut(line, "("); strings.Contains(args, "infiniband") {
+				got[step] = append(got[step], call) // The Go scheduler's calls name no RDMA file.
 			}
 		}
 	}

@@ -116,6 +116,25 @@ func TestParseGRH(t *testing.T) {
 	}
 }
 
+func TestUnreadEventsMakeWayForNewOnes(t *testing.T) {
+	d := &Device{events: make(chan Event, eventBacklog)}
+	const sent = 3 * eventBacklog
+	for i := range uint64(sent) {
+		d.handleEvent(abi.AsyncEventDesc{Element: i, EventType: abi.IB_EVENT_GID_CHANGE})
+	}
+	lost := 0
+	for want := sent - eventBacklog; want < sent; want++ {
+		e, err := d.NextEvent(t.Context())
+		if err != nil || e.Port != want {
+			t.Fatalf("got %v and %v, want port %d", e, err, want)
+		}
+		lost += e.Lost
+	}
+	if lost != sent-eventBacklog {
+		t.Errorf("%d were counted as lost, want %d", lost, sent-eventBacklog)
+	}
+}
+
 func TestDevicesSortByNumber(t *testing.T) {
 	want := []string{"efa0", "mlx5_2", "mlx5_10", "rxe0"}
 	if got := slices.SortedFunc(slices.Values([]string{"mlx5_10", "rxe0", "mlx5_2", "efa0"}), compareNames); !slices.Equal(got, want) {

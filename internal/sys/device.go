@@ -34,6 +34,7 @@ type Device struct {
 	fd     int
 	// ioctlOnly is set once write has been refused, and for a replaced kernel.
 	ioctlOnly atomic.Bool
+	scratch   atomic.Pointer[Mapping]
 }
 
 // NewDevice returns a device that sends every command to kernel.

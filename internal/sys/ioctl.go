@@ -70,10 +70,21 @@ const (
 
 // A command, and copies of all that it points to, are built outside Go's heap, so that the kernel
 // never sees the address of a stack, which may move.
+// A device keeps one such mapping for good, and the pool serves commands that overlap.
 var scratches sync.Pool
 
-func acquireScratch(size int) (*Mapping, error) {
-	if m, ok := scratches.Get().(*Mapping); ok && len(m.Bytes) >= size {
+func (d *Device) releaseScratch(m *Mapping) {
+	if !d.scratch.CompareAndSwap(nil, m) {
+		scratches.Put(m)
+	}
+}
+
+func (d *Device) acquireScratch(size int) (*Mapping, error) {
+	m := d.scratch.Swap(nil)
+	if m == nil {
+		m, _ = scratches.Get().(*Mapping)
+	}
+	if m != nil && len(m.Bytes) >= size {
 		return m, nil
 	}
 	m, err := MapAnonymous(max(size, os.Getpagesize()))
@@ -103,11 +114,11 @@ func (d *Device) CallLists(m Method, brief bool, lists ...[]Attr) error {
 		}
 	}
 	length := hdrSize + count*attrSize
-	scratch, err := acquireScratch(length + payload)
+	scratch, err := d.acquireScratch(length + payload)
 	if err != nil {
 		return err
 	}
-	defer scratches.Put(scratch)
+	defer d.releaseScratch(scratch)
 	mem := scratch.Bytes[:length+payload]
 	clear(mem[length:])
 
