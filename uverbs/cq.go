@@ -164,8 +164,8 @@ func (cq *CQ) breakLocked(cause error) {
 
 // neverEmpty sends every poll to take the lock.
 var neverEmpty = func() *provider.Peek {
-	p := &provider.Peek{Seen: new(uint32(1))}
-	p.Device.Store(new(uint32))
+	p := new(provider.Peek)
+	p.Device.Store(new(uint32(1)))
 	return p
 }()
 

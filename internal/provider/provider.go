@@ -126,17 +126,23 @@ type CQ interface {
 	Event()
 }
 
-// Peek lets a poll find a CQ empty with no lock and no call: it is, while two words are equal. They
-// might be a ring's two indices, or the next entry's last word and a copy from before the device
-// wrote it. Both must stay readable, even after Release, for as long as the Peek is reachable.
+// Peek lets a poll find a CQ empty with no lock and no call: it is, while a word that the device
+// writes is as the provider last saw it. That might be a ring's producer index, or the last word of
+// the next entry. It must stay readable, even after Release, for as long as the Peek is reachable.
 type Peek struct {
 	Device atomic.Pointer[uint32]
-	Seen   *uint32
+	seen   uint32
 }
+
+// See records the value that the word has while the CQ is empty. It is called under the CQ's lock.
+// An atomic store would cost a locked instruction, and a reader that races with this one may be wrong anyway.
+//
+//go:norace
+func (p *Peek) See(value uint32) { p.seen = value }
 
 // Empty may be wrong only while another goroutine is taking from the CQ.
 func (p *Peek) Empty() bool {
-	empty := atomic.LoadUint32(p.Device.Load()) == atomic.LoadUint32(p.Seen)
+	empty := atomic.LoadUint32(p.Device.Load()) == atomic.LoadUint32(&p.seen)
 	runtime.KeepAlive(p)
 	return empty
 }

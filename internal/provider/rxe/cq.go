@@ -43,7 +43,8 @@ func (cq *CQ) adopt(info abi.RxeMmapInfo) error {
 	if err != nil {
 		return err
 	}
-	cq.ring = &cqRing{ring: r, peek: provider.Peek{Seen: &r.head.ConsumerIndex}}
+	cq.ring = &cqRing{ring: r}
+	cq.ring.peek.See(r.head.ConsumerIndex & r.mask)
 	cq.ring.peek.Device.Store(&r.head.ProducerIndex)
 	return nil
 }
@@ -77,7 +78,7 @@ func (*CQ) Event() {}
 // Empty reports whether there is nothing to poll.
 func (cq *CQ) Empty() bool { return cq.ring == nil || cq.ring.peek.Empty() }
 
-// Peek returns the ring's two indices.
+// Peek watches the ring's producer index.
 func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
 
 // Poll moves completions into dst.
@@ -92,7 +93,9 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		return cq.pollAround(dst[:toEnd], dst[toEnd:n])
 	}
 	statuses, flags := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
-	atomic.StoreUint32(&r.head.ConsumerIndex, (index+uint32(n))&r.mask)
+	index = (index + uint32(n)) & r.mask
+	r.peek.See(index)
+	atomic.StoreUint32(&r.head.ConsumerIndex, index)
 	if flags&work.HasImm != 0 {
 		fixImmediates(dst[:n])
 	}
