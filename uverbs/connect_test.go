@@ -120,6 +120,7 @@ func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	dev := open(t, "rxe0")
 	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: addr6}))}), newSide(t, dev, uverbs.QPConfig{})
+	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: addr4}, &uverbs.ConnectOptions{Retries: 8}), "Retries", 8, 7)
 	connect(t, server.qp, client.qp, nil)
 	if got := server.qp.Config().Source.Addr; got != addr6 {
 		t.Errorf("the server sends from %s", got)

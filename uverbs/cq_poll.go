@@ -15,7 +15,8 @@ import (
 // not an error: see [work.Completion.Err]. An error means that the CQ is closed, or has overrun and
 // given up all that it held.
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
-	if cq.peek.Load().Empty() {
+	// The second load notices if the ring was emptied into the backlog meanwhile.
+	if peek := cq.peek.Load(); peek.Empty() && cq.peek.Load() == peek {
 		return 0, nil
 	}
 	return cq.pollLocking(dst)

@@ -184,6 +184,7 @@ func TestRefusedPosts(t *testing.T) {
 		"unknown bits":        {Flags: 0x80},
 		"connected peer":      {To: work.Dest{AH: 1}},
 		"Remote is set":       {Remote: remote},
+		"Binding is set":      {Binding: work.Binding{Window: 1}},
 		"Imm is set":          {Op: work.Write, Imm: 7, Remote: remote},
 		"Invalidate is set":   {Invalidate: 7},
 		"Binding is not set":  {Op: work.Bind},

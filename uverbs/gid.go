@@ -117,11 +117,15 @@ func choices(gids []GID) string {
 // currentGID checks a caller's GID against the table, since an entry changes when its address is removed.
 func (d *Device) currentGID(given GID) (GID, error) {
 	entry, err := d.gidEntries.get([2]int{given.Port, given.Index}, func() (abi.GIDEntry, error) { return d.gidEntry(given.Port, given.Index) })
+	changed := func() bool { return given.Addr.IsValid() && given.Addr.Unmap() != gidOf(&entry).Addr }
+	if err == nil && changed() { // The caller's may be the newer of the two.
+		entry, err = d.gidEntry(given.Port, given.Index)
+	}
 	if err != nil {
 		return GID{}, err
 	}
 	now := gidOf(&entry)
-	if given.Addr.IsValid() && given.Addr.Unmap() != now.Addr {
+	if changed() {
 		return GID{}, explain(ErrNoGID, "the GID at %s has become %s; select it again", given, now.Addr)
 	}
 	now.Interface = given.Interface

@@ -110,6 +110,15 @@ func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 	if err := firstError(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
 		return err
 	}
+	if qp.offer == nil { // A GID that was chosen for this peer alone must not outlive a failure.
+		defer func() {
+			if qp.state == StateInit {
+				qp.lockPosts()
+				qp.offer, qp.source = nil, qp.granted.Source
+				qp.unlockPosts()
+			}
+		}()
+	}
 	local, err := qp.endpoint(endpointGID(peer.GID))
 	if err != nil {
 		return err

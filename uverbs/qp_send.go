@@ -173,6 +173,8 @@ func strayField(s *work.Send) string {
 		return "Imm"
 	case s.Invalidate != 0 && s.Op != work.SendInvalidate && s.Op != work.LocalInvalidate:
 		return "Invalidate"
+	case s.Binding.Window != 0 && s.Op != work.Bind:
+		return "Binding"
 	}
 	return ""
 }

@@ -17,7 +17,7 @@ type Driver struct {
 	In, Out []byte
 	// Attrs are the driver's private attributes. Only native methods can carry them.
 	Attrs []sys.Attr
-	// Brief promises that creating a queue or a region is short and waits for no firmware.
+	// Brief promises that creating a queue is short and waits for no firmware.
 	Brief bool
 }
 

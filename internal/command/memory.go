@@ -32,7 +32,7 @@ type MR struct {
 func NewMR(dev *sys.Device, spec MRSpec, drv Driver) (*MR, error) {
 	cmd := abi.RegMR{Start: spec.Start, Length: spec.Length, HCAVA: spec.IOVA, PDHandle: uint32(spec.PD), AccessFlags: spec.Access}
 	var resp abi.RegMRResp
-	if err := dev.InvokeBriefly(abi.IB_USER_VERBS_CMD_REG_MR, drv.Brief, abi.Bytes(&cmd), abi.Bytes(&resp), drv.In, drv.Out); err != nil {
+	if err := dev.Invoke(abi.IB_USER_VERBS_CMD_REG_MR, abi.Bytes(&cmd), abi.Bytes(&resp), drv.In, drv.Out); err != nil {
 		return nil, err
 	}
 	return &MR{Object{dev, sys.Handle(resp.MRHandle), destroyMR}, resp.LKey, resp.RKey}, nil

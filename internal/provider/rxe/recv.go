@@ -30,12 +30,14 @@ func mapRecvQueue(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int) (rec
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
 func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	head := q.head
-	index := head.ProducerIndex
+	first := head.ProducerIndex
+	index := first
 	pending := (index - atomic.LoadUint32(&head.ConsumerIndex)) & q.mask
 	for room := int(q.depth) - int(pending); n < len(requests) && n < room; n++ {
 		request, slot := &requests[n], q.slot(index)
 		if len(request.SGL) != 1 {
-			return q.postScattered(requests, n, index), pending == 0
+			n = q.postScattered(requests, n, index)
+			return n, atomic.LoadUint32(&head.ConsumerIndex) == first
 		}
 		sge := request.SGL[0]
 		if sge.Length > provider.MaxLength {
@@ -46,7 +48,8 @@ func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		index++
 	}
 	atomic.StoreUint32(&head.ProducerIndex, index&q.mask)
-	return n, pending == 0
+	// This is read after publishing, or the queue could have run dry in between.
+	return n, atomic.LoadUint32(&head.ConsumerIndex) == first
 }
 
 // postScattered carries PostRecv on from request n, at this index, for any number of SGEs.

@@ -15,7 +15,7 @@ import (
 // Driver describes this provider. Version 1 of the ABI is for 32-bit programs only.
 var Driver = provider.Driver{MinABI: 2, MaxABI: 2, Open: open}
 
-// briefMemory is the most that a brief command may pin or clear. That holds up Go's collector no
+// briefMemory is the most that a brief command may clear. That holds up Go's collector no
 // longer than touching as much memory would.
 const briefMemory = 1 << 20
 
@@ -78,7 +78,7 @@ func (d *device) NewPD() (provider.Object, error) {
 }
 
 func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
-	return command.NewMR(d.dev, spec, command.Driver{Brief: spec.Length <= briefMemory})
+	return command.NewMR(d.dev, spec, command.Driver{}) // Never brief: pinning may wait for a disk.
 }
 
 func (d *device) NewMW(pd provider.Object, windowType uint8) (*command.MR, error) {
