@@ -20,9 +20,19 @@ type Kernel interface {
 	// Ioctl runs one RDMA_VERBS_IOCTL. The addresses in cmd are valid until it returns.
 	Ioctl(cmd []byte) error
 	// Mmap returns a mapping that the caller will unmap.
-	Mmap(offset uint64, length int) ([]byte, error)
+	Mmap(offset uint64, length int, access Protection) ([]byte, error)
 	Close() error
 }
+
+// Protection says what may be done with a mapping. Its values are mmap's.
+type Protection int
+
+// The protections.
+const (
+	ReadOnly Protection = 1 + iota
+	WriteOnly
+	ReadWrite
+)
 
 // DriverID is one of the abi.RDMA_DRIVER constants.
 type DriverID uint32

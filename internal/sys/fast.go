@@ -29,7 +29,7 @@ func (d *Device) Doorbell(qp Handle, brief bool) error {
 		d.ioctlOnly.Store(true)
 	}
 	cmd := abi.PostSend{QPHandle: uint32(qp), WQESize: wqeSize}
-	return d.InvokeBriefly(abi.IB_USER_VERBS_CMD_POST_SEND, brief, abi.Bytes(&cmd), abi.Bytes(&resp), nil, nil)
+	return d.invokeBriefly(abi.IB_USER_VERBS_CMD_POST_SEND, brief, abi.Bytes(&cmd), abi.Bytes(&resp), nil, nil)
 }
 
 // Arm asks for an event at a CQ's next completion, or its next solicited one.
@@ -48,7 +48,7 @@ func (d *Device) Arm(cq Handle, solicitedOnly bool) error {
 		}
 		d.ioctlOnly.Store(true)
 	}
-	return d.InvokeBriefly(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, true, abi.Bytes(&cmd.body), nil, nil, nil)
+	return d.invokeBriefly(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, true, abi.Bytes(&cmd.body), nil, nil, nil)
 }
 
 func errnoErr(errno syscall.Errno) error {

@@ -187,11 +187,11 @@ func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
 
 // Invoke runs one of the older commands, which have no method of their own.
 func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
-	return d.InvokeBriefly(command, false, in, out, driverIn, driverOut)
+	return d.invokeBriefly(command, false, in, out, driverIn, driverOut)
 }
 
-// InvokeBriefly is Invoke for a call that may be brief, as in CallLists.
-func (d *Device) InvokeBriefly(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
+// invokeBriefly is Invoke for a call that may be brief, as in CallLists.
+func (d *Device) invokeBriefly(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
 	return d.CallLists(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE}, brief, []Attr{
 		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),
 		In(abi.UVERBS_ATTR_CORE_IN, in), Out(abi.UVERBS_ATTR_CORE_OUT, out),

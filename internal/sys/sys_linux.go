@@ -50,8 +50,8 @@ func (n node) Ioctl(cmd []byte) error {
 	}
 }
 
-func (n node) Mmap(offset uint64, length int) ([]byte, error) {
-	return mmap(int(n), int64(offset), nil, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+func (n node) Mmap(offset uint64, length int, access Protection) ([]byte, error) {
+	return mmap(int(n), int64(offset), nil, length, int(access), unix.MAP_SHARED)
 }
 
 func (n node) Close() error { return unix.Close(int(n)) }

@@ -122,7 +122,7 @@ func (k *Kernel) newRing(depth, log2Slot uint32) abi.RxeMmapInfo {
 }
 
 // Mmap implements sys.Kernel.
-func (k *Kernel) Mmap(offset uint64, length int) ([]byte, error) {
+func (k *Kernel) Mmap(offset uint64, length int, _ sys.Protection) ([]byte, error) {
 	if err := k.fail(); err != nil {
 		return nil, err
 	}

@@ -1,0 +1,81 @@
+package sys
+
+import (
+	"fmt"
+	"unsafe"
+)
+
+// Registers is a range of a device's own memory: doorbells, or a queue that lives on the adapter.
+//
+// Go promises neither the width nor the order of a copy, and its atomic stores also read on amd64,
+// so every store is made in assembly. Each method's stores and fences are one assembly function,
+// which the runtime cannot interrupt and move to another processor halfway.
+type Registers struct {
+	mapping Mapping
+	offset  uint64
+	watcher StoreWatcher
+}
+
+// StoreWatcher is a Kernel that wants to see each store to its device's memory.
+type StoreWatcher interface {
+	// Stored follows stores of width bytes each, in rising order, which have left data at this
+	// distance into the mapping that was made at offset.
+	Stored(offset uint64, at, width int, data []byte)
+}
+
+// MapRegisters maps device memory, for writing only.
+func (d *Device) MapRegisters(offset uint64, length int) (*Registers, error) {
+	b, err := d.kernel.Mmap(offset, length, WriteOnly)
+	if err != nil {
+		return nil, fmt.Errorf("map %d bytes of the device's memory: %w", length, err)
+	}
+	watcher, _ := d.kernel.(StoreWatcher)
+	return &Registers{Mapping{b}, offset, watcher}, nil
+}
+
+// Unmap releases the mapping. Nothing may store to it afterwards.
+func (r *Registers) Unmap() { r.mapping.Unmap() }
+
+// Len returns the mapping's size.
+func (r *Registers) Len() int { return len(r.mapping.Bytes) }
+
+// Store32 rings an uncached doorbell, after all earlier stores to memory.
+func (r *Registers) Store32(at int, value uint32) {
+	store32(unsafe.Pointer(&r.mapping.Bytes[at : at+4][0]), value)
+	r.report(at, 4, 4)
+}
+
+// Store64 is Store32 for eight bytes, which the device sees as one store.
+func (r *Registers) Store64(at int, value uint64) {
+	store64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
+	r.report(at, 8, 8)
+}
+
+// Flush64 is Store64 for a write-combined page: the store does not linger in the processor.
+func (r *Registers) Flush64(at int, value uint64) {
+	flush64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
+	r.report(at, 8, 8)
+}
+
+// BlockSize is the unit of a Burst.
+const BlockSize = 64
+
+// Burst copies first and then second to a write-combined page, eight bytes at a time in rising
+// order, after all earlier stores and before any later one. Each is a whole number of blocks, and
+// second may be empty: it is for a source that wraps round a ring.
+func (r *Registers) Burst(at int, first, second []byte) {
+	length := len(first) + len(second)
+	burst(unsafe.Pointer(&r.mapping.Bytes[at : at+length][0]),
+		unsafe.SliceData(first), len(first)/BlockSize, unsafe.SliceData(second), len(second)/BlockSize)
+	r.report(at, 8, length)
+}
+
+func (r *Registers) report(at, width, length int) {
+	if r.watcher != nil {
+		r.tell(at, width, length)
+	}
+}
+
+func (r *Registers) tell(at, width, length int) {
+	r.watcher.Stored(r.offset, at, width, r.mapping.Bytes[at:at+length])
+}
