@@ -1,7 +1,6 @@
 package uverbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -26,6 +25,8 @@ type CQConfig struct {
 	SolicitedOnly bool
 	// Spin is how long Wait polls before it parks, trading CPU for latency.
 	Spin time.Duration
+	// Timestamps has the device stamp each completion with its clock; see DeviceAttr.ClockHz.
+	Timestamps bool
 }
 
 const defaultCQDepth = 256
@@ -61,6 +62,7 @@ type CQ struct {
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: make(chan struct{}, 1)}
 	cq.ready = cq.checkOrArm
+	cq.peek.Store(neverEmpty)
 	if err := d.create(&cq.obj, cq, kindCQ, nil, cq.build); err != nil {
 		return nil, fail("create a CQ on", d, err)
 	}
@@ -76,12 +78,18 @@ func (cq *CQ) build() error {
 	if cq.config.Spin < 0 {
 		return explain(ErrInvalid, "Spin is %v, and must not be negative", cq.config.Spin)
 	}
+	if cq.config.Timestamps && !d.caps.Timestamps {
+		return explain(errors.ErrUnsupported, "Timestamps is set, and this device does not stamp completions")
+	}
 	var fd sys.Handle
 	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
 		return err
 	}
-	cq.provider, err = d.provider.NewCQ(command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Vector: uint32(cq.config.Vector), Channel: &fd})
-	if err != nil {
+	spec := command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Vector: uint32(cq.config.Vector), Timestamps: cq.config.Timestamps}
+	if !d.caps.NoEvents {
+		spec.Channel = &fd
+	}
+	if cq.provider, err = d.provider.NewCQ(spec); err != nil {
 		_ = cq.channel.Close()
 		return explainMemlock(err, 0)
 	}
@@ -110,7 +118,7 @@ func (cq *CQ) Resize(depth int) error {
 		}
 		cq.sweepLocked()
 		// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
-		cq.peek.Store(neverEmpty)
+		cq.holdPeek()
 		defer cq.updateAttention()
 		err = cq.provider.Resize(uint32(depth))
 		if _, ok := errors.AsType[*provider.BrokenError](err); ok {
@@ -165,16 +173,24 @@ func (cq *CQ) breakLocked(cause error) {
 // neverEmpty sends every poll to take the lock.
 var neverEmpty = func() *provider.Peek {
 	p := new(provider.Peek)
-	p.Device.Store(new(uint32(1)))
+	p.Hold(true)
 	return p
 }()
 
-func (cq *CQ) updateAttention() {
-	peek := neverEmpty
-	if cq.attention = len(cq.backlog) > 0 || cq.broken != nil; !cq.attention {
-		peek = cmp.Or(cq.provider.Peek(), neverEmpty)
+// holdPeek sends polls to take the lock, even one that has loaded the provider's Peek already.
+func (cq *CQ) holdPeek() {
+	if peek := cq.peek.Swap(neverEmpty); peek != neverEmpty {
+		peek.Hold(true)
 	}
-	cq.peek.Store(peek)
+}
+
+func (cq *CQ) updateAttention() {
+	if cq.attention = len(cq.backlog) > 0 || cq.broken != nil; cq.attention {
+		cq.holdPeek()
+	} else if peek := cq.provider.Peek(); peek != nil {
+		peek.Hold(false)
+		cq.peek.Store(peek)
+	}
 }
 
 // attach lets the CQ find a QP from its completions.

@@ -15,8 +15,7 @@ import (
 // not an error: see [work.Completion.Err]. An error means that the CQ is closed, or has overrun and
 // given up all that it held.
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
-	// The second load notices if the ring was emptied into the backlog meanwhile.
-	if peek := cq.peek.Load(); peek.Empty() && cq.peek.Load() == peek {
+	if cq.peek.Load().Empty() {
 		return 0, nil
 	}
 	return cq.pollLocking(dst)
@@ -119,7 +118,7 @@ func (cq *CQ) sweepLocked() {
 	if cq.released || cq.provider.Empty() {
 		return
 	}
-	cq.peek.Store(neverEmpty)
+	cq.holdPeek()
 	// The bound keeps a device that fills the ring as fast as it is emptied from holding the lock for ever.
 	for left := cq.provider.Depth(); left > 0 && !cq.provider.Empty(); left -= batch {
 		cq.backlog = slices.Grow(cq.backlog, batch)
@@ -132,23 +131,36 @@ func (cq *CQ) sweepLocked() {
 
 // Wait is Poll, but parks the goroutine until there is at least one completion. It returns the
 // context's error if that ends first. Several goroutines may wait, and each completion goes to one.
-// It allocates only the first time that it parks under a new cancellable context.
+// It allocates only the first time that it parks under a new cancellable context. On a device with no
+// completion events, as some EFA adapters are, it sleeps between polls for up to a millisecond.
 func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 	if len(dst) == 0 {
 		return 0, fail("wait on", cq, explain(ErrInvalid, "there is no room for a completion"))
 	}
-	for spin := cq.config.Spin; ; spin = 0 {
+	for spin, nap := cq.config.Spin, shortestNap; ; spin = 0 {
 		if n, err := cq.Poll(dst); n > 0 || err != nil {
 			return n, err
 		}
 		if spin > 0 && cq.spin(ctx, spin) {
 			continue
 		}
-		if err := cq.park(ctx); err != nil {
+		if !cq.obj.dev.caps.NoEvents {
+			if err := cq.park(ctx); err != nil {
+				return 0, err
+			}
+		} else if err := ctx.Err(); err != nil {
 			return 0, err
+		} else {
+			time.Sleep(nap)
+			nap = min(2*nap, longestNap)
 		}
 	}
 }
+
+const (
+	shortestNap = 10 * time.Microsecond
+	longestNap  = time.Millisecond
+)
 
 // idle reports whether there is nothing to poll. The caller holds the lock.
 func (cq *CQ) idle() bool { return !cq.attention && cq.provider.Empty() }

@@ -57,6 +57,9 @@ func openNamed(deviceName string) (*Device, error) {
 	if deviceName == "" {
 		return openFirst(func(d *Device) error { _, err := d.activePort(); return err })
 	}
+	if standIn, ok := sys.FindStandIn(deviceName); ok {
+		return openStandIn(deviceName, standIn)
+	}
 	infos, err := presentDevices()
 	if err != nil {
 		return nil, err
@@ -125,6 +128,19 @@ func open(info *DeviceInfo) (*Device, error) {
 	return start(info, node, driver, gone)
 }
 
+func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
+	info := &DeviceInfo{Name: deviceName, Node: deviceName, driver: standIn.Driver, abi: standIn.ABI}
+	driver, err := info.provider()
+	if err != nil {
+		return nil, err
+	}
+	kernel, err := standIn.Open()
+	if err != nil {
+		return nil, err
+	}
+	return start(info, sys.NewDevice(kernel, standIn.Driver), driver, neverRemoved{})
+}
+
 // start makes a Device of an open node. It owns node and gone, even if it fails.
 func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone removalCheck) (*Device, error) {
 	d := &Device{
@@ -160,8 +176,8 @@ func (info *DeviceInfo) provider() (provider.Driver, error) {
 		for _, id := range slices.Sorted(maps.Keys(drivers)) {
 			have = append(have, driverNames[id])
 		}
-		return driver, explain(errors.ErrUnsupported, "there is no provider for its driver (%s); use a device driven by %s",
-			cmp.Or(info.Driver, driverNames[abi.RDMA_DRIVER_UNKNOWN]), strings.Join(have, " or "))
+		return driver, explain(errors.ErrUnsupported, "there is no provider for its driver (%s); use a device driven by one of %s",
+			cmp.Or(info.Driver, driverNames[abi.RDMA_DRIVER_UNKNOWN]), strings.Join(have, ", "))
 	case info.abi < driver.MinABI || info.abi > driver.MaxABI:
 		return driver, explain(errors.ErrUnsupported, "its driver, %s, has ABI version %d, and the provider speaks %d to %d",
 			info.Driver, info.abi, driver.MinABI, driver.MaxABI)

@@ -34,6 +34,11 @@ type DeviceAttr struct {
 	MaxMulticastGroups, MaxMulticastQPs, MaxTotalMulticastQPs int
 	// ACKDelayExponent gives the longest that the device delays an acknowledgement, as 4.096 µs times a power of two.
 	ACKDelayExponent int
+	// ClockHz is the rate of the clock that stamps completions, or zero if none does. The clock
+	// wraps round to zero after ClockMask.
+	ClockHz, ClockMask uint64
+	// Unsignaled reports whether sends may be [work.Unsignaled].
+	Unsignaled bool
 }
 
 // Atomicity says against what a device's atomic operations are atomic.
@@ -55,7 +60,7 @@ func count(n uint32) int { return int(min(n, math.MaxInt32)) }
 
 func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 	a := &caps.Device.Base
-	return DeviceAttr{
+	attr := DeviceAttr{
 		NodeGUID: GUID(binary.BigEndian.Uint64(a.NodeGUID[:])), SystemImageGUID: GUID(binary.BigEndian.Uint64(a.SysImageGUID[:])),
 		VendorID: a.VendorID, VendorPartID: a.VendorPartID, HardwareVersion: a.HWVer,
 		Ports: int(a.PhysPortCnt), CompletionVectors: caps.Vectors,
@@ -70,7 +75,12 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 		MaxMulticastGroups:         count(a.MaxMcastGrp), MaxMulticastQPs: count(a.MaxMcastQPAttach),
 		MaxTotalMulticastQPs: count(a.MaxTotalMcastQPAttach),
 		ACKDelayExponent:     int(a.LocalCAACKDelay),
+		Unsignaled:           caps.Unsignaled,
 	}
+	if caps.Timestamps {
+		attr.ClockHz, attr.ClockMask = 1000*caps.Device.HCACoreClock, caps.Device.TimestampMask
+	}
+	return attr
 }
 
 // Attr returns the device's identity and limits.
@@ -84,11 +94,15 @@ const (
 	RC Transport = iota // reliable, connected to one peer
 	UC                  // unreliable, connected to one peer; no reads or atomics
 	UD                  // unreliable datagrams of at most one MTU, to any peer
+	// SRD is EFA's reliable datagrams, to any peer, which may arrive and complete out of order. A
+	// message is at most the port's MaxMessageSize, and is received with no room for a GRH. Reads
+	// and writes name a destination as sends do, and need no InitiatorDepth.
+	SRD
 )
 
 var (
-	transportNames = map[Transport]string{RC: "RC", UC: "UC", UD: "UD"}
-	transportTypes = []uint8{RC: abi.IB_UVERBS_QPT_RC, UC: abi.IB_UVERBS_QPT_UC, UD: abi.IB_UVERBS_QPT_UD}
+	transportNames = map[Transport]string{RC: "RC", UC: "UC", UD: "UD", SRD: "SRD"}
+	transportTypes = []uint8{RC: abi.IB_UVERBS_QPT_RC, UC: abi.IB_UVERBS_QPT_UC, UD: abi.IB_UVERBS_QPT_UD, SRD: abi.IB_UVERBS_QPT_DRIVER}
 )
 
 func (t Transport) String() string { return enumName(transportNames, "transport", t) }

@@ -3,22 +3,33 @@ package uverbs
 import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/efa"
+	"github.com/goverbs/goverbs/internal/provider/mlx5"
 	"github.com/goverbs/goverbs/internal/provider/rxe"
+	"github.com/goverbs/goverbs/internal/provider/siw"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // This is the only file that knows the providers. The data path reaches them by type switch,
 // because a call through an interface would move the caller's requests to the heap.
-// The bare returns keep these functions small enough to be inlined.
 
 var drivers = map[sys.DriverID]provider.Driver{
-	abi.RDMA_DRIVER_RXE: rxe.Driver,
+	abi.RDMA_DRIVER_EFA:  efa.Driver,
+	abi.RDMA_DRIVER_MLX5: mlx5.Driver,
+	abi.RDMA_DRIVER_RXE:  rxe.Driver,
+	abi.RDMA_DRIVER_SIW:  siw.Driver,
 }
 
 func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref) (n int, err error) {
 	switch qp := qp.(type) {
+	case *mlx5.QP:
+		return qp.PostSend(requests, refs)
 	case *rxe.QP:
+		return qp.PostSend(requests, refs)
+	case *efa.QP:
+		return qp.PostSend(requests, refs)
+	case *siw.QP:
 		return qp.PostSend(requests, refs)
 	}
 	return
@@ -26,7 +37,13 @@ func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref)
 
 func providerPostRecv(qp provider.QP, requests []work.Recv) (n int, wasEmpty bool) {
 	switch qp := qp.(type) {
+	case *mlx5.QP:
+		return qp.PostRecv(requests)
 	case *rxe.QP:
+		return qp.PostRecv(requests)
+	case *efa.QP:
+		return qp.PostRecv(requests)
+	case *siw.QP:
 		return qp.PostRecv(requests)
 	}
 	return
@@ -34,7 +51,11 @@ func providerPostRecv(qp provider.QP, requests []work.Recv) (n int, wasEmpty boo
 
 func providerPostSRQ(srq provider.SRQ, requests []work.Recv) (n int, wasEmpty bool) {
 	switch srq := srq.(type) {
+	case *mlx5.SRQ:
+		return srq.PostRecv(requests)
 	case *rxe.SRQ:
+		return srq.PostRecv(requests)
+	case *siw.SRQ:
 		return srq.PostRecv(requests)
 	}
 	return
@@ -42,7 +63,13 @@ func providerPostSRQ(srq provider.SRQ, requests []work.Recv) (n int, wasEmpty bo
 
 func providerPoll(cq provider.CQ, dst []work.Completion) (n int, failed bool) {
 	switch cq := cq.(type) {
+	case *mlx5.CQ:
+		return cq.Poll(dst)
 	case *rxe.CQ:
+		return cq.Poll(dst)
+	case *efa.CQ:
+		return cq.Poll(dst)
+	case *siw.CQ:
 		return cq.Poll(dst)
 	}
 	return

@@ -16,11 +16,6 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-type neverRemoved struct{}
-
-func (neverRemoved) removed() bool { return false }
-func (neverRemoved) Close() error  { return nil }
-
 // fakeRig is one object of each kind that the fake kernel has, or as many as could be made.
 type fakeRig struct {
 	dev *Device

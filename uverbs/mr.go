@@ -38,7 +38,7 @@ const ZeroIOVA = math.MaxUint64
 type MR struct {
 	obj    object
 	kernel *command.MR
-	pin    *runtime.Pinner
+	pin    runtime.Pinner
 	// region is replaced whole, so that it can be read with no lock.
 	region atomic.Pointer[region]
 }
@@ -50,7 +50,7 @@ type region struct {
 	access Access
 	lkey   work.LKey
 	rkey   work.RKey
-	// size is len(buf), or -1 once the region is closed.
+	// size is -1 once the region is closed.
 	size int
 }
 
@@ -119,15 +119,16 @@ func checkHeapRoom(size int) error {
 func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 	d, mr := pd.obj.dev, new(MR)
 	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
-		r, pin, err := pd.newRegion(buf, config)
+		r, err := pd.newRegion(buf, config)
 		if err != nil {
 			return err
 		}
+		mr.pin.Pin(&buf[0])
 		if mr.kernel, err = d.provider.NewMR(r.spec()); err != nil {
-			pin.Unpin()
+			mr.pin.Unpin()
 			return r.explain(err)
 		}
-		mr.adopt(r, pin)
+		mr.adopt(r)
 		return nil
 	})
 	if err != nil {
@@ -136,42 +137,47 @@ func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 	return mr, nil
 }
 
-// newRegion checks a config, and pins the memory.
-func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, *runtime.Pinner, error) {
+func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, error) {
+	r, err := pd.describeRegion(sys.Address(buf), len(buf), config)
+	if err == nil {
+		r.buf = buf
+	}
+	return r, err
+}
+
+// describeRegion checks a config for memory at this address or offset.
+func (pd *PD) describeRegion(start uint64, size int, config MRConfig) (*region, error) {
 	d := pd.obj.dev
-	err := firstError(d.checkAccess(config.Access, regionAccess), bounded("the size", len(buf), int(min(d.attr.MaxMRSize, math.MaxInt))))
+	err := firstError(d.checkAccess(config.Access, regionAccess), bounded("the size", size, int(min(d.attr.MaxMRSize, math.MaxInt))))
 	switch {
 	case err != nil:
-		return nil, nil, err
-	case len(buf) == 0:
-		return nil, nil, explain(ErrInvalid, "a region cannot be empty")
+		return nil, err
+	case size == 0:
+		return nil, explain(ErrInvalid, "a region cannot be empty")
 	case config.Alignment != 0 || config.HugePages:
-		return nil, nil, explain(ErrInvalid, "Alignment and HugePages apply only to Alloc")
+		return nil, explain(ErrInvalid, "Alignment and HugePages apply only to Alloc")
 	}
-	r := &region{pd: pd, buf: buf, size: len(buf), iova: config.IOVA, access: config.Access &^ LocalRead}
+	r := &region{pd: pd, size: size, iova: config.IOVA, access: config.Access &^ LocalRead}
 	if config.Access&^RelaxedOrdering == 0 || config.Access&(RemoteWrite|RemoteAtomic) != 0 {
 		r.access |= LocalWrite
 	}
-	start, page := sys.Address(buf), uint64(os.Getpagesize())
 	switch config.IOVA {
 	case 0:
 		r.iova = start
 	case ZeroIOVA:
 		r.iova = 0
 	}
-	switch {
+	switch page := uint64(os.Getpagesize()); {
 	case r.iova%page != start%page:
-		return nil, nil, explain(ErrInvalid, "IOVA %#x lies %d bytes into a page, but the memory lies %d", r.iova, r.iova%page, start%page)
-	case r.iova+uint64(len(buf)) < r.iova:
-		return nil, nil, explain(ErrInvalid, "a region at IOVA %#x would run past the last address", r.iova)
+		return nil, explain(ErrInvalid, "IOVA %#x lies %d bytes into a page, but the memory lies %d", r.iova, r.iova%page, start%page)
+	case r.iova+uint64(size) < r.iova:
+		return nil, explain(ErrInvalid, "a region at IOVA %#x would run past the last address", r.iova)
 	}
-	pin := new(runtime.Pinner)
-	pin.Pin(&buf[0])
-	return r, pin, nil
+	return r, nil
 }
 
 func (r *region) spec() command.MRSpec {
-	return command.MRSpec{PD: r.pd.provider.Handle(), Start: sys.Address(r.buf), Length: uint64(len(r.buf)), IOVA: r.iova, Access: uint32(r.access)}
+	return command.MRSpec{PD: r.pd.provider.Handle(), Start: sys.Address(r.buf), Length: uint64(r.size), IOVA: r.iova, Access: uint32(r.access)}
 }
 
 func (r *region) explain(err error) error {
@@ -185,11 +191,8 @@ func (r *region) explain(err error) error {
 }
 
 // adopt publishes a region that the kernel has accepted.
-func (mr *MR) adopt(r *region, pin *runtime.Pinner) {
-	if mr.pin != nil {
-		mr.pin.Unpin()
-	}
-	mr.pin, r.lkey, r.rkey = pin, work.LKey(mr.kernel.LKey), work.RKey(mr.kernel.RKey)
+func (mr *MR) adopt(r *region) {
+	r.lkey, r.rkey = work.LKey(mr.kernel.LKey), work.RKey(mr.kernel.RKey)
 	mr.region.Store(r)
 }
 
@@ -198,6 +201,9 @@ func (mr *MR) adopt(r *region, pin *runtime.Pinner) {
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 	return mr.obj.control("re-register", func() error {
 		old := mr.region.Load()
+		if old.buf == nil {
+			return explain(errors.ErrUnsupported, "a dma-buf's region cannot be changed; register a new one")
+		}
 		if pd == nil {
 			pd = old.pd
 		}
@@ -218,10 +224,13 @@ func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 }
 
 func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error {
-	r, pin, err := pd.newRegion(buf, config)
+	r, err := pd.newRegion(buf, config)
 	if err != nil {
 		return err
 	}
+	var during runtime.Pinner
+	during.Pin(&buf[0])
+	defer during.Unpin()
 	was, now := old.spec(), r.spec()
 	flags := uint32(abi.IB_MR_REREG_ACCESS)
 	if pd != old.pd {
@@ -231,17 +240,18 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 		flags |= abi.IB_MR_REREG_TRANS
 	}
 	if err := mr.kernel.Reregister(flags, now); err != nil {
-		pin.Unpin()
 		if errors.Is(err, errors.ErrUnsupported) {
 			return fmt.Errorf("%w: this driver cannot make that change; register a new region instead", err)
 		}
 		return r.explain(err)
 	}
-	mr.adopt(r, pin)
+	mr.pin.Unpin()
+	mr.pin.Pin(&buf[0])
+	mr.adopt(r)
 	return nil
 }
 
-// Bytes returns the region's memory.
+// Bytes returns the region's memory, or nil for a dma-buf.
 func (mr *MR) Bytes() []byte { return mr.region.Load().buf }
 
 // outOfBounds is the length of an SGE that Slice has refused. No message is that long.
@@ -289,7 +299,7 @@ func (mr *MR) destroy(end ending) error {
 		mr.pin.Unpin()
 	case end.final:
 		stranded.Lock()
-		stranded.pins = append(stranded.pins, mr.pin)
+		stranded.pins = append(stranded.pins, &mr.pin)
 		stranded.Unlock()
 	default:
 		return mr.obj.dev.explainWindows(err, func(b *binding) bool { return b.mr == mr })

@@ -100,7 +100,7 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 	case access&(RemoteWrite|RemoteAtomic) != 0 && r.access&LocalWrite == 0:
 		err = explain(ErrInvalid, "a window with %s needs %s to have LocalWrite", access, mr)
 	case offset < 0 || length <= 0 || length > r.size-offset:
-		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, len(r.buf))
+		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, r.size)
 	}
 	if err != nil {
 		return work.Binding{}, fail("bind", mw, err)

@@ -23,6 +23,7 @@ type QP struct {
 	tag      uint64
 	ops      provider.OpSet
 	datagram bool
+	rdma     provider.RDMALimits
 	// maxRun is the most unsignalled sends that may come in a row.
 	maxRun int
 	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
@@ -76,7 +77,7 @@ type PSN uint32
 const max24 = 1<<24 - 1
 
 // NewQP creates a queue pair in the INIT state, where it takes receives but no peer can reach it.
-// Post receives first, then call Connect, or Activate for a UD QP.
+// Post receives first, then call Connect, or Activate for a UD or SRD QP.
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
 	if config.SendCQ == nil {
@@ -99,7 +100,7 @@ func (qp *QP) build() error {
 	if err != nil {
 		return err
 	}
-	qp.ops, qp.datagram = t.Ops, t.Datagram
+	qp.ops, qp.datagram, qp.rdma = t.Ops, t.Datagram, t.RDMA
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}
@@ -189,7 +190,7 @@ func (qp *QP) Config() QPConfig {
 
 // Negotiation returns what this side brings to the negotiation of read depths.
 func (qp *QP) Negotiation() negotiation.Local {
-	if !qp.ops.Has(work.Read) {
+	if !qp.ops.Has(work.Read) || qp.datagram {
 		return negotiation.Local{}
 	}
 	attr := &qp.obj.dev.attr

@@ -161,7 +161,7 @@ func (qp *QP) makeReady(attr *QPAttr, extra QPAttrMask) error {
 	return qp.modify(attr, AttrState|has&transitions[[2]QPState{StateRTR, StateRTS}].needs)
 }
 
-// Activate lets a UD QP send and receive.
+// Activate lets a UD or SRD QP send and receive.
 func (qp *QP) Activate() error {
 	return qp.obj.control("activate", func() error {
 		switch {

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -19,10 +20,14 @@ var markerID = rand.Uint64()
 //
 // An SRQ keeps the receives that the QP had not begun to fill. One that it had half filled comes
 // back flushed, except that Soft-RoCE on Linux 6.12 drops it without a completion. If ctx ends first,
-// every completion stays in the CQ, and Drain can be called again.
+// every completion stays in the CQ, and Drain can be called again. An EFA adapter does not flush, so
+// there Drain gives errors.ErrUnsupported.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 	wasReset := false
 	err := qp.obj.control("drain", func() error {
+		if qp.obj.dev.caps.NoFlush {
+			return explain(errors.ErrUnsupported, "this device does not flush requests; wait for the sends' completions, and then close the QP")
+		}
 		if wasReset = qp.state == StateReset; wasReset {
 			return nil
 		}

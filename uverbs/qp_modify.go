@@ -84,7 +84,7 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 	switch {
 	case err != nil:
 		return 0, err
-	case !qp.datagram:
+	case !qp.datagram || qp.granted.Transport == SRD:
 		return min(uint64(facts.maxMessage), provider.MaxLength), nil
 	case mask&AttrState == 0 || attr.State != StateRTS:
 		return cmp.Or(qp.maxLength, provider.MaxLength), nil

@@ -200,6 +200,11 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 		return explain(ErrInvalid, "%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
 	case s.To.AH != 0 && !qp.datagram:
 		return explain(ErrInvalid, "To is set, but %s sends only to its connected peer", c.Transport)
+	case qp.datagram && !messageOps.Has(s.Op):
+		if len(s.Inline) > 0 {
+			return explain(ErrInvalid, "on %s only a send can have Inline data", c.Transport)
+		}
+		return checkSGL(s.SGL, min(c.MaxSendSGE, qp.rdma.MaxSGE), qp.rdma.MaxLength)
 	case !payloadOps.Has(s.Op):
 		return qp.checkOtherSend(s)
 	case len(s.Inline) == 0:

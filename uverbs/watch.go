@@ -38,6 +38,11 @@ func newRemovalCheck(info *DeviceInfo) (removalCheck, error) {
 	return netlinkCheck{conn, *info.index}, err
 }
 
+type neverRemoved struct{}
+
+func (neverRemoved) removed() bool { return false }
+func (neverRemoved) Close() error  { return nil }
+
 type sysfsCheck struct{ *os.File }
 
 func (c sysfsCheck) removed() bool {

@@ -111,6 +111,7 @@ const (
 	IB_UVERBS_QPT_RC     = 2
 	IB_UVERBS_QPT_UC     = 3
 	IB_UVERBS_QPT_UD     = 4
+	IB_UVERBS_QPT_DRIVER = 0xff
 	IB_QPS_RESET         = 0
 	IB_QPS_INIT          = 1
 	IB_QPS_RTR           = 2

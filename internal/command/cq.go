@@ -22,6 +22,7 @@ type CQSpec struct {
 	UserHandle    uint64
 	Depth, Vector uint32
 	Channel       *sys.Handle // nil for none
+	Timestamps    bool
 }
 
 // CQ is the kernel's side of a completion queue.
@@ -33,7 +34,11 @@ type CQ struct {
 // NewCQ creates a completion queue.
 func NewCQ(dev *sys.Device, spec CQSpec, drv Driver) (CQ, error) {
 	cq := CQ{Object: Object{Device: dev, how: destroyCQ}}
-	var channel sys.Attr
+	var channel, flags sys.Attr
+	if spec.Timestamps {
+		value := uint32(abi.IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION)
+		flags = sys.In(abi.UVERBS_ATTR_CREATE_CQ_FLAGS, abi.Bytes(&value))
+	}
 	if spec.Channel != nil {
 		channel = sys.Ref(abi.UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, *spec.Channel)
 	}
@@ -43,7 +48,7 @@ func NewCQ(dev *sys.Device, spec CQSpec, drv Driver) (CQ, error) {
 		sys.Value(abi.UVERBS_ATTR_CREATE_CQ_USER_HANDLE, spec.UserHandle),
 		sys.In(abi.UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, abi.Bytes(&spec.Vector)),
 		sys.Out(abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, abi.Bytes(&cq.depth)),
-		channel)
+		channel, flags)
 	return cq, err
 }
 

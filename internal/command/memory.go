@@ -20,6 +20,8 @@ type MRSpec struct {
 	PD                  sys.Handle
 	Start, Length, IOVA uint64
 	Access              uint32
+	// DMABuf is nil, or the fd of a dma-buf, in which Start is then an offset.
+	DMABuf *sys.Handle
 }
 
 // MR is a memory region, or a window, which has no LKey.
@@ -30,12 +32,33 @@ type MR struct {
 
 // NewMR registers memory.
 func NewMR(dev *sys.Device, spec MRSpec, drv Driver) (*MR, error) {
+	if spec.DMABuf != nil {
+		return newDMABufMR(dev, spec, drv)
+	}
 	cmd := abi.RegMR{Start: spec.Start, Length: spec.Length, HCAVA: spec.IOVA, PDHandle: uint32(spec.PD), AccessFlags: spec.Access}
 	var resp abi.RegMRResp
 	if err := dev.Invoke(abi.IB_USER_VERBS_CMD_REG_MR, abi.Bytes(&cmd), abi.Bytes(&resp), drv.In, drv.Out); err != nil {
 		return nil, err
 	}
 	return &MR{Object{dev, sys.Handle(resp.MRHandle), destroyMR}, resp.LKey, resp.RKey}, nil
+}
+
+func newDMABufMR(dev *sys.Device, spec MRSpec, drv Driver) (*MR, error) {
+	mr := &MR{Object: Object{Device: dev, how: destroyMR}}
+	err := call(dev, sys.Method{Object: abi.UVERBS_OBJECT_MR, ID: abi.UVERBS_METHOD_REG_DMABUF_MR}, drv,
+		sys.New(abi.UVERBS_ATTR_REG_DMABUF_MR_HANDLE, &mr.handle),
+		sys.Out(abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, abi.Bytes(&mr.LKey)),
+		sys.Out(abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, abi.Bytes(&mr.RKey)),
+		sys.Ref(abi.UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, spec.PD),
+		sys.Value(abi.UVERBS_ATTR_REG_DMABUF_MR_OFFSET, spec.Start),
+		sys.Value(abi.UVERBS_ATTR_REG_DMABUF_MR_LENGTH, spec.Length),
+		sys.Value(abi.UVERBS_ATTR_REG_DMABUF_MR_IOVA, spec.IOVA),
+		sys.In(abi.UVERBS_ATTR_REG_DMABUF_MR_FD, abi.Bytes(spec.DMABuf)),
+		sys.In(abi.UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, abi.Bytes(&spec.Access)))
+	if err != nil {
+		return nil, err
+	}
+	return mr, nil
 }
 
 // Reregister changes the parts of the region that flags name, and updates its keys.

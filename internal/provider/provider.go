@@ -21,8 +21,6 @@
 package provider
 
 import (
-	"runtime"
-	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -69,6 +67,12 @@ type Capabilities struct {
 	// LazyFlush means that a request posted in the error state may not be flushed until the QP is
 	// moved to that state again.
 	LazyFlush bool
+	// NoFlush means that the error state does not flush requests at all, so a QP cannot be drained.
+	NoFlush bool
+	// NoEvents means that CQs have no channel and cannot be armed, so a waiter must poll.
+	NoEvents bool
+	// Timestamps reports whether a CQ can stamp its completions.
+	Timestamps bool
 	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise
 	// it is how long to wait for that report.
 	LastWQEGrace time.Duration
@@ -80,6 +84,14 @@ type Transport struct {
 	Ops  OpSet
 	// Datagram means that every request names its destination.
 	Datagram bool
+	// RDMA bounds the reads and writes of a datagram transport that has them.
+	RDMA RDMALimits
+}
+
+// RDMALimits bounds reads and writes that need no connection, and so no read depth. They cannot be inline.
+type RDMALimits struct {
+	MaxLength uint64
+	MaxSGE    int
 }
 
 // OpSet is a set of operations.
@@ -124,27 +136,6 @@ type CQ interface {
 	Arm(solicitedOnly bool) error
 	// Event tells the provider that such an event has been read.
 	Event()
-}
-
-// Peek lets a poll find a CQ empty with no lock and no call: it is, while a word that the device
-// writes is as the provider last saw it. That might be a ring's producer index, or the last word of
-// the next entry. It must stay readable, even after Release, for as long as the Peek is reachable.
-type Peek struct {
-	Device atomic.Pointer[uint32]
-	seen   uint32
-}
-
-// See records the value that the word has while the CQ is empty. It is called under the CQ's lock.
-// An atomic store would cost a locked instruction, and a reader that races with this one may be wrong anyway.
-//
-//go:norace
-func (p *Peek) See(value uint32) { p.seen = value }
-
-// Empty may be wrong only while another goroutine is taking from the CQ.
-func (p *Peek) Empty() bool {
-	empty := atomic.LoadUint32(p.Device.Load()) == atomic.LoadUint32(&p.seen)
-	runtime.KeepAlive(p)
-	return empty
 }
 
 // SRQ is a shared receive queue.

@@ -44,8 +44,7 @@ func (cq *CQ) adopt(info abi.RxeMmapInfo) error {
 		return err
 	}
 	cq.ring = &cqRing{ring: r}
-	cq.ring.peek.See(r.head.ConsumerIndex & r.mask)
-	cq.ring.peek.Device.Store(&r.head.ProducerIndex)
+	cq.ring.peek.Watch(&r.head.ProducerIndex, r.head.ConsumerIndex&r.mask)
 	return nil
 }
 
@@ -76,7 +75,10 @@ func (cq *CQ) Arm(solicitedOnly bool) error { return cq.Device.Arm(cq.Handle(), 
 func (*CQ) Event() {}
 
 // Empty reports whether there is nothing to poll.
-func (cq *CQ) Empty() bool { return cq.ring == nil || cq.ring.peek.Empty() }
+func (cq *CQ) Empty() bool {
+	r := cq.ring
+	return r == nil || (atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask == 0
+}
 
 // Peek watches the ring's producer index.
 func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }

@@ -1,0 +1,56 @@
+package provider
+
+import (
+	"runtime"
+	"sync/atomic"
+	"unsafe"
+)
+
+// Peek lets a poll find a CQ empty with no lock and no call: it is, while a word that the device
+// writes is as the provider last saw it. That might be a ring's producer index, or a word of the
+// next entry. It must stay readable, even after Release, for as long as the Peek is reachable.
+//
+// All but Empty are called under the CQ's lock. Their stores are plain, because an atomic one would
+// cost a locked instruction, and a reader that races with a poll may be wrong anyway.
+type Peek struct {
+	// shown is word, or neverSeen while the Peek is held.
+	shown unsafe.Pointer
+	seen  uint32
+	held  bool
+	word  *uint32
+}
+
+// neverSeen is a value that no empty queue's word may have.
+var neverSeen = ^uint32(0)
+
+// See records the value that the word has while the CQ is empty, which is never all ones.
+//
+//go:norace
+func (p *Peek) See(value uint32) { p.seen = value }
+
+// Watch is See for another word.
+//
+//go:norace
+func (p *Peek) Watch(word *uint32, value uint32) {
+	p.word, p.seen = word, value
+	if !p.held {
+		p.shown = unsafe.Pointer(word)
+	}
+}
+
+// Hold makes Empty false, whatever the ring holds, until it is undone.
+func (p *Peek) Hold(held bool) {
+	word := p.word
+	if p.held = held; held {
+		word = &neverSeen
+	}
+	atomic.SwapPointer(&p.shown, unsafe.Pointer(word))
+}
+
+// Empty may be wrong only while another goroutine is polling the CQ. The value is loaded first,
+// so that one recorded under Hold is never compared with the device's word.
+func (p *Peek) Empty() bool {
+	empty := atomic.LoadUint32(&p.seen) == atomic.LoadUint32((*uint32)(atomic.LoadPointer(&p.shown)))
+	runtime.KeepAlive(p)
+	return empty
+}
