@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -67,24 +68,14 @@ func (o *options) patience(ctx context.Context) (context.Context, context.Cancel
 	return context.WithTimeout(ctx, o.timeout)
 }
 
-// ipOf returns the IP address that selects a GID, if there is one.
-func ipOf(gid uverbs.GID) netip.Addr {
-	switch {
-	case gid.Type == uverbs.GIDInfiniBand:
-		return netip.Addr{}
-	case gid.Addr.IsLinkLocalUnicast():
-		return gid.Addr.WithZone(gid.Interface)
-	}
-	return gid.Addr
-}
-
 // usableIP proves that the device and the flags will do, and returns the address of the GID that they choose.
 func usableIP(o *options) (netip.Addr, error) {
 	s, err := openSide(o, netip.Addr{})
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	return ipOf(s.gid), s.Close()
+	ip := reach.LocalIP(s.dev, s.gid)
+	return ip, s.Close()
 }
 
 func runCMServer(ctx context.Context, o *options, out *printer) error {
@@ -181,11 +172,15 @@ func routeConfig(o *options, peer netip.Addr) (*rdmacm.RouteConfig, error) {
 	if err != nil {
 		return nil, err
 	}
-	if peer.IsLoopback() && ipOf(gid).IsValid() {
-		_ = dev.Close() // It holds nothing.
-		return nil, fmt.Errorf("the connection manager cannot reach %s over RoCE; name the server by an RDMA address, such as %s", peer, gid.Addr)
+	defer dev.Close()
+	ip := reach.LocalIP(dev, gid)
+	switch {
+	case peer.IsLoopback() && ip.IsValid() && !ip.IsLoopback():
+		return nil, fmt.Errorf("the connection manager cannot reach %s through %s; name the server by an RDMA address, such as %s", peer, dev, ip)
+	case gid.Type == uverbs.GIDInfiniBand:
+		return nil, nil // Such a GID does not depend on the route, so that is left to choose.
 	}
-	return &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: ipOf(gid)}}, dev.Close()
+	return &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: ip}}, nil
 }
 
 func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig, out *printer) error {

@@ -121,7 +121,7 @@ func (x exchange) expect(ctx context.Context, word string) error {
 // lost, it will send again. Another ibpingpong says when it has finished. A C peer does not, and
 // is given time instead.
 func (x exchange) linger(ctx context.Context) {
-	if x.transport != uverbs.RC || x.write(ctx, []byte(finished)) == nil && x.expect(ctx, finished) == nil {
+	if x.transport != uverbs.RC && x.transport != uverbs.SRD || x.write(ctx, []byte(finished)) == nil && x.expect(ctx, finished) == nil {
 		return
 	}
 	select {

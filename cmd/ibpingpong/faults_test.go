@@ -36,6 +36,8 @@ func TestUnusableDevice(t *testing.T) {
 		us.run(t, "-R -i 2").Fails(1, "no port 2", "choose")
 		us.run(t, "--inline 513").Fails(1, "513", "512")
 		us.run(t, "--transport ud -s 4097").Fails(1, "4097", "use -s 4096")
+		us.run(t, "-t").Fails(1, "rxe0 does not stamp", "leave out -t")
+		us.run(t, "--transport srd").Fails(1, "rxe0 has no SRD", "--transport rc, uc or ud")
 		us.run(t, "-m 1000").Fails(2, `bad value "1000"`, "1024")
 	})
 	t.Run("no provider", func(t *testing.T) {

@@ -35,10 +35,10 @@ func TestOptions(t *testing.T) {
 
 func TestBadOptions(t *testing.T) {
 	for args, want := range map[string]string{
-		"-o": "not available", "-O": "not available", "-P": "not available", "-t": "not available", "--dm": "not available",
+		"-o": "not available", "-O": "not available", "-P": "not available", "--dm": "not available",
 		"-s 0": "from 1", "-n x": "from 1", "-l 16": "to 15", "--inline lots": "or max", "a b": "one host too many",
 		"-q 2": "add --srq", "--srq -q 256": "to 255", "--srq -r 15": "too few", "--srq --transport uc": "uses RC",
-		"--transport ud -m 512": "leave out -m", "--loopback host": "leave out the host", "-R --transport ud": "RC", "-R -m 512": "from the path",
+		"--transport ud -m 512": "leave out -m", "--transport srd -m 512": "SRD has no path MTU", "--loopback host": "leave out the host", "-R --transport ud": "RC", "-R -m 512": "from the path",
 	} {
 		_, err := parseOptions(strings.Fields(args), io.Discard)
 		if _, ok := errors.AsType[*cli.UsageError](err); !ok || !strings.Contains(err.Error(), want) {
@@ -67,6 +67,21 @@ func TestPattern(t *testing.T) {
 		fillPattern(b, 2)
 		if err := checkPages(a); err != nil || bytes.Equal(a[size-4:], b[size-4:]) {
 			t.Errorf("%d bytes: %v, and the rounds end with % x and % x", size, err, a[size-4:], b[size-4:])
+		}
+	}
+}
+
+func TestIntervals(t *testing.T) {
+	for _, mask := range []uint64{1<<41 - 1, 1<<64 - 1} {
+		v := &intervals{mask: mask}
+		if v.add(mask - 12); v.summary() != nil {
+			t.Errorf("one stamp gave %+v", v)
+		}
+		for _, stamp := range []uint64{mask - 2, 4, 29} {
+			v.add(stamp)
+		}
+		if got := v.summary(); got.Samples != 3 || got.Min != 7 || got.Max != 25 || got.Mean != 14 {
+			t.Errorf("across the wrap at %#x, got %+v", mask, got)
 		}
 	}
 }

@@ -39,6 +39,7 @@ type options struct {
 
 	size, iters         int
 	events, check, json bool
+	lockstep, stamps    bool
 	timeout             time.Duration
 }
 
@@ -47,13 +48,14 @@ var unavailable = []struct{ letter, name, feature string }{
 	{"o", "odp", "on-demand paging"},
 	{"O", "iodp", "implicit on-demand paging"},
 	{"P", "prefetch", "prefetching for on-demand paging"},
-	{"t", "ts", "timestamping of completions"},
 	{"j", "dm", "device memory"},
 }
 
 func (o *options) choice() reach.Choice {
 	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g"}
 }
+
+func (o *options) datagrams() bool { return o.transport == uverbs.UD || o.transport == uverbs.SRD }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	o := &options{
@@ -74,10 +76,12 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Bool("e,events", &o.events, "sleep on completion events instead of polling")
 	f.Var("g,gid-idx=INDEX", cli.Int(&o.gidIndex, automatic, math.MaxUint16), "local GID's index; -1 picks the one that routes to the peer")
 	f.Bool("c,chk", &o.check, "send a fresh pattern each time, and compare the whole echo")
-	f.Var("transport=TYPE", cli.Choice(&o.transport, uverbs.RC, uverbs.UC, uverbs.UD), "type of QP")
+	f.Bool("t,ts", &o.stamps, "report the device's clock between one receive's completion and the next")
+	f.Var("transport=TYPE", cli.Choice(&o.transport, uverbs.RC, uverbs.UC, uverbs.UD, uverbs.SRD), "type of QP")
 	f.Bool("srq", &o.srq, "use several RC QPs and one shared receive queue")
 	f.Var("q,num-qp=N", cli.Int(&o.qps, 1, sharedRecords-1), "number of QPs, with --srq")
 	f.Var("inline=BYTES|max", cli.Parser(o.setInline), "inline data to ask for (default: the message, if the device can take it)")
+	f.Bool("lockstep", &o.lockstep, "signal every send, and wait for its completion before the next, as the C tools do")
 	f.Bool("R,rdma-cm", &o.cm, "connect through the RDMA connection manager, not over TCP")
 	f.Bool("loopback", &o.loopback, "run both ends in this process")
 	f.Var("timeout=TIME", cli.Duration(&o.timeout, 0, 24*time.Hour), "give up after this long without progress; 0 never does")
@@ -138,8 +142,8 @@ func (o *options) conflict(f *cli.Flags) error {
 		return cli.Usagef("-R connects RC QPs; leave out --transport %s", o.transport)
 	case o.cm && (f.Given("mtu") || f.Given("sl")):
 		return cli.Usagef("-R takes the MTU and the service level from the path; leave out -m and -l")
-	case o.transport == uverbs.UD && f.Given("mtu"):
-		return cli.Usagef("UD has no path MTU; leave out -m")
+	case o.datagrams() && f.Given("mtu"):
+		return cli.Usagef("%s has no path MTU; leave out -m", o.transport)
 	}
 	return nil
 }

@@ -156,6 +156,7 @@ func TestLoopback(t *testing.T) {
 		{"", "RC", 1, 4096, 0},
 		{"-e -s 64", "RC", 1, 64, 64},
 		{"-e -s 64 --inline 0 --transport uc", "UC", 1, 64, 0},
+		{"-e -s 64 --inline 0 --lockstep", "RC", 1, 64, 0},
 		{"-e -s 512 --inline max", "RC", 1, 512, 512},
 		{"-e --transport ud", "UD", 1, 1024, 0},
 		{"-e --srq -r 16", "RC", 16, 4096, 0},

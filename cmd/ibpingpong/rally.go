@@ -27,8 +27,11 @@ type rally struct {
 	// unacknowledged counts the signalled sends that have not completed.
 	unacknowledged int
 	signalAll      bool
-	progress       atomic.Int64
-	watch          *stopwatch
+	// window is how many of them a lane may have.
+	window    int
+	progress  atomic.Int64
+	watch     *stopwatch
+	intervals *intervals
 
 	request [1]work.Send
 	sge     [1]work.SGE
@@ -37,7 +40,19 @@ type rally struct {
 // play runs every exchange, and returns once the peer has acknowledged all that this side sent.
 func (s *side) play(ctx context.Context, as role) (*result, error) {
 	// With several lanes, any send may turn out to be its lane's last, whose completion is needed.
-	r := &rally{side: s, echoes: as == serverRole, signalAll: len(s.lanes) > 1}
+	attr := s.dev.Attr()
+	r := &rally{side: s, echoes: as == serverRole, signalAll: len(s.lanes) > 1 || s.lockstep || !attr.Unsignaled}
+	switch {
+	case s.lockstep:
+		r.window = 1
+	case r.signalAll:
+		r.window = sendDepth
+	default:
+		r.window = sendDepth / signalEvery
+	}
+	if s.stamps {
+		r.intervals = &intervals{ClockHz: attr.ClockHz, mask: attr.ClockMask}
+	}
 	if s.json {
 		r.watch = newStopwatch(len(s.lanes), s.iters)
 	}
@@ -54,7 +69,9 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 		}
 		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, err)
 	}
-	return &result{role: as, elapsed: time.Since(start), latency: r.watch.summary(), surplus: r.received - s.iters}, nil
+	return &result{
+		role: as, elapsed: time.Since(start), latency: r.watch.summary(), intervals: r.intervals.summary(), surplus: r.received - s.iters,
+	}, nil
 }
 
 var errStalled = errors.New("no progress")
@@ -93,13 +110,14 @@ func (r *rally) loop(ctx context.Context) error {
 		for i := range completions[:n] {
 			switch c := &completions[i]; {
 			case c.Status != work.Success:
-				return c.Err()
+				err = c.Err()
 			case c.Kind == work.KindSend:
-				r.unacknowledged--
+				err = r.acknowledge(int(c.Tag))
 			default:
-				if err := r.receive(c); err != nil {
-					return err
-				}
+				err = r.receive(c)
+			}
+			if err != nil {
+				return err
 			}
 		}
 		// A CQ that is never empty never looks at the context.
@@ -128,6 +146,18 @@ func (s *side) next(ctx context.Context, dst []work.Completion) (int, error) {
 	return 0, ctx.Err()
 }
 
+// acknowledge counts a send's completion, and posts the message that was held back for it.
+func (r *rally) acknowledge(index int) error {
+	l := &r.lanes[index]
+	r.unacknowledged--
+	l.unacknowledged--
+	message := l.held
+	if l.held = nil; message == nil {
+		return nil
+	}
+	return r.post(index, message, l.heldAt)
+}
+
 func (r *rally) receive(c *work.Completion) error {
 	index := int(c.Tag)
 	if r.watch != nil {
@@ -141,6 +171,9 @@ func (r *rally) receive(c *work.Completion) error {
 	if r.received >= r.iters {
 		r.received++
 		return nil
+	}
+	if r.intervals != nil {
+		r.intervals.add(c.Timestamp)
 	}
 	message := r.inbox.mr.Bytes()[offset:][:length]
 	if r.check {
@@ -193,10 +226,19 @@ func (r *rally) sendOutbox(index int) error {
 	return r.send(index, r.outbox.Bytes(), r.outbox.Slice(0, r.size))
 }
 
-// send posts a message, which lies at sge, on a lane.
+// send posts a message, which lies at sge, on a lane. If the lane's window is full, as when the
+// peer's message has overtaken acknowledgements, that waits for the next of them.
 func (r *rally) send(index int, message []byte, sge work.SGE) error {
-	l, request := &r.lanes[index], &r.request[0]
 	r.sent++
+	if l := &r.lanes[index]; l.unacknowledged == r.window {
+		l.held, l.heldAt = message, sge
+		return nil
+	}
+	return r.post(index, message, sge)
+}
+
+func (r *rally) post(index int, message []byte, sge work.SGE) error {
+	l, request := &r.lanes[index], &r.request[0]
 	request.ID, request.To, request.Flags = uint64(r.sent), l.to, 0
 	if len(message) <= r.maxInline {
 		request.Inline, request.SGL = message, nil
@@ -209,12 +251,10 @@ func (r *rally) send(index int, message []byte, sge work.SGE) error {
 	}
 	if !r.signalAll && r.sent%signalEvery != 0 && r.sent != r.iters {
 		request.Flags = work.Unsignaled
-		if _, err := l.qp.PostSend(r.request[:]); err == nil || !errors.Is(err, errors.ErrUnsupported) {
-			return err
-		}
-		r.signalAll, request.Flags = true, 0 // Some devices signal every send.
+	} else {
+		r.unacknowledged++
+		l.unacknowledged++
 	}
-	r.unacknowledged++
 	_, err := l.qp.PostSend(r.request[:])
 	return err
 }

@@ -12,32 +12,34 @@ import (
 )
 
 type result struct {
-	role    role
-	elapsed time.Duration
-	latency *latency
+	role      role
+	elapsed   time.Duration
+	latency   *latency
+	intervals *intervals
 	// surplus counts the messages that came after the last exchange.
 	surplus int
 }
 
 // report is what --json prints.
 type report struct {
-	Role        role      `json:"role"`
-	Device      string    `json:"device"`
-	Port        int       `json:"port"`
-	GIDIndex    int       `json:"gid_index"`
-	Transport   string    `json:"transport"`
-	Local       []address `json:"local"`
-	Remote      []address `json:"remote"`
-	Size        int       `json:"size"`
-	Iters       int       `json:"iters"`
-	MaxInline   int       `json:"max_inline_data"`
-	Inline      bool      `json:"inline"`
-	Checked     bool      `json:"checked"`
-	Bytes       int64     `json:"bytes"`
-	Seconds     float64   `json:"seconds"`
-	MbitPerSec  float64   `json:"mbit_per_sec"`
-	UsecPerIter float64   `json:"usec_per_iter"`
-	Latency     *latency  `json:"latency_usec,omitempty"`
+	Role        role       `json:"role"`
+	Device      string     `json:"device"`
+	Port        int        `json:"port"`
+	GIDIndex    int        `json:"gid_index"`
+	Transport   string     `json:"transport"`
+	Local       []address  `json:"local"`
+	Remote      []address  `json:"remote"`
+	Size        int        `json:"size"`
+	Iters       int        `json:"iters"`
+	MaxInline   int        `json:"max_inline_data"`
+	Inline      bool       `json:"inline"`
+	Checked     bool       `json:"checked"`
+	Bytes       int64      `json:"bytes"`
+	Seconds     float64    `json:"seconds"`
+	MbitPerSec  float64    `json:"mbit_per_sec"`
+	UsecPerIter float64    `json:"usec_per_iter"`
+	Latency     *latency   `json:"latency_usec,omitempty"`
+	Intervals   *intervals `json:"completion_cycles,omitempty"`
 }
 
 // A printer writes the C tools' lines, or else one JSON object at the end.
@@ -78,7 +80,7 @@ func (p *printer) result(s *side, r *result) error {
 		Role: r.role, Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, Transport: p.transport.String(),
 		Local: s.local, Remote: s.remote, Size: p.size, Iters: p.iters, MaxInline: s.maxInline, Inline: p.size <= s.maxInline,
 		Checked: p.check, Bytes: bytes, Seconds: r.elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
-		UsecPerIter: usec / float64(p.iters), Latency: r.latency,
+		UsecPerIter: usec / float64(p.iters), Latency: r.latency, Intervals: r.intervals,
 	}
 	if p.json {
 		encoder := json.NewEncoder(p.w)
@@ -87,5 +89,10 @@ func (p *printer) result(s *side, r *result) error {
 	}
 	p.linef("%d bytes in %.2f seconds = %.2f Mbit/sec", sum.Bytes, sum.Seconds, sum.MbitPerSec)
 	p.linef("%d iters in %.2f seconds = %.2f usec/iter", sum.Iters, sum.Seconds, sum.UsecPerIter)
+	if v := r.intervals; v != nil {
+		p.linef("Max receive completion clock cycles = %d", v.Max)
+		p.linef("Min receive completion clock cycles = %d", v.Min)
+		p.linef("Average receive completion clock cycles = %f", v.Mean)
+	}
 	return p.err
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -37,6 +38,11 @@ type side struct {
 type lane struct {
 	qp *uverbs.QP
 	to work.Dest
+	// unacknowledged counts its signalled sends that have not completed.
+	unacknowledged int
+	// held is a message that waits for one of those, and lies at heldAt.
+	held   []byte
+	heldAt work.SGE
 }
 
 // openSide makes a side with its receives posted, on the device that leads to peer.
@@ -64,13 +70,16 @@ func (s *side) build() (err error) {
 	if s.portAttr, err = s.dev.Port(s.gid.Port); err != nil {
 		return err
 	}
+	if err := s.checkDevice(); err != nil {
+		return err
+	}
 	if err := s.checkSizes(); err != nil {
 		return err
 	}
 	if s.pd, err = s.dev.NewPD(); err != nil {
 		return err
 	}
-	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{Depth: s.rxDepth + s.qps*sendDepth}); err != nil {
+	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{Depth: s.rxDepth + s.qps*sendDepth, Timestamps: s.stamps}); err != nil {
 		return fmt.Errorf("with -r %d: %w", s.rxDepth, err)
 	}
 	config, err := s.qpConfig()
@@ -98,6 +107,13 @@ func (s *side) build() (err error) {
 	return err
 }
 
+func (s *side) checkDevice() error {
+	if s.stamps && s.dev.Attr().ClockHz == 0 {
+		return fmt.Errorf("%s does not stamp its completions; leave out -t", s.dev)
+	}
+	return reach.CheckTransport(s.dev, s.transport, "--transport", s.cm)
+}
+
 func (s *side) checkSizes() error {
 	p := &s.portAttr
 	switch {
@@ -105,7 +121,7 @@ func (s *side) checkSizes() error {
 		// Describing a QP will fail, and say how to bring the port up.
 	case s.transport == uverbs.UD && s.size > int(p.ActiveMTU):
 		return fmt.Errorf("a datagram of %d bytes does not fit the MTU of %s port %d; use -s %d or less", s.size, s.dev, s.gid.Port, p.ActiveMTU)
-	case s.transport != uverbs.UD && s.mtu > p.ActiveMTU:
+	case !s.datagrams() && s.mtu > p.ActiveMTU:
 		return fmt.Errorf("-m %d is above the MTU of %s port %d; use -m %d or less", s.mtu, s.dev, s.gid.Port, p.ActiveMTU)
 	case uint64(s.size) > uint64(p.MaxMessageSize):
 		return fmt.Errorf("%s cannot carry a message of %d bytes; use -s %d or less", s.dev, s.size, p.MaxMessageSize)
@@ -115,7 +131,7 @@ func (s *side) checkSizes() error {
 
 func (s *side) qpConfig() (config uverbs.QPConfig, err error) {
 	config = uverbs.QPConfig{Transport: s.transport, SendCQ: s.cq, SendDepth: sendDepth, Source: s.gid}
-	if s.transport == uverbs.UD {
+	if s.datagrams() {
 		config.QKey = datagramKey
 	} else {
 		config.MTU = s.mtu
@@ -173,7 +189,7 @@ func (s *side) connect(remote []address) error {
 }
 
 func (s *side) connectLane(l *lane, a address) error {
-	if s.transport != uverbs.UD {
+	if !s.datagrams() {
 		peer := uverbs.Endpoint{Transport: s.transport, QP: a.QP, PSN: a.PSN, GID: a.GID, LID: a.LID}
 		return l.qp.Connect(peer, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, PeerMTU: s.mtu})
 	}
