@@ -1,5 +1,7 @@
 package uverbs
 
+import "github.com/goverbs/goverbs/uverbs/work"
+
 // A software device has no doorbell for receives, so one that is posted after its QP has failed is
 // flushed only when the QP is moved to the error state again. This file sees to that.
 
@@ -61,4 +63,24 @@ func (d *Device) checkSuspects() {
 			qp.reflush()
 		}
 	}
+}
+
+// flushed completes a request that the device never will, behind all that it has completed. The
+// caller holds the lock of the request's queue.
+func (qp *QP) flushed(id uint64, send bool) {
+	cq, c := qp.granted.RecvCQ, work.Completion{ID: id, Status: work.Flushed, Kind: work.KindRecv, QP: qp.number}
+	if send {
+		cq, c.Kind = qp.granted.SendCQ, work.KindSend
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.broken != nil {
+		return
+	}
+	cq.sweepLocked()
+	held := len(cq.backlog)
+	cq.backlog = append(cq.backlog, c)
+	cq.backlog = cq.backlog[:held+cq.complete(cq.backlog[held:], true)]
+	cq.updateAttention()
+	cq.channel.Interrupt()
 }
