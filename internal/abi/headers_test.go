@@ -49,6 +49,7 @@ const includes = `
 #include <uapi/rdma/siw-abi.h>
 #include <linux/mlx5/cq.h>
 #include <linux/mlx5/device.h>
+#include <linux/mlx5/doorbell.h>
 #include <linux/mlx5/qp.h>
 `
 
