@@ -35,6 +35,30 @@ func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref)
 	return
 }
 
+// PostRecv posts receives in order, and returns how many. If that is not all, the error says what
+// stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
+// kernel unless the QP has failed.
+func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
+	qp.recvMu.Lock()
+	if qp.noRecvs != nil {
+		return 0, qp.refuseRecvs()
+	}
+	// This repeats some of providerPostRecv, which is too large to inline and would add a tenth.
+	var wasEmpty bool
+	if p, ok := qp.provider.(*mlx5.QP); ok {
+		n, wasEmpty = p.PostRecv(requests)
+	} else if p, ok := qp.provider.(*rxe.QP); ok {
+		n, wasEmpty = p.PostRecv(requests)
+	} else {
+		n, wasEmpty = providerPostRecv(qp.provider, requests)
+	}
+	if n < len(requests) || wasEmpty && !qp.suspected || qp.failed.Load() {
+		return n, qp.finishRecv(requests, n, wasEmpty)
+	}
+	qp.recvMu.Unlock()
+	return n, nil
+}
+
 func providerPostRecv(qp provider.QP, requests []work.Recv) (n int, wasEmpty bool) {
 	switch qp := qp.(type) {
 	case *mlx5.QP:

@@ -7,22 +7,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// PostRecv posts receives in order, and returns how many. If that is not all, the error says what
-// stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
-// kernel unless the QP has failed.
-func (qp *QP) PostRecv(requests []work.Recv) (int, error) {
-	qp.recvMu.Lock()
-	if qp.noRecvs != nil {
-		return 0, qp.refuseRecvs()
-	}
-	n, wasEmpty := providerPostRecv(qp.provider, requests)
-	if n < len(requests) || wasEmpty && !qp.suspected || qp.failed.Load() {
-		return n, qp.finishRecv(requests, n, wasEmpty)
-	}
-	qp.recvMu.Unlock()
-	return n, nil
-}
-
 // refuseRecvs and finishRecv are the rare ends of PostRecv, kept apart so that the usual one is short.
 // Each releases the lock.
 func (qp *QP) refuseRecvs() error {

@@ -34,14 +34,14 @@ func pollOften(cq *uverbs.CQ, count int) {
 // receive, and taking the completions.
 type lap struct{ recv, send, poll time.Duration }
 
-func runLaps(r *rig, fill func()) (total lap) {
+func runLaps(r *rig, fill func(*rig)) (total lap) {
 	var completions [batch]work.Completion
 	for i := range laps + 1 {
 		if i == 1 {
 			total = lap{}
 		}
 		start := time.Now()
-		fill()
+		fill(r)
 		total.recv += time.Since(start)
 		for range depth / batch {
 			start = time.Now()
@@ -64,37 +64,34 @@ func runLaps(r *rig, fill func()) (total lap) {
 	return total
 }
 
-func fillSingly(r *rig) func() {
-	return func() {
-		qp, mr := r.receiver, r.mr
-		for i := range uint64(depth) {
-			if _, err := qp.PostRecv([]work.Recv{{ID: i, SGL: []work.SGE{mr.Slice(largeSize, smallSize)}}}); err != nil {
-				log.Fatal(err)
-			}
+func fillSingly(r *rig) {
+	qp, mr := r.receiver, r.mr
+	for i := range uint64(depth) {
+		if _, err := qp.PostRecv([]work.Recv{{ID: i, SGL: []work.SGE{mr.Slice(largeSize, smallSize)}}}); err != nil {
+			log.Fatal(err)
 		}
 	}
 }
 
-func poll(r *rig) float64     { return nanosEach(runLaps(r, fillSingly(r)).poll, laps*depth) }
-func postRecv(r *rig) float64 { return nanosEach(runLaps(r, fillSingly(r)).recv, laps*depth) }
-func postSend(r *rig) float64 { return nanosEach(runLaps(r, fillSingly(r)).send, laps*depth) }
-
-func postRecvBatch(r *rig) float64 {
-	return nanosEach(runLaps(r, func() {
-		qp, mr := r.receiver, r.mr
-		var sges [batch]work.SGE
-		var recvs [batch]work.Recv
-		for range depth / batch {
-			for i := range recvs {
-				sges[i] = mr.Slice(largeSize, smallSize)
-				recvs[i] = work.Recv{ID: uint64(i), SGL: sges[i : i+1]}
-			}
-			if _, err := qp.PostRecv(recvs[:]); err != nil {
-				log.Fatal(err)
-			}
+func fillInBatches(r *rig) {
+	qp, mr := r.receiver, r.mr
+	var sges [batch]work.SGE
+	var recvs [batch]work.Recv
+	for range depth / batch {
+		for i := range recvs {
+			sges[i] = mr.Slice(largeSize, smallSize)
+			recvs[i] = work.Recv{ID: uint64(i), SGL: sges[i : i+1]}
 		}
-	}).recv, laps*depth)
+		if _, err := qp.PostRecv(recvs[:]); err != nil {
+			log.Fatal(err)
+		}
+	}
 }
+
+func poll(r *rig) float64          { return nanosEach(runLaps(r, fillSingly).poll, laps*depth) }
+func postRecv(r *rig) float64      { return nanosEach(runLaps(r, fillSingly).recv, laps*depth) }
+func postRecvBatch(r *rig) float64 { return nanosEach(runLaps(r, fillInBatches).recv, laps*depth) }
+func postSend(r *rig) float64      { return nanosEach(runLaps(r, fillSingly).send, laps*depth) }
 
 // stream posts requests count times, with at most window of those posts outstanding.
 func stream(r *rig, requests []work.Send, count, window int) time.Duration {
