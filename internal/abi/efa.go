@@ -112,3 +112,6 @@ type EFACreateAHResp struct {
 	EFAAddressHandle uint16
 	_                [2]byte
 }
+
+// IB_WC_REM_INV_RD_REQ_ERR is the status by which EFA reports a destination QP that does not exist.
+const IB_WC_REM_INV_RD_REQ_ERR = 15

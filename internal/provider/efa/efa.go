@@ -1,23 +1,190 @@
-// Package efa holds the types by which package uverbs will reach this provider. It opens nothing yet.
+// Package efa is the provider for AWS's Elastic Fabric Adapter.
+//
+// The adapter has only datagrams, and completes them in any order. Its send queues are in its own
+// memory. The kernel allocates its receive and completion queues.
 package efa
 
 import (
 	"errors"
+	"fmt"
+	"math/bits"
+	"os"
 
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-var Driver = provider.Driver{MinABI: 1, MaxABI: 1, Open: func(*sys.Device) (provider.Context, error) { return nil, errors.ErrUnsupported }}
+// Driver describes this provider.
+var Driver = provider.Driver{MinABI: abi.EFA_UVERBS_ABI_VERSION, MaxABI: abi.EFA_UVERBS_ABI_VERSION, Open: open}
 
-type (
-	QP  struct{ provider.QP }
-	CQ  struct{ provider.CQ }
-	SRQ struct{ provider.SRQ }
-)
+type device struct {
+	dev     *sys.Device
+	caps    provider.Capabilities
+	context abi.EFAAllocContextResp
+	attr    abi.EFAQueryDeviceResp
+	qps     qpTable
+}
 
-func (*QP) PostSend([]work.Send, []provider.Ref) (n int, err error) { return }
-func (*QP) PostRecv([]work.Recv) (n int, wasEmpty bool)             { return }
-func (*SRQ) PostRecv([]work.Recv) (n int, wasEmpty bool)            { return }
-func (*CQ) Poll([]work.Completion) (n int, failed bool)             { return }
+func open(dev *sys.Device) (provider.Context, error) {
+	d := &device{dev: dev}
+	d.qps.changed.L = &d.qps.mu
+	// The kernel refuses a program that does not promise to respect these two limits.
+	cmd := abi.EFAAllocContext{CompMask: abi.EFA_ALLOC_UCONTEXT_CMD_COMP_TX_BATCH | abi.EFA_ALLOC_UCONTEXT_CMD_COMP_MIN_SQ_WR}
+	vectors, err := command.GetContext(dev, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&d.context)})
+	if err != nil {
+		return nil, err
+	}
+	const needed = abi.EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE | abi.EFA_USER_CMDS_SUPP_UDATA_CREATE_AH
+	if d.context.CmdsSuppUdataMask&needed != needed {
+		return nil, fmt.Errorf("the efa driver does not report its limits and its address handles' numbers: %w", errors.ErrUnsupported)
+	}
+	if d.caps.Device, err = command.QueryDevice(dev, command.Driver{Out: abi.Bytes(&d.attr)}); err != nil {
+		return nil, err
+	}
+	if err := d.checkLimits(); err != nil {
+		return nil, err
+	}
+	d.caps.Vectors = int(vectors)
+	d.describe()
+	return d, nil
+}
+
+func (d *device) checkLimits() error {
+	most := d.QPLimits(0, abi.QPCap{})
+	if d.context.SubCQsPerCQ == 0 || most.MaxSendWR < max(uint32(d.context.MinSQWR), 1) || most.MaxRecvWR == 0 ||
+		most.MaxSendSGE == 0 || most.MaxRecvSGE == 0 || d.caps.Device.Base.MaxCQE == 0 {
+		return fmt.Errorf("the kernel reported limits that no queue can meet: %+v, %+v, CQs of %d", d.context, d.attr, d.caps.Device.Base.MaxCQE)
+	}
+	return nil
+}
+
+// describe fills in the capabilities, and lowers the kernel's limits to what can really be had.
+func (d *device) describe() {
+	c, base := &d.caps, &d.caps.Device.Base
+	most := d.QPLimits(0, abi.QPCap{})
+	base.MaxQPWR = min(most.MaxSendWR, most.MaxRecvWR)
+	base.MaxSGE = min(most.MaxSendSGE, most.MaxRecvSGE)
+	base.MaxSGERd = min(base.MaxSGERd, rdmaBuffers)
+	base.MaxCQE = roundDown(base.MaxCQE)
+
+	ud := provider.Transport{Type: abi.IB_UVERBS_QPT_UD, Ops: provider.Ops(work.SendMessage, work.SendImm), Datagram: true}
+	srd := ud
+	srd.Type = abi.IB_UVERBS_QPT_DRIVER
+	srd.RDMA = provider.RDMALimits{MaxLength: min(uint64(d.attr.MaxRDMASize), provider.MaxLength), MaxSGE: int(base.MaxSGERd)}
+	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_READ) {
+		srd.Ops |= provider.Ops(work.Read)
+	}
+	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_WRITE) {
+		srd.Ops |= provider.Ops(work.Write, work.WriteImm)
+	}
+	c.Transports = []provider.Transport{ud, srd}
+	c.NoFlush = true
+	c.NoEvents = !d.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS)
+}
+
+func (d *device) has(capability uint32) bool { return d.attr.DeviceCaps&capability != 0 }
+
+func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
+
+// QPLimits allows for rings being powers of two, and for the kernel counting a receive queue in SGEs.
+func (d *device) QPLimits(_ uint8, want abi.QPCap) abi.QPCap {
+	descriptors := roundDown(min(d.attr.MaxRQWR, maxRing))
+	return abi.QPCap{
+		MaxSendWR:  roundDown(min(d.attr.MaxSQWR, d.context.MaxLLQSize/wqeSize, maxRing)),
+		MaxRecvWR:  descriptors / max(want.MaxRecvSGE, 1),
+		MaxSendSGE: min(uint32(d.attr.MaxSQSGE), sendBuffers),
+		MaxRecvSGE: min(uint32(d.attr.MaxRQSGE), descriptors),
+	}
+}
+
+func (d *device) NewPD() (provider.Object, error) {
+	var resp abi.EFAAllocPDResp
+	pd, err := command.NewPD(d.dev, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	return pd, nil
+}
+
+func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
+	return command.NewMR(d.dev, spec, command.Driver{})
+}
+
+func (*device) NewMW(provider.Object, uint8) (*command.MR, error) {
+	return nil, fmt.Errorf("EFA has no memory windows: %w", errors.ErrUnsupported)
+}
+
+func (*device) NewSRQ(command.SRQSpec) (provider.SRQ, error) { return nil, errNoSRQ }
+
+var errNoSRQ = fmt.Errorf("EFA has no shared receive queues: %w", errors.ErrUnsupported)
+
+func (*device) Release() {}
+
+// addressHandle is looked up by number when a request is carried out, not when it is posted.
+type addressHandle struct {
+	command.Object
+	number uint16
+}
+
+func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error) {
+	var resp abi.EFACreateAHResp
+	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	return &addressHandle{object, resp.EFAAddressHandle}, nil
+}
+
+// abandon undoes the creation of an object whose queues could not be set up.
+func abandon(o provider.Object, err error) error {
+	err = errors.Join(err, o.Destroy())
+	o.Release()
+	return err
+}
+
+// roundUp returns the least power of two that is at least n.
+func roundUp(n uint32) uint32 { return 1 << bits.Len32(max(n, 1)-1) }
+
+// roundDown returns the greatest power of two that is at most n, or zero.
+func roundDown(n uint32) uint32 { return uint32(uint64(1) << bits.Len32(n) >> 1) }
+
+// wholePages rounds a size up as the kernel does. It maps device memory only at exactly that length.
+func wholePages(size uint64) uint64 {
+	page := uint64(os.Getpagesize())
+	return (size + page - 1) / page * page
+}
+
+// checkRing refuses a mapping that is not the pages which a ring of this size takes.
+func checkRing(name string, mapped, size uint64) error {
+	if mapped != wholePages(size) {
+		return fmt.Errorf("the kernel offered %d bytes for a %s of %d", mapped, name, size)
+	}
+	return nil
+}
+
+// doorbell is a 32-bit register in a page of the device's memory.
+type doorbell struct {
+	page *sys.Registers
+	at   int
+}
+
+func mapDoorbell(dev *sys.Device, key uint64, offset uint32) (doorbell, error) {
+	size := os.Getpagesize()
+	if offset%4 != 0 || offset >= uint32(size) {
+		return doorbell{}, fmt.Errorf("the kernel put a doorbell at offset %d, which is no word of its page", offset)
+	}
+	page, err := dev.MapRegisters(key, size)
+	return doorbell{page, int(offset)}, err
+}
+
+func (b *doorbell) ring(value uint32) { b.page.Store32(b.at, value) }
+
+func (b *doorbell) unmap() {
+	if b.page != nil {
+		b.page.Unmap()
+		b.page = nil
+	}
+}

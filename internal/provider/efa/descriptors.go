@@ -1,0 +1,155 @@
+package efa
+
+import (
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// These are the adapter's formats, all little-endian. The kernel's driver declares them in
+// efa_io_defs.h, which is not among its installed headers, so they are not in package abi.
+
+const (
+	// maxRing keeps a full ring distinct from an empty one, since a doorbell counts in 16 bits.
+	maxRing = 1 << 15
+	// maxQPN is the largest QP number that a descriptor holds.
+	maxQPN = 1<<16 - 1
+	// keyMask selects the bits of a local key that a descriptor holds.
+	keyMask = 1<<24 - 1
+)
+
+// wqe is an entry of a send queue.
+type wqe struct {
+	request uint16
+	// op is an operation, with the op flags.
+	op uint8
+	// control is the phase, with the control flags.
+	control uint8
+	destQP  uint16
+	// count is of inline bytes, or else of local buffers.
+	count uint16
+	imm   uint32
+	ah    uint16
+	_     uint16
+	qkey  uint32
+	_     [3]uint32
+	// buffers are a send's pieces or its inline data, or else the remote range and then the local one.
+	buffers [sendBuffers]buffer
+}
+
+type buffer struct {
+	length, key uint32
+	addr        uint64
+}
+
+const (
+	wqeSize     = 64
+	sendBuffers = 2
+	rdmaBuffers = 1
+	inlineRoom  = sendBuffers * uint32(unsafe.Sizeof(buffer{}))
+
+	opSend  = 0
+	opRead  = 1
+	opWrite = 2
+
+	opHasImm = 1 << 4
+	opInline = 1 << 5
+	opHeader = 1 << 7 // always set
+
+	controlPhase = 1 << 0
+	// controlWhole marks a WQE as both the first and the last of its request, and asks for a completion.
+	controlWhole = 1<<2 | 1<<3 | 1<<4
+)
+
+// recvDescriptor is one piece of a receive.
+type recvDescriptor struct {
+	addr uint64
+	// request is set only in the first piece.
+	request uint16
+	length  uint16
+	// key is a local key, with recvFirst and recvLast.
+	key uint32
+}
+
+const (
+	recvDescriptorSize = uint32(unsafe.Sizeof(recvDescriptor{}))
+
+	recvFirst = 1 << 30
+	recvLast  = 1 << 31
+)
+
+// cqe is an entry of a completion queue. The fields after qp are valid only for a receive.
+type cqe struct {
+	head   cqeHead
+	qp     uint16
+	length uint16
+	// ah is the number of the local address handle for the sender, or all ones if there is none.
+	ah       uint16
+	sourceQP uint16
+	imm      uint32
+}
+
+// wideCQE has room for the length of a write, which may pass 16 bits.
+type wideCQE struct {
+	cqe
+	lengthHigh uint16
+	_          [14]byte
+}
+
+// cqeHead is the word that says whether an entry is new.
+type cqeHead uint32
+
+const (
+	cqePhase  cqeHead = 1 << 24
+	cqeHasImm cqeHead = 1 << 27
+	// cqeUnsolicited marks an entry that no request matches. Only a QP that asks for them gets them.
+	cqeUnsolicited cqeHead = 1 << 31
+
+	queueSend = 1
+	queueRecv = 2
+)
+
+func (h cqeHead) request() uint16 { return uint16(h) }
+func (h cqeHead) code() uint8     { return uint8(h >> 16) }
+func (h cqeHead) queue() uint8    { return uint8(h >> 25 & 3) }
+func (h cqeHead) op() uint8       { return uint8(h >> 28 & 7) }
+
+// A CQ's doorbell holds the count of entries taken in its low 16 bits, and these.
+const (
+	cqEventShift = 29 // two bits that count events
+	cqArm        = 1 << 31
+)
+
+// statusOf translates the adapter's code for an outcome.
+func statusOf(code uint8) work.Status {
+	switch code {
+	case 0:
+		return work.Success
+	case 1: // The QP was destroyed.
+		return work.Flushed
+	case 2, 3, 4: // an internal error, an operation that the adapter lacks, or an unknown address handle
+		return work.LocalOperation
+	case 5:
+		return work.LocalProtection
+	case 6:
+		return work.LocalLength
+	case 7: // a wrong remote key or range
+		return work.RemoteAccess
+	case 8:
+		return work.RemoteAbort
+	case 9: // The peer has no such QP, or it has failed.
+		return abi.IB_WC_REM_INV_RD_REQ_ERR
+	case 10:
+		return work.RNRRetriesExceeded
+	case 11, 18: // The peer's receive was too short, or its QP lacks a feature.
+		return work.RemoteInvalidRequest
+	case 12:
+		return work.BadResponse
+	case 13, 15: // The peer has stopped answering, or never did.
+		return work.ResponseTimeout
+	case 14: // The target of a read or a write has no address handle for this port.
+		return work.RemoteOperation
+	}
+	return work.General
+}
