@@ -104,7 +104,7 @@ func (qp *QP) build() error {
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}
-	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
+	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Flushed: qp.flushed, Command: command.QPSpec{
 		UserHandle: qp.obj.id, Type: t.Type, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
 	if c.SRQ != nil {

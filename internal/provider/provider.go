@@ -69,6 +69,9 @@ type Capabilities struct {
 	LazyFlush bool
 	// NoFlush means that the error state does not flush requests at all, so a QP cannot be drained.
 	NoFlush bool
+	// IWARP means that the kernel's connection manager moves a QP from INIT to RTS, and that a QP
+	// serves one connection. Query must then report the read depths that the driver agreed.
+	IWARP bool
 	// NoEvents means that CQs have no channel and cannot be armed, so a waiter must poll.
 	NoEvents bool
 	// Timestamps reports whether a CQ can stamp its completions.
@@ -151,6 +154,8 @@ type QPSpec struct {
 	Command        command.QPSpec
 	SendCQ, RecvCQ CQ
 	SRQ            SRQ
+	// Flushed completes a request that the device will not flush. A post or Modify may call it.
+	Flushed func(id uint64, send bool)
 }
 
 // QP is a queue pair. Its posts are excluded while Modify runs.
