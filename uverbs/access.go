@@ -68,7 +68,7 @@ func (d *Device) checkAccess(a, allowed Access) error {
 	if extra := a &^ allowed; extra != 0 {
 		return explain(ErrInvalid, "Access has %s, and may have only %s", extra, allowed)
 	}
-	if missing := a & (RemoteFlush | RemoteFlushPersistent) &^ d.flushAccess(); missing != 0 {
+	if missing := a & ((RemoteFlush|RemoteFlushPersistent)&^d.flushAccess() | Access(d.caps.NoAccess)); missing != 0 {
 		return explain(errors.ErrUnsupported, "this device or kernel has no %s", missing)
 	}
 	return nil

@@ -81,6 +81,9 @@ func (cq *CQ) build() error {
 	if cq.config.Timestamps && !d.caps.Timestamps {
 		return explain(errors.ErrUnsupported, "Timestamps is set, and this device does not stamp completions")
 	}
+	if cq.config.SolicitedOnly && d.caps.NoFlags&work.Solicited != 0 {
+		return explain(errors.ErrUnsupported, "SolicitedOnly is set, and this device has no solicited messages")
+	}
 	var fd sys.Handle
 	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
 		return err

@@ -166,7 +166,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 		GIDTableSize: count(p.GIDTblLen), PKeyTableSize: int(p.PKeyTblLen),
 		PKeyViolations: p.BadPKeyCntr, QKeyViolations: p.QKeyViolCntr,
 		Capabilities: p.PortCapFlags, Capabilities2: resp.PortCapFlags2,
-		NeedsGRH: p.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0 || LinkLayer(p.LinkLayer) == Ethernet,
+		NeedsGRH: p.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0 || LinkLayer(p.LinkLayer) != InfiniBand,
 	}, nil
 }
 

@@ -24,6 +24,7 @@ type QP struct {
 	ops      provider.OpSet
 	datagram bool
 	rdma     provider.RDMALimits
+	maxDest  work.QPN
 	// maxRun is the most unsignalled sends that may come in a row.
 	maxRun int
 	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
@@ -100,7 +101,7 @@ func (qp *QP) build() error {
 	if err != nil {
 		return err
 	}
-	qp.ops, qp.datagram, qp.rdma = t.Ops, t.Datagram, t.RDMA
+	qp.ops, qp.datagram, qp.rdma, qp.maxDest = t.Ops, t.Datagram, t.RDMA, cmp.Or(t.MaxQPN, max24)
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}

@@ -47,7 +47,7 @@ type QPConfig struct {
 	Source GID
 	// MTU caps the path MTU that Endpoint offers. Zero means the port's.
 	MTU MTU
-	// QKey is the key that datagrams for a UD QP must carry.
+	// QKey is the key that datagrams for a UD or SRD QP must carry.
 	QKey work.QKey
 }
 

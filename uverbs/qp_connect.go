@@ -147,21 +147,22 @@ func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 			return err
 		}
 	}
-	return qp.makeReady(&attr, AttrAccess)
+	return qp.makeReady(&attr, AttrAccess, 0)
 }
 
-// makeReady takes the QP from INIT to RTS, with what each step needs and with extra in the first.
-func (qp *QP) makeReady(attr *QPAttr, extra QPAttrMask) error {
+// makeReady takes the QP from INIT to RTS, with what each step needs and with extra attributes for each.
+func (qp *QP) makeReady(attr *QPAttr, toRTR, toRTS QPAttrMask) error {
 	has := qp.granted.Transport.attrs()
 	attr.State = StateRTR
-	if err := qp.modify(attr, AttrState|extra|has&transitions[[2]QPState{StateInit, StateRTR}].needs); err != nil {
+	if err := qp.modify(attr, AttrState|toRTR|has&transitions[[2]QPState{StateInit, StateRTR}].needs); err != nil {
 		return err
 	}
 	attr.State = StateRTS
-	return qp.modify(attr, AttrState|has&transitions[[2]QPState{StateRTR, StateRTS}].needs)
+	return qp.modify(attr, AttrState|toRTS|has&transitions[[2]QPState{StateRTR, StateRTS}].needs)
 }
 
-// Activate lets a UD or SRD QP send and receive.
+// Activate lets a UD or SRD QP send and receive. Where the device lets it be set, an SRD QP retries
+// without limit while its peer has no receive. For fewer, go to RTS by Modify, with AttrRNRRetries.
 func (qp *QP) Activate() error {
 	return qp.obj.control("activate", func() error {
 		switch {
@@ -173,6 +174,9 @@ func (qp *QP) Activate() error {
 		if _, err := qp.obj.dev.livePort(qp.port); err != nil {
 			return err
 		}
-		return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0)
+		if qp.obj.dev.findTransport(qp.granted.Transport).RNRRetry {
+			return qp.makeReady(&QPAttr{SendPSN: qp.psn, RNRRetries: maxRetries}, 0, AttrRNRRetries)
+		}
+		return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0, 0)
 	})
 }

@@ -97,6 +97,7 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 var (
 	errNotReadyToSend = explain(ErrState, "it is not ready to send; connect it first, or for UD call Activate")
 	errReset          = explain(ErrState, "it is in RESET; move it to INIT first")
+	errNoFlush        = explain(ErrState, "it is in the error state, where this device would never complete the request; reset or close it")
 	errHasSRQ         = explain(ErrInvalid, "it takes its receives from an SRQ; post them there")
 )
 
@@ -127,6 +128,10 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 		qp.forgetConnection()
 	case StateInit, StateRTR:
 		qp.noSends = errNotReadyToSend
+	case StateError:
+		if qp.obj.dev.caps.NoFlush {
+			qp.noSends, qp.noRecvs = errNoFlush, errNoFlush
+		}
 	}
 	qp.failed.Store(attr.State == StateError)
 	if qp.granted.SRQ != nil {

@@ -148,8 +148,8 @@ func (qp *QP) resolveRef(s *work.Send, ref *provider.Ref) (err error) {
 		return explain(ErrInvalid, "To is not set, or its address handle is closed or in another PD")
 	case ah.address.Port != qp.port:
 		return explain(ErrInvalid, "%s is for port %d, and the QP is on port %d", ah, ah.address.Port, qp.port)
-	case s.To.QP > max24:
-		return &LimitError{"To.QP", count(uint32(s.To.QP)), max24}
+	case s.To.QP > qp.maxDest:
+		return &LimitError{"To.QP", count(uint32(s.To.QP)), int(qp.maxDest)}
 	}
 	ref.AH = ah.provider
 	return nil
@@ -192,6 +192,10 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 		return explain(errors.ErrUnsupported, "%s on this device and kernel has no %s", c.Transport, s.Op)
 	case s.Flags&^knownFlags != 0:
 		return explain(ErrInvalid, "Flags has unknown bits, %#x", uint8(s.Flags&^knownFlags))
+	case s.Flags&qp.obj.dev.caps.NoFlags&work.Fence != 0:
+		return explain(errors.ErrUnsupported, "this device has no Fence; wait for the earlier requests' completions instead")
+	case s.Flags&qp.obj.dev.caps.NoFlags != 0:
+		return explain(errors.ErrUnsupported, "this device has no Solicited messages")
 	case run > 0 && !qp.obj.dev.caps.Unsignaled:
 		return explain(errors.ErrUnsupported, "this device has no unsignalled sends")
 	case strayField(s) != "":

@@ -49,6 +49,9 @@ func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
 		return explain(ErrState, "a QP cannot go from %s to %s", from, to)
 	}
 	needs, allows := rule.needs&t.attrs(), (rule.needs|rule.allows|AttrState)&t.attrs()
+	if t == SRD && from == StateRTR && to == StateRTS {
+		allows |= AttrRNRRetries
+	}
 	var faults []string
 	if missing := needs &^ mask; missing != 0 {
 		faults = append(faults, "needs "+missing.String())

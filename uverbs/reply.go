@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"encoding/binary"
+	"errors"
 	"math"
 	"net/netip"
 
@@ -19,7 +20,12 @@ func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
 		return Address{}, explain(ErrInvalid, "the completion is not of a datagram that %s received", qp)
 	}
 	a := Address{LID: LID(c.SourceLID), Port: qp.Config().Port, ServiceLevel: c.ServiceLevel, PathBits: c.PathBits}
+	facts, err := qp.obj.dev.portFacts(a.Port)
 	switch {
+	case err != nil:
+		return Address{}, err
+	case facts.linkLayer == LinkLayerUnspecified:
+		return Address{}, explain(errors.ErrUnsupported, "this device does not report a sender's GID; have the sender put its Endpoint in the message")
 	case !c.HasGRH():
 		return a, nil
 	case len(buf) < work.GRHSize:

@@ -74,6 +74,10 @@ type Capabilities struct {
 	IWARP bool
 	// NoEvents means that CQs have no channel and cannot be armed, so a waiter must poll.
 	NoEvents bool
+	// NoFlags holds those of work.Fence and work.Solicited that the device lacks.
+	NoFlags work.Flags
+	// NoAccess holds the access flags that a region cannot have.
+	NoAccess uint32
 	// Timestamps reports whether a CQ can stamp its completions.
 	Timestamps bool
 	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise
@@ -89,6 +93,10 @@ type Transport struct {
 	Datagram bool
 	// RDMA bounds the reads and writes of a datagram transport that has them.
 	RDMA RDMALimits
+	// MaxQPN is the largest QP number that a datagram can be sent to, or zero for any of 24 bits.
+	MaxQPN work.QPN
+	// RNRRetry means that a datagram transport may be given RNR retries on its way to RTS.
+	RNRRetry bool
 }
 
 // RDMALimits bounds reads and writes that need no connection, and so no read depth. They cannot be inline.

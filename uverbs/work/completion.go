@@ -25,7 +25,8 @@ type Completion struct {
 	// SourceQP is a datagram's sender.
 	SourceQP QPN
 	Flags    CompletionFlags
-	// PKeyIndex, SourceLID, ServiceLevel, PathBits and Port tell how a datagram arrived.
+	// PKeyIndex, SourceLID, ServiceLevel, PathBits and Port tell how a datagram arrived. On EFA,
+	// SourceLID is the device's number for the local address handle of the sender, or 0xffff if there is none.
 	PKeyIndex    uint16
 	SourceLID    uint16
 	ServiceLevel uint8
@@ -39,8 +40,8 @@ type Completion struct {
 	Timestamp uint64
 }
 
-// GRHSize is the space at the start of every datagram's receive buffer for its routing header.
-// The payload follows it, whether or not a header came.
+// GRHSize is the space at the start of every UD datagram's receive buffer for its routing header.
+// The payload follows it, whether or not a header came. SRD has none.
 const GRHSize = 40
 
 // HasGRH reports whether the first GRHSize bytes of a received datagram's buffer hold its routing header.

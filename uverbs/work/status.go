@@ -24,6 +24,7 @@ const (
 	RemoteOperation      Status = abi.IB_WC_REM_OP_ERR
 	RetriesExceeded      Status = abi.IB_WC_RETRY_EXC_ERR
 	RNRRetriesExceeded   Status = abi.IB_WC_RNR_RETRY_EXC_ERR
+	RemoteNoQP           Status = abi.IB_WC_REM_INV_RD_REQ_ERR
 	RemoteAbort          Status = abi.IB_WC_REM_ABORT_ERR
 	Fatal                Status = abi.IB_WC_FATAL_ERR
 	ResponseTimeout      Status = abi.IB_WC_RESP_TIMEOUT_ERR
@@ -41,9 +42,10 @@ var statuses = map[Status]struct{ name, cause string }{
 	LocalAccess:          {"local access error", "the peer's write with immediate data named memory that it may not write"},
 	RemoteInvalidRequest: {"remote invalid request", "the peer's receive was too short, its QP does not allow this operation, an atomic was misaligned, or the path MTUs differ"},
 	RemoteAccess:         {"remote access error", "the remote key is wrong or revoked, the range lies outside the peer's region, or the region does not allow this access"},
-	RemoteOperation:      {"remote operation error", "the peer could not complete the request, usually because its receive was too short or names bad memory"},
+	RemoteOperation:      {"remote operation error", "the peer could not complete the request, usually because its receive was too short or names bad memory, or on SRD because it has no address handle for this port"},
 	RetriesExceeded:      {"transport retries exceeded", "the peer did not answer: it is gone or not yet connected, the link is down, or the GID, QP number or PSN is wrong"},
 	RNRRetriesExceeded:   {"RNR retries exceeded", "the peer had no receive posted; post receives earlier, or allow more RNR retries"},
+	RemoteNoQP:           {"no such remote QP", "the datagram's destination QP does not exist, or is in the error state"},
 	RemoteAbort:          {"remote abort", "the peer gave up on the operation"},
 	Fatal:                {"fatal error", "the device has failed; see the kernel's log"},
 	ResponseTimeout:      {"response timeout", "the peer did not answer in time"},
