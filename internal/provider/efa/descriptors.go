@@ -3,7 +3,6 @@ package efa
 import (
 	"unsafe"
 
-	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -139,7 +138,7 @@ func statusOf(code uint8) work.Status {
 	case 8:
 		return work.RemoteAbort
 	case 9: // The peer has no such QP, or it has failed.
-		return abi.IB_WC_REM_INV_RD_REQ_ERR
+		return work.RemoteNoQP
 	case 10:
 		return work.RNRRetriesExceeded
 	case 11, 18: // The peer's receive was too short, or its QP lacks a feature.

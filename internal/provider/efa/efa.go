@@ -70,18 +70,21 @@ func (d *device) describe() {
 	base.MaxSGERd = min(base.MaxSGERd, rdmaBuffers)
 	base.MaxCQE = roundDown(base.MaxCQE)
 
-	ud := provider.Transport{Type: abi.IB_UVERBS_QPT_UD, Ops: provider.Ops(work.SendMessage, work.SendImm), Datagram: true}
+	ud := provider.Transport{Type: abi.IB_UVERBS_QPT_UD, Ops: provider.Ops(work.SendMessage, work.SendImm), Datagram: true, MaxQPN: maxQPN}
 	srd := ud
-	srd.Type = abi.IB_UVERBS_QPT_DRIVER
+	srd.Type, srd.RNRRetry = abi.IB_UVERBS_QPT_DRIVER, d.has(abi.EFA_QUERY_DEVICE_CAPS_RNR_RETRY)
+	c.NoAccess = abi.IB_UVERBS_ACCESS_REMOTE_READ | abi.IB_UVERBS_ACCESS_REMOTE_WRITE | abi.IB_UVERBS_ACCESS_REMOTE_ATOMIC | abi.IB_UVERBS_ACCESS_MW_BIND
 	srd.RDMA = provider.RDMALimits{MaxLength: min(uint64(d.attr.MaxRDMASize), provider.MaxLength), MaxSGE: int(base.MaxSGERd)}
 	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_READ) {
 		srd.Ops |= provider.Ops(work.Read)
+		c.NoAccess &^= abi.IB_UVERBS_ACCESS_REMOTE_READ
 	}
 	if d.has(abi.EFA_QUERY_DEVICE_CAPS_RDMA_WRITE) {
 		srd.Ops |= provider.Ops(work.Write, work.WriteImm)
+		c.NoAccess &^= abi.IB_UVERBS_ACCESS_REMOTE_WRITE
 	}
 	c.Transports = []provider.Transport{ud, srd}
-	c.NoFlush = true
+	c.NoFlush, c.NoFlags = true, work.Fence|work.Solicited
 	c.NoEvents = !d.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS)
 }
 
