@@ -197,3 +197,21 @@ type Mlx5ErrCQE struct {
 	Syndrome      uint8
 	_             uint64
 }
+
+// The rates that a datagram's limit is chosen from, and what is added to one to make its code.
+const (
+	IB_RATE_2_5_GBPS = 2
+	IB_RATE_30_GBPS  = 4
+	IB_RATE_20_GBPS  = 6
+	IB_RATE_60_GBPS  = 8
+	IB_RATE_120_GBPS = 10
+	IB_RATE_14_GBPS  = 11
+	IB_RATE_56_GBPS  = 12
+	IB_RATE_112_GBPS = 13
+	IB_RATE_25_GBPS  = 15
+	IB_RATE_100_GBPS = 16
+	IB_RATE_28_GBPS  = 19
+	IB_RATE_50_GBPS  = 20
+
+	MLX5_STAT_RATE_OFFSET = 5
+)

@@ -1,23 +1,123 @@
-// Package mlx5 holds the types by which package uverbs will reach this provider. It opens nothing yet.
+// Package mlx5 is the provider for NVIDIA's ConnectX adapters, from ConnectX-4 on, on InfiniBand and RoCE.
+//
+// Every queue is a ring in this process's memory, which the kernel pins. A small record beside it
+// tells the adapter how far the process has got, and a store to a page of the adapter's own memory,
+// a UAR, makes it look. All that the adapter reads and writes is big-endian.
 package mlx5
 
 import (
 	"errors"
+	"fmt"
+	"sync"
 
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-var Driver = provider.Driver{MinABI: 1, MaxABI: 1, Open: func(*sys.Device) (provider.Context, error) { return nil, errors.ErrUnsupported }}
+// Driver describes this provider.
+var Driver = provider.Driver{MinABI: abi.MLX5_IB_UVERBS_ABI_VERSION, MaxABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Open: open}
 
-type (
-	QP  struct{ provider.QP }
-	CQ  struct{ provider.CQ }
-	SRQ struct{ provider.SRQ }
-)
+// max24 is the largest number of a QP or CQ, and the mask for the fields that hold one.
+const max24 = 1<<24 - 1
 
-func (*QP) PostSend([]work.Send, []provider.Ref) (n int, err error) { return }
-func (*QP) PostRecv([]work.Recv) (n int, wasEmpty bool)             { return }
-func (*SRQ) PostRecv([]work.Recv) (n int, wasEmpty bool)            { return }
-func (*CQ) Poll([]work.Completion) (n int, failed bool)             { return }
+type device struct {
+	dev    *sys.Device
+	caps   provider.Capabilities
+	limits limits
+	// hasECE means that the firmware has enhanced connection establishment.
+	hasECE bool
+
+	doorbells doorbells
+	records   records
+	qps       qpTable
+	// linkLayers holds the link layer of each port that has been asked about.
+	linkLayers sync.Map
+}
+
+func open(dev *sys.Device) (provider.Context, error) {
+	// The kernel checks the numbers of registers, though it sets none aside when UARs are dynamic.
+	req := abi.Mlx5AllocUcontextReq{
+		TotalNumBfregs: 16, NumLowLatencyBfregs: 4, MaxCQEVersion: 1, LibCaps: abi.MLX5_LIB_CAP_4K_UAR | abi.MLX5_LIB_CAP_DYN_UAR,
+	}
+	var resp abi.Mlx5AllocUcontextResp
+	vectors, err := command.GetContext(dev, command.Driver{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
+	switch {
+	case err != nil:
+		return nil, err
+	case resp.TotBfregs != 0:
+		return nil, fmt.Errorf("%w: the mlx5 driver has no dynamic UARs; use a newer kernel", errors.ErrUnsupported)
+	case resp.CQEVersion != 1:
+		return nil, fmt.Errorf("%w: the adapter's completions have format %d, and the provider reads format 1, which ConnectX-4 and later have",
+			errors.ErrUnsupported, resp.CQEVersion)
+	}
+	attr, err := command.QueryDevice(dev, command.Driver{})
+	if err != nil {
+		return nil, err
+	}
+	d := &device{dev: dev, caps: capabilities(&attr, vectors), hasECE: resp.CompMask&abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE != 0}
+	if d.limits, err = newLimits(&resp, &attr.Base); err != nil {
+		return nil, err
+	}
+	if err := d.doorbells.open(dev, &resp); err != nil {
+		return nil, err
+	}
+	d.qps.entries.Store(new([]qpEntry))
+	return d, nil
+}
+
+func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabilities {
+	ud := provider.Ops(work.SendMessage, work.SendImm)
+	uc := ud | provider.Ops(work.Write, work.WriteImm)
+	var rc provider.OpSet
+	if attr.Base.DeviceCapFlags&abi.IB_UVERBS_DEVICE_MEM_WINDOW != 0 {
+		uc |= provider.Ops(work.Bind, work.LocalInvalidate)
+	}
+	if attr.Base.AtomicCap != abi.IB_ATOMIC_NONE {
+		rc = provider.Ops(work.CompareSwap, work.FetchAdd)
+	}
+	return provider.Capabilities{
+		Device:  *attr,
+		Vectors: int(vectors),
+		Transports: []provider.Transport{
+			{Type: abi.IB_UVERBS_QPT_RC, Ops: rc | uc | provider.Ops(work.SendInvalidate, work.Read)},
+			{Type: abi.IB_UVERBS_QPT_UC, Ops: uc},
+			{Type: abi.IB_UVERBS_QPT_UD, Ops: ud, Datagram: true},
+		},
+		Unsignaled: true,
+		Timestamps: attr.HCACoreClock != 0 && attr.TimestampMask != 0,
+	}
+}
+
+func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
+
+func (d *device) NewPD() (provider.Object, error) {
+	var resp abi.Mlx5AllocPDResp // Nothing needs the number, but the kernel writes it regardless.
+	pd, err := command.NewPD(d.dev, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	return pd, nil
+}
+
+func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
+	return command.NewMR(d.dev, spec, command.Driver{})
+}
+
+func (d *device) NewMW(pd provider.Object, windowType uint8) (*command.MR, error) {
+	return command.NewMW(d.dev, pd.Handle(), windowType, command.Driver{})
+}
+
+func (d *device) Release() {
+	d.doorbells.release()
+	d.records.release()
+}
+
+// abandon undoes the creation of an object that the kernel has described wrongly.
+func abandon(o provider.Object, err error) error {
+	err = errors.Join(err, o.Destroy())
+	o.Release()
+	return err
+}

@@ -1,0 +1,124 @@
+package mlx5
+
+import (
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// addressHandle is copied into each datagram's request. Only on RoCE has it an object in the
+// kernel, which finds the peer's MAC address.
+type addressHandle struct {
+	vector abi.Mlx5AV
+	kernel *command.Object
+}
+
+func (ah *addressHandle) Destroy() error {
+	if ah.kernel == nil {
+		return nil
+	}
+	return ah.kernel.Destroy()
+}
+
+func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error) {
+	layer, err := d.linkLayer(attr.PortNum)
+	if err != nil {
+		return nil, err
+	}
+	ah, route := new(addressHandle), &attr.GRH
+	v := &ah.vector
+	v.StatRateSL = rateCode(attr.StaticRate) << 4
+	if attr.IsGlobal != 0 {
+		v.RGID, v.TClass, v.HopLimit = route.DGID, route.TrafficClass, route.HopLimit
+		v.GRHGIDFl = be32(uint32(route.SGIDIndex)<<flowLabelBits | route.FlowLabel&(1<<flowLabelBits-1))
+	}
+	if layer != abi.IB_LINK_LAYER_ETHERNET {
+		const hasGRH = 1 << 30 // On RoCE every packet has one, and the bit is reserved.
+		if attr.IsGlobal != 0 {
+			v.GRHGIDFl |= be32(hasGRH)
+		}
+		v.StatRateSL |= attr.SL & 0xf
+		v.FlMlid, v.RLID = attr.SrcPathBits&pathBitsMask, be16(attr.DLID)
+		return ah, nil
+	}
+	v.StatRateSL |= attr.SL & 7 << 1 // Ethernet's priority
+	source, err := command.QueryGID(d.dev, attr.PortNum, uint32(route.SGIDIndex))
+	if err != nil {
+		return nil, fmt.Errorf("read the GID at index %d: %w", route.SGIDIndex, err)
+	}
+	if source.GIDType == abi.IB_UVERBS_GID_TYPE_ROCE_V2 {
+		v.RLID = be16(sourcePort(route.FlowLabel))
+	}
+	var resp abi.Mlx5CreateAHResp
+	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	ah.kernel, v.RMAC = &object, resp.DMAC
+	return ah, nil
+}
+
+// linkLayer asks once for each port, because the answer takes several commands to the firmware.
+func (d *device) linkLayer(port uint8) (uint8, error) {
+	if layer, ok := d.linkLayers.Load(port); ok {
+		return layer.(uint8), nil
+	}
+	resp, err := command.QueryPort(d.dev, port)
+	if err != nil {
+		return 0, fmt.Errorf("query port %d: %w", port, err)
+	}
+	d.linkLayers.Store(port, resp.LegacyResp.LinkLayer)
+	return resp.LegacyResp.LinkLayer, nil
+}
+
+const (
+	flowLabelBits = 20
+	pathBitsMask  = 0x7f
+)
+
+// sourcePort returns the UDP port by which switches spread RoCE v2 flows over their paths. A flow
+// label is folded into it as the kernel does for a connection. With none, any port will do.
+func sourcePort(flowLabel uint32) uint16 {
+	const first, width = 0xc000, 14
+	if flowLabel == 0 {
+		flowLabel = rand.Uint32N(1 << width)
+	}
+	return first | uint16(flowLabel^flowLabel>>width)
+}
+
+// rateCode turns a path's rate into a datagram's limit. The adapter has codes for InfiniBand's first
+// nine rates. A later one takes the next of those above it, or no limit.
+func rateCode(rate uint8) uint8 {
+	switch rate {
+	case abi.IB_RATE_14_GBPS:
+		rate = abi.IB_RATE_20_GBPS
+	case abi.IB_RATE_25_GBPS, abi.IB_RATE_28_GBPS:
+		rate = abi.IB_RATE_30_GBPS
+	case abi.IB_RATE_50_GBPS, abi.IB_RATE_56_GBPS:
+		rate = abi.IB_RATE_60_GBPS
+	case abi.IB_RATE_100_GBPS, abi.IB_RATE_112_GBPS:
+		rate = abi.IB_RATE_120_GBPS
+	}
+	if rate < abi.IB_RATE_2_5_GBPS || rate > abi.IB_RATE_120_GBPS {
+		return 0
+	}
+	return rate + abi.MLX5_STAT_RATE_OFFSET
+}
+
+// putDestination writes a datagram's address. One that is posted only to be flushed has no handle.
+func putDestination(to *abi.Mlx5AV, dest *work.Dest, ref *provider.Ref) {
+	vector := &nowhere
+	if ref != nil {
+		if ah, ok := ref.AH.(*addressHandle); ok {
+			vector = &ah.vector
+		}
+	}
+	*to = *vector
+	to.QKey, to.DQPDCT = be32(uint32(dest.QKey)), be32(uint32(dest.QP)|abi.MLX5_EXTENDED_UD_AV)
+}
+
+var nowhere abi.Mlx5AV

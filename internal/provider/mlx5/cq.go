@@ -1,0 +1,223 @@
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+const entrySize = 64
+
+// CQ is a completion queue.
+type CQ struct {
+	ring   *cqRing
+	record *record
+	owner  *device
+	// consumed counts the entries polled, across every resize.
+	consumed   uint32
+	timestamps bool
+
+	command.CQ
+	number uint32
+	// events counts those read. The adapter ignores a request for an event unless it has this count.
+	events uint32
+}
+
+// cqRing is a power of two of entries, or CQEs. It stays readable for as long as its peek is reachable.
+type cqRing struct {
+	base    unsafe.Pointer
+	size    uint32
+	peek    provider.Peek
+	mapping *sys.Mapping
+}
+
+// newCQRing leaves one entry over, for the mark that ends a ring when the CQ is resized.
+func newCQRing(depth uint32) (*cqRing, error) {
+	size := ceilPow2(uint64(max(depth, 1)) + 1)
+	if size > max24+1 {
+		return nil, fmt.Errorf("a queue of %d completions is too large: %w", depth, syscall.EINVAL)
+	}
+	mapping, err := newRing(int(size) * entrySize)
+	if err != nil {
+		return nil, err
+	}
+	r := &cqRing{base: unsafe.Pointer(&mapping.Bytes[0]), size: uint32(size), mapping: mapping}
+	for count := range r.size {
+		r.entry(count).OpOwn = abi.MLX5_CQE_INVALID << 4
+	}
+	return r, nil
+}
+
+// entry returns where the entry goes that has this many before it.
+func (r *cqRing) entry(count uint32) *abi.Mlx5CQE {
+	return (*abi.Mlx5CQE)(unsafe.Add(r.base, uintptr(count&(r.size-1))*entrySize))
+}
+
+// trailer is an entry's last word, which the adapter writes last.
+type trailer uint32
+
+const ownerBit trailer = abi.MLX5_CQE_OWNER_MASK << 24
+
+func trailerOf(e *abi.Mlx5CQE) *uint32 { return (*uint32)(unsafe.Pointer(&e.WQECounter)) }
+
+func (t trailer) kind() uint32    { return uint32(t >> 28) }
+func (t trailer) counter() uint32 { return uint32(be16(uint16(t))) }
+
+// look returns an entry's trailer, and whether it has been written. The owner bit flips with each lap.
+func (r *cqRing) look(e *abi.Mlx5CQE, count uint32) (t trailer, written bool) {
+	t = trailer(atomic.LoadUint32(trailerOf(e)))
+	return t, (t&ownerBit != 0) == (count&r.size != 0) && t.kind() != abi.MLX5_CQE_INVALID
+}
+
+// watch points the peek at the next entry, given what look said of it.
+func (r *cqRing) watch(e *abi.Mlx5CQE, t trailer, written bool) {
+	if written || t == math.MaxUint32 {
+		t ^= ownerBit // Any other value sends the next poll to the ring.
+	}
+	r.peek.Watch(trailerOf(e), uint32(t))
+}
+
+func (cq *CQ) adopt(r *cqRing) {
+	cq.ring = r
+	e := r.entry(cq.consumed)
+	t, written := r.look(e, cq.consumed)
+	r.watch(e, t, written)
+}
+
+func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
+	ring, err := newCQRing(spec.Depth)
+	if err != nil {
+		return nil, err
+	}
+	cq := &CQ{owner: d, timestamps: spec.Timestamps}
+	if cq.record, err = d.records.get(); err != nil {
+		ring.mapping.Unmap()
+		return nil, err
+	}
+	cq.adopt(ring)
+	cmd := abi.Mlx5CreateCQ{BufAddr: sys.Address(ring.mapping.Bytes), DBAddr: cq.record.address(), CQESize: entrySize}
+	var resp abi.Mlx5CreateCQResp
+	drv := command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}
+	if uar := d.doorbells.plain.uar; uar <= math.MaxUint16 {
+		cmd.Flags, cmd.UARPageIndex = abi.MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX, uint16(uar)
+	} else { // Older kernels lack this attribute, and refuse it.
+		drv.Attrs = []sys.Attr{sys.In(abi.MLX5_IB_ATTR_CREATE_CQ_UAR_INDEX, abi.Bytes(&uar))}
+	}
+	spec.Depth = ring.size - 1
+	if cq.CQ, err = command.NewCQ(d.dev, spec, drv); err != nil {
+		ring.mapping.Unmap()
+		d.records.put(cq.record)
+		return nil, err
+	}
+	if cq.number = resp.CQN; cq.number > max24 || cq.Depth() != int(spec.Depth) {
+		return nil, abandon(cq, fmt.Errorf("the kernel made CQ %#x with a depth of %d, on a ring for %d", cq.number, cq.Depth(), spec.Depth))
+	}
+	return cq, nil
+}
+
+// Release lets go of the ring.
+func (cq *CQ) Release() {
+	cq.ring.mapping.Retire()
+	cq.owner.records.put(cq.record)
+	cq.ring, cq.record = nil, nil
+}
+
+// Empty reports whether there is nothing to poll.
+func (cq *CQ) Empty() bool {
+	if cq.ring == nil {
+		return true
+	}
+	_, written := cq.ring.look(cq.ring.entry(cq.consumed), cq.consumed)
+	return !written
+}
+
+// Peek watches the end of the next entry.
+func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
+
+// Arm asks for an event. The adapter raises it at once if it has written more than has been polled.
+func (cq *CQ) Arm(solicitedOnly bool) error {
+	request := cq.events&3<<28 | cq.consumed&max24
+	if solicitedOnly {
+		request |= abi.MLX5_CQ_DB_REQ_NOT_SOL
+	}
+	cq.record[recordArming] = be32(request)
+	cq.owner.doorbells.plain.page.Store64(abi.MLX5_CQ_DOORBELL, be64(uint64(request)<<32|uint64(cq.number)))
+	return nil
+}
+
+// Event counts an event.
+func (cq *CQ) Event() { cq.events++ }
+
+// Resize gives the CQ a new ring. The adapter ends the old one with a mark, and goes on counting in the new.
+func (cq *CQ) Resize(depth uint32) error {
+	old := cq.ring
+	if ceilPow2(uint64(max(depth, 1))+1) == uint64(old.size) {
+		return nil
+	}
+	ring, err := newCQRing(depth)
+	if err != nil {
+		return err
+	}
+	cmd := abi.Mlx5ResizeCQ{BufAddr: sys.Address(ring.mapping.Bytes), CQESize: entrySize}
+	if err := cq.ResizeWith(ring.size-1, command.Driver{In: abi.Bytes(&cmd)}); err != nil {
+		ring.mapping.Unmap()
+		if errors.Is(err, syscall.ENOSYS) {
+			return fmt.Errorf("the adapter's firmware cannot resize a CQ: %w", err)
+		}
+		return err
+	}
+	if cq.Depth() != int(ring.size-1) {
+		err = fmt.Errorf("the kernel gave the CQ a depth of %d, on a ring for %d", cq.Depth(), ring.size-1)
+	} else {
+		err = carryOver(ring, old, cq.consumed)
+	}
+	old.mapping.Retire()
+	cq.consumed++ // the mark
+	cq.adopt(ring)
+	if err != nil {
+		return &provider.BrokenError{Err: err}
+	}
+	toDevice()
+	cq.record[recordConsumed] = be32(cq.consumed & max24)
+	return nil
+}
+
+// markPatience is how long to wait for the mark, which should be there before the kernel answers.
+const markPatience = 100 * time.Millisecond
+
+// carryOver copies the entries that came before the mark, each one place on, so that they close the gap that it leaves.
+func carryOver(to, from *cqRing, count uint32) error {
+	deadline := time.Now().Add(markPatience)
+	for copied := uint32(0); copied < min(from.size, to.size); {
+		e := from.entry(count)
+		t, written := from.look(e, count)
+		if !written {
+			if time.Now().After(deadline) {
+				break
+			}
+			time.Sleep(time.Millisecond)
+			continue
+		}
+		if t.kind() == abi.MLX5_CQE_RESIZE_CQ {
+			return nil
+		}
+		fromDevice()
+		count++
+		copied++
+		moved := to.entry(count)
+		*moved = *e
+		if moved.OpOwn &^= abi.MLX5_CQE_OWNER_MASK; count&to.size != 0 {
+			moved.OpOwn |= abi.MLX5_CQE_OWNER_MASK
+		}
+	}
+	return errors.New("the adapter did not mark the end of the CQ's old ring, so completions may have been lost")
+}

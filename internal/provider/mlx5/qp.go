@@ -1,0 +1,151 @@
+package mlx5
+
+import (
+	"fmt"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// eceVersion tells the firmware which version of enhanced connection establishment the QP may be
+// asked about. It turns no option on.
+const eceVersion = 1 << 28
+
+// QP is a queue pair.
+type QP struct {
+	sq sendQueue
+	_  [cacheLine]byte // Sends and receives may be posted from different processors.
+	rq recvQueue
+	_  [cacheLine]byte
+
+	number         uint32
+	sendCQ, recvCQ *CQ
+	srq            *SRQ
+	// port is where a datagram QP is, and otherwise zero.
+	port atomic.Uint32
+
+	command.QP
+	owner  *device
+	index  uint32
+	memory queueMemory
+	// wiped is set from a reset until the QP leaves that state.
+	wiped bool
+}
+
+func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
+	shape, err := d.limits.shapeQP(spec.Command.Type, &spec.Command.Cap, spec.SRQ != nil)
+	if err != nil {
+		return nil, err
+	}
+	qp := &QP{owner: d, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	qp.srq, _ = spec.SRQ.(*SRQ)
+	if qp.memory, err = d.newQueueMemory(shape.recvBytes() + shape.sendBytes()); err != nil {
+		return nil, err
+	}
+	qp.index = d.qps.reserve()
+	qp.layOut(&shape, spec.Command.Type, d.doorbells.get())
+
+	cmd := abi.Mlx5CreateQP{
+		BufAddr: sys.Address(qp.memory.ring.Bytes), DBAddr: qp.memory.record.address(),
+		SQWQECount: shape.blocks, RQWQECount: shape.granted.MaxRecvWR, RQWQEShift: shape.recvShift,
+		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
+	}
+	if d.hasECE {
+		cmd.ECEOptions = eceVersion
+	}
+	var resp abi.Mlx5CreateQPResp
+	spec.Command.Cap.MaxInlineData = shape.granted.MaxInlineData
+	if qp.QP, err = command.NewQP(d.dev, spec.Command, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}); err != nil {
+		qp.Release()
+		return nil, err
+	}
+	if qp.number = qp.Number(); qp.number > max24 {
+		return nil, abandon(qp, fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", qp.number))
+	}
+	qp.Granted = shape.granted
+	d.qps.set(qp.index, qp)
+	return qp, nil
+}
+
+func (qp *QP) layOut(shape *qpShape, qpType uint8, bell doorbell) {
+	ring, granted := qp.memory.ring.Bytes, &shape.granted
+	qp.rq = recvQueue{
+		ring: unsafe.Pointer(&ring[0]), record: qp.memory.record, shift: shape.recvShift,
+		maxSGE: int(granted.MaxRecvSGE), ids: make([]uint64, granted.MaxRecvWR),
+	}
+	qp.sq = sendQueue{
+		ring:   sendRing{unsafe.Pointer(&ring[shape.recvBytes()]), uint32(shape.sendBytes() - 1)},
+		record: qp.memory.record, bell: bell, datagram: qpType == abi.IB_UVERBS_QPT_UD,
+		depth: granted.MaxSendWR, notes: make([]sendNote, shape.blocks),
+	}
+}
+
+// Release frees the QP's memory and its index. A completion that still names it will be skipped.
+func (qp *QP) Release() {
+	d := qp.owner
+	d.qps.set(qp.index, nil)
+	d.doorbells.put(qp.sq.bell)
+	d.freeQueueMemory(&qp.memory)
+}
+
+// Modify changes the QP's attributes.
+//
+// A reset takes two steps. The adapter may complete requests until the kernel has reset it, and
+// the caller polls those afterwards, so what is known of them is kept until the next Modify. No
+// request can be posted before that.
+func (qp *QP) Modify(cmd abi.ModifyQP) error {
+	if qp.wiped {
+		qp.sq.forget()
+		qp.rq.forget()
+	}
+	if err := qp.QP.Modify(cmd); err != nil {
+		return err
+	}
+	if cmd.AttrMask&abi.IB_QP_PORT != 0 && qp.sq.datagram {
+		qp.port.Store(uint32(cmd.PortNum))
+	}
+	if cmd.AttrMask&abi.IB_QP_STATE != 0 {
+		if qp.wiped = cmd.QPState == abi.IB_QPS_RESET; qp.wiped {
+			*qp.memory.record = record{}
+		}
+	}
+	return nil
+}
+
+// Query returns the QP's attributes. The kernel does not know its capacities.
+func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
+	resp, err := qp.QP.Query(mask)
+	c := &qp.Granted
+	resp.MaxSendWR, resp.MaxSendSGE, resp.MaxInlineData = c.MaxSendWR, c.MaxSendSGE, c.MaxInlineData
+	resp.MaxRecvWR, resp.MaxRecvSGE = c.MaxRecvWR, c.MaxRecvSGE
+	return resp, err
+}
+
+// PendingSends counts the sends after the last whose completion has been polled.
+func (qp *QP) PendingSends() int { return qp.pending(&qp.sq.progress) }
+
+// PendingRecvs counts the receives whose completions have not been polled.
+func (qp *QP) PendingRecvs() int { return qp.pending(&qp.rq.progress) }
+
+func (qp *QP) pending(p *progress) int {
+	if qp.wiped {
+		return 0
+	}
+	return int(p.posted.load() - p.done.load())
+}
+
+// HiddenFailure finds none: the adapter reports every failure with its cause.
+func (*QP) HiddenFailure() (id uint64, status work.Status) { return 0, work.Success }
+
+// progress counts a queue's requests. Posts advance the one, and polls the other.
+type progress struct{ posted, done counter }
+
+func (p *progress) forget() {
+	p.posted.publish(0)
+	p.done.publish(0)
+}

@@ -1,0 +1,120 @@
+package mlx5
+
+import (
+	"fmt"
+	"math/bits"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+const (
+	// A request, or WQE, is a row of segments. A send takes a whole number of blocks.
+	segmentSize = abi.MLX5_SEND_WQE_DS
+	blockSize   = abi.MLX5_SEND_WQE_BB
+	// largestSend is as many segments as a send's header can count.
+	largestSend = abi.MLX5_WQE_CTRL_DS_MASK * segmentSize
+	// inlineHeader is the length word before inline data.
+	inlineHeader = 4
+	// longestRing keeps a full ring distinct from an empty one in the adapter's counters of 16 bits.
+	longestRing = 1 << 15
+)
+
+// limits is what the adapter allows a QP.
+type limits struct {
+	sendSize, recvSize uint32 // of one request, in bytes
+	blocks, recvs      uint32 // in one ring
+	sendSGEs           uint32
+}
+
+func newLimits(resp *abi.Mlx5AllocUcontextResp, attr *abi.QueryDeviceResp) (limits, error) {
+	l := limits{
+		sendSize: min(uint32(resp.MaxSQDescSz), largestSend+segmentSize) / blockSize * blockSize,
+		recvSize: floorPow2(uint32(resp.MaxRQDescSz)),
+		blocks:   floorPow2(min(resp.MaxSendWQEBB, longestRing)),
+		recvs:    floorPow2(min(resp.MaxRecvWR, longestRing)),
+		sendSGEs: attr.MaxSGE,
+	}
+	if l.sendSize <= bindSize || l.blocks*blockSize < l.sendSize || l.recvSize < segmentSize || l.recvs*segmentSize < blockSize {
+		return l, fmt.Errorf("the kernel reported queues too small to use: %d blocks for sends of %d bytes, and %d receives of %d bytes",
+			resp.MaxSendWQEBB, resp.MaxSQDescSz, resp.MaxRecvWR, resp.MaxRQDescSz)
+	}
+	return l, nil
+}
+
+func floorPow2(n uint32) uint32 { return uint32(uint64(1) << bits.Len32(n) >> 1) }
+func ceilPow2(n uint64) uint64  { return 1 << bits.Len64(max(n, 1)-1) }
+
+func roundUp(n, unit uint64) uint64 { return (n + unit - 1) / unit * unit }
+
+// sendOverhead is the most that a send needs apart from its data: an address, or a whole binding.
+func sendOverhead(qpType uint8) uint64 {
+	if qpType == abi.IB_UVERBS_QPT_UD {
+		return blockSize
+	}
+	return bindSize
+}
+
+// sendRoom returns how much of the ring is set aside for each send.
+func sendRoom(qpType uint8, want *abi.QPCap) uint64 {
+	data := uint64(want.MaxSendSGE) * segmentSize
+	if want.MaxInlineData > 0 {
+		data = max(data, inlineHeader+uint64(want.MaxInlineData))
+	}
+	return roundUp(sendOverhead(qpType)+data, blockSize)
+}
+
+// dataRoom returns how many bytes of SGEs or inline data fit a send with this much room.
+func dataRoom(qpType uint8, room uint64) uint32 {
+	if qpType == abi.IB_UVERBS_QPT_UD { // Only a datagram can use all of its room.
+		room = min(room, largestSend)
+	}
+	return uint32(room - sendOverhead(qpType))
+}
+
+func (d *device) QPLimits(qpType uint8, want abi.QPCap) abi.QPCap {
+	l := &d.limits
+	return abi.QPCap{
+		MaxSendWR:  uint32(uint64(l.blocks) * blockSize / sendRoom(qpType, &want)),
+		MaxRecvWR:  l.recvs,
+		MaxSendSGE: min(l.sendSGEs, dataRoom(qpType, uint64(l.sendSize))/segmentSize),
+		MaxRecvSGE: l.recvSize / segmentSize,
+	}
+}
+
+// qpShape is the layout of a QP's ring, which holds its receives and then its sends.
+type qpShape struct {
+	granted   abi.QPCap
+	blocks    uint32
+	recvShift uint32
+}
+
+func (s *qpShape) recvBytes() int { return int(s.granted.MaxRecvWR) << s.recvShift }
+func (s *qpShape) sendBytes() int { return int(s.blocks) * blockSize }
+
+// shapeQP gives EINVAL if the adapter cannot have such a QP.
+func (l *limits) shapeQP(qpType uint8, want *abi.QPCap, hasSRQ bool) (s qpShape, err error) {
+	room := sendRoom(qpType, want)
+	if room > uint64(l.sendSize) || max(uint64(want.MaxSendSGE)*segmentSize, inlineHeader+uint64(want.MaxInlineData)) > max(uint64(dataRoom(qpType, room)), inlineHeader) {
+		return s, fmt.Errorf("a send with %d SGEs or %d bytes inline is too large: %w", want.MaxSendSGE, want.MaxInlineData, syscall.EINVAL)
+	}
+	size := ceilPow2(uint64(max(want.MaxSendWR, 1)) * room)
+	if size > uint64(l.blocks)*blockSize {
+		return s, fmt.Errorf("%d sends of %d bytes do not fit a queue of %d: %w", want.MaxSendWR, room, l.blocks*blockSize, syscall.EINVAL)
+	}
+	s.blocks = uint32(size / blockSize)
+	s.granted = abi.QPCap{
+		MaxSendWR: uint32(size / room), MaxSendSGE: want.MaxSendSGE, MaxInlineData: max(dataRoom(qpType, room), inlineHeader) - inlineHeader,
+	}
+	if hasSRQ || want.MaxRecvWR == 0 {
+		return s, nil
+	}
+	slot := ceilPow2(uint64(want.MaxRecvSGE)) * segmentSize
+	if slot > uint64(l.recvSize) || want.MaxRecvWR > l.recvs {
+		return s, fmt.Errorf("a queue of %d receives with %d SGEs is too large: %w", want.MaxRecvWR, want.MaxRecvSGE, syscall.EINVAL)
+	}
+	s.recvShift = uint32(bits.TrailingZeros64(slot))
+	s.granted.MaxRecvSGE = uint32(slot / segmentSize)
+	s.granted.MaxRecvWR = uint32(max(ceilPow2(uint64(want.MaxRecvWR)), blockSize/slot)) // Sends begin on a block.
+	return s, nil
+}
