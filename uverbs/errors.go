@@ -50,14 +50,19 @@ func explain(cause error, format string, args ...any) error {
 }
 
 // bounded checks that a value lies between zero and a limit.
-func bounded(field string, value, limit int) error {
-	switch {
-	case value < 0:
-		return explain(ErrInvalid, "%s is %d, and must not be negative", field, value)
-	case value > limit:
-		return &LimitError{field, value, limit}
+func bounded(field string, value, limit int) (err error) {
+	if value < 0 || value > limit {
+		err = unbounded(field, value, limit)
 	}
-	return nil
+	return
+}
+
+// unbounded is apart so that bounded can be inlined.
+func unbounded(field string, value, limit int) error {
+	if value < 0 {
+		return explain(ErrInvalid, "%s is %d, and must not be negative", field, value)
+	}
+	return &LimitError{field, value, limit}
 }
 
 // capacity resolves a size from a config.

@@ -29,7 +29,7 @@ type QP struct {
 	maxRun int
 	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
 	granted            QPConfig
-	sendFull, recvFull error
+	sendFull, recvFull queueFullError
 
 	// These change only with ctl, sendMu and recvMu all held, so any one is enough to read them.
 	state            QPState
@@ -84,7 +84,7 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	if config.SendCQ == nil {
 		return nil, fail("create a QP in", pd, explain(ErrInvalid, "SendCQ is nil"))
 	}
-	parents := []*object{&pd.obj, &config.SendCQ.obj, &config.RecvCQ.obj}
+	parents := append(make([]*object, 0, 4), &pd.obj, &config.SendCQ.obj, &config.RecvCQ.obj)
 	if config.SRQ != nil {
 		parents = append(parents, &config.SRQ.obj)
 	}
@@ -105,9 +105,12 @@ func (qp *QP) build() error {
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}
-	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Flushed: qp.flushed, Command: command.QPSpec{
+	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
 		UserHandle: qp.obj.id, Type: t.Type, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
+	if d.caps.IWARP {
+		spec.Flushed = qp.flushed
+	}
 	if c.SRQ != nil {
 		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
 	}
@@ -158,8 +161,8 @@ func (qp *QP) adopt(spec *command.QPSpec) error {
 	if qp.obj.dev.caps.Unsignaled {
 		qp.maxRun = c.SendDepth - 1
 	}
-	qp.sendFull = &queueFullError{"post a send on", qp, "SendDepth", c.SendDepth}
-	qp.recvFull = &queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
+	qp.sendFull = queueFullError{"post a send on", qp, "SendDepth", c.SendDepth}
+	qp.recvFull = queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
 	c.SendCQ.attach(qp)
 	c.RecvCQ.attach(qp)
 	mask := AttrState | AttrPort | AttrPKeyIndex | AttrAccess

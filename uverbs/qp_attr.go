@@ -184,11 +184,22 @@ func (a *QPAttr) command(mask QPAttrMask) abi.ModifyQP {
 	cmd := abi.ModifyQP{
 		AttrMask: uint32(mask), QPState: uint8(a.State), CurQPState: uint8(a.CurrentState), QPAccessFlags: uint32(a.Access),
 		PortNum: uint8(a.Port), PKeyIndex: uint16(a.PKeyIndex), QKey: uint32(a.QKey),
-		Dest: a.Address.qpDest(), DestQPNum: uint32(a.DestQP), RQPSN: uint32(a.RecvPSN), SQPSN: uint32(a.SendPSN),
+		DestQPNum: uint32(a.DestQP), RQPSN: uint32(a.RecvPSN), SQPSN: uint32(a.SendPSN),
 		MaxRdAtomic: uint8(a.InitiatorDepth), MaxDestRdAtomic: uint8(a.ResponderResources),
-		MinRNRTimer: ibtime.RNRCode(a.MinRNRTimer), Timeout: ibtime.ACKCode(a.ACKTimeout), RetryCnt: uint8(a.Retries), RNRRetry: uint8(a.RNRRetries),
-		AltDest: a.AltAddress.qpDest(), AltPortNum: uint8(a.AltAddress.Port), AltPKeyIndex: uint16(a.AltPKeyIndex),
-		AltTimeout: ibtime.ACKCode(a.AltACKTimeout), PathMigState: uint8(a.MigrationState),
+		RetryCnt: uint8(a.Retries), RNRRetry: uint8(a.RNRRetries), PathMigState: uint8(a.MigrationState),
+	}
+	if mask&AttrAddress != 0 {
+		cmd.Dest = a.Address.qpDest()
+	}
+	if mask&AttrMinRNRTimer != 0 {
+		cmd.MinRNRTimer = ibtime.RNRCode(a.MinRNRTimer)
+	}
+	if mask&AttrACKTimeout != 0 {
+		cmd.Timeout = ibtime.ACKCode(a.ACKTimeout)
+	}
+	if mask&AttrAltPath != 0 {
+		cmd.AltDest, cmd.AltPortNum = a.AltAddress.qpDest(), uint8(a.AltAddress.Port)
+		cmd.AltPKeyIndex, cmd.AltTimeout = uint16(a.AltPKeyIndex), ibtime.ACKCode(a.AltACKTimeout)
 	}
 	if mask&AttrPathMTU != 0 {
 		cmd.PathMTU, _ = a.PathMTU.code("PathMTU")

@@ -25,7 +25,7 @@ func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
 	if n == len(requests) {
 		return nil
 	}
-	return refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, qp.recvFull)
+	return refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, &qp.recvFull)
 }
 
 // refusedRecv says why a provider stopped at a request.

@@ -52,7 +52,7 @@ func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
 // choosePlainOps sets the operations that checkPlain may accept in the QP's present state.
 func (qp *QP) choosePlainOps() {
 	qp.plainOps = 0
-	if qp.noSends == nil && !qp.datagram {
+	if qp.noSends == nil && !qp.datagram && qp.obj.dev.caps.NoFlags == 0 {
 		qp.plainOps = qp.ops & payloadOps
 		if qp.depths.Issue > 0 {
 			qp.plainOps |= qp.ops & provider.Ops(work.Read)
@@ -91,7 +91,7 @@ func (qp *QP) finishSend(requests []work.Send, n int, doorbellErr, fault error) 
 	case fault != nil:
 		return fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
 	}
-	return qp.sendFull
+	return &qp.sendFull
 }
 
 // nextRun returns the length of a run of unsignalled sends after one more send.

@@ -162,7 +162,7 @@ type QPSpec struct {
 	Command        command.QPSpec
 	SendCQ, RecvCQ CQ
 	SRQ            SRQ
-	// Flushed completes a request that the device will not flush. A post or Modify may call it.
+	// Flushed, which is set for iWARP, completes a request that the device will not flush. A post or Modify may call it.
 	Flushed func(id uint64, send bool)
 }
 

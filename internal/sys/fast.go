@@ -7,8 +7,42 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 )
 
-// The two commands of the data path go by write, which is much cheaper than ioctl. The kernel
-// refuses write once the process's credentials have changed, and then they go by ioctl for good.
+// The data path's two commands, and the older ones that carry no driver data, go by write, which is
+// much cheaper than ioctl. The kernel refuses write once the process's credentials have changed,
+// and then they go by ioctl for good.
+
+// longestWrite is the size of the largest command that goes by write, which is MODIFY_QP.
+const longestWrite = int(unsafe.Sizeof(abi.ModifyQP{}))
+
+// invokeByWrite reports false if the command must go by ioctl. One that has a response begins with its address.
+func (d *Device) invokeByWrite(command uint32, in, out []byte) (done bool, err error) {
+	if d.ioctlOnly.Load() || command&abi.IB_USER_VERBS_CMD_FLAG_EXTENDED != 0 || len(in) > longestWrite {
+		return false, nil
+	}
+	size := unsafe.Sizeof(abi.CmdHdr{}) + uintptr(len(in))
+	hdr := abi.CmdHdr{Command: command, InWords: uint16(size / 4), OutWords: uint16(len(out) / 4)}
+	var errno syscall.Errno
+	if len(out) == 0 {
+		cmd := struct {
+			hdr  abi.CmdHdr
+			body [longestWrite]byte
+		}{hdr: hdr}
+		copy(cmd.body[:], in)
+		errno = write(d.fd, unsafe.Pointer(&cmd), size, false)
+	} else {
+		cmd := struct {
+			hdr      abi.CmdHdr
+			response *byte // a true pointer, which the runtime updates if the stack moves
+			rest     [longestWrite]byte
+		}{hdr: hdr, response: &out[0]}
+		copy(cmd.rest[:], in[unsafe.Sizeof(cmd.response):])
+		errno = write(d.fd, unsafe.Pointer(&cmd), size, false)
+	}
+	if errno == syscall.EACCES {
+		d.ioctlOnly.Store(true)
+	}
+	return errno != syscall.EACCES && errno != syscall.EINTR, errnoErr(errno)
+}
 
 // Doorbell tells a software device to look at a QP's send ring. A brief call keeps its
 // processor, which is cheaper but holds up the collector; some kernels transmit in the caller.

@@ -187,10 +187,15 @@ func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
 
 // Invoke runs one of the older commands, which have no method of their own.
 func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
+	if len(driverIn)+len(driverOut) == 0 {
+		if done, err := d.invokeByWrite(command, in, out); done {
+			return err
+		}
+	}
 	return d.invokeBriefly(command, false, in, out, driverIn, driverOut)
 }
 
-// invokeBriefly is Invoke for a call that may be brief, as in CallLists.
+// invokeBriefly is Invoke by ioctl, for a call that may be brief, as in CallLists.
 func (d *Device) invokeBriefly(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
 	return d.CallLists(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE}, brief, []Attr{
 		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),

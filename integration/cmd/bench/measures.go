@@ -37,6 +37,7 @@ var measures = []measure{
 	withCgo(micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", goal: 1})),
 	withCgo(micro("post-send", measure{name: "post one small send", unit: "ns", goal: 1.1, goalKernel: "6.1"})),
 	{name: "pingpong -e -s 64", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong"), peer: pingpong("ibv_rc_pingpong")},
+	{name: "pingpong, doing the peer's work", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong")},
 	micro("write", measure{name: "write 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
 	micro("read", measure{name: "read 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
 	micro("rate", measure{name: "64-byte writes in batches", unit: "thousand/s", goal: 1, moreIsBetter: true}),
@@ -73,9 +74,9 @@ func rings(arg, name string) measure {
 	}}
 }
 
-func pingpong(name string) program {
+func pingpong(name string, flags ...string) program {
 	return program{
-		name: name, args: []string{"-d", "rxe0", "-g", "1", "-e", "-s", "64", "-n", "3000"},
+		name: name, args: append(flags, "-d", "rxe0", "-g", "1", "-e", "-s", "64", "-n", "3000"),
 		tcpPort: 18515, figure: regexp.MustCompile(`([0-9.]+) usec/iter`),
 	}
 }

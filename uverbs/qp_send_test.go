@@ -1,0 +1,48 @@
+package uverbs
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// The quick check repeats a part of the full one, so a rule that is added to only one must be caught.
+func TestTheQuickCheckAcceptsNothingThatTheFullOneRefuses(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	rarely := func(n int) int { return random.IntN(n) * (random.IntN(6) / 5) }
+	accepted := 0
+	for range 200000 {
+		caps := &provider.Capabilities{Unsignaled: rarely(2) == 0, NoFlags: work.Flags(rarely(4)) << 1}
+		qp := &QP{
+			obj: object{dev: &Device{caps: caps, attr: DeviceAttr{MaxReadSGE: random.IntN(3)}}},
+			ops: ^provider.Ops(work.Op(rarely(8))) | provider.Ops(work.Op(random.IntN(2))), datagram: rarely(2) == 1,
+			granted: QPConfig{MaxSendSGE: 1 + random.IntN(2), MaxInline: 32 * random.IntN(3)}, maxLength: 256,
+			depths: negotiation.Agreement{Issue: negotiation.Depth(random.IntN(3))}, unsignaled: rarely(3),
+		}
+		if caps.Unsignaled {
+			qp.maxRun = 2
+		}
+		qp.choosePlainOps()
+		s := work.Send{
+			Op: work.Op(random.IntN(7) + rarely(9)), Flags: work.Flags(random.IntN(8) + rarely(16)), Imm: uint32(rarely(2)),
+			SGL: make([]work.SGE, random.IntN(3)), Inline: make([]byte, rarely(80)),
+			Remote: work.Remote{Key: work.RKey(rarely(2))}, Invalidate: work.RKey(rarely(2)), FlushLength: uint32(rarely(512)),
+			To: work.Dest{AH: work.Handle(rarely(2))}, Binding: work.Binding{Window: work.Handle(rarely(2))},
+		}
+		for i := range s.SGL {
+			s.SGL[i].Length = uint32(250 + random.IntN(10))
+		}
+		if run, ok := qp.checkPlain([]work.Send{s}); ok {
+			accepted++
+			if err := qp.checkSend(&s, run); err != nil || qp.datagram || run != nextRun(qp.unsignaled, s.Flags) {
+				t.Fatalf("accepted %+v with a run of %d, but: %v", s, run, err)
+			}
+		}
+	}
+	if accepted < 10000 {
+		t.Errorf("only %d requests took the quick path", accepted)
+	}
+}
