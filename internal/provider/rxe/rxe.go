@@ -34,8 +34,8 @@ func open(dev *sys.Device) (provider.Context, error) {
 		return nil, err
 	}
 	ud := provider.Ops(work.SendMessage, work.SendImm)
-	uc := ud | provider.Ops(work.Write, work.WriteImm, work.Bind, work.LocalInvalidate)
-	rc := uc | provider.Ops(work.SendInvalidate, work.Read, work.CompareSwap, work.FetchAdd)
+	uc := ud | provider.Ops(work.Write, work.WriteImm, work.Bind)
+	rc := uc | provider.Ops(work.LocalInvalidate, work.SendInvalidate, work.Read, work.CompareSwap, work.FetchAdd)
 	for flag, op := range map[uint64]work.Op{
 		abi.IB_UVERBS_DEVICE_ATOMIC_WRITE:     work.AtomicWrite,
 		abi.IB_UVERBS_DEVICE_FLUSH_GLOBAL:     work.Flush,
