@@ -1,4 +1,4 @@
-// Ibinfo shows the RDMA devices of this machine, and what would keep them from working.
+// Ibinfo shows the RDMA devices of this machine, says what would keep them from working, and tests them.
 package main
 
 import (
@@ -9,27 +9,39 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/selftest"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 func main() { cli.Main("ibinfo", run) }
 
-func run(_ context.Context, args []string, stdout, _ io.Writer) error {
+func run(ctx context.Context, args []string, stdout, _ io.Writer) error {
 	var name string
-	var verbose, asJSON, check bool
+	var verbose, asJSON, check, test bool
+	timeout := 2 * time.Second
 	flags := cli.NewFlags("ibinfo [OPTION]...", "Show the RDMA devices, their ports and their addresses.")
-	flags.Var("d,ib-dev=DEVICE", cli.String(&name), "show only this device")
+	flags.Var("d,ib-dev=DEVICE", cli.String(&name), "show or test only this device")
 	flags.Bool("v,verbose", &verbose, "add the limits and the counters")
 	flags.Bool("json", &asJSON, "write everything as JSON")
 	flags.Bool("check", &check, "say what would keep RDMA from working here, and how to mend it")
+	flags.Bool("selftest", &test, "run every operation that each device claims, in loopback with checked data")
+	flags.Var("timeout=TIME", cli.Duration(&timeout, time.Millisecond, time.Hour), "how long --selftest waits for any one thing")
 	operands, err := flags.Parse(args, stdout)
 	if err != nil {
 		return err
 	}
-	if len(operands) > 0 {
+	switch {
+	case len(operands) > 0:
 		return cli.Usagef("there are no operands; to name a device, use -d %s", operands[0])
+	case test && (check || verbose):
+		return cli.Usagef("--selftest has a report of its own; leave out --check and -v")
+	case test:
+		return selftest.Run(ctx, selftest.Config{Device: name, Timeout: timeout, JSON: asJSON}, stdout)
+	case flags.Given("timeout"):
+		return cli.Usagef("--timeout bounds the self-test's waits; add --selftest")
 	}
 
 	infos, err := uverbs.Devices()

@@ -1,0 +1,218 @@
+package selftest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const (
+	queueDepth            = 16
+	datagramKey work.QKey = 0x11111111
+)
+
+// A rig is one check's device and objects.
+type rig struct {
+	target
+	transport uverbs.Transport
+	ctx       context.Context
+	patience  time.Duration
+	tamper    func(*rig, *work.Send)
+
+	watchdog *time.Timer
+	current  atomic.Pointer[string]
+	// note says what a check that passes has covered.
+	note string
+
+	dev *uverbs.Device
+	pd  *uverbs.PD
+	// Of the ends, a makes the requests and b serves them.
+	ends    []*endpoint
+	a, b    *endpoint
+	closers []io.Closer
+	random  rand.PCG
+	lastID  uint64
+}
+
+// An endpoint is a QP with a CQ and memory of its own.
+type endpoint struct {
+	memory
+	name string
+	rig  *rig
+	qp   *uverbs.QP
+	cq   *uverbs.CQ
+	// to is the peer, on a datagram transport.
+	to work.Dest
+}
+
+// doing names the step that a failure will be blamed on, and tells the supervisor of progress.
+func (r *rig) doing(format string, args ...any) {
+	step := fmt.Sprintf(format, args...)
+	r.current.Store(&step)
+	r.progress()
+}
+
+func (r *rig) progress() { r.watchdog.Reset(r.leash()) }
+
+func (r *rig) step() string {
+	if step := r.current.Load(); step != nil {
+		return *step
+	}
+	return "starting"
+}
+
+func (r *rig) notef(format string, args ...any) { r.note = fmt.Sprintf(format, args...) }
+
+// within bounds one wait.
+func (r *rig) within() (context.Context, context.CancelFunc) {
+	r.progress()
+	return context.WithTimeout(r.ctx, r.patience)
+}
+
+func (r *rig) id() uint64 {
+	r.lastID++
+	return r.lastID
+}
+
+func datagram(t uverbs.Transport) bool { return t == uverbs.UD || t == uverbs.SRD }
+
+func (r *rig) supports(op work.Op) bool { return r.claims[claim{r.transport, op}] }
+
+// A plan is how a check's two endpoints differ from the usual.
+type plan struct {
+	qp     uverbs.QPConfig
+	cq     uverbs.CQConfig
+	region uverbs.MRConfig
+	// srq gives b its receives.
+	srq *uverbs.SRQ
+	// byGID adds a routing header where a LID would do, and byCM connects through rdma_cm.
+	byGID, byCM bool
+}
+
+func (r *rig) domain() *uverbs.PD {
+	if r.pd == nil {
+		r.pd = must(r.dev.NewPD())
+	}
+	return r.pd
+}
+
+// pair makes a and b, ready for traffic.
+func (r *rig) pair(p plan) {
+	r.doing("creating QPs")
+	r.a, r.b = r.newEndpoint("requester", p, nil), r.newEndpoint("responder", p, p.srq)
+	r.doing("connecting")
+	if p.byCM || r.iWARP() {
+		r.connectByCM()
+		return
+	}
+	for _, ends := range [][2]*endpoint{{r.a, r.b}, {r.b, r.a}} {
+		e, peer := ends[0], must(ends[1].qp.Endpoint())
+		if r.byLID() && !p.byGID {
+			peer.GID = netip.Addr{}
+		}
+		if !datagram(r.transport) {
+			ok(e.qp.Connect(peer, &uverbs.ConnectOptions{ACKTimeout: r.ackTimeout()}))
+			continue
+		}
+		ok(e.qp.Activate())
+		e.to = must(r.pd.NewAH(uverbs.Address{GID: peer.GID, LID: peer.LID, Source: r.gid})).Dest(peer.QP, datagramKey)
+	}
+}
+
+// ackTimeout lets the retries run out, and say so, before the check's patience does.
+func (r *rig) ackTimeout() time.Duration { return min(r.patience/16, time.Minute) }
+
+// access returns what the transport's operations need, since a device may refuse any more.
+func (r *rig) access() uverbs.Access {
+	all := uverbs.LocalWrite
+	for op, access := range map[work.Op]uverbs.Access{
+		work.Write: uverbs.RemoteWrite, work.Read: uverbs.RemoteRead, work.FetchAdd: uverbs.RemoteAtomic, work.CompareSwap: uverbs.RemoteAtomic,
+	} {
+		if r.supports(op) {
+			all |= access
+		}
+	}
+	return all
+}
+
+func (r *rig) newEndpoint(name string, p plan, srq *uverbs.SRQ) *endpoint {
+	e := &endpoint{name: name, rig: r}
+	p.region.Access |= r.access()
+	e.memory = r.newMemory(p.region)
+	e.cq = must(r.dev.NewCQ(p.cq))
+
+	c := p.qp
+	c.Transport, c.SendCQ, c.SRQ, c.Source, c.SendDepth = r.transport, e.cq, srq, r.gid, queueDepth
+	if srq == nil {
+		c.RecvDepth = queueDepth
+	}
+	if datagram(r.transport) {
+		c.QKey = datagramKey
+	} else if r.supports(work.Read) {
+		c.InitiatorDepth = min(4, r.attr.MaxInitiatorDepth)
+	}
+	e.qp = must(r.pd.NewQP(c))
+	r.ends = append(r.ends, e)
+	r.progress()
+	return e
+}
+
+func (r *rig) connectByCM() {
+	// Other than on iWARP, a machine need not be set up for the connection manager.
+	lacking := notTested
+	if r.iWARP() {
+		lacking = failed
+	}
+	local := rdmacm.Addr{IP: reach.LocalIP(r.dev, r.gid)}
+	if !local.IP.IsValid() {
+		end(lacking, "the port has no IP address")
+	}
+	listener, err := rdmacm.ListenAddr(local, nil)
+	if err != nil {
+		end(lacking, "%v", err)
+	}
+	r.closers = append(r.closers, listener)
+	ctx, cancel := r.within()
+	defer cancel()
+	route := must(rdmacm.ResolveAddr(ctx, listener.Addr(), &rdmacm.RouteConfig{Source: local}))
+	defer route.Close()
+	if route.Device != r.info.Name || route.Port != r.gid.Port {
+		end(lacking, "the connection manager reaches %s through %s port %d", local.IP, route.Device, route.Port)
+	}
+
+	var served *rdmacm.Conn
+	accepted := make(chan error, 1)
+	go func() {
+		request, err := listener.Next(ctx)
+		if err == nil {
+			served, err = request.Accept(ctx, r.b.qp, &rdmacm.Params{ACKTimeout: r.ackTimeout()})
+		}
+		accepted <- err
+	}()
+	dialled, err := route.Connect(ctx, r.a.qp, &rdmacm.Params{ACKTimeout: r.ackTimeout()})
+	if err != nil {
+		cancel()
+	}
+	if acceptErr := <-accepted; !errors.Is(acceptErr, context.Canceled) {
+		err = errors.Join(err, acceptErr)
+	}
+	for _, conn := range []*rdmacm.Conn{dialled, served} {
+		if conn != nil {
+			r.closers = append(r.closers, conn)
+		}
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		stallf("no connection in %v", r.patience)
+	}
+	ok(err)
+}
