@@ -102,8 +102,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		return err
 	}
 	if cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RESET {
-		// The send queue's phase is kept, as the vendor's library keeps it.
-		qp.send.produced, qp.recv.produced = 0, 0
+		qp.send.produced, qp.send.phase, qp.recv.produced = 0, 0, 0
 		qp.send.requests.discard()
 		qp.recv.requests.discard()
 	}

@@ -1,0 +1,338 @@
+//go:build linux
+
+package efa_test
+
+import (
+	"bytes"
+	"context"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func TestMessagesArriveWhole(t *testing.T) {
+	for transport, grh := range map[uverbs.Transport]int{uverbs.UD: work.GRHSize, uverbs.SRD: 0} {
+		t.Run(transport.String(), func(t *testing.T) {
+			r := newRig(t, fakedev.EFA{})
+			config := uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max, MaxInline: uverbs.Max}
+			from, to := r.qp(transport, config), r.qp(transport, config)
+			type test struct {
+				send work.Send
+				want []byte
+			}
+			tests := []test{
+				{work.Send{}, nil},
+				{work.Send{SGL: r.sgl(5, 4096)}, r.buf[5:][:4096]},
+				{work.Send{SGL: r.sgl(900, 77, 3, 10), Op: work.SendImm, Imm: 0x01020304}, slices.Concat(r.buf[900:977], r.buf[3:13])},
+			}
+			for size := 1; size <= 32; size++ {
+				tests = append(tests, test{work.Send{Inline: r.buf[size:][:size]}, r.buf[size:][:size]})
+			}
+			for _, test := range tests {
+				const at = 1 << 16
+				r.recv(to, 2, at, 45, at+100, 5, at+200, 1<<16+1) // The last is longer than a descriptor can say.
+				test.send.ID, test.send.To = 1, r.to(to)
+				r.send(from, test.send)
+				arrival := work.Completion{
+					ID: 2, Kind: work.KindRecv, QP: to.Number(), Length: uint32(grh + len(test.want)),
+					SourceQP: from.Number(), SourceLID: r.ownAH(), Imm: test.send.Imm,
+				}
+				if test.send.Op == work.SendImm {
+					arrival.Flags = work.HasImm
+				}
+				r.expect(work.Completion{ID: 1, Kind: work.KindSend, QP: from.Number()}, arrival)
+				if got := slices.Concat(r.buf[at:at+45], r.buf[at+100:at+105], r.buf[at+200:]); !bytes.HasPrefix(got[grh:], test.want) {
+					t.Errorf("a message of %d bytes was changed", len(test.want))
+				}
+			}
+		})
+	}
+}
+
+func TestReadsAndWrites(t *testing.T) {
+	const size = 70001 // more than 16 bits
+	r := newRig(t, efatest.Full)
+	from, to := r.srd(), r.srd()
+	for i, test := range []struct {
+		op   work.Op
+		want work.Completion
+	}{
+		{work.Read, work.Completion{Kind: work.KindRead, Length: size}},
+		{work.Write, work.Completion{Kind: work.KindWrite}},
+		{work.WriteImm, work.Completion{Kind: work.KindWrite}},
+	} {
+		local, remote := i, bufSize/2+7*i
+		data := bytes.Clone(r.buf[local:][:size])
+		test.want.QP = from.Number()
+		s, want := work.Send{Op: test.op, SGL: r.sgl(local, size), Remote: r.mr.Remote(remote), To: r.to(to)}, []work.Completion{test.want}
+		switch test.op {
+		case work.Read:
+			copy(data, r.buf[remote:])
+		case work.WriteImm:
+			s.Imm = 99
+			r.recv(to, 1) // with no memory
+			want = append(want, work.Completion{
+				ID: 1, Kind: work.KindRecvWrite, QP: to.Number(), Length: size, Flags: work.HasImm, Imm: 99, SourceQP: from.Number(), SourceLID: r.ownAH(),
+			})
+		}
+		r.send(from, s)
+		r.expect(want...)
+		if !bytes.Equal(r.buf[local:][:size], data) || !bytes.Equal(r.buf[remote:][:size], data) {
+			t.Errorf("the %s did not copy its data", test.op)
+		}
+	}
+}
+
+func TestFailuresCarryTheAdaptersCode(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp, short := r.srd(), r.srd()
+	stranger := must(r.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("fe80::1")}))
+	private := must(r.pd.Alloc(8, uverbs.MRConfig{}))
+	other := openRig(t, r.adapter)
+	r.ok(other.ah.Close())
+	for _, test := range []struct {
+		send   work.Send
+		status work.Status
+		code   uint32
+	}{
+		{work.Send{SGL: []work.SGE{{Length: 1, Key: 1}}, To: r.to(qp)}, work.LocalProtection, 5},
+		{work.Send{Op: work.Read, SGL: r.sgl(0, 8), Remote: private.Remote(0), To: r.to(qp)}, work.RemoteAccess, 7},
+		{work.Send{To: r.ah.Dest(0xffff, qkey)}, work.RemoteNoQP, 9},
+		{work.Send{Op: work.Read, SGL: r.sgl(0, 8), Remote: other.mr.Remote(0), To: r.to(other.srd())}, work.RemoteOperation, 14},
+		{work.Send{To: stranger.Dest(qp.Number(), qkey)}, work.ResponseTimeout, 15},
+	} {
+		r.send(qp, test.send)
+		if c := r.poll(1)[0]; c.Status != test.status || c.VendorError != test.code || c.QP != qp.Number() {
+			t.Errorf("got %v; want %v with code %d", c.Err(), test.status, test.code)
+		}
+	}
+	r.recv(short, 2, 0, 3)
+	r.send(qp, work.Send{ID: 1, SGL: r.sgl(0, 4), To: r.to(short)})
+	if got := r.poll(2); got[1].Status != work.RemoteInvalidRequest || got[2].Status != work.LocalLength {
+		t.Errorf("a short receive gave %+v", got)
+	}
+}
+
+func TestRNRRetries(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	patient, hasty := r.srd(), r.idleQP(uverbs.SRD, uverbs.QPConfig{})
+	r.ok(hasty.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState))
+	r.ok(hasty.Modify(uverbs.QPAttr{State: uverbs.StateRTS, RNRRetries: 2}, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrRNRRetries))
+	for qp, want := range map[*uverbs.QP]int{patient: 7, hasty: 2} {
+		if got := must(qp.Query()); got.RNRRetries != want || got.State != uverbs.StateRTS || got.QKey != qkey {
+			t.Errorf("%s has %+v; want %d RNR retries", qp, got, want)
+		}
+	}
+	r.send(patient, work.Send{ID: 1, To: r.to(hasty)})
+	r.send(hasty, work.Send{ID: 2, To: r.to(patient)})
+	r.expect(work.Completion{ID: 2, QP: hasty.Number(), Status: work.RNRRetriesExceeded, VendorError: 10})
+	r.recv(hasty, 3, 0, 1)
+	if got := r.poll(2); got[1].Status != work.Success || got[3].Kind != work.KindRecv {
+		t.Errorf("a late receive gave %+v", got)
+	}
+}
+
+// The counters pass 65,535, every ring laps many times, and batches pass the most that one doorbell may announce.
+func TestALongRunLosesNothingThoughOutOfOrder(t *testing.T) {
+	const total, depth, slot = 70000, 64, 8
+	r := newRig(t, efatest.Full)
+	cq := must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4 * depth}))
+	config := uverbs.QPConfig{SendCQ: cq, SendDepth: depth, RecvDepth: 21, MaxRecvSGE: 3, MaxInline: slot}
+	from, to := r.qp(uverbs.SRD, config), r.qp(uverbs.SRD, config)
+	random := rand.New(rand.NewPCG(2, 2))
+	offer := func(id uint64) {
+		at := bufSize/2 + int(id)*slot
+		r.recv(to, id, [][]int{{at, 8}, {at, 1, at + 1, 7}, {at, 2, at + 2, 2, at + 4, 4}}[random.IntN(3)]...)
+	}
+	for id := range to.Config().RecvDepth {
+		offer(uint64(id))
+	}
+	var sent, arrived [total]int
+	completions := make([]work.Completion, 4*depth)
+	posted, finished, reordered, last := 0, 0, 0, uint64(0)
+	for finished < 2*total {
+		batch := make([]work.Send, min(random.IntN(depth+8), total-posted))
+		for i := range batch {
+			id := posted + i
+			batch[i] = work.Send{ID: uint64(id), Op: work.SendImm, Imm: uint32(id), To: r.to(to)}
+			if id%2 == 0 {
+				batch[i].Inline = r.buf[id:][:slot]
+			} else {
+				batch[i].SGL = r.sgl(id, slot)
+			}
+		}
+		n, err := from.PostSend(batch)
+		if posted += n; n < len(batch) {
+			refused(t, err, uverbs.ErrQueueFull, "with 64 requests")
+		}
+		n = must(cq.Poll(completions[:1+random.IntN(len(completions))]))
+		if finished += n; n == 0 && (posted == total || len(batch) > 0) {
+			t.Fatalf("stuck after %d sends and %d completions", posted, finished)
+		}
+		for _, c := range completions[:n] {
+			if r.ok(c.Err()); c.Kind == work.KindSend {
+				if sent[c.ID]++; c.ID < last {
+					reordered++
+				}
+				last = c.ID
+				continue
+			}
+			if arrived[c.Imm]++; !bytes.Equal(r.buf[bufSize/2+c.ID*slot:][:slot], r.buf[c.Imm:][:slot]) {
+				t.Fatalf("message %d is not in receive %d", c.Imm, c.ID)
+			}
+			offer(c.ID)
+		}
+	}
+	for id := range total {
+		if sent[id] != 1 || arrived[id] != 1 {
+			t.Fatalf("message %d completed %d times and arrived %d times", id, sent[id], arrived[id])
+		}
+	}
+	if reordered < total/4 {
+		t.Errorf("only %d sends completed out of order", reordered)
+	}
+}
+
+func TestAResetEmptiesBothQueues(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp, peer := r.qp(uverbs.UD, uverbs.QPConfig{SendDepth: 32, RecvDepth: 4}), r.qp(uverbs.UD, uverbs.QPConfig{})
+	fill := func(first uint64) {
+		for id := range uint64(32) {
+			r.send(qp, work.Send{ID: first + id, To: r.to(peer)})
+		}
+		for id := range uint64(4) {
+			r.recv(qp, first+32+id, 0, 64)
+		}
+		refused(t, errOf(qp.PostSend([]work.Send{{To: r.to(peer)}})), uverbs.ErrQueueFull, "SendDepth")
+		refused(t, errOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrQueueFull, "RecvDepth")
+	}
+	r.adapter.Hold(true)
+	fill(0) // one lap, so that the phase has changed
+	r.adapter.Step(9)
+	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	r.expect(work.Completion{ID: 9, QP: qp.Number()})
+	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1, QKey: qkey}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrQKey))
+	r.ok(qp.Activate())
+	fill(100)
+	r.adapter.Hold(false)
+	r.send(peer, work.Send{ID: 200, To: r.to(qp)})
+	got := r.poll(34)
+	for id := uint64(100); id <= 132; id++ {
+		if c, ok := got[id]; !ok || c.Status != work.Success {
+			t.Errorf("request %d gave %+v", id, c)
+		}
+	}
+}
+
+func TestAClosedAHOutlivesTheSendsBeforeIt(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp, ah := r.srd(), r.newAH()
+	handles := func() (n int) {
+		r.ok(r.newAH().Close()) // This is when closed handles are looked at again.
+		r.adapter.Do(func(k *fakedev.Kernel) { n = len(k.AHs) })
+		return n
+	}
+	write := func(id uint64, ah *uverbs.AH) work.Send {
+		return work.Send{ID: id, Op: work.Write, SGL: r.sgl(0, 1), Remote: r.mr.Remote(1), To: ah.Dest(qp.Number(), qkey)}
+	}
+	r.adapter.Hold(true)
+	r.send(qp, write(0, ah), write(1, r.ah))
+	r.ok(ah.Close())
+	for id := uint64(1); id < 200; id++ { // Later sends lap the ring while the first still waits.
+		r.adapter.Step(1)
+		r.expect(work.Completion{ID: id, Kind: work.KindWrite, QP: qp.Number()})
+		r.send(qp, write(id+1, r.ah))
+		handles()
+	}
+	r.adapter.Hold(false)
+	r.expect(work.Completion{Kind: work.KindWrite, QP: qp.Number()}, work.Completion{ID: 200, Kind: work.KindWrite, QP: qp.Number()})
+	if n := handles(); n != 1 {
+		t.Errorf("%d handles remain once every send has completed; want 1", n)
+	}
+}
+
+func TestCompletionsOutliveTheirQP(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	old := r.qp(uverbs.UD, uverbs.QPConfig{Tag: 1})
+	r.send(old, work.Send{ID: 1, To: r.to(old)})
+	r.ok(old.Close())
+	next := r.qp(uverbs.UD, uverbs.QPConfig{Tag: 2})
+	r.send(next, work.Send{ID: 2, To: r.to(next)})
+	r.expect(work.Completion{ID: 1, QP: old.Number(), Tag: 1}, work.Completion{ID: 2, QP: old.Number(), Tag: 2})
+}
+
+func TestWait(t *testing.T) {
+	for name, model := range map[string]fakedev.EFA{"events": {Events: true}, "no events": {}} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, model)
+			qp, ctx := r.qp(uverbs.UD, uverbs.QPConfig{}), deadline(t)
+			var got [1]work.Completion
+			brief, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
+			defer cancel()
+			refused(t, errOf(r.cq.Wait(brief, got[:])), context.DeadlineExceeded, "")
+			woken := make(chan error)
+			wait := func() { woken <- errOf(r.cq.Wait(ctx, got[:])) }
+			for id := range uint64(10) { // The count of events has two bits.
+				go wait()
+				for armed := !model.Events; !armed && ctx.Err() == nil; time.Sleep(100 * time.Microsecond) {
+					r.adapter.Do(func(k *fakedev.Kernel) { armed = k.QPs[uint32(qp.Number())].SendCQ.Armed() })
+				}
+				r.send(qp, work.Send{ID: id, To: r.to(qp)})
+				if r.ok(<-woken); got[0].ID != id {
+					t.Fatalf("got %+v; want ID %d", got[0], id)
+				}
+			}
+			go wait()
+			r.ok(r.dev.Close())
+			refused(t, <-woken, uverbs.ErrClosed, "")
+		})
+	}
+}
+
+func TestASpinningWaitDoesNotArm(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	cq := must(r.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
+	qp, ctx := r.qp(uverbs.UD, uverbs.QPConfig{SendCQ: cq}), deadline(t)
+	woken := make(chan error)
+	go func() { woken <- errOf(cq.Wait(ctx, make([]work.Completion, 1))) }()
+	time.Sleep(20 * time.Millisecond) // If that is too short the test proves less, but passes.
+	r.adapter.Do(func(k *fakedev.Kernel) {
+		if k.QPs[uint32(qp.Number())].SendCQ.Armed() {
+			t.Error("the CQ was armed")
+		}
+	})
+	r.send(qp, work.Send{To: r.to(qp)})
+	r.ok(<-woken)
+}
+
+func TestPostingAndPollingAllocateNothing(t *testing.T) {
+	const runs, batch = 15, 8
+	k := fakedev.New(efatest.Full)
+	defer k.InstallUnwatched(t.Name())()
+	r := openRig(t, nil)
+	const depth = (runs + 1) * batch // AllocsPerRun makes one more call than it counts.
+	qp := r.qp(uverbs.SRD, uverbs.QPConfig{SendDepth: depth, RecvDepth: depth, MaxInline: 32})
+	sends := slices.Repeat([]work.Send{{Inline: r.buf[:9], To: r.to(qp)}, {Op: work.Read, SGL: r.sgl(0, 8), Remote: r.mr.Remote(8), To: r.to(qp)}}, batch/2)
+	recvs := slices.Repeat([]work.Recv{{SGL: r.sgl(0, 64)}, {}}, batch/2)
+	var got [2 * batch]work.Completion
+	moved := 0
+	posting := testing.AllocsPerRun(runs, func() { moved += must(qp.PostSend(sends)) + must(qp.PostRecv(recvs)) })
+	device := k.QPs[uint32(qp.Number())]
+	device.Ring()
+	for s, ok := device.NextSend(); ok; s, ok = device.NextSend() {
+		recv, _ := device.NextRecv()
+		device.CompleteSend(s, fakedev.Result{})
+		device.CompleteRecv(recv, fakedev.Result{})
+	}
+	polling := testing.AllocsPerRun(runs, func() { moved += must(r.cq.Poll(got[:])) })
+	if posting != 0 || polling != 0 || moved != 4*depth || k.Faults() != nil {
+		t.Errorf("%v allocations a post and %v a poll, for %d requests and completions; faults: %v", posting, polling, moved, k.Faults())
+	}
+}
