@@ -2,9 +2,6 @@ package main
 
 import (
 	"context"
-	"math"
-	"math/rand/v2"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -13,56 +10,11 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/goverbs/goverbs/cmd/internal/timing"
 )
 
 var nearly = cmpopts.EquateApprox(1e-9, 0)
-
-func histogramOf(samples ...time.Duration) *histogram {
-	h := new(histogram)
-	for _, d := range samples {
-		h.add(d)
-	}
-	return h
-}
-
-func TestLatencyFigures(t *testing.T) {
-	var thousand []time.Duration
-	for d := time.Duration(1000); d > 0; d-- {
-		thousand = append(thousand, d)
-	}
-	textbook := []time.Duration{900, 200, 400, 400, 400, 500, 500, 700}
-	for _, c := range []struct {
-		name    string
-		samples []time.Duration
-		want    latency
-	}{
-		{"whole", textbook, latency{Min: 0.2, Max: 0.9, Mean: 0.5, Stdev: 0.2, P50: 0.4, P90: 0.9, P99: 0.9, P999: 0.9, P9999: 0.9}},
-		{"halved", textbook, latency{Halved: true, Min: 0.1, Max: 0.45, Mean: 0.25, Stdev: 0.1, P50: 0.2, P90: 0.45, P99: 0.45, P999: 0.45, P9999: 0.45}},
-		{"1 to 1000", thousand, latency{Min: 0.001, Max: 1, Mean: 0.5005, Stdev: 0.2886749902572095, P50: 0.5, P90: 0.9, P99: 0.99, P999: 0.999, P9999: 1}},
-		{"one", []time.Duration{3001}, latency{Halved: true, Min: 1.5005, Max: 1.5005, Mean: 1.5005, P50: 1.5005, P90: 1.5005, P99: 1.5005, P999: 1.5005, P9999: 1.5005}},
-		{"below the clock's step", []time.Duration{0, 0}, latency{}},
-	} {
-		if diff := cmp.Diff(&c.want, histogramOf(c.samples...).summary(c.want.Halved), nearly); diff != "" {
-			t.Errorf("%s: %s", c.name, diff)
-		}
-	}
-}
-
-func TestPercentilesAgainstSorting(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 2))
-	samples := []time.Duration{0, 2047, 2048, math.MaxInt64}
-	for len(samples) < 10000 {
-		samples = append(samples, time.Duration(random.Int64()>>random.IntN(63)))
-	}
-	h := histogramOf(samples...)
-	slices.Sort(samples)
-	for rank := 1; rank <= len(samples); rank += 11 {
-		got, want := h.percentile(int64(rank)), samples[rank-1]
-		if (got - want).Abs() > want/2048 {
-			t.Fatalf("sample %d is %d, want %d", rank, got, want)
-		}
-	}
-}
 
 func TestRates(t *testing.T) {
 	type mark struct {
@@ -92,7 +44,7 @@ func TestRates(t *testing.T) {
 
 func TestColumns(t *testing.T) {
 	rates := &result{Size: 65536, Iterations: 5000, Bandwidth: &bandwidth{Peak: 12.5e9, Average: 1 << 30, Messages: 16384}}
-	times := &result{Size: 2, Iterations: 1000, Latency: &latency{Min: 1, Max: 9, P50: 2, Mean: 3, Stdev: 0.5, P90: 4, P99: 5, P999: 6, P9999: 7}}
+	times := &result{Size: 2, Iterations: 1000, Latency: &latency{Summary: timing.Summary{Min: 1, Max: 9, P50: 2, Mean: 3, Stdev: 0.5, P90: 4, P99: 5, P999: 6, P9999: 7}}}
 	for _, c := range []struct {
 		args string
 		r    *result

@@ -4,12 +4,13 @@ import (
 	"context"
 	"time"
 
+	"github.com/goverbs/goverbs/cmd/internal/timing"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // ping times one round trip after another, until the count or the time is up.
 func (s *side) ping(ctx context.Context) (*result, error) {
-	h, l := new(histogram), &s.lanes[0]
+	h, l := new(timing.Histogram), &s.lanes[0]
 	var end time.Duration
 	for start := time.Now(); l.posted < l.limit && (s.duration == 0 || end < s.duration); {
 		if err := s.settle(ctx, s.txDepth-1); err != nil {
@@ -26,7 +27,7 @@ func (s *side) ping(ctx context.Context) (*result, error) {
 		if err != nil {
 			return nil, err
 		}
-		h.add(end - begin)
+		h.Add(end - begin)
 		s.done.Store(l.posted)
 		if err := s.refill(l); err != nil {
 			return nil, err
@@ -35,7 +36,7 @@ func (s *side) ping(ctx context.Context) (*result, error) {
 	if err := s.settle(ctx, 0); err != nil {
 		return nil, err
 	}
-	return &result{Iterations: l.posted, Seconds: end.Seconds(), Latency: h.summary(s.pingPong())}, nil
+	return &result{Iterations: l.posted, Seconds: end.Seconds(), Latency: &latency{s.pingPong(), h.Summary(s.pingPong())}}, nil
 }
 
 // pong answers messages until it has answered so many. If ctx ends, it can be called again.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/cmd/internal/timing"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -40,16 +41,8 @@ type result struct {
 }
 
 type latency struct {
-	Halved bool    `json:"half_round_trip"`
-	Min    float64 `json:"min"`
-	Max    float64 `json:"max"`
-	Mean   float64 `json:"mean"`
-	Stdev  float64 `json:"stdev"`
-	P50    float64 `json:"p50"`
-	P90    float64 `json:"p90"`
-	P99    float64 `json:"p99"`
-	P999   float64 `json:"p99_9"`
-	P9999  float64 `json:"p99_99"`
+	Halved bool `json:"half_round_trip"`
+	timing.Summary
 }
 
 type bandwidth struct {

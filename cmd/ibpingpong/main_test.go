@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
@@ -87,19 +88,17 @@ func TestIntervals(t *testing.T) {
 }
 
 func TestStopwatch(t *testing.T) {
-	w := newStopwatch(1, 1000)
-	for i := range 1000 {
-		w.samples = append(w.samples, time.Duration(1000-i)*time.Microsecond)
-	}
-	if got, want := *w.summary(), (latency{1000, 1, 500, 900, 990, 999, 1000}); got != want {
-		t.Errorf("got %+v, want %+v", got, want)
-	}
-	w = newStopwatch(1, 3*maxSamples)
-	for range 30 {
-		w.start(0)
-		w.stop(0)
-	}
-	if len(w.samples) != 10 {
-		t.Errorf("a run three times too long timed %d of 30 exchanges", len(w.samples))
-	}
+	synctest.Test(t, func(t *testing.T) {
+		w := newStopwatch(2)
+		if w.stop(0); w.summary() != nil {
+			t.Error("a message that answers no send was timed")
+		}
+		for _, step := range []func(){func() { w.start(0) }, func() { w.start(1) }, func() { w.stop(1) }, func() { w.stop(0) }, func() { w.stop(0) }} {
+			step()
+			time.Sleep(time.Microsecond)
+		}
+		if got := w.summary(); got.Samples != 2 || got.Min != 1 || got.Max != 3 {
+			t.Errorf("got %+v, want round trips of 1 and 3 µs", got)
+		}
+	})
 }

@@ -54,7 +54,7 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 		r.intervals = &intervals{ClockHz: attr.ClockHz, mask: attr.ClockMask}
 	}
 	if s.json {
-		r.watch = newStopwatch(len(s.lanes), s.iters)
+		r.watch = newStopwatch(len(s.lanes))
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)

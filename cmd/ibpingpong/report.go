@@ -75,7 +75,7 @@ func (p *printer) addresses(label, separator string, all []address) {
 }
 
 func (p *printer) result(s *side, r *result) error {
-	bytes, usec := 2*int64(p.size)*int64(p.iters), microseconds(max(r.elapsed, 1))
+	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(r.elapsed, 1))/float64(time.Microsecond)
 	sum := report{
 		Role: r.role, Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, Transport: p.transport.String(),
 		Local: s.local, Remote: s.remote, Size: p.size, Iters: p.iters, MaxInline: s.maxInline, Inline: p.size <= s.maxInline,

@@ -1,4 +1,5 @@
-package main
+// Package timing sums up the round trips that the commands measure.
+package timing
 
 import (
 	"math"
@@ -10,8 +11,8 @@ import (
 // and within 0.05% beyond.
 const fineBits = 10
 
-// A histogram sums up any number of round trips in a fixed space, and leaves none out.
-type histogram struct {
+// A Histogram sums up any number of round trips in a fixed space, and leaves none out.
+type Histogram struct {
 	count    int64
 	min, max time.Duration
 	// mean and squares, the sum of squared deviations, are kept by Welford's method.
@@ -19,7 +20,8 @@ type histogram struct {
 	buckets       [(64 - fineBits) << fineBits]int64
 }
 
-func (h *histogram) add(d time.Duration) {
+// Add records a time, which must not be negative.
+func (h *Histogram) Add(d time.Duration) {
 	if h.count == 0 {
 		h.min = d
 	}
@@ -33,7 +35,7 @@ func (h *histogram) add(d time.Duration) {
 }
 
 // percentile returns the least time that so many samples in ten thousand do not exceed.
-func (h *histogram) percentile(perMyriad int64) time.Duration {
+func (h *Histogram) percentile(perMyriad int64) time.Duration {
 	rank := (h.count*perMyriad + 9999) / 10000
 	if rank == h.count {
 		return h.max
@@ -47,15 +49,31 @@ func (h *histogram) percentile(perMyriad int64) time.Duration {
 	return min(max(middle, h.min), h.max)
 }
 
-// summary gives the times in microseconds, halved if each round trip was two messages.
-func (h *histogram) summary(halve bool) *latency {
+// Count returns how many times have been added.
+func (h *Histogram) Count() int64 { return h.count }
+
+// A Summary holds a histogram's figures, in microseconds. Only the percentiles are approximate.
+type Summary struct {
+	Min   float64 `json:"min"`
+	Max   float64 `json:"max"`
+	Mean  float64 `json:"mean"`
+	Stdev float64 `json:"stdev"`
+	P50   float64 `json:"p50"`
+	P90   float64 `json:"p90"`
+	P99   float64 `json:"p99"`
+	P999  float64 `json:"p99_9"`
+	P9999 float64 `json:"p99_99"`
+}
+
+// Summary returns the figures, halved if each time was of two messages and one's is wanted.
+func (h *Histogram) Summary(halve bool) Summary {
 	unit := float64(time.Microsecond)
 	if halve {
 		unit *= 2
 	}
 	at := func(perMyriad int64) float64 { return float64(h.percentile(perMyriad)) / unit }
-	return &latency{
-		Halved: halve, Min: float64(h.min) / unit, Max: float64(h.max) / unit,
+	return Summary{
+		Min: float64(h.min) / unit, Max: float64(h.max) / unit,
 		Mean: h.mean / unit, Stdev: math.Sqrt(h.squares/float64(max(h.count, 1))) / unit,
 		P50: at(5000), P90: at(9000), P99: at(9900), P999: at(9990), P9999: at(9999),
 	}
