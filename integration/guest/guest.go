@@ -39,6 +39,9 @@ type Config struct {
 	// instruction, so that timings repeat whatever the host's load. The guest
 	// then has one CPU, and its clock leaps over idle time.
 	CountInstructions bool
+	// SoftIWARP adds the iWARP device siw0, on the dummy link iwarp0
+	// (198.18.0.1/24, 2001:db8:1::1/64). See [Kernel.SoftIWARP].
+	SoftIWARP bool
 
 	// Dir is the program's working folder. It defaults to the caller's.
 	Dir string
@@ -108,7 +111,13 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 	if config.CPUs > 1 && !haveKVM() {
 		fix, fixErr = config.Kernel.int3fix(ctx)
 	}
-	if err := config.writeJob(job, fix, append([]string{program}, args...)); err != nil {
+	var siw string
+	if config.SoftIWARP {
+		if siw, err = config.Kernel.SoftIWARP(ctx); err != nil {
+			return -1, err
+		}
+	}
+	if err := config.writeJob(job, fix, siw, append([]string{program}, args...)); err != nil {
 		return -1, fmt.Errorf("guest: %w", err)
 	}
 	timedOut, err := config.boot(ctx, job)
@@ -152,7 +161,7 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 }
 
 // writeJob leaves in the folder job what init.sh expects there.
-func (c *Config) writeJob(job, int3fix string, argv []string) error {
+func (c *Config) writeJob(job, int3fix, siw string, argv []string) error {
 	c.OutDir = cmp.Or(c.OutDir, filepath.Join(job, "out"))
 	if err := os.MkdirAll(c.OutDir, 0o755); err != nil {
 		return err
@@ -161,7 +170,7 @@ func (c *Config) writeJob(job, int3fix string, argv []string) error {
 	if c.Kernel.root != "" {
 		modules = c.Kernel.modules()
 	}
-	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\nint3fix=" + quote(int3fix) + "\n"
+	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\nint3fix=" + quote(int3fix) + "\nsiw=" + quote(siw) + "\n"
 	for _, name := range []string{"ip", "rdma"} {
 		path, err := findProgram(name)
 		if err != nil {

@@ -36,7 +36,7 @@ fi
 
 bb=/.guest/busybox
 cd /.guest
-. job/settings # sets release, modules, int3fix, ip and rdma
+. job/settings # sets release, modules, int3fix, siw, ip and rdma
 
 $bb mkdir -m 1777 /dev/shm
 $bb ln -s /proc/self/fd /dev/fd
@@ -63,6 +63,19 @@ ulimit -l unlimited
 for cpu in /sys/devices/system/cpu/cpu[1-9]*/online; do
 	[ ! -e "$cpu" ] || echo 1 >"$cpu"
 done
+
+# siw starts a thread on each CPU that is online.
+if [ -n "$siw" ]; then
+	/sbin/modprobe -a libcrc32c iw_cm
+	/sbin/insmod "$siw"
+	"$ip" -b - <<END
+link add iwarp0 mtu 9000 up type dummy
+addr add 198.18.0.1/24 dev iwarp0
+addr add 2001:db8:1::1/64 dev iwarp0 nodad
+END
+	"$rdma" link add siw0 type siw netdev iwarp0
+	$bb chmod 666 /dev/infiniband/uverbs1
+fi
 
 # The job writes to pipes, because opening /dev/stdout would truncate a file.
 # Its cgroup ends whatever it leaves running, which would hold them open.

@@ -14,6 +14,8 @@ const (
 	CommandsEnv = "GOVERBS_COMMANDS"
 	// ModulesEnv names the folder that holds NAME.ko for the running kernel.
 	ModulesEnv = "GOVERBS_MODULES"
+	// SIWEnv names siw.ko for the running kernel.
+	SIWEnv = "GOVERBS_SIW"
 	// DownloadEnv, when set, lets tests download Debian's kernel packages.
 	DownloadEnv = "GOVERBS_DOWNLOAD"
 )
@@ -58,16 +60,21 @@ func LoadModule(t testing.TB, name string, params ...string) {
 	if dir == "" {
 		t.Fatalf("module %s was not built: run this test through integration/cmd/testall", name)
 	}
-	path := filepath.Join(dir, name+".ko")
-	depends := strings.FieldsFunc(Run(t, "modinfo", "-F", "depends", path), func(r rune) bool { return r == ',' || r == '\n' })
-	if len(depends) > 0 {
-		Run(t, "modprobe", append([]string{"-a"}, depends...)...)
-	}
-	Run(t, "insmod", append([]string{path}, params...)...)
+	insertModule(t, filepath.Join(dir, name+".ko"), params...)
 	t.Cleanup(func() {
 		// The test may have unloaded it, to see a device go away.
 		if _, err := os.Stat("/sys/module/" + strings.ReplaceAll(name, "-", "_")); err == nil {
 			Run(t, "rmmod", name)
 		}
 	})
+}
+
+// insertModule loads a module's file, after the modules that it depends on.
+func insertModule(t testing.TB, path string, params ...string) {
+	t.Helper()
+	depends := strings.FieldsFunc(Run(t, "modinfo", "-F", "depends", path), func(r rune) bool { return r == ',' || r == '\n' })
+	if len(depends) > 0 {
+		Run(t, "modprobe", append([]string{"-a"}, depends...)...)
+	}
+	Run(t, "insmod", append([]string{path}, params...)...)
 }

@@ -30,6 +30,7 @@ func main() {
 	flag.IntVar(&config.MemoryMiB, "memory", 2048, "memory in `MiB`")
 	flag.DurationVar(&config.Timeout, "timeout", 10*time.Minute, "time limit for the boot and the command")
 	flag.BoolVar(&config.CountInstructions, "icount", false, "make the clock count instructions, 1 ns each, on one CPU")
+	flag.BoolVar(&config.SoftIWARP, "siw", false, "add the Soft-iWARP device siw0, at 198.18.0.1")
 	flag.StringVar(&config.OutDir, "out", "", "host `folder` that the guest can write to, as /out")
 	flag.Func("env", "set `NAME=VALUE` in the guest; may be repeated", func(entry string) error {
 		config.Env = append(config.Env, entry)

@@ -113,7 +113,7 @@ func (d *driver) jobs(ctx context.Context, where place, todo map[place][]testID)
 // shows in whether the linker kept the function that asks. It returns the
 // environment that tells the tests where they are.
 func (d *driver) provide(ctx context.Context, kernel *guest.Kernel, jobs []job, modules string) ([]string, error) {
-	var wantCommands, wantModules bool
+	var wantCommands, wantModules, wantSIW bool
 	for _, j := range jobs {
 		binary, err := os.ReadFile(j.binary)
 		if err != nil {
@@ -121,6 +121,7 @@ func (d *driver) provide(ctx context.Context, kernel *guest.Kernel, jobs []job, 
 		}
 		wantCommands = wantCommands || bytes.Contains(binary, []byte("internal/rdmatest.Command\x00"))
 		wantModules = wantModules || bytes.Contains(binary, []byte("internal/rdmatest.LoadModule\x00"))
+		wantSIW = wantSIW || bytes.Contains(binary, []byte("internal/rdmatest.NeedSIW\x00"))
 	}
 	if wantCommands {
 		if err := d.buildCommands(ctx); err != nil {
@@ -132,7 +133,15 @@ func (d *driver) provide(ctx context.Context, kernel *guest.Kernel, jobs []job, 
 			return nil, err
 		}
 	}
-	return []string{rdmatest.CommandsEnv + "=" + d.commands, rdmatest.ModulesEnv + "=" + modules}, nil
+	env := []string{rdmatest.CommandsEnv + "=" + d.commands, rdmatest.ModulesEnv + "=" + modules}
+	if wantSIW && rdmatest.InSeries(kernel.Release(), rdmatest.SIWKernel) {
+		if siw, err := kernel.SoftIWARP(ctx); err != nil {
+			d.ledger.fail(testID{"integration/guest", "[build siw]"}, place{kernel: kernel.Release()}, err.Error())
+		} else {
+			env = append(env, rdmatest.SIWEnv+"="+siw)
+		}
+	}
+	return env, nil
 }
 
 // buildModules builds integration/modules/*, and links the results into dir.
