@@ -144,7 +144,7 @@ func TestDefaultsOutlastALateReceive(t *testing.T) {
 
 func TestCQOverrun(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	dev := open(t, "rxe0")
+	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 3}))}), newSide(t, dev, uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, nil)
 	depth := a.cq.Depth()

@@ -23,6 +23,9 @@ func wantWritable(a *side, mr *uverbs.MR, seed uint64) {
 	a.t.Helper()
 	want := a.fill(seed, 0, 5000)
 	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 5000), Remote: mr.Remote(5)}, work.KindWrite)
+	if onSIW(a.t) { // There a write completes once TCP has it.
+		eventually(a.t, "the write has landed", func() bool { return bytes.Equal(mr.Bytes()[5:5005], want) })
+	}
 	if !bytes.Equal(mr.Bytes()[5:5005], want) {
 		a.t.Fatal("the write did not land in the region")
 	}

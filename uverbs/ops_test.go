@@ -18,6 +18,9 @@ var sizes = []int{0, 1, 64, 4095, 4096, 4097, 70001}
 func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
 	rdmatest.NeedGuest(t)
 	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
+		if transport == uverbs.UC && onSIW(t) {
+			continue
+		}
 		t.Run(transport.String(), func(t *testing.T) {
 			a, b := pair(t, uverbs.QPConfig{Transport: transport, MaxSendSGE: 4, MaxRecvSGE: 4, MaxInline: 64}, nil)
 			test(t, a, b)
@@ -29,6 +32,9 @@ func TestSend(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
 		for i, size := range sizes {
 			for op, imm := range map[work.Op]uint32{work.SendMessage: 0, work.SendImm: 0x01020304} {
+				if op == work.SendImm && onSIW(t) {
+					continue
+				}
 				want := a.fill(uint64(i)<<8|uint64(op), 3, size)
 				b.recv(7, 5, size+10)
 				sent := a.do(work.Send{ID: 8, Op: op, Imm: imm, SGL: a.sgl(3, size)}, work.KindSend)
@@ -48,20 +54,29 @@ func TestSend(t *testing.T) {
 
 func TestWrite(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
-		for i, size := range sizes {
-			first, second := a.fill(uint64(i), 0, size), a.fill(uint64(i)+100, 100000, size)
+		// writeAndTell returns once the peer knows that the write has landed.
+		writeAndTell := func(write work.Send, size int) {
 			b.recv(1, 0, 0)
-			a.do(work.Send{ID: 2, Op: work.Write, SGL: a.sgl(0, size), Remote: b.mr.Remote(9)}, work.KindWrite)
-			a.do(work.Send{ID: 3, Op: work.WriteImm, Imm: 0xa1b2c3d4, SGL: a.sgl(100000, size), Remote: b.mr.Remote(9).Add(100000)}, work.KindWrite)
-			if c := b.expect(1, work.KindRecvWrite); c.Imm != 0xa1b2c3d4 || c.Flags&work.HasImm == 0 || int(c.Length) != size {
+			if onSIW(t) {
+				write.Op, write.Imm = work.Write, 0
+				a.do(write, work.KindWrite)
+				a.do(work.Send{}, work.KindSend)
+				b.expect(1, work.KindRecv)
+				return
+			}
+			a.do(write, work.KindWrite)
+			if c := b.expect(1, work.KindRecvWrite); c.Imm != write.Imm || c.Flags&work.HasImm == 0 || int(c.Length) != size {
 				t.Errorf("a write of %d bytes was received as %+v", size, c)
 			}
+		}
+		for i, size := range sizes {
+			first, second := a.fill(uint64(i), 0, size), a.fill(uint64(i)+100, 100000, size)
+			a.do(work.Send{ID: 2, Op: work.Write, SGL: a.sgl(0, size), Remote: b.mr.Remote(9)}, work.KindWrite)
+			writeAndTell(work.Send{ID: 3, Op: work.WriteImm, Imm: 0xa1b2c3d4, SGL: a.sgl(100000, size), Remote: b.mr.Remote(9).Add(100000)}, size)
 			b.wantBytes(9, first)
 			b.wantBytes(100009, second)
 		}
-		b.recv(1, 0, 0)
-		a.do(work.Send{Op: work.WriteImm, Inline: []byte("inline"), Remote: b.mr.Remote(0)}, work.KindWrite)
-		b.expect(1, work.KindRecvWrite)
+		writeAndTell(work.Send{Op: work.WriteImm, Inline: []byte("inline"), Remote: b.mr.Remote(0)}, 6)
 		b.wantBytes(0, []byte("inline"))
 	})
 }
@@ -87,6 +102,10 @@ func TestRead(t *testing.T) {
 		want := b.fill(uint64(i), 11, size)
 		half := size / 2
 		sgl := []work.SGE{a.mr.Slice(100000, half), a.mr.Slice(0, size-half)}
+		if onSIW(t) { // An iWARP read lands in one piece.
+			wantLimit(t, a.post(work.Send{Op: work.Read, SGL: sgl, Remote: b.mr.Remote(11)}), "SGEs", 2, 1)
+			half, sgl = 0, a.sgl(0, size)
+		}
 		if c := a.do(work.Send{ID: 1, Op: work.Read, SGL: sgl, Remote: b.mr.Remote(11)}, work.KindRead); int(c.Length) != size {
 			t.Errorf("read %d bytes, want %d", c.Length, size)
 		}
@@ -179,6 +198,9 @@ func TestUnsignaledSends(t *testing.T) {
 		}
 		batch[n].Flags = 0
 		a.do(batch[n], work.KindWrite)
+		if onSIW(t) { // There a write completes once TCP has it.
+			eventually(t, "the writes have landed", func() bool { return slices.Equal(b.mr.Bytes()[:depth], want) })
+		}
 		b.wantBytes(0, want)
 		a.wantEmpty()
 	}
@@ -186,7 +208,7 @@ func TestUnsignaledSends(t *testing.T) {
 
 func TestRingsWrapWithBatches(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	dev := open(t, "rxe0")
+	dev := openSubject(t)
 	small := func() *side {
 		return newSide(t, dev, uverbs.QPConfig{SendDepth: 5, RecvDepth: 5, MaxInline: 32, SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 5}))})
 	}
@@ -218,26 +240,30 @@ func TestRingsWrapWithBatches(t *testing.T) {
 func TestInlineLimit(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: uverbs.Max}, nil)
+	limit := 512
+	if onSIW(t) {
+		limit = 80
+	}
 	for _, transport := range a.dev.Transports() {
-		if got := must(a.dev.QPLimits(uverbs.QPConfig{Transport: transport})).MaxInline; got != 512 {
-			t.Errorf("the inline limit of %s is %d, want 512", transport, got)
+		if got := must(a.dev.QPLimits(uverbs.QPConfig{Transport: transport})).MaxInline; got != limit {
+			t.Errorf("the inline limit of %s is %d, want %d", transport, got, limit)
 		}
 	}
-	if got := a.qp.Config().MaxInline; got != 512 {
-		t.Errorf("Max was granted %d, want 512", got)
+	if got := a.qp.Config().MaxInline; got != limit {
+		t.Errorf("Max was granted %d, want %d", got, limit)
 	}
-	data := pattern(1, 512)
+	data := pattern(1, limit)
 	b.recv(1, 0, 1024)
 	check(t, a.post(work.Send{Inline: data}))
 	clear(data) // It was copied at the post.
 	b.expect(1, work.KindRecv)
-	b.wantBytes(0, pattern(1, 512))
+	b.wantBytes(0, pattern(1, limit))
 
-	wantLimit(t, a.post(work.Send{Inline: make([]byte, 513)}), "inline", 513, 512)
-	for _, size := range []int{513, 1 << 20} {
+	wantLimit(t, a.post(work.Send{Inline: make([]byte, limit+1)}), "inline", limit+1, limit)
+	for _, size := range []int{limit + 1, 1 << 20} {
 		_, err := a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq, MaxInline: size})
-		wantLimit(t, err, "MaxInline", size, 512)
-		wantError(t, err, nil, fmt.Sprint(size), "512")
+		wantLimit(t, err, "MaxInline", size, limit)
+		wantError(t, err, nil, fmt.Sprint(size), fmt.Sprint(limit))
 	}
 }
 

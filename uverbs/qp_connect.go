@@ -62,6 +62,9 @@ func (qp *QP) Endpoint() (e Endpoint, err error) {
 // endpoint settles the QP's GID and MTU the first time, so that Connect uses what the peer was told.
 // If the peer is known by then, the GID is the one that routes to it.
 func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
+	if qp.obj.dev.caps.IWARP {
+		return Endpoint{}, errNeedsManager
+	}
 	if qp.offer != nil {
 		e := *qp.offer
 		e.QKey = qp.qkey
@@ -92,7 +95,7 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 // Connect connects an RC or UC QP to its peer, which must do the same with this QP's Endpoint.
 // The smaller MTU is used, and the read depths are negotiated. Nothing crosses the network but
 // address resolution, so sends fail after their retries if the peer has not connected by then.
-// A nil options means the defaults.
+// A nil options means the defaults. On iWARP this and Endpoint give errors.ErrUnsupported: use package rdmacm.
 func (qp *QP) Connect(peer Endpoint, options *ConnectOptions) error {
 	return qp.obj.control("connect", func() error { return qp.connect(peer, cmp.Or(options, &ConnectOptions{})) })
 }
@@ -100,6 +103,8 @@ func (qp *QP) Connect(peer Endpoint, options *ConnectOptions) error {
 func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 	d, transport := qp.obj.dev, qp.granted.Transport
 	switch {
+	case d.caps.IWARP:
+		return errNeedsManager
 	case qp.datagram:
 		return explain(ErrInvalid, "a %s QP has no one peer; call Activate, and give each send a destination", transport)
 	case qp.state != StateInit:

@@ -14,6 +14,9 @@ import (
 // Modify sets the attributes that mask selects, in one call to the kernel. It is the raw verb:
 // Connect and package rdmacm call it for most programs. If it fails, the error names the attribute
 // that is missing, forbidden or out of range.
+//
+// On iWARP the kernel connects the QP, and a move to RTS only records that it has, with the two
+// read depths. Such a QP has no RTR, and cannot be reset.
 func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
 	return qp.obj.control("modify", func() error { return qp.modify(&attr, mask) })
 }
@@ -38,7 +41,13 @@ func (qp *QP) kernelState() (QPState, error) {
 }
 
 // modify may fill in attr's defaults. The caller holds ctl, or is creating the QP.
-func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) error {
+func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
+	forKernel := true
+	if qp.obj.dev.caps.IWARP {
+		if forKernel, err = qp.checkIWARP(attr, mask); err != nil {
+			return err
+		}
+	}
 	maxLength, err := qp.prepare(attr, mask)
 	if err != nil {
 		return err
@@ -47,7 +56,10 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) error {
 	if mask&AttrState != 0 && attr.State == StateReset {
 		_ = qp.sweepCQs() // A provider may need the QP's old state to decode its completions.
 	}
-	if err = qp.provider.Modify(attr.command(mask)); err == nil {
+	if forKernel {
+		err = qp.provider.Modify(attr.command(mask))
+	}
+	if err == nil {
 		qp.record(attr, mask)
 		qp.maxLength = maxLength
 		qp.choosePlainOps()

@@ -21,10 +21,10 @@ type server struct {
 	srq *uverbs.SRQ
 }
 
-const slotSize = 100
+const slotSize = 80
 
 func newServer(t *testing.T, slots int) *server {
-	s := &server{side: newSide(t, open(t, "rxe0"), uverbs.QPConfig{})}
+	s := &server{side: newSide(t, openSubject(t), uverbs.QPConfig{})}
 	s.srq = must(s.pd.NewSRQ(uverbs.SRQConfig{Depth: slots}))
 	for i := range slots {
 		check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
@@ -33,7 +33,7 @@ func newServer(t *testing.T, slots int) *server {
 }
 
 func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
-	client = newSide(s.t, s.dev, uverbs.QPConfig{MaxInline: slotSize})
+	client = newSide(s.t, s.dev, uverbs.QPConfig{MaxInline: slotSize, InitiatorDepth: 1})
 	qp = must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, Tag: tag}))
 	connect(s.t, client.qp, qp, nil)
 	return client, qp
@@ -49,6 +49,9 @@ func TestSRQ(t *testing.T) {
 	for i := range uint64(6) {
 		client, qp := s.accept(100 + i)
 		client.do(work.Send{Inline: pattern(i, slotSize)}, work.KindSend)
+		if onSIW(t) { // There a send completes once TCP has it, but a read is answered after it has landed.
+			client.do(work.Send{Op: work.Read, SGL: client.sgl(0, 1), Remote: s.mr.Remote(0)}, work.KindRead)
+		}
 		wantError(t, errOf(qp.PostRecv([]work.Recv{{}})), uverbs.ErrInvalid, "SRQ")
 		wantError(t, s.srq.Close(), uverbs.ErrInUse, qp.String())
 		if i%2 == 0 { // Its completion keeps its tag, although the QP's number is now free.
@@ -61,8 +64,11 @@ func TestSRQ(t *testing.T) {
 		}
 		s.wantBytes(int(i)*slotSize, pattern(i, slotSize))
 	}
-	if e := must(s.dev.NextEvent(s.ctx)); e.Type != uverbs.EventSRQLimit || e.SRQ != s.srq || must(s.srq.Limit()) != 0 {
+	if e := must(s.dev.NextEvent(s.ctx)); e.Type != uverbs.EventSRQLimit || e.SRQ != s.srq {
 		t.Errorf("got the event %v", e)
+	}
+	if got := must(s.srq.Limit()); (got == 0) == onSIW(t) { // Soft-iWARP disarms the limit, but still reports it.
+		t.Errorf("after its event the limit is %d", got)
 	}
 	depth := s.srq.Config().Depth
 	n, err := s.srq.PostRecv(make([]work.Recv, 100))
@@ -128,7 +134,7 @@ func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
 
 func TestDrainInEachStateAndTransport(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	dev := open(t, "rxe0")
+	dev := openSubject(t)
 	for _, transport := range dev.Transports() {
 		for _, ready := range []bool{false, true} {
 			s := newSide(t, dev, uverbs.QPConfig{Transport: transport, RecvCQ: must(dev.NewCQ(uverbs.CQConfig{}))})
@@ -137,6 +143,8 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 			}
 			if ready && transport == uverbs.UD {
 				check(t, s.qp.Activate())
+			} else if ready && onSIW(t) {
+				connect(t, s.qp, newSide(t, dev, uverbs.QPConfig{}).qp, nil)
 			} else if ready {
 				check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
 			}
@@ -156,7 +164,7 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 
 func TestDrainOverrunsNoCQ(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	dev := open(t, "rxe0")
+	dev := openSubject(t)
 	s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
 	s.recv(1, 0, 1)
 	if got := must(s.qp.Drain(s.ctx)); len(got) != 1 {
@@ -192,7 +200,7 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 // Each request comes back exactly once, to Drain or to the goroutine that serves the CQ.
 func TestDrainBesideAWaiter(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	s := newSide(t, openSubject(t), uverbs.QPConfig{})
 	const rounds, each = 50, 20
 	var seen [rounds * each]atomic.Int32
 	var total atomic.Int32
@@ -215,7 +223,11 @@ func TestDrainBesideAWaiter(t *testing.T) {
 	})
 	for round := range uint64(rounds) {
 		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq}))
-		check(t, qp.Connect(must(qp.Endpoint()), nil))
+		if onSIW(t) { // The peer has no receives, so the connection fails while requests are being posted.
+			connect(t, qp, must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq})), nil)
+		} else {
+			check(t, qp.Connect(must(qp.Endpoint()), nil))
+		}
 		for i := uint64(0); i < each; i += 2 {
 			check(t, errOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
 			check(t, errOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))

@@ -132,14 +132,18 @@ func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *side {
 
 func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectOptions) {
 	t.Helper()
+	if onSIW(t) {
+		connectByAddress(t, a, b)
+		return
+	}
 	check(t, a.Connect(must(b.Endpoint()), options))
 	check(t, b.Connect(must(a.Endpoint()), options))
 }
 
-// pair returns two connected sides on rxe0.
+// pair returns two connected sides.
 func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectOptions) (a, b *side) {
 	t.Helper()
-	dev := open(t, "rxe0")
+	dev := openSubject(t)
 	a, b = newSide(t, dev, config), newSide(t, dev, config)
 	connect(t, a.qp, b.qp, options)
 	return a, b

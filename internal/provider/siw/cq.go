@@ -1,0 +1,105 @@
+package siw
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const cqeSize = unsafe.Sizeof(abi.SIWCQE{})
+
+// CQ is a completion queue.
+type CQ struct {
+	ring *cqRing
+	command.CQ
+}
+
+// cqRing stays mapped for as long as its peek is reachable.
+type cqRing struct {
+	ring
+	peek provider.Peek
+}
+
+func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
+	var resp abi.SIWCreateCQResp
+	core, err := command.NewCQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	cq := &CQ{CQ: core}
+	r, err := mapRing(d.dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
+	if err != nil {
+		return nil, abandon(cq, err)
+	}
+	cq.ring = &cqRing{ring: r}
+	cq.ring.peek.Watch(&r.at(0).word, 0)
+	return cq, nil
+}
+
+// Resize is refused.
+func (*CQ) Resize(uint32) error { return lacks("way to resize a CQ") }
+
+// Release lets go of the ring.
+func (cq *CQ) Release() {
+	if cq.ring != nil {
+		cq.ring.mapping.Retire()
+		cq.ring = nil
+	}
+}
+
+// Arm asks for an event at the next completion of any kind. The kernel counts neither a receive
+// nor a failure as solicited, so a waiter for only those would sleep for ever.
+func (cq *CQ) Arm(bool) error {
+	r := cq.ring
+	control := (*abi.SIWCQControl)(unsafe.Add(r.base, uintptr(r.size)*cqeSize))
+	atomic.StoreUint32(&control.Flags, abi.SIW_NOTIFY_ALL)
+	return nil
+}
+
+// Event has nothing to do: the kernel disarms the CQ.
+func (*CQ) Event() {}
+
+// Empty reports whether there is nothing to poll.
+func (cq *CQ) Empty() bool { return cq.ring == nil || !written(cq.ring.at(cq.ring.next)) }
+
+func written(h *head) bool { return atomic.LoadUint32(&h.word)&abi.SIW_WQE_VALID != 0 }
+
+// Peek watches the next entry's flags.
+func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
+
+var kinds = [256]work.Kind{
+	abi.SIW_OP_SEND: work.KindSend, abi.SIW_OP_WRITE: work.KindWrite, abi.SIW_OP_READ: work.KindRead, abi.SIW_OP_RECEIVE: work.KindRecv,
+}
+
+var statuses = [...]work.Status{
+	abi.SIW_WC_SUCCESS:         work.Success,
+	abi.SIW_WC_LOC_LEN_ERR:     work.LocalLength,
+	abi.SIW_WC_LOC_PROT_ERR:    work.LocalProtection,
+	abi.SIW_WC_LOC_QP_OP_ERR:   work.LocalOperation,
+	abi.SIW_WC_WR_FLUSH_ERR:    work.Flushed,
+	abi.SIW_WC_BAD_RESP_ERR:    work.BadResponse,
+	abi.SIW_WC_LOC_ACCESS_ERR:  work.LocalAccess,
+	abi.SIW_WC_REM_ACCESS_ERR:  work.RemoteAccess,
+	abi.SIW_WC_REM_INV_REQ_ERR: work.RemoteInvalidRequest,
+	abi.SIW_WC_GENERAL_ERR:     work.General,
+}
+
+// Poll moves completions into dst.
+func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
+	r := cq.ring
+	h := r.at(r.next)
+	for ; n < len(dst) && written(h); n++ {
+		cqe := (*abi.SIWCQE)(unsafe.Pointer(h))
+		status := statuses[min(cqe.Status, abi.SIW_WC_GENERAL_ERR)]
+		dst[n] = work.Completion{ID: cqe.ID, Status: status, Kind: kinds[cqe.Opcode], Length: cqe.Bytes, QP: work.QPN(cqe.QPID)}
+		failed = failed || status != work.Success
+		r.publish(h, 0)
+		h = r.at(r.next)
+	}
+	r.peek.Watch(&h.word, 0)
+	return n, failed
+}

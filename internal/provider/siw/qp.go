@@ -1,0 +1,148 @@
+package siw
+
+import (
+	"errors"
+	"syscall"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// QP is a queue pair.
+//
+// The kernel flushes a QP's rings as it fails, and never again. Package rdmacm moves the QP to the
+// error state however its connection ends, and from then on this provider does the flushing.
+type QP struct {
+	sq ring
+	rq recvQueue // unmapped if the QP has an SRQ
+	command.QP
+	failed  bool
+	flushed func(id uint64, send bool)
+}
+
+func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
+	var resp abi.SIWCreateQPResp
+	core, err := command.NewQP(d.dev, spec.Command, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	qp, want := &QP{QP: core, flushed: spec.Flushed}, spec.Command.Cap
+	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
+	if err == nil && spec.SRQ == nil {
+		qp.rq, err = mapRecvQueue(d.dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
+	}
+	if err != nil {
+		return nil, abandon(qp, err)
+	}
+	qp.Granted = want
+	qp.Granted.MaxSendWR, qp.Granted.MaxRecvWR, qp.Granted.MaxInlineData = qp.sq.size, qp.rq.size, abi.SIW_MAX_INLINE
+	return qp, nil
+}
+
+// Release unmaps the rings.
+func (qp *QP) Release() {
+	sys.UnmapBoth(qp.sq.mapping, qp.rq.mapping)
+	qp.sq, qp.rq.ring = ring{}, ring{}
+}
+
+// PendingSends counts the sends that the kernel has not taken.
+func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
+
+// PendingRecvs counts the receives that the kernel has not taken.
+func (qp *QP) PendingRecvs() int { return int(qp.rq.pending()) }
+
+// HiddenFailure finds none: a send that fails says so.
+func (*QP) HiddenFailure() (uint64, work.Status) { return 0, work.Success }
+
+// Modify changes the QP's attributes. If the QP had failed by itself, the error state takes back
+// what was posted since.
+func (qp *QP) Modify(cmd abi.ModifyQP) error {
+	err := qp.QP.Modify(cmd)
+	if err == nil && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_ERR {
+		qp.failed = true
+		qp.sq.reclaim(func(id uint64) { qp.flushed(id, true) })
+		qp.rq.reclaim(func(id uint64) { qp.flushed(id, false) })
+	}
+	return err
+}
+
+// Query puts right the two read depths, which the kernel gives under each other's names.
+func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
+	resp, err := qp.QP.Query(mask)
+	resp.MaxRdAtomic, resp.MaxDestRdAtomic = resp.MaxDestRdAtomic, resp.MaxRdAtomic
+	return resp, err
+}
+
+// PostRecv posts as many receives as fit.
+func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+	if !qp.failed {
+		return qp.rq.post(requests), false
+	}
+	for ; n < len(requests) && qp.rq.admits(&requests[n]); n++ {
+		qp.flushed(requests[n].ID, false)
+	}
+	return n, false
+}
+
+// PostSend posts as many sends as fit, and rings the doorbell unless the kernel is sure to find them.
+func (qp *QP) PostSend(requests []work.Send, _ []provider.Ref) (n int, err error) {
+	if qp.failed {
+		for i := range requests {
+			qp.flushed(requests[i].ID, true)
+		}
+		return len(requests), nil
+	}
+	sq := &qp.sq
+	before := sq.at(sq.next - 1)
+	for ; n < len(requests); n++ {
+		h := sq.at(sq.next)
+		if h.posted() {
+			break
+		}
+		sq.publish(h, putSend((*abi.SIWSendWQE)(unsafe.Pointer(h)), &requests[n]))
+	}
+	// The kernel goes on until it meets an empty entry, so if it has yet to take the one before
+	// these, it will take these too. After a whole lap, that entry is one of these.
+	if n == 0 || n < int(sq.size) && before.posted() {
+		return n, nil
+	}
+	// The kernel transmits in the caller, and may wait for the socket.
+	if err = qp.Device.Doorbell(qp.Handle(), false); errors.Is(err, syscall.ENOTCONN) {
+		err = nil // The connection is ending, and these will be flushed.
+	}
+	return n, err
+}
+
+// putSend fills in an entry, but for the word that hands it over, which it returns.
+func putSend(wqe *abi.SIWSendWQE, s *work.Send) uint32 {
+	wqe.ID, wqe.RKey, wqe.RAddr = s.ID, uint32(s.Remote.Key), s.Remote.Addr
+	flags, opcode := uint32(abi.SIW_WQE_VALID), uint8(abi.SIW_OP_SEND)
+	switch {
+	case s.Op == work.Write:
+		opcode = abi.SIW_OP_WRITE
+	case s.Op == work.Read:
+		opcode = abi.SIW_OP_READ
+	case s.Flags&work.Solicited != 0:
+		flags |= abi.SIW_WQE_SOLICITED
+	}
+	if s.Flags&work.Unsignaled == 0 {
+		flags |= abi.SIW_WQE_SIGNALLED
+	}
+	// A fenced read would stop the queue for good. It needs no fence, since reads are answered in order.
+	if s.Flags&work.Fence != 0 && s.Op != work.Read {
+		flags |= abi.SIW_WQE_READ_FENCE
+	}
+	if n := putSGL(&wqe.SGE, s.SGL); n > 0 {
+		return requestWord(flags, n, opcode)
+	}
+	wqe.SGE[0] = abi.SGE{Length: uint32(len(s.Inline))}
+	if len(s.Inline) > 0 {
+		flags |= abi.SIW_WQE_INLINE
+		copy((*[abi.SIW_MAX_INLINE]byte)(unsafe.Pointer(&wqe.SGE[1]))[:], s.Inline)
+	}
+	return requestWord(flags, 1, opcode)
+}

@@ -1,0 +1,87 @@
+package siw
+
+import (
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// recvQueue is the ring of a QP's receives, or of an SRQ.
+type recvQueue struct {
+	ring
+	maxSGE int
+}
+
+func mapRecvQueue(dev *sys.Device, key uint64, size, atLeast, maxSGE uint32) (recvQueue, error) {
+	r, err := mapRing(dev, key, size, atLeast, unsafe.Sizeof(abi.SIWRecvWQE{}), 0)
+	return recvQueue{r, int(min(maxSGE, abi.SIW_MAX_SGE))}, err
+}
+
+func (q *recvQueue) admits(r *work.Recv) bool {
+	return len(r.SGL) <= q.maxSGE && provider.Length(r.SGL) <= provider.MaxLength
+}
+
+// post posts as many receives as fit. The kernel finds them with no doorbell.
+func (q *recvQueue) post(requests []work.Recv) (n int) {
+	for ; n < len(requests); n++ {
+		request, h := &requests[n], q.at(q.next)
+		if h.posted() || !q.admits(request) {
+			break
+		}
+		h.id = request.ID
+		sges := putSGL(&(*abi.SIWRecvWQE)(unsafe.Pointer(h)).SGE, request.SGL)
+		q.publish(h, requestWord(abi.SIW_WQE_VALID, sges, 0))
+	}
+	return n
+}
+
+// putSGL copies the pieces that are not empty, and counts them. An empty one in a send crashes the kernel.
+func putSGL(dst *[abi.SIW_MAX_SGE]abi.SGE, sgl []work.SGE) (n int) {
+	for i := range sgl {
+		if sgl[i].Length > 0 {
+			*(*work.SGE)(unsafe.Pointer(&dst[n])) = sgl[i]
+			n++
+		}
+	}
+	return n
+}
+
+// SRQ is a shared receive queue.
+type SRQ struct {
+	queue recvQueue
+	command.SRQ
+}
+
+func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
+	var resp abi.SIWCreateSRQResp
+	core, err := command.NewSRQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	if err != nil {
+		return nil, err
+	}
+	srq := &SRQ{SRQ: core}
+	if srq.queue, err = mapRecvQueue(d.dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
+		return nil, abandon(srq, err)
+	}
+	return srq, nil
+}
+
+// Cap returns the ring's true size, which the kernel leaves out of its general answer.
+func (srq *SRQ) Cap() (depth, maxSGE int) { return int(srq.queue.size), srq.queue.maxSGE }
+
+// PostRecv posts as many receives as fit.
+func (srq *SRQ) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+	return srq.queue.post(requests), false
+}
+
+// SetLimit arms the limit event.
+func (srq *SRQ) SetLimit(limit uint32) error { return srq.SetLimitWith(limit, command.Driver{}) }
+
+// Release unmaps the ring.
+func (srq *SRQ) Release() {
+	sys.UnmapBoth(srq.queue.mapping, nil)
+	srq.queue.ring = ring{}
+}
