@@ -7,18 +7,9 @@ func (o Offer) ForIWARP() Offer {
 	return o
 }
 
-// ReversedEvent is the event with which Soft-iWARP reports a connection established. The driver
-// gives its own values where the kernel expects the peer's, so after the kernel's swap they are
-// the reverse of an [Event]'s. A request on iWARP is an ordinary Event.
-type ReversedEvent struct {
-	_ [0]*ReversedEvent
-	// InitiatorDepth is how many the receiver serves.
-	InitiatorDepth Depth
-	// ResponderResources is how many the receiver may issue.
-	ResponderResources Depth
-}
-
-// Offer returns the peer's side of the connection, for [Confirm] or [Exchange].
-func (e ReversedEvent) Offer() Offer {
-	return Offer{InitiatorDepth: e.InitiatorDepth, ResponderResources: e.ResponderResources}
+// SettleIWARP takes the place of [Confirm] on iWARP, where the drivers have the last word. It
+// returns what the side that sent o has agreed, given the depths that its driver gave the QP.
+// That side may then serve more than it offered: Soft-iWARP serves whatever a request asks for.
+func (o Offer) SettleIWARP(programmed Agreement) Agreement {
+	return Agreement{Issue: min(o.InitiatorDepth, programmed.Issue), Serve: programmed.Serve}
 }

@@ -5,7 +5,7 @@
 // side checks that answer with [Confirm]. Peers that swap requests at the same time, with no
 // connection manager, both call [Exchange].
 //
-// iWARP adds [Offer.ForIWARP] and [ReversedEvent].
+// iWARP adds [Offer.ForIWARP] and [Offer.SettleIWARP].
 package negotiation
 
 import (

@@ -153,13 +153,10 @@ func TestEveryCombination(t *testing.T) {
 	t.Logf("%d combinations", len(all)*len(all))
 }
 
-// On iWARP each driver takes the reply's numbers for its QP, rounds them up, and reports them reversed.
+// On iWARP each driver takes the reply's numbers for its QP.
 func TestIWARP(t *testing.T) {
-	reported := func(issue, serve negotiation.Depth) negotiation.Offer {
-		return negotiation.ReversedEvent{InitiatorDepth: serve, ResponderResources: issue}.Offer()
-	}
-	if got := reported(8, 2); got != offer(8, 2) {
-		t.Errorf("a side that issues 8 and serves 2 has a peer of %+v", got)
+	if got := offer(2, 4).SettleIWARP(agreement{Issue: 128, Serve: 16}); got != (agreement{Issue: 4, Serve: 16}) {
+		t.Errorf("a driver that was more generous than the offer left %+v", got)
 	}
 	all := everyLocal()
 	for _, client := range all {
@@ -167,8 +164,9 @@ func TestIWARP(t *testing.T) {
 		for _, server := range all {
 			reply, _ := server.Reply(received(request).Offer())
 			reply = reply.ForIWARP()
-			active, err := negotiation.Confirm(request, reported(reply.ResponderResources, reply.InitiatorDepth))
-			passive := negotiation.Exchange(reply, reported(reply.InitiatorDepth, reply.ResponderResources))
+			_, err := negotiation.Confirm(request, reply)
+			active := request.SettleIWARP(agreement{Issue: reply.ResponderResources, Serve: reply.InitiatorDepth})
+			passive := reply.SettleIWARP(agreement{Issue: reply.InitiatorDepth, Serve: reply.ResponderResources})
 			if err != nil || active.Issue != passive.Serve || active.Serve != passive.Issue ||
 				roundedUp(passive.Issue) > int(active.Serve) || roundedUp(active.Issue) > int(client.Request().InitiatorDepth) ||
 				(active.Issue == 0) != (min(client.Request().InitiatorDepth, server.Request().ResponderResources) == 0) {
@@ -179,7 +177,7 @@ func TestIWARP(t *testing.T) {
 }
 
 func TestViewsDoNotConvert(t *testing.T) {
-	views := []reflect.Type{reflect.TypeFor[negotiation.Offer](), reflect.TypeFor[negotiation.Event](), reflect.TypeFor[negotiation.ReversedEvent](), reflect.TypeFor[agreement]()}
+	views := []reflect.Type{reflect.TypeFor[negotiation.Offer](), reflect.TypeFor[negotiation.Event](), reflect.TypeFor[agreement]()}
 	for _, from := range views {
 		for _, to := range views {
 			if from.ConvertibleTo(to) != (from == to) {

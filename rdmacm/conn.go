@@ -51,6 +51,7 @@ type Conn struct {
 	id     *ucma.ID
 	qp     *uverbs.QP
 	peer   Addr
+	iwarp  bool
 	events chan Event
 	ending ending
 	// parted ends when the kernel has finished with the peer.
@@ -63,7 +64,7 @@ const keptEvents = 16
 func newConn(e *endpoint, qp *uverbs.QP, agreed negotiation.Agreement, data []byte, last *ucma.Event) *Conn {
 	c := &Conn{
 		Link: e.link, PrivateData: data, Agreed: agreed,
-		id: e.id, qp: qp, peer: e.link.Remote, events: make(chan Event, keptEvents),
+		id: e.id, qp: qp, peer: e.link.Remote, iwarp: e.iwarp, events: make(chan Event, keptEvents),
 		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})},
 	}
 	c.handle(last)
@@ -108,7 +109,9 @@ func (c *Conn) handle(e *ucma.Event) {
 func (c *Conn) end(cause error) {
 	c.ending.end(fail("connection with", c.peer.String(), cause), func() {
 		halt(c.qp)
-		_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
+		if !c.iwarp { // There the QP is the connection, and halting it has ended that.
+			_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
+		}
 	})
 }
 

@@ -68,9 +68,9 @@ func advise(err, cause error, advice string) error {
 	return err
 }
 
-// withdrawn explains the bare EINVAL that is all the kernel says of a handshake that the peer has left.
+// withdrawn explains the bare EINVAL, or on iWARP ECONNRESET, that is all the kernel says of a handshake that the peer has left.
 func withdrawn(err error) error {
-	if errors.Is(err, syscall.EINVAL) {
+	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ECONNRESET) {
 		return explain(syscall.ECONNABORTED, "the peer gave up or exited during the handshake (%w)", err)
 	}
 	return err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ucma"
@@ -15,75 +16,93 @@ import (
 
 // On iWARP the driver carries out the handshake, and itself moves the QP to RTS.
 
+// iwarpPrivateData leaves room for the four bytes of read depths that go before the data.
+// Soft-iWARP adds the two lengths in eight bits.
+const iwarpPrivateData = ucma.MaxPrivateData - 4
+
 func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
 	offer := qp.Negotiation().Request().ForIWARP()
-	established, agreed, err := e.shakeIWARP(ctx, qp, offer, negotiation.Confirm, func() error {
-		return e.requestIWARP(ctx, p.wire(qp, offer), slices.Clone(p.PrivateData))
-	})
-	if err != nil {
-		return nil, err
-	}
-	return newConn(e, qp, agreed, established.PrivateData, established), nil
-}
-
-// requestIWARP sends the request. Soft-iWARP stays in the kernel until TCP has connected, so if
-// ctx ends first the ID is left to be closed after that.
-func (e *endpoint) requestIWARP(ctx context.Context, wire abi.UCMConnParam, data []byte) error {
-	id, sent := e.id, make(chan error, 1)
-	go func() { sent <- id.Connect(wire, data, true) }()
-	select {
-	case err := <-sent:
+	wire, data := p.wire(qp, offer), slices.Clone(p.PrivateData)
+	established, agreed, err := e.shakeIWARP(ctx, qp, offer, func(id *ucma.ID) error {
+		err := id.Connect(wire, data, true)
 		if errors.Is(err, syscall.ECONNREFUSED) {
 			return &RejectError{Reason: cm.ReasonInvalidServiceID}
 		}
 		return err
-	case <-ctx.Done():
-		e.id = nil
-		go func() { _ = id.Close() }()
-		return ctx.Err()
+	})
+	if err != nil {
+		return nil, advise(err, syscall.EINVAL, "the peer does not speak iWARP, or it sent before this side had, which iWARP forbids")
 	}
+	return newConn(e, qp, agreed, established.PrivateData, established), nil
 }
 
 func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {
 	answer, _ := qp.Negotiation().Reply(r.depths)
 	answer = answer.ForIWARP()
-	settle := func(sent, received negotiation.Offer) (negotiation.Agreement, error) {
-		return negotiation.Exchange(sent, received), nil
-	}
-	established, agreed, err := e.shakeIWARP(ctx, qp, answer, settle, func() error {
-		return withdrawn(e.id.Accept(p.wire(qp, answer), p.PrivateData))
-	})
+	wire, data := p.wire(qp, answer), slices.Clone(p.PrivateData)
+	established, agreed, err := e.shakeIWARP(ctx, qp, answer, func(id *ucma.ID) error { return withdrawn(id.Accept(wire, data)) })
 	if err != nil {
 		return nil, err
 	}
 	return newConn(e, qp, agreed, r.PrivateData, established), nil
 }
 
-// shakeIWARP opens the QP to what the offer allows, sends that, and records the outcome in the QP.
-func (e *endpoint) shakeIWARP(ctx context.Context, qp *uverbs.QP, offer negotiation.Offer,
-	settle func(sent, received negotiation.Offer) (negotiation.Agreement, error), send func() error,
+// shakeIWARP opens the QP to what the offer allows, sends that, and tells the QP the outcome.
+func (e *endpoint) shakeIWARP(ctx context.Context, qp *uverbs.QP, offer negotiation.Offer, send func(*ucma.ID) error,
 ) (established *ucma.Event, agreed negotiation.Agreement, err error) {
-	attr := uverbs.QPAttr{State: uverbs.StateRTR, Access: access(qp, negotiation.Agreement{Serve: offer.ResponderResources})}
-	if err := modify(qp, attr, uverbs.AttrState|uverbs.AttrAccess); err != nil {
+	allowed := access(qp, negotiation.Agreement{Serve: offer.ResponderResources}) &^ uverbs.RemoteAtomic
+	if err := modify(qp, uverbs.QPAttr{Access: allowed}, uverbs.AttrAccess); err != nil {
 		return nil, agreed, err
 	}
-	if err = send(); err == nil {
-		established, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
-	}
-	if err == nil {
-		agreed, err = settle(offer, negotiation.ReversedEvent{
-			InitiatorDepth: negotiation.Depth(established.InitiatorDepth), ResponderResources: negotiation.Depth(established.ResponderResources),
-		}.Offer())
-	}
-	if err == nil {
-		attr = uverbs.QPAttr{
-			State: uverbs.StateRTS, Access: access(qp, agreed),
-			InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),
-		}
-		err = modify(qp, attr, uverbs.AttrState|uverbs.AttrAccess|uverbs.AttrInitiatorDepth|uverbs.AttrResponderResources)
+	if established, err = e.establish(ctx, send); err == nil {
+		// The depths are read from the QP, because drivers differ in whose the event gives, if any.
+		err = kernel.Do(func() error {
+			attr, err := qp.Query()
+			if err != nil {
+				return err
+			}
+			agreed = offer.SettleIWARP(negotiation.Agreement{Issue: negotiation.Depth(attr.InitiatorDepth), Serve: negotiation.Depth(attr.ResponderResources)})
+			return qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS, InitiatorDepth: int(agreed.Issue), ResponderResources: int(agreed.Serve)},
+				uverbs.AttrState|uverbs.AttrInitiatorDepth|uverbs.AttrResponderResources)
+		})
 	}
 	if err != nil {
 		halt(qp)
 	}
 	return established, agreed, err
+}
+
+// establish sends a request or a reply, and waits for the outcome. The kernel can neither abandon
+// a handshake nor close its ID, so if ctx ends first the ID is taken, and closed after the outcome.
+func (e *endpoint) establish(ctx context.Context, send func(*ucma.ID) error) (*ucma.Event, error) {
+	var (
+		event *ucma.Event
+		err   error
+	)
+	id, sent, outcome := e.id, make(chan struct{}), make(chan struct{})
+	go func() {
+		err = send(id)
+		close(sent)
+		if err == nil {
+			event, err = await(context.WithoutCancel(ctx), id, abi.RDMA_CM_EVENT_ESTABLISHED)
+		}
+		select {
+		case outcome <- struct{}{}:
+		case <-ctx.Done():
+			_ = id.Close() // Nobody is left to tell.
+		}
+	}()
+	select {
+	case <-outcome:
+		return event, err
+	case <-ctx.Done():
+	}
+	// The command names the QP by a number, which the caller may soon free for another's use.
+	// One that takes longer than this is waiting for TCP, and holds the QP.
+	select {
+	case <-sent:
+	case <-time.After(100 * time.Millisecond):
+	}
+	e.id = nil
+	return nil, ctx.Err()
 }

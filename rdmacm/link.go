@@ -101,7 +101,9 @@ func (e *endpoint) describe() error {
 	if e.iwarp || e.roce {
 		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
 	}
-	if e.iwarp {
+	if e.iwarp && e.transport == uverbs.UD {
+		return explain(errors.ErrUnsupported, "the route uses %s, and iWARP has no datagrams", device.Name)
+	} else if e.iwarp {
 		return nil
 	}
 	attr, err := e.id.QPAttr(abi.IB_QPS_INIT)
@@ -154,7 +156,7 @@ func (e *endpoint) checkData(m message, data []byte) error {
 	}
 	switch {
 	case e.iwarp:
-		limit = ucma.MaxPrivateData
+		limit = iwarpPrivateData
 	case m == request && !e.link.Remote.native():
 		limit -= ipHeaderSize
 	case m == request && len(data) > 0 && data[0] != 0:

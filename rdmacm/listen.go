@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -45,32 +46,63 @@ func ListenAddr(local Addr, config *ListenConfig) (*Listener, error) {
 	return l, fail("listen on", local.String(), err)
 }
 
-func listen(local Addr, config *ListenConfig) (_ *Listener, err error) {
+func listen(local Addr, config *ListenConfig) (l *Listener, err error) {
 	c := cmp.Or(config, &ListenConfig{})
 	if c.Backlog < 0 {
 		return nil, invalid("Backlog is %d, and must not be negative", c.Backlog)
 	}
+	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
+	const tries = 8
+	for range tries {
+		if l, err = listenOnce(local, c); local.Port != 0 || !errors.Is(err, syscall.EADDRINUSE) {
+			break
+		}
+	}
+	return l, err
+}
+
+// listenOnce gives "::" an ID for each family. One ID for both would do, but that on iWARP the
+// kernel drops its IPv4 requests.
+func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
 	id, err := newID(local, c.Transport)
 	if err != nil {
 		return nil, err
 	}
 	defer closeIfFailed(id, &err)
-	if ip := local.IP.Unmap(); ip.Is6() && ip.IsUnspecified() {
-		if err := id.AnyFamily(); err != nil { // whatever net.ipv6.bindv6only says
+	ip := local.IP.Unmap()
+	both := ip.Is6() && ip.IsUnspecified()
+	if both {
+		if err := id.OwnFamily(); err != nil { // whatever net.ipv6.bindv6only says
 			return nil, err
 		}
 	}
-	if err := bind(id, local); err != nil {
-		return nil, err
-	}
-	if err := id.Listen(cmp.Or(c.Backlog, defaultBacklog)); err != nil {
+	if err := c.open(id, local); err != nil {
 		return nil, err
 	}
 	bound, err := id.Addresses()
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{id: id, addr: addrOf(&bound.SrcAddr), transport: c.Transport}, nil
+	l := &Listener{id: id, addr: addrOf(&bound.SrcAddr), transport: c.Transport}
+	if both {
+		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: l.addr.Port}
+		twin, err := newID(ipv4, c.Transport)
+		if err != nil {
+			return nil, err
+		}
+		id.Absorb(twin)
+		if err := c.open(twin, ipv4); err != nil {
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+func (c *ListenConfig) open(id *ucma.ID, local Addr) error {
+	if err := bind(id, local); err != nil {
+		return err
+	}
+	return advise(id.Listen(cmp.Or(c.Backlog, defaultBacklog)), syscall.EADDRINUSE, "on iWARP the port must be free for TCP too")
 }
 
 // Addr returns the listener's address, with the port that the kernel chose.
@@ -117,13 +149,13 @@ type Request struct {
 	once   *once
 }
 
-// Reject refuses the request, with up to 148 bytes of data for the peer (136 for a lookup, 255 on
+// Reject refuses the request, with up to 148 bytes of data for the peer (136 for a lookup, 251 on
 // iWARP). If there are more, it refuses without them and returns a [*uverbs.LimitError].
 func (r *Request) Reject(data []byte) error {
 	e, err := r.once.take()
 	if err == nil {
 		if err = e.checkData(rejection, data); err == nil {
-			if err = e.id.Reject(data); errors.Is(err, syscall.EINVAL) {
+			if err = e.id.Reject(data); errors.Is(withdrawn(err), syscall.ECONNABORTED) {
 				err = nil // The peer has given up already.
 			}
 		}

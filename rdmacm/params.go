@@ -14,7 +14,7 @@ import (
 // config. iWARP runs on TCP, and has no use for the timers and counts.
 type Params struct {
 	// PrivateData goes to the peer with the handshake: up to 56 bytes from Connect and 196 from
-	// Accept, or 255 on iWARP. To a native address Connect takes 92, of which the first must be zero.
+	// Accept, or 251 on iWARP. To a native address Connect takes 92, of which the first must be zero.
 	// Except on iWARP it arrives padded with zeros to the limit, so it should carry its own length.
 	PrivateData []byte
 

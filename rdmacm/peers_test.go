@@ -36,7 +36,12 @@ func peerServer(ctx context.Context, t *testing.T, command string) *process {
 // meet connects to a C server or accepts a C client, with receives posted.
 func meet(ctx context.Context, t *testing.T, command string, serves bool, receives int) (*end, *process) {
 	t.Helper()
-	e := &end{side: newSide(t, "rxe0")}
+	return meetOn(ctx, t, rdmatest.End{Device: "rxe0", Addr: ipv4}, command, serves, receives)
+}
+
+func meetOn(ctx context.Context, t *testing.T, on rdmatest.End, command string, serves bool, receives int) (*end, *process) {
+	t.Helper()
+	e := &end{side: newSide(t, on.Device)}
 	e.qp = e.side.qp(t, uverbs.QPConfig{})
 	e.post(t, e.qp, receives)
 	var (
@@ -45,7 +50,7 @@ func meet(ctx context.Context, t *testing.T, command string, serves bool, receiv
 	)
 	if serves {
 		p = peerServer(ctx, t, command)
-		e.conn, err = resolve(ctx, t, at(ipv4, 7471), nil).Connect(ctx, e.qp, nil)
+		e.conn, err = resolve(ctx, t, at(on.Addr, 7471), nil).Connect(ctx, e.qp, nil)
 	} else {
 		ln := listen(t, ":7471", nil)
 		p = peer(ctx, t, command)

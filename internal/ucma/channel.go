@@ -162,6 +162,9 @@ func (c *channel) deliver(raw *abi.UCMEventResp) (unwanted *ID) {
 	table.Lock()
 	defer table.Unlock()
 	id := c.ids[raw.UID]
+	if id != nil && id.owner != nil {
+		id = id.owner
+	}
 	event := decodeEvent(raw, id != nil && id.datagram)
 	if event.Type == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
 		event.Request = c.add(id != nil && id.datagram)

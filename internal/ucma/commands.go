@@ -35,9 +35,9 @@ func (id *ID) ReuseAddr() error {
 	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_REUSEADDR, binary.NativeEndian.AppendUint32(nil, 1))
 }
 
-// AnyFamily makes a wildcard take requests of every address family. It must come before Bind.
-func (id *ID) AnyFamily() error {
-	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, make([]byte, 4))
+// OwnFamily makes a wildcard take requests of its own address family only. It must come before Bind.
+func (id *ID) OwnFamily() error {
+	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, binary.NativeEndian.AppendUint32(nil, 1))
 }
 
 // SetPath takes the place of ResolveRoute, and raises the same event.

@@ -16,6 +16,8 @@ type ID struct {
 	channel  *channel
 	uid      uint64
 	datagram bool
+	// owner takes this ID's events, and twin is the reverse. Both are guarded by the table's lock.
+	owner, twin *ID
 
 	// busy is held by every command, so that none can use a number that Close has given back.
 	busy   sync.Mutex
@@ -58,6 +60,13 @@ func New(portSpace uint16, datagram bool) (*ID, error) {
 		return nil, err
 	}
 	return id, nil
+}
+
+// Absorb makes the events of another new ID arrive at this one, and Close close both.
+func (id *ID) Absorb(twin *ID) {
+	table.Lock()
+	defer table.Unlock()
+	id.twin, twin.owner = twin, id
 }
 
 // do sends a command about the ID. pointer and buf are as for file.send.
@@ -222,6 +231,12 @@ func (id *ID) Close() error {
 			return err
 		})
 	})
+	table.Lock()
+	twin := id.twin
+	table.Unlock()
+	if twin != nil {
+		refused = errors.Join(refused, twin.Close())
+	}
 	for _, e := range unread {
 		if e.Request != nil {
 			refused = errors.Join(refused, e.Request.Close())
