@@ -1,0 +1,95 @@
+package rsocket
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+)
+
+// CloseWrite ends this side's stream: the peer reads what was written, and then io.EOF. Reading
+// goes on. Later writes, and any that are waiting, fail with syscall.EPIPE.
+func (c *Conn) CloseWrite() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("close", net.ErrClosed)
+	}
+	if !c.writeClosed {
+		c.writeClosed, c.owed.shutdown = true, true
+		c.settle()
+		if c.writing.busy || c.blocks.readingFrom {
+			c.wake()
+		}
+	}
+	if c.peerClosed {
+		return nil
+	}
+	return c.opError("close", c.broken)
+}
+
+// Close ends the connection and frees it. Waiting calls fail with net.ErrClosed, and so does a
+// second Close.
+//
+// It first waits until all that was written is in the peer's memory, which does not depend on the
+// peer's reading it. If the peer does not answer within Config.Linger and some may be lost, the
+// error matches syscall.ETIMEDOUT.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	if c.closed {
+		c.mu.Unlock()
+		return c.opError("close", net.ErrClosed)
+	}
+	c.closed = true
+	stop(c.reading.timer, c.writing.timer, c.alive.timer, c.watchTimer)
+	c.wake()
+	var linger deadline
+	c.setDeadline(&linger, time.Now().Add(c.config.Linger))
+	err := c.takeLeave(&linger)
+	stop(linger.timer, c.openingTimer)
+	unconfirmed, left := c.q.iwarp && !c.readProbes && !c.over(), time.Until(linger.at)
+	c.mu.Unlock()
+	if !unconfirmed {
+		return c.opError("close", cmp.Or(err, c.free()))
+	}
+	// The bytes are only in TCP's hands, which drops them if the peer sends to a closed socket.
+	go func() {
+		select {
+		case <-c.cm.Done():
+		case <-time.After(left):
+		}
+		_ = c.free() // There is nobody to tell.
+	}()
+	return c.opError("close", err)
+}
+
+// takeLeave tells the peer that the connection is closed, and waits until it has heard.
+func (c *Conn) takeLeave(linger *deadline) error {
+	c.poll()
+	c.owed.disconnect, c.owed.probe = true, c.readProbes
+	c.settle()
+	for !c.over() && (c.owed != owed{} || c.sends.delivered < c.sends.posted) {
+		if linger.expired {
+			c.fail(fmt.Errorf("the peer did not answer within %v: %w", c.config.Linger, syscall.ETIMEDOUT))
+		} else {
+			c.wait()
+		}
+	}
+	// As on TCP, it is no error that a peer which has closed or reset the connection missed something.
+	if !c.peerClosed && c.sends.delivered < c.sends.lastData && errors.Is(c.broken, syscall.ETIMEDOUT) {
+		return fmt.Errorf("some of what was written may be lost: %w", c.broken)
+	}
+	return nil
+}
+
+func (c *Conn) free() error { return cmp.Or(c.cm.Close(), c.q.close()) }
+
+// reset is Close with no farewell, and so no wait.
+func (c *Conn) reset() error {
+	c.mu.Lock()
+	c.fail(net.ErrClosed)
+	c.mu.Unlock()
+	return c.Close()
+}

@@ -1,0 +1,134 @@
+package rsocket
+
+import (
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// sendQueue numbers what is posted, from 1. Few sends are signalled, since each completion may wake
+// a goroutine. One completion stands for all the sends before it.
+type sendQueue struct {
+	posted, signaled, completed uint64
+	// delivered is the last send that the peer is known to have received, and lastData the last with data.
+	delivered, lastData uint64
+	// quietBytes is how much of the send buffer has been posted since the last signalled send.
+	quietBytes int
+}
+
+func (s *sendQueue) pending() int { return int(s.posted - s.completed) }
+
+// number gives a request its ID and its flags.
+func (c *Conn) number(request *work.Send, signal bool) {
+	s := &c.sends
+	s.posted++
+	request.ID = s.posted
+	if signal || int(s.posted-s.signaled) >= c.config.SendDepth/2 || s.quietBytes >= c.config.SendBuffer/2 {
+		s.signaled, s.quietBytes = s.posted, 0
+	} else {
+		request.Flags = work.Unsignaled
+	}
+}
+
+// send posts a message, and the write that goes with it.
+func (c *Conn) send(write work.Send, m message, signal bool) {
+	c.number(&write, signal)
+	if err := c.q.post(write, m, c.peer.order); err != nil {
+		c.fail(err)
+	}
+}
+
+func (c *Conn) sent(done *work.Completion) {
+	c.sends.completed = max(c.sends.completed, done.ID)
+	if !c.readProbes || done.Kind == work.KindRead {
+		c.sends.delivered, c.alive.heard = done.ID, true
+	}
+}
+
+// owed is the control messages that wait for room in the send queue, apart from credits.
+type owed struct{ shutdown, disconnect, probe bool }
+
+// settle sends the control messages that are due. If the send queue is full, a completion is on its
+// way, and whoever handles that calls this again.
+func (c *Conn) settle() {
+	for !c.over() && !c.muted && c.sends.pending() < c.config.SendDepth+spareSends {
+		switch {
+		case c.in.due() && !c.closed:
+			c.sendCredits()
+		case c.owed.shutdown:
+			c.owed.shutdown = false
+			c.send(work.Send{}, messageShutdown, true)
+		case c.owed.disconnect:
+			c.owed.disconnect = false
+			c.send(work.Send{}, messageDisconnect, true)
+		case c.owed.probe:
+			c.owed.probe = false
+			c.sendProbe()
+		default:
+			return
+		}
+	}
+}
+
+func (c *Conn) sendCredits() {
+	if !c.in.bufferDue() {
+		c.send(work.Send{}, c.in.grant(), false)
+		return
+	}
+	offset, count := c.in.offer()
+	buffer := c.peer.order.entry(extent{c.q.exposed.Remote(offset), uint32(c.in.half)})
+	slot := c.peer.list.Add(int(count%uint64(c.peer.list.length)) * extentSize)
+	c.send(work.Send{Inline: buffer[:], Remote: slot}, c.in.grant(), false)
+}
+
+// sendProbe posts a signalled request for no bytes, which the peer's device answers by itself.
+func (c *Conn) sendProbe() {
+	probe := work.Send{Op: work.Write, Remote: c.peer.list.Remote}
+	if c.readProbes {
+		probe.Op, probe.SGL = work.Read, []work.SGE{c.q.private.Slice(0, 0)}
+	}
+	c.number(&probe, true)
+	if _, err := c.q.qp.PostSend([]work.Send{probe}); err != nil {
+		c.fail(err)
+	}
+}
+
+// liveness is the state of keep-alives.
+type liveness struct {
+	timer *time.Timer
+	// heard is set by any sign of the peer since the timer last fired.
+	heard bool
+	// waited is how long a probe has had. It is counted in steps, not read from the clock, so that
+	// a process that was suspended sees the answer before it gives up.
+	waited time.Duration
+}
+
+func (c *Conn) keepAlive() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return
+	}
+	c.poll()
+	next := c.config.KeepAlive
+	switch a := &c.alive; {
+	case c.over():
+		return
+	case a.heard:
+		a.heard, a.waited = false, 0
+	case a.waited >= c.config.KeepAliveTimeout:
+		c.fail(fmt.Errorf("the peer did not answer a keep-alive within %v: %w", c.config.KeepAliveTimeout, syscall.ETIMEDOUT))
+		return
+	default:
+		if a.waited == 0 {
+			c.owed.probe = true
+			c.settle()
+		}
+		const steps = 4
+		next = c.config.KeepAliveTimeout/steps + 1
+		a.waited += next
+	}
+	c.alive.timer.Reset(next)
+}

@@ -1,0 +1,77 @@
+package rsocket
+
+import (
+	"net"
+	"time"
+)
+
+// A deadline keeps its timer, so that moving it allocates nothing.
+type deadline struct {
+	// at is on the monotonic clock, or zero.
+	at      time.Time
+	expired bool
+	timer   *time.Timer
+}
+
+// SetDeadline sets both the read and the write deadline.
+func (c *Conn) SetDeadline(t time.Time) error {
+	return c.setDeadlines(t, &c.reading.deadline, &c.writing.deadline)
+}
+
+// SetReadDeadline sets the time after which Read and WriteTo fail, even if they are waiting already.
+// Zero means never. The connection stays usable.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading.deadline) }
+
+// SetWriteDeadline is SetReadDeadline for Write and ReadFrom, which may have written some bytes.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing.deadline) }
+
+func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	for _, d := range deadlines {
+		c.setDeadline(d, t)
+	}
+	return nil
+}
+
+func (c *Conn) setDeadline(d *deadline, t time.Time) {
+	d.at, d.expired = time.Time{}, false
+	if t.IsZero() {
+		stop(d.timer)
+		return
+	}
+	now := time.Now()
+	left := t.Sub(now)
+	if left <= 0 {
+		stop(d.timer)
+		d.expired = true
+		c.wake()
+		return
+	}
+	if d.at = now.Add(left); d.timer == nil {
+		d.timer = time.AfterFunc(left, func() { c.expire(d) })
+	} else {
+		d.timer.Reset(left)
+	}
+}
+
+func (c *Conn) expire(d *deadline) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// The deadline may have moved since the timer fired.
+	if !d.at.IsZero() && time.Until(d.at) <= 0 {
+		d.expired = true
+		c.wake()
+	}
+}
+
+func stop(timers ...*time.Timer) {
+	for _, t := range timers {
+		if t != nil {
+			t.Stop()
+		}
+	}
+}

@@ -1,0 +1,187 @@
+package rsocket
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const (
+	// maxInline is the longest write that skips the send buffer.
+	maxInline = 64
+	// spareSends is the room that data leaves in the send queue for control messages.
+	spareSends = 4
+	// spareRecvs are posted beyond the credits, for the control messages that can come between two
+	// polls: two with buffers, two with only credits, a shutdown and a disconnection.
+	spareRecvs = 8
+	// recvID marks a receive's ID, whose other bits are its place in the queue.
+	recvID = 1 << 63
+	// batchSize is how many completions are taken at once.
+	batchSize = 16
+)
+
+// queues is a connection's objects on its device. It has a PD of its own, so that its peer's key
+// opens nothing else, and fresh memory, so that no other connection's bytes are ever in it.
+type queues struct {
+	dev *device
+	pd  *uverbs.PD
+	cq  *uverbs.CQ
+	qp  *uverbs.QP
+	// exposed is all that the peer can write: the receive buffer, then the list.
+	exposed    *uverbs.MR
+	ring, list []byte
+	// private is the send buffer, and then on iWARP a place for each receive's message.
+	private  *uverbs.MR
+	messages []byte
+
+	iwarp bool
+	// recvs is how many receives there are. Of them, unposted wait to be posted, from nextRecv on.
+	recvs, unposted, nextRecv int
+	// capacity is the most completions that the CQ can have waiting.
+	capacity int
+	barrier  atomic.Uint32
+}
+
+// newQueues makes a QP for a link, with its receives posted.
+func newQueues(ctx context.Context, link *rdmacm.Link, config *Config) (*queues, error) {
+	var none rdmacm.Link
+	q := &queues{iwarp: link.Path == none.Path, recvs: config.RecvDepth + spareRecvs}
+	err := inKernel(ctx, func() error {
+		err := q.build(link, config)
+		if err != nil {
+			_ = q.destroy() // The first error says more.
+		}
+		return err
+	})
+	return q, err
+}
+
+func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
+	// One more send is for a write that found room, and was then overtaken by control messages.
+	qp := uverbs.QPConfig{
+		SendDepth: config.SendDepth + spareSends + 1, RecvDepth: q.recvs, MaxInline: maxInline,
+		ResponderResources: uverbs.None, Port: link.Port, PKeyIndex: link.PKeyIndex,
+	}
+	exposed := uverbs.MRConfig{Access: uverbs.RemoteWrite, IOVA: uverbs.ZeroIOVA}
+	privateSize := config.SendBuffer
+	if q.iwarp {
+		qp.SendDepth *= 2
+		qp.InitiatorDepth, qp.ResponderResources = 1, 1 // for probes, which read no bytes
+		exposed.IOVA = 0                                // Soft-iWARP takes no other.
+		privateSize += q.recvs * messageSize
+	}
+	q.capacity = qp.SendDepth + qp.RecvDepth
+	if q.dev, err = holdDevice(link.Device); err != nil {
+		return err
+	}
+	if q.pd, err = q.dev.NewPD(); err != nil {
+		return err
+	}
+	if q.exposed, err = q.pd.Alloc(config.RecvBuffer+listLength*extentSize, exposed); err != nil {
+		return err
+	}
+	if q.private, err = q.pd.Alloc(privateSize, uverbs.MRConfig{}); err != nil {
+		return err
+	}
+	q.ring, q.list = q.exposed.Bytes()[:config.RecvBuffer], q.exposed.Bytes()[config.RecvBuffer:]
+	q.messages = q.private.Bytes()[config.SendBuffer:]
+	if q.cq, err = q.dev.NewCQ(uverbs.CQConfig{Depth: q.capacity, Spin: config.Spin}); err != nil {
+		return err
+	}
+	qp.SendCQ = q.cq
+	if q.qp, err = q.pd.NewQP(qp); err != nil {
+		return err
+	}
+	q.unposted = q.recvs
+	return q.postRecvs()
+}
+
+func (q *queues) close() error { return inKernel(context.Background(), q.destroy) }
+
+func (q *queues) destroy() error {
+	if q.dev == nil {
+		return nil
+	}
+	return cmp.Or(q.qp.Close(), q.cq.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
+}
+
+func (q *queues) params(config *Config) *rdmacm.Params {
+	return &rdmacm.Params{PrivateData: hello{
+		order: littleEndian, credits: uint16(config.RecvDepth),
+		list:   extent{q.exposed.Remote(len(q.ring)), listLength},
+		buffer: extent{q.exposed.Remote(0), uint32(len(q.ring) / 2)},
+	}.marshal()}
+}
+
+// postRecvs posts the receives that have completed.
+func (q *queues) postRecvs() error {
+	for ; q.unposted > 0; q.unposted-- {
+		var place [1]work.SGE
+		recv := work.Recv{ID: recvID | uint64(q.nextRecv)}
+		if q.iwarp {
+			place[0] = q.private.Slice(len(q.private.Bytes())-len(q.messages)+q.nextRecv*messageSize, messageSize)
+			recv.SGL = place[:]
+		}
+		if _, err := q.qp.PostRecv([]work.Recv{recv}); err != nil {
+			return err
+		}
+		if q.nextRecv++; q.nextRecv == q.recvs {
+			q.nextRecv = 0
+		}
+	}
+	return nil
+}
+
+// unknownLength stands for the length of a write on iWARP, of which the receiver is not told.
+const unknownLength = -1
+
+// received returns a receive's message, and the length of the write that came with it.
+func (q *queues) received(c *work.Completion) (m message, written int, err error) {
+	q.unposted++
+	switch {
+	case q.iwarp && c.Kind == work.KindRecv && c.Length == messageSize:
+		return message(binary.LittleEndian.Uint32(q.messages[(c.ID&^recvID)*messageSize:])), unknownLength, nil
+	case !q.iwarp && c.Kind == work.KindRecvWrite:
+		return message(c.Imm), int(c.Length), nil
+	}
+	return 0, 0, violation("it sent %d bytes that are no message", c.Length)
+}
+
+// takeEntry copies an entry out of the list, and clears it for the next round. The peer can change
+// the list at any time, so only the copy is used.
+func (q *queues) takeEntry(index int) extent {
+	slot := (*entry)(q.list[index*extentSize:])
+	taken := *slot
+	*slot = entry{}
+	return littleEndian.extent(taken)
+}
+
+// hasEntry reports whether an entry has its length, which is written last.
+func (q *queues) hasEntry(index int) bool {
+	has := littleEndian.extent(entry(q.list[index*extentSize:])).length != 0
+	q.barrier.Add(1) // takeEntry must read no byte earlier than this did.
+	return has
+}
+
+// post sends a message, after the write if that has any bytes. The write's ID and flags are those
+// of the whole.
+func (q *queues) post(write work.Send, m message, order byteOrder) error {
+	if !q.iwarp {
+		write.Op, write.Imm = work.WriteImm, uint32(m)
+		_, err := q.qp.PostSend([]work.Send{write})
+		return err
+	}
+	word := order.word(uint32(m))
+	pair := []work.Send{write, {ID: write.ID, Flags: write.Flags, Inline: word[:]}}
+	pair[0].Op, pair[0].Flags = work.Write, work.Unsignaled
+	if len(write.SGL) == 0 && len(write.Inline) == 0 {
+		pair = pair[1:]
+	}
+	_, err := q.qp.PostSend(pair)
+	return err
+}

@@ -1,0 +1,109 @@
+package rsocket
+
+import (
+	"errors"
+	"io"
+)
+
+// Read reads what has arrived, and waits if nothing has. It returns io.EOF once the peer has closed
+// its stream and all of it has been read. If the connection fails, what arrived before is read first.
+func (c *Conn) Read(p []byte) (n int, err error) {
+	c.mu.Lock()
+	if err = c.takeTurn(&c.reading); err == nil {
+		n, err = c.read(p)
+		c.endTurn(&c.reading)
+	}
+	c.mu.Unlock()
+	return n, c.opError("read", err)
+}
+
+func (c *Conn) read(p []byte) (n int, err error) {
+	for n < len(p) && (n == 0 || c.in.read < c.in.filled) {
+		data, err := c.awaitData()
+		if err != nil {
+			if n > 0 {
+				break // The next call meets the error.
+			}
+			return 0, err
+		}
+		c.mu.Unlock()
+		copied := copy(p[n:], data)
+		c.mu.Lock()
+		c.consume(copied)
+		n += copied
+	}
+	return n, nil
+}
+
+// awaitData returns some unread bytes, which stay put until they are consumed.
+func (c *Conn) awaitData() ([]byte, error) {
+	for {
+		if err := c.check(&c.reading); err != nil {
+			return nil, err
+		}
+		c.poll()
+		switch offset, n := c.in.unread(); {
+		case n > 0:
+			return c.q.ring[offset : offset+n : offset+n], nil
+		case c.in.ended && !c.violated:
+			return nil, io.EOF
+		case c.broken != nil && !c.leading: // A leader may hold data that came before the failure.
+			return nil, c.broken
+		}
+		c.wait()
+	}
+}
+
+func (c *Conn) consume(n int) {
+	c.in.read += uint64(n)
+	c.settle()
+}
+
+var errBadCount = errors.New("the reader or writer returned an impossible count")
+
+// WriteTo writes the peer's stream to w until it ends, straight from the receive buffer. A peer that
+// breaks the protocol can change those bytes while w has them, so a w that checks bytes and then uses
+// them must copy them first. w's errors are returned as they are.
+func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	for err == nil {
+		var n int
+		var ended bool
+		if n, ended, err = c.writeSomeTo(w); ended {
+			break
+		}
+		total += int64(n)
+	}
+	return total, err
+}
+
+func (c *Conn) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.takeTurn(&c.reading); err != nil {
+		return 0, false, c.opError("read", err)
+	}
+	defer c.endTurn(&c.reading)
+	data, err := c.awaitData()
+	if errors.Is(err, io.EOF) {
+		return 0, true, nil
+	} else if err != nil {
+		return 0, false, c.opError("read", err)
+	}
+	// Stopping at the end of a half lets the peer fill that while w has the other.
+	data = data[:min(len(data), c.in.half-int(c.in.read%uint64(c.in.half)))]
+	c.unlocked(func() { n, err = w.Write(data) })
+	if n < 0 || n > len(data) {
+		return 0, false, c.opError("writeto", errBadCount)
+	}
+	if c.consume(n); n < len(data) && err == nil {
+		err = io.ErrShortWrite
+	}
+	return n, false, err
+}
+
+// unlocked runs the caller's code, which may block or panic.
+func (c *Conn) unlocked(f func()) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	f()
+}
