@@ -39,6 +39,8 @@ type DeviceAttr struct {
 	ClockHz, ClockMask uint64
 	// Unsignaled reports whether sends may be [work.Unsignaled].
 	Unsignaled bool
+	// IWARP reports whether the device is an iWARP one, whose QPs only package rdmacm can connect.
+	IWARP bool
 }
 
 // Atomicity says against what a device's atomic operations are atomic.
@@ -75,7 +77,7 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 		MaxMulticastGroups:         count(a.MaxMcastGrp), MaxMulticastQPs: count(a.MaxMcastQPAttach),
 		MaxTotalMulticastQPs: count(a.MaxTotalMcastQPAttach),
 		ACKDelayExponent:     int(a.LocalCAACKDelay),
-		Unsignaled:           caps.Unsignaled,
+		Unsignaled:           caps.Unsignaled, IWARP: caps.IWARP,
 	}
 	if caps.Timestamps {
 		attr.ClockHz, attr.ClockMask = 1000*caps.Device.HCACoreClock, caps.Device.TimestampMask
