@@ -101,6 +101,8 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 		err = explain(ErrInvalid, "a window with %s needs %s to have LocalWrite", access, mr)
 	case offset < 0 || length <= 0 || length > r.size-offset:
 		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, r.size)
+	case mw.obj.dev.caps.MaxWindow > 0:
+		err = bounded("the window's length", length, int(mw.obj.dev.caps.MaxWindow))
 	}
 	if err != nil {
 		return work.Binding{}, fail("bind", mw, err)

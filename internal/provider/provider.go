@@ -78,6 +78,8 @@ type Capabilities struct {
 	NoFlags work.Flags
 	// NoAccess holds the access flags that a region cannot have.
 	NoAccess uint32
+	// MaxWindow is the most bytes that a window covers, or zero for any number.
+	MaxWindow uint64
 	// Timestamps reports whether a CQ can stamp its completions.
 	Timestamps bool
 	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise

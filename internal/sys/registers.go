@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"encoding/binary"
 	"fmt"
 	"unsafe"
 )
@@ -42,19 +43,19 @@ func (r *Registers) Len() int { return len(r.mapping.Bytes) }
 // Store32 rings an uncached doorbell, after all earlier stores to memory.
 func (r *Registers) Store32(at int, value uint32) {
 	store32(unsafe.Pointer(&r.mapping.Bytes[at : at+4][0]), value)
-	r.report(at, 4, 4)
+	r.reportWord(at, 4, uint64(value))
 }
 
 // Store64 is Store32 for eight bytes, which the device sees as one store.
 func (r *Registers) Store64(at int, value uint64) {
 	store64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
-	r.report(at, 8, 8)
+	r.reportWord(at, 8, value)
 }
 
 // Flush64 is Store64 for a write-combined page: the store does not linger in the processor.
 func (r *Registers) Flush64(at int, value uint64) {
 	flush64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
-	r.report(at, 8, 8)
+	r.reportWord(at, 8, value)
 }
 
 // BlockSize is the unit of a Burst.
@@ -68,6 +69,17 @@ func (r *Registers) Burst(at int, first, second []byte) {
 	burst(unsafe.Pointer(&r.mapping.Bytes[at : at+length][0]),
 		unsafe.SliceData(first), len(first)/BlockSize, unsafe.SliceData(second), len(second)/BlockSize)
 	r.report(at, 8, length)
+}
+
+// reportWord does not read the word back, because a doorbell may be shared and have been stored to again.
+func (r *Registers) reportWord(at, width int, value uint64) {
+	if r.watcher != nil {
+		r.tellWord(at, width, value)
+	}
+}
+
+func (r *Registers) tellWord(at, width int, value uint64) {
+	r.watcher.Stored(r.offset, at, width, binary.LittleEndian.AppendUint64(nil, value)[:width])
 }
 
 func (r *Registers) report(at, width, length int) {
