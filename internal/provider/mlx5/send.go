@@ -84,7 +84,7 @@ var sendFlags = func() (table [256]uint8) {
 	return table
 }()
 
-// PostSend posts as many sends as fit, and rings the doorbell. It fails only at a window that is too large.
+// PostSend posts as many sends as fit, and rings the doorbell.
 func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err error) {
 	q := &qp.sq
 	posted := q.posted.load()
@@ -94,10 +94,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err er
 		s := &requests[n]
 		var ref *provider.Ref
 		if n < len(refs) {
-			if ref = &refs[n]; ref.Bind.Length > maxWindow {
-				err = errWindowTooLarge
-				break
-			}
+			ref = &refs[n]
 		}
 		start = q.head * blockSize
 		length = q.put(start, qp.number, s, ref)
@@ -106,7 +103,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err er
 		q.head += (length + blockSize - 1) / blockSize
 	}
 	if n == 0 {
-		return 0, err
+		return 0, nil
 	}
 	q.posted.publish(posted)
 	toDevice()
@@ -124,7 +121,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err er
 		bell.page.Flush64(bell.at, *(*uint64)(q.ring.at(start)))
 	}
 	q.bell.at ^= q.bell.half
-	return n, err
+	return n, nil
 }
 
 // put writes a request at an offset in the ring, and returns its length. Bytes that the adapter

@@ -55,13 +55,14 @@ func sendOverhead(qpType uint8) uint64 {
 	return bindSize
 }
 
+// dataSize returns how many bytes of SGEs or inline data the largest send has.
+func dataSize(want *abi.QPCap) uint64 {
+	return max(uint64(want.MaxSendSGE)*segmentSize, inlineHeader+uint64(want.MaxInlineData))
+}
+
 // sendRoom returns how much of the ring is set aside for each send.
 func sendRoom(qpType uint8, want *abi.QPCap) uint64 {
-	data := uint64(want.MaxSendSGE) * segmentSize
-	if want.MaxInlineData > 0 {
-		data = max(data, inlineHeader+uint64(want.MaxInlineData))
-	}
-	return roundUp(sendOverhead(qpType)+data, blockSize)
+	return roundUp(sendOverhead(qpType)+dataSize(want), blockSize)
 }
 
 // dataRoom returns how many bytes of SGEs or inline data fit a send with this much room.
@@ -69,15 +70,16 @@ func dataRoom(qpType uint8, room uint64) uint32 {
 	if qpType == abi.IB_UVERBS_QPT_UD { // Only a datagram can use all of its room.
 		room = min(room, largestSend)
 	}
-	return uint32(room - sendOverhead(qpType))
+	return uint32(room - min(room, sendOverhead(qpType)))
 }
 
 func (d *device) QPLimits(qpType uint8, want abi.QPCap) abi.QPCap {
 	l := &d.limits
+	room := min(l.sendSize, l.blocks/max(want.MaxSendWR, 1)*blockSize)
 	return abi.QPCap{
 		MaxSendWR:  uint32(uint64(l.blocks) * blockSize / sendRoom(qpType, &want)),
 		MaxRecvWR:  l.recvs,
-		MaxSendSGE: min(l.sendSGEs, dataRoom(qpType, uint64(l.sendSize))/segmentSize),
+		MaxSendSGE: min(l.sendSGEs, dataRoom(qpType, uint64(room))/segmentSize),
 		MaxRecvSGE: l.recvSize / segmentSize,
 	}
 }
@@ -94,17 +96,17 @@ func (s *qpShape) sendBytes() int { return int(s.blocks) * blockSize }
 
 // shapeQP gives EINVAL if the adapter cannot have such a QP.
 func (l *limits) shapeQP(qpType uint8, want *abi.QPCap, hasSRQ bool) (s qpShape, err error) {
-	room := sendRoom(qpType, want)
-	if room > uint64(l.sendSize) || max(uint64(want.MaxSendSGE)*segmentSize, inlineHeader+uint64(want.MaxInlineData)) > max(uint64(dataRoom(qpType, room)), inlineHeader) {
+	if dataSize(want) > uint64(dataRoom(qpType, uint64(l.sendSize))) {
 		return s, fmt.Errorf("a send with %d SGEs or %d bytes inline is too large: %w", want.MaxSendSGE, want.MaxInlineData, syscall.EINVAL)
 	}
+	room := sendRoom(qpType, want)
 	size := ceilPow2(uint64(max(want.MaxSendWR, 1)) * room)
 	if size > uint64(l.blocks)*blockSize {
 		return s, fmt.Errorf("%d sends of %d bytes do not fit a queue of %d: %w", want.MaxSendWR, room, l.blocks*blockSize, syscall.EINVAL)
 	}
 	s.blocks = uint32(size / blockSize)
 	s.granted = abi.QPCap{
-		MaxSendWR: uint32(size / room), MaxSendSGE: want.MaxSendSGE, MaxInlineData: max(dataRoom(qpType, room), inlineHeader) - inlineHeader,
+		MaxSendWR: uint32(size / room), MaxSendSGE: want.MaxSendSGE, MaxInlineData: dataRoom(qpType, room) - inlineHeader,
 	}
 	if hasSRQ || want.MaxRecvWR == 0 {
 		return s, nil

@@ -1,9 +1,6 @@
 package mlx5
 
 import (
-	"errors"
-	"fmt"
-
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
 )
@@ -21,8 +18,6 @@ const (
 	// anyQP is the QP of a window that is bound to none.
 	anyQP = max24
 )
-
-var errWindowTooLarge = fmt.Errorf("%w: a window on this device covers at most 2 GiB", errors.ErrUnsupported)
 
 // putBinding writes all of a UMR request but its first segment, and returns its length.
 func (q *sendQueue) putBinding(start, qpn uint32, b *provider.Bind) uint32 {
