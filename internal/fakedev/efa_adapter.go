@@ -53,7 +53,7 @@ func (EFA) nextSend(qp *QP) (Send, bool) {
 	const signaled = 1 << 4
 	s := Send{Counter: qp.sendsTaken, WQE: unroll(qp.SendRing, qp.sendsTaken, blockSize, blockSize)}
 	s.Signaled = s.WQE[3]&signaled != 0
-	if lap := int(s.Counter) / (len(qp.SendRing) / blockSize); int(s.WQE[3]&1) != lap&1 {
+	if lap := int(s.Counter) / (len(qp.SendRing) / blockSize); int(s.WQE[3]&1) != lap&1 && !qp.wasReset {
 		qp.k.fault("%s: the request at %d has the wrong phase", qp, s.Counter)
 	}
 	qp.sendsTaken++

@@ -111,7 +111,7 @@ var coreMethods = map[sys.Method]*method{
 const attrSRQNumber = 13
 
 // destructor returns a method that destroys an object. The attribute after the handle, if it has a
-// size, counts the object's events.
+// size, counts the object's events that were read, of which this kernel keeps no count.
 func destructor(of kind, handle, countSize uint16) *method {
 	m := &method{name: "destroy " + of.String(), params: []param{{handle, "handle", reference, needed, 0}}}
 	if countSize > 0 {
@@ -125,11 +125,7 @@ func destructor(of kind, handle, countSize uint16) *method {
 		if err := k.destroy(o); err != nil {
 			return err
 		}
-		var events uint64
-		if cq, ok := o.(*CQ); ok {
-			events = uint64(cq.events)
-		}
-		reply(c, handle+1, events)
+		reply(c, handle+1, uint64(0))
 		return nil
 	}
 	return m

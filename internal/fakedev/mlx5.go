@@ -172,6 +172,8 @@ type uar struct {
 	header
 	// page is the number of the first of the adapter's own pages within it.
 	page uint32
+	// lastHalf holds the place of the last doorbell in each BlueFlame register, by the register's number.
+	lastHalf map[int]int
 }
 
 const (
@@ -205,7 +207,7 @@ func (m MLX5) allocUAR(k *Kernel, c *command) error {
 	} else if uarType != uncached {
 		return refuse(syscall.EOPNOTSUPP, "there are no UARs of type %d", uarType)
 	}
-	u := &uar{header: k.newHeader(kindUAR)}
+	u := &uar{header: k.newHeader(kindUAR), lastHalf: map[int]int{}}
 	u.page = (0x80 + u.serial) * uint32(pageSize/uarSize)
 	a, err := k.newArea(&u.header, "page", pageSize, caching, u.stored)
 	if err != nil {

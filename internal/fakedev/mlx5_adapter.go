@@ -51,6 +51,12 @@ func (u *uar) ring(s Store) {
 		u.k.fault("%s: the doorbell %x is for no QP of its own", u, s.Data[:8])
 		return
 	}
+	if register := s.At / mlx5BlueFlameSize; s.Caching == WriteCombined {
+		if u.lastHalf[register] == s.At {
+			u.k.fault("%s: two doorbells in a row use the half at %#x, and could be combined", u, s.At)
+		}
+		u.lastHalf[register] = s.At
+	}
 	count, first, segments := uint16(loadBig(qp.Record[4:])), be.Uint16(s.Data[1:]), int(s.Data[7]&0x3f)
 	length := min(len(s.Data), segments*mlx5SegmentSize)
 	if first+blocks(segments*mlx5SegmentSize) != count || !bytes.Equal(s.Data[:length], unroll(qp.SendRing, first, blockSize, length)) {

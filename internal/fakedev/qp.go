@@ -38,6 +38,8 @@ type QP struct {
 	// The first of each pair is what the last doorbell announced, and the second what has been taken.
 	sendsRung, sendsTaken uint16
 	recvsRung, recvsTaken uint16
+	// wasReset makes EFA's phase unknown: libefa keeps it over a reset, and no source says what the adapter does.
+	wasReset bool
 }
 
 // Send is a request from a send queue.
@@ -191,6 +193,7 @@ func (k *Kernel) modifyQP(c *command) error {
 	merge(&qp.Attr, &cmd)
 	if cmd.QPState == abi.IB_QPS_RESET {
 		qp.Attr, qp.sendsRung, qp.sendsTaken, qp.recvsRung, qp.recvsTaken = abi.ModifyQP{}, 0, 0, 0, 0
+		qp.wasReset = true
 	}
 	if k.Modified != nil {
 		k.Modified(qp, from)

@@ -1,0 +1,151 @@
+//go:build linux
+
+package vendors
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// A step is one call, or one turn of the adapter's, with what came of it under the C library.
+type step struct {
+	name string
+	run  func(*side)
+	// qp is the QP that it concerns, if any.
+	qp *qpState
+	// afterReset and crowded say whether that QP had been reset, and the device had ever had more than four.
+	afterReset, crowded bool
+	// last means that the device is closed afterwards.
+	last   bool
+	theirs []event
+}
+
+// A recording is a scenario as the C library played it.
+type recording struct {
+	model   fakedev.Model
+	version int
+	// quiet is the scenario's, and hidden means that it has made some stores go unseen.
+	quiet, hidden bool
+	qps           []*qpState
+	// readLengths holds the length of each read, by its ID.
+	readLengths map[uint64]uint32
+	steps       []*step
+	// cases holds the names of what happened in it.
+	cases map[string]bool
+}
+
+// A pair is both libraries' events for one step, from which the intended differences are taken.
+type pair struct {
+	*recording
+	step         *step
+	theirs, ours []event
+}
+
+// replay plays the steps with our provider, and returns the first difference that is not intended.
+// Each that is intended is counted in used.
+func (r *recording) replay(used map[string]int, prepare func(*side)) error {
+	v := &ourVerbs{kernel: fakedev.New(r.model)}
+	defer func() { _ = v.dev.Close() }()
+	s := newSide(v, v.kernel, r.hidden)
+	if prepare != nil {
+		prepare(s)
+	}
+	for i, st := range r.steps {
+		ours, err := s.take(st)
+		if err == nil {
+			err = r.compare(st, ours, used)
+		}
+		if err != nil {
+			return fmt.Errorf("step %d, %s: %w", i, st.name, err)
+		}
+	}
+	if live := v.kernel.Live(); len(live) > 0 && r.steps[len(r.steps)-1].last {
+		return fmt.Errorf("closing the device left %v", live)
+	}
+	return nil
+}
+
+func (r *recording) compare(st *step, ours []event, used map[string]int) error {
+	if slices.Equal(st.theirs, ours) {
+		return nil
+	}
+	p := &pair{r, st, slices.Clone(st.theirs), ours}
+	for _, d := range differences {
+		if d.concerns(r) && d.remove(p) {
+			used[d.name]++
+		}
+	}
+	at := 0
+	for at < min(len(p.theirs), len(p.ours)) && p.theirs[at] == p.ours[at] {
+		at++
+	}
+	if at == len(p.theirs) && at == len(p.ours) {
+		return nil
+	}
+	var text strings.Builder
+	show := func(who string, events []event) {
+		for _, e := range events {
+			fmt.Fprintf(&text, "\n%10s  %s", who, e)
+		}
+	}
+	const before, after = 2, 3
+	show("both", p.theirs[max(0, at-before):at])
+	show("C library", p.theirs[at:min(len(p.theirs), at+after)])
+	show("goverbs", p.ours[at:min(len(p.ours), at+after)])
+	return &mismatch{text.String()}
+}
+
+type mismatch struct{ events string }
+
+func (m *mismatch) Error() string { return "the two differ:" + m.events }
+
+// drop removes the events that match, and reports whether there were any.
+func drop(events *[]event, match func(event) bool) bool {
+	before := len(*events)
+	*events = slices.DeleteFunc(*events, match)
+	return len(*events) < before
+}
+
+// reconcile lets edit change the C library's version of each event that differs from ours. The
+// change stays even if others remain, since several differences may meet in one event.
+func (p *pair) reconcile(edit func(theirs *event, ours event)) (changed bool) {
+	for i := range min(len(p.theirs), len(p.ours)) {
+		theirs, ours := &p.theirs[i], p.ours[i]
+		if was := *theirs; was != ours && was.class == ours.class && was.of == ours.of && was.part == ours.part {
+			edit(theirs, ours)
+			changed = changed || *theirs != was
+		}
+	}
+	return changed
+}
+
+// argument is reconcile for one argument of a command.
+func (p *pair) argument(of, part string, edit func(theirs []byte) []byte) bool {
+	return p.reconcile(func(theirs *event, _ event) {
+		if theirs.class == command && theirs.of == of && theirs.part == part {
+			theirs.data = string(edit([]byte(theirs.data)))
+		}
+	})
+}
+
+// completions is reconcile for completions.
+func (p *pair) completions(edit func(theirs *work.Completion)) bool {
+	return p.reconcile(func(theirs *event, _ event) {
+		if theirs.class == completion {
+			edit(&theirs.completion)
+		}
+	})
+}
+
+// dropFromBoth reports whether the events that it removes were different.
+func (p *pair) dropFromBoth(match func(event) bool) bool {
+	others := func(e event) bool { return !match(e) }
+	same := slices.Equal(slices.DeleteFunc(slices.Clone(p.theirs), others), slices.DeleteFunc(slices.Clone(p.ours), others))
+	drop(&p.theirs, match)
+	drop(&p.ours, match)
+	return !same
+}

@@ -1,0 +1,176 @@
+//go:build linux
+
+package vendors
+
+import (
+	"context"
+	"errors"
+	goflag "flag"
+	"fmt"
+	"hash/fnv"
+	"io/fs"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+var seed = goflag.Uint64("seed", 1, "the seed of the scenarios")
+
+// peerDir holds the C program, which is built once.
+var peerDir string
+
+var build = sync.OnceValues(func() (_ Library, err error) {
+	if peerDir, err = os.MkdirTemp("", "peer"); err != nil {
+		return Library{}, err
+	}
+	return Build(context.Background(), peerDir)
+})
+
+func TestMain(m *testing.M) {
+	m.Run()
+	_ = os.RemoveAll(peerDir)
+}
+
+func installed(t *testing.T) Library {
+	rdmatest.NeedProgram(t, "cc")
+	rdmatest.NeedProgram(t, "ibv_devinfo")
+	l, err := build()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return l
+}
+
+func newer(t *testing.T) Library {
+	l, err := installed(t).Newer(t.Context(), os.Getenv(rdmatest.DownloadEnv) != "")
+	if errors.Is(err, fs.ErrNotExist) {
+		t.Skip("needs Debian 13's rdma-core, which make test downloads")
+	} else if err != nil {
+		t.Fatal(err)
+	}
+	return l
+}
+
+func newBareGenerator(model fakedev.Model) *generator {
+	g := &generator{recording: &recording{model: model, cases: map[string]bool{}, readLengths: map[uint64]uint32{}}}
+	switch m := model.(type) {
+	case fakedev.MLX5:
+		g.mlx5 = &m
+	case fakedev.EFA:
+		g.efa = &m
+	}
+	return g
+}
+
+// play has the C library play a scenario, whose seed depends on the test's name.
+func play(t *testing.T, l Library, model fakedev.Model, s scenario) *recording {
+	p, err := l.Start(t.Context(), model)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer p.Close()
+	name := fnv.New64()
+	_, _ = name.Write([]byte(t.Name()))
+	g := newBareGenerator(model)
+	g.t, g.Rand, g.version, g.quiet = t, rand.New(rand.NewPCG(*seed, name.Sum64())), l.Version, s.quiet
+	// mlx5 has few stores even in a long run, and its doorbells are in write-combined pages.
+	hide := s.quiet && g.efa != nil
+	p.Trace = func(c fakedev.Caching) bool { return !hide || c != fakedev.WriteCombined }
+	g.reference = newSide(&libraryVerbs{Process: p}, p.Kernel, hide)
+	g.hidden = hide
+	g.open()
+	s.play(g)
+	g.closeAll()
+	return g.recording
+}
+
+// A trial is some scenarios on one model.
+type trial struct {
+	name      string
+	model     fakedev.Model
+	scenarios []scenario
+}
+
+var mlx5Trials = []trial{
+	{"InfiniBand", fakedev.MLX5{}, []scenario{shapes, sizes, failures, mixed, mixed, mixed, longRun}},
+	{"RoCE", fakedev.MLX5{RoCE: true}, []scenario{noLabel, mixed, mixed, mixed}},
+	{"InfiniBand-no-BlueFlame", fakedev.MLX5{NoBlueFlame: true}, []scenario{sizes, mixed}},
+	{"RoCE-no-BlueFlame", fakedev.MLX5{RoCE: true, NoBlueFlame: true}, []scenario{mixed}},
+}
+
+// efaTrials has a model with writes only for a libefa that has them.
+func efaTrials(l Library) []trial {
+	return []trial{
+		{"full", fakedev.EFA{Read: true, Write: releaseOf(l.Version) == debian13, Events: true}, []scenario{shapes, sizes, failures, oddRecvs, mixed, mixed, longRun}},
+		{"reads", fakedev.EFA{Read: true}, []scenario{mixed}},
+		{"plain", fakedev.EFA{}, []scenario{mixed}},
+	}
+}
+
+// The providers do as the vendors' libraries do, but for the intended differences.
+func TestMLX5(t *testing.T)      { hold(t, installed(t), mlx5Trials) }
+func TestMLX5Newer(t *testing.T) { hold(t, newer(t), mlx5Trials) }
+
+func TestEFA(t *testing.T) {
+	l := installed(t)
+	hold(t, l, efaTrials(l))
+}
+
+func TestEFANewer(t *testing.T) {
+	l := newer(t)
+	hold(t, l, efaTrials(l))
+}
+
+// hold compares the two libraries in each trial. If all ran, it checks that the scenarios reached
+// every case, and that every intended difference is still one.
+func hold(t *testing.T, l Library, trials []trial) {
+	cases, used, counts, left := map[string]bool{}, map[string]int{}, map[class]int{}, 0
+	for _, trial := range trials {
+		for _, s := range trial.scenarios {
+			left++
+			t.Run(trial.name+"/"+s.name, func(t *testing.T) {
+				r := play(t, l, trial.model, s)
+				if err := r.replay(used, nil); err != nil {
+					t.Fatalf("%s, -seed %d, %v", l, *seed, err)
+				}
+				maps.Copy(cases, r.cases)
+				for _, st := range r.steps {
+					for _, e := range st.theirs {
+						counts[e.class]++
+					}
+				}
+				left--
+			})
+		}
+	}
+	if left > 0 {
+		return
+	}
+	t.Logf("%s: compared %v", l, counts)
+	model := trials[0].model
+	t.Run("cases", func(t *testing.T) {
+		required := requiredCases(model)
+		for _, name := range required {
+			if !cases[name] {
+				t.Errorf("no scenario reached this case: %s", name)
+			}
+		}
+		t.Logf("%d cases", len(required))
+	})
+	t.Run("differences", func(t *testing.T) {
+		for _, d := range differences {
+			if !d.concerns(&recording{model: model, version: l.Version}) {
+				continue
+			}
+			report := fmt.Sprintf("%s, in %d steps: %s", d.name, used[d.name], d.reason)
+			if t.Log(report); used[d.name] == 0 {
+				t.Errorf("%s is no longer a difference, so take it out of the table", d.name)
+			}
+		}
+	})
+}
