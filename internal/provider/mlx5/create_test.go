@@ -220,3 +220,20 @@ func TestRoCEv2SourcePortFollowsTheFlowLabel(t *testing.T) {
 		t.Errorf("RoCE v1 has port %#x, and v2 has %#x with a label and %#x without", v1, folded, unlabelled)
 	}
 }
+
+func TestAQPNamesItsECEVersionOnlyToFirmwareThatHasECE(t *testing.T) {
+	for mask, want := range map[uint32]uint32{0: 0, abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE: 0x10000000} {
+		t.Run(fmt.Sprint(mask), func(t *testing.T) {
+			r := newManual(t, contextAnswer(func(r *contextResp) { r.CompMask = mask }))
+			var cmd abi.Mlx5CreateQP
+			r.kernel.Called = func(c fakedev.Call) {
+				if c.Name == "create QP" {
+					copy(abi.Bytes(&cmd), c.Args["driver data"])
+				}
+			}
+			if r.newEnd(uverbs.QPConfig{}); cmd.ECEOptions != want || cmd.SQWQECount == 0 {
+				t.Errorf("the command was %+v", cmd)
+			}
+		})
+	}
+}
