@@ -8,7 +8,7 @@ PATH=$PATH:/usr/sbin:/sbin
 
 guest="qemu-system-x86 busybox-static kmod iproute2 xz-utils zstd"
 # Go needs the certificates to download modules.
-compilers="ca-certificates make gcc libc6-dev libelf-dev"
+compilers="ca-certificates git make gcc libc6-dev libelf-dev"
 peers="ibverbs-providers ibverbs-utils rdmacm-utils libibverbs-dev librdmacm-dev libibumad-dev libibmad-dev
 	perftest infiniband-diags ibsim-utils opensm tshark strace qemu-user"
 

@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
-	"github.com/goverbs/goverbs/integration/ibsim"
+	"github.com/goverbs/goverbs/internal/ibsim"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"

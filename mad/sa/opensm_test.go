@@ -8,7 +8,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/goverbs/goverbs/integration/ibsim"
+	"github.com/goverbs/goverbs/internal/ibsim"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
