@@ -55,7 +55,7 @@ func (f *Flags) add(spec string, takesValue bool, value Value, help string) {
 		if len(name) == 1 {
 			slot = &fl.short
 		}
-		ok = ok && name != "" && name[0] != '-' && name != "help" && *slot == "" && f.find(name) == nil
+		ok = ok && name != "" && name[0] != '-' && name != "help" && name != "version" && *slot == "" && f.find(name) == nil
 		*slot = name
 	}
 	if !ok {
@@ -85,14 +85,15 @@ func (f *Flags) Given(name string) bool {
 
 // Parse reads args as getopt_long does, and returns the operands. For --help,
 // and for -h unless that is declared, it writes the help to stdout and returns
-// [ErrHelp]. A mistake in args is a [UsageError].
+// [ErrHelp], as it does with the version for --version. A mistake in args is a [UsageError].
 func (f *Flags) Parse(args []string, stdout io.Writer) ([]string, error) {
 	help := &flag{long: "help", help: "show this help"}
 	if f.find("h") == nil {
 		help.short = "h"
 	}
 	help.value = Parser(func(string) error { return ErrHelp })
-	p := parser{Flags{f.synopsis, f.about, append(slices.Clip(f.flags), help)}, args}
+	version := &flag{long: "version", help: "show the version", value: help.value}
+	p := parser{Flags{f.synopsis, f.about, append(slices.Clip(f.flags), version, help)}, args}
 
 	var operands []string
 	for len(p.args) > 0 {
@@ -107,8 +108,12 @@ func (f *Flags) Parse(args []string, stdout io.Writer) ([]string, error) {
 		default:
 			operands = append(operands, arg)
 		}
-		if help.given && err != nil {
-			if _, err := io.WriteString(stdout, p.help()); err != nil {
+		if (help.given || version.given) && err != nil {
+			text := p.help
+			if version.given {
+				text = p.versionLine
+			}
+			if _, err := io.WriteString(stdout, text()); err != nil {
 				return nil, err
 			}
 			return nil, ErrHelp

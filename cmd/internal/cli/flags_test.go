@@ -125,6 +125,7 @@ Options:
   -d, --dev=NAME      device
       --wait=TIME     wait
       --tag=TAG       tag (default x)
+      --version       show the version
   -h, --help          show this help
 `
 	for _, line := range []string{"-h", "-s1 --help", "-eh", "--he --bad"} {

@@ -30,7 +30,7 @@ import (
 // A Func is the body of a command. args does not include the command's name.
 type Func func(ctx context.Context, args []string, stdout, stderr io.Writer) error
 
-// ErrHelp is what [Flags.Parse] returns once it has printed the help.
+// ErrHelp is what [Flags.Parse] returns once it has printed the help or the version.
 var ErrHelp = errors.New("help requested")
 
 // A UsageError is a mistake on the command line.
