@@ -53,10 +53,14 @@ func (s *side) topUpAll() error {
 	return nil
 }
 
-// topUp posts as many whole lists as a lane has room for. Only the last may be short.
+// topUp posts as many whole lists as a lane has room for. Only the last may be short, unless credits cut it.
 func (s *side) topUp(index int) error {
 	for l := &s.lanes[index]; ; {
 		n := min(int64(s.postList), l.limit-l.posted)
+		if s.creditStep > 0 {
+			n = min(n, int64(l.credits), int64(s.txDepth)-(l.posted-l.completed))
+			l.credits -= int(n)
+		}
 		if n == 0 || l.posted-l.completed+n > int64(s.txDepth) {
 			return nil
 		}

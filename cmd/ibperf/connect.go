@@ -21,13 +21,18 @@ func (s *side) connect(ctx context.Context, c *control) error {
 	if err := join(ctx, c); err != nil {
 		return err
 	}
-	var ours, theirs ready
+	ours, theirs := ready{Receives: uint32(len(s.recvs))}, ready{}
 	if s.target != nil && s.op != work.SendMessage {
 		ours.Target = s.target.Remote(0)
 	}
-	err := c.swap(ctx, &ours, &theirs)
+	if err := c.swap(ctx, &ours, &theirs); err != nil {
+		return err
+	}
 	s.remote = theirs.Target
-	return err
+	if s.usesCredits() {
+		return s.startCredits(int(theirs.Receives))
+	}
+	return nil
 }
 
 // chooseGID opens the device that the flags name, and prefers the GID that routes to peer. There may
@@ -47,8 +52,7 @@ func (s *side) swapEndpoints(ctx context.Context, c *control) error {
 		return err
 	}
 	for i := range s.lanes {
-		qp := s.lanes[i].qp
-		ours, err := qp.Endpoint()
+		ours, err := s.lanes[i].qp.Endpoint()
 		if err != nil {
 			return err
 		}
@@ -56,11 +60,24 @@ func (s *side) swapEndpoints(ctx context.Context, c *control) error {
 		if err := c.swap(ctx, &endpoint{ours}, &theirs); err != nil {
 			return err
 		}
-		if err := qp.Connect(theirs.Endpoint, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass}); err != nil {
+		if err := s.join(&s.lanes[i], theirs.Endpoint); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (s *side) join(l *lane, peer uverbs.Endpoint) error {
+	if !s.srd() {
+		return l.qp.Connect(peer, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
+	}
+	// The target of a read or a write needs a handle for its peer too.
+	ah, err := l.qp.PD().NewAH(uverbs.Address{GID: peer.GID, LID: peer.LID, Source: s.gid, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
+	if err != nil {
+		return err
+	}
+	l.to = ah.Dest(peer.QP, peer.QKey)
+	return l.qp.Activate()
 }
 
 // buildOn builds the side where the connection manager needs it, unless that has been done.

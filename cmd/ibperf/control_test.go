@@ -28,16 +28,16 @@ func loopback(t *testing.T) (a, b net.Conn) {
 }
 
 func framed(k kind, body string) string {
-	return "ibperf\x01" + string([]byte{byte(k), byte(len(body) >> 8), byte(len(body))}) + body
+	return "ibperf\x02" + string([]byte{byte(k), byte(len(body) >> 8), byte(len(body))}) + body
 }
 
-const sendLatPlan = `{"Test":"send-lat","Swap":false,"MinSize":2,"MaxSize":2,"Iters":1000,"Duration":0,"QPs":1,"CM":false}`
+const sendLatPlan = `{"Test":"send-lat","Swap":false,"MinSize":2,"MaxSize":2,"Iters":1000,"Duration":0,"QPs":1,"CM":false,"SRD":false}`
 
 // If this fails, the version must change.
 func TestWireFormat(t *testing.T) {
 	got, err := encode(parse(t, "send-lat").plan())
 	must(t, err)
-	if want := "ibperf\x01\x02\x00\x65" + sendLatPlan; string(got) != want {
+	if want := "ibperf\x02\x02\x00\x71" + sendLatPlan; string(got) != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
@@ -49,9 +49,9 @@ func TestPeersOpening(t *testing.T) {
 		{"ibp", "the peer hung up"},
 		{framed(kindPlan, sendLatPlan)[:30], "the peer hung up"},
 		{"GET / HTTP/1.1\r\n", `the peer is not ibperf: it sent "GET / HTTP"`},
-		{"ibperf\x02\x02\x00\x00", "version 2 of ibperf's exchange, and this end version 1"},
-		{"ibperf\x01\x08\x00\x00", "unknown kind 8"},
-		{"ibperf\x01\x02\x10\x01", "4097 bytes, over the limit of 4096"},
+		{"ibperf\x03\x02\x00\x00", "version 3 of ibperf's exchange, and this end version 2"},
+		{"ibperf\x02\x08\x00\x00", "unknown kind 8"},
+		{"ibperf\x02\x02\x10\x01", "4097 bytes, over the limit of 4096"},
 		{framed(kindTally, "{}"), "its count in place of its settings"},
 		{framed(kindPlan, ""), "settings message is malformed"},
 		{framed(kindPlan, `{"QPs":"many"}`), "settings message is malformed"},

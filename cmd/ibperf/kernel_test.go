@@ -159,6 +159,7 @@ func TestBothEndsSayWhy(t *testing.T) {
 	for _, c := range []struct{ server, client, want string }{
 		{"write-bw", "read-bw", "the settings differ"},
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
+		{"send-bw -c SRD", "send-bw -c SRD", "rxe0 has no SRD QPs; use -c rc"},
 		{"send-bw -x 9", "send-bw", "no GID at index 9"},
 		{"send-bw -R -r 60000", "send-bw -R", "lower -q, -t or -r"},
 	} {

@@ -48,6 +48,11 @@ func (s *side) pong(ctx context.Context, count int64) error {
 		if err := s.awaitMessage(ctx, l.posted+1); err != nil {
 			return err
 		}
+		if l.owed == len(s.recvs) { // The answer must not bring a message that finds no receive.
+			if err := s.refill(l); err != nil {
+				return err
+			}
+		}
 		if err := s.postOne(); err != nil {
 			return err
 		}

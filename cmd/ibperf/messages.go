@@ -19,7 +19,7 @@ import (
 // A beat or a failure may come at any time.
 const (
 	magic      = "ibperf"
-	version    = 1
+	version    = 2
 	headerSize = len(magic) + 4
 	maxBody    = 4096
 )
@@ -57,13 +57,17 @@ type (
 		Iters            int64
 		Duration         time.Duration
 		QPs              int
-		CM               bool
+		CM, SRD          bool
 	}
 	endpoint struct{ Endpoint uverbs.Endpoint }
 	// A rendezvous is where the server's connection manager listens.
 	rendezvous struct{ Port uint16 }
-	// A ready says that its sender's QPs are connected, and where writes, reads and atomics go.
-	ready struct{ Target work.Remote }
+	// A ready says that its sender's QPs are connected, where writes, reads and atomics go, and how
+	// many receives each QP has.
+	ready struct {
+		Target   work.Remote
+		Receives uint32
+	}
 	// A tally is how many messages the server saw, or zero in a test where it sees none.
 	tally struct{ Count int64 }
 )
@@ -96,6 +100,9 @@ func (p *plan) String() string {
 	}
 	if p.CM {
 		s += " -R"
+	}
+	if p.SRD {
+		s += " -c SRD"
 	}
 	return s
 }

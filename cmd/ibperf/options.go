@@ -20,9 +20,11 @@ const (
 
 	atomicSize   = 8
 	largestOfAll = 1 << 23
-	maxDepth     = 1 << 16
-	maxQPs       = 1 << 14
-	maxDuration  = 365 * 24 * time.Hour
+	// largestDatagram is the largest power of two that EFA carries in one send.
+	largestDatagram = 8 << 10
+	maxDepth        = 1 << 16
+	maxQPs          = 1 << 14
+	maxDuration     = 365 * 24 * time.Hour
 
 	fetchAndAdd    = "FETCH_AND_ADD"
 	compareAndSwap = "CMP_AND_SWAP"
@@ -54,9 +56,10 @@ func (t test) pingPong() bool { return t.latency && !t.fetches() }
 
 type options struct {
 	test
-	host    string
-	service uint16
-	cm      bool
+	host      string
+	service   uint16
+	cm        bool
+	transport uverbs.Transport
 
 	device                     string
 	port, gidIndex             int
@@ -78,6 +81,8 @@ type options struct {
 }
 
 func (o *options) isClient() bool { return o.host != "" }
+
+func (o *options) srd() bool { return o.transport == uverbs.SRD }
 
 func (o *options) choice() reach.Choice {
 	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x"}
@@ -105,6 +110,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Var("Q,cq-mod=N", cli.Int(&o.cqMod, 1, maxDepth), "ask for one completion in N (default: one a list with -l, else 100 up to 8K and 1 above)")
 	f.Var("o,outs=N", cli.Int(&o.outstanding, 1, math.MaxUint8), "most reads or atomics outstanding on each QP (default: what both devices allow)")
 	f.Var("A,atomic_type=TYPE", cli.Choice(&atomicType, fetchAndAdd, compareAndSwap), "atomic operation")
+	f.Var("c,connection=TYPE", cli.Choice(&o.transport, uverbs.RC, uverbs.SRD), "type of QP")
 	f.Bool("e,events", &o.events, "sleep on completion events instead of polling")
 	f.Bool("R,rdma_cm", &o.cm, "connect the QPs through the RDMA connection manager")
 	f.Var("p,port=PORT", cli.Int(&o.service, 1, math.MaxUint16), "TCP port to listen on or connect to")
@@ -195,6 +201,8 @@ func (o *options) conflict(f *cli.Flags, size int) error {
 		{o.atomic(), "a", "atomics are always 8 bytes"},
 		{o.atomic() && size != atomicSize, "s", "atomics are always 8 bytes"},
 		{o.latency && o.op == work.Write, "e", "write-lat watches memory, because a write raises no event at its target"},
+		{o.srd(), "Rmo", "SRD has no connection, path MTU or read depth"},
+		{o.srd() && o.op == work.Write, "I", "on SRD only sends carry inline data"},
 		{o.cm, "xmS", "-R takes the GID, the MTU and the service level from the route"},
 	} {
 		for _, letter := range strings.Split(rule.letters, "") {
@@ -220,9 +228,13 @@ func (o *options) conflict(f *cli.Flags, size int) error {
 
 // setDefaults fills in what depends on the test.
 func (o *options) setDefaults(size int, all bool) {
+	most := largestOfAll
+	if o.srd() && o.op == work.SendMessage {
+		most = largestDatagram
+	}
 	switch {
 	case all:
-		for n := 2; n <= largestOfAll; n *= 2 {
+		for n := 2; n <= most; n *= 2 {
 			o.sizes = append(o.sizes, n)
 		}
 	case size != 0:
@@ -232,7 +244,7 @@ func (o *options) setDefaults(size int, all bool) {
 	case o.latency:
 		o.sizes = []int{2}
 	default:
-		o.sizes = []int{64 << 10}
+		o.sizes = []int{min(64<<10, most)}
 	}
 	if o.iters == 0 && o.duration == 0 {
 		o.iters = 1000
@@ -244,7 +256,7 @@ func (o *options) setDefaults(size int, all bool) {
 		// The queue leaves room for late acknowledgements.
 		o.txDepth, o.cqMod, o.outstanding = 16, 1, 1
 	}
-	if o.inline == automatic && !o.pingPong() {
+	if o.inline == automatic && (!o.pingPong() || o.srd() && o.op == work.Write) {
 		o.inline = 0
 	}
 }
@@ -266,7 +278,7 @@ func (o *options) moderation(size int) int {
 func (o *options) plan() *plan {
 	return &plan{
 		Test: o.name, Swap: o.op == work.CompareSwap, MinSize: o.sizes[0], MaxSize: o.largest(),
-		Iters: o.iters, Duration: o.duration, QPs: o.qps, CM: o.cm,
+		Iters: o.iters, Duration: o.duration, QPs: o.qps, CM: o.cm, SRD: o.srd(),
 	}
 }
 

@@ -36,6 +36,8 @@ func TestDefaults(t *testing.T) {
 		"write-bw host":                   "write-bw -s 65536 -n 5000",
 		"read-bw -s 4k -q 3 -D 1.5 -R":    "read-bw -s 4096 -D 1.5s -q 3 -R",
 		"send-bw --size=1G --duration 2m": "send-bw -s 1073741824 -D 2m0s",
+		"send-bw -c SRD":                  "send-bw -s 8192 -n 1000 -c SRD",
+		"read-bw -c srd":                  "read-bw -s 65536 -n 1000 -c SRD",
 		"-F -a write-lat":                 "write-lat -a -n 1000",
 		"atomic-bw -A cmp_and_swap -s 8":  "atomic-bw -s 8 -n 1000 -A CMP_AND_SWAP",
 	} {
@@ -77,6 +79,8 @@ func TestRefusedFlags(t *testing.T) {
 		"write-lat -e":                  "raises no event",
 		"send-bw -R -x 1":               "from the route; leave out -x",
 		"send-bw -R -m 1024":            "leave out -m",
+		"send-bw -c SRD -R":             "SRD has no connection",
+		"write-bw -c SRD -I 8":          "only sends carry inline",
 		"send-bw -R -S 1":               "leave out -S",
 		"send-lat --report_gbits":       "no bandwidth",
 		"send-bw --report_gbits --json": "bytes a second",

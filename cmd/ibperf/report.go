@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 type setup struct {
 	Test         string     `json:"test"`
 	Operation    string     `json:"operation"`
+	Transport    string     `json:"transport"`
 	Device       string     `json:"device"`
 	Port         int        `json:"port"`
 	GIDIndex     int        `json:"gid_index"`
@@ -73,9 +75,13 @@ func (s *side) describe() (setup, error) {
 	qp := s.lanes[0].qp
 	attr, err := qp.Query()
 	d := setup{
-		Test: s.name, Operation: s.op.String(), Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, GID: s.gid.Addr,
-		MTU: attr.PathMTU, ServiceLevel: attr.Address.ServiceLevel, TrafficClass: attr.Address.TrafficClass,
+		Test: s.name, Operation: s.op.String(), Transport: s.transport.String(),
+		Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, GID: s.gid.Addr,
+		MTU: cmp.Or(attr.PathMTU, s.portMTU), ServiceLevel: attr.Address.ServiceLevel, TrafficClass: attr.Address.TrafficClass,
 		QPs: s.qps, RxDepth: len(s.recvs), MaxInline: s.maxInline, Events: s.events, CM: s.cm,
+	}
+	if s.dev.Attr().IWARP {
+		d.GID = s.conns[0].Local.IP
 	}
 	if depths := qp.ReadDepths(); s.fetches() && s.isClient() {
 		d.Outstanding = int(depths.Issue)
@@ -113,6 +119,7 @@ func (p printer) header() error {
 		{p.isClient() && !p.latency, fmt.Sprintf("TX depth %d, post list %d", p.txDepth, p.postList)},
 		{d.RxDepth > 0, fmt.Sprint("RX depth ", d.RxDepth)},
 		{d.Outstanding > 0, fmt.Sprint("outstanding reads ", d.Outstanding)},
+		{p.srd(), "SRD"},
 		{d.Events, "events"},
 		{d.CM, "rdma_cm"},
 	} {

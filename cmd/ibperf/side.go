@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -16,6 +17,8 @@ const (
 	latencyInline = 220
 	// maxBatch is the most completions taken in one poll.
 	maxBatch = 256
+
+	datagramKey work.QKey = 0x11111111
 )
 
 // A side is one end's RDMA objects, and its place in the traffic.
@@ -31,12 +34,17 @@ type side struct {
 	source, target *uverbs.MR
 	remote         work.Remote
 	maxInline      int
+	portMTU        uverbs.MTU
+	// signalAll is set where a completion cannot stand for the requests before it.
+	signalAll bool
 	traffic
 }
 
 // A lane is one QP, with its counts for the present size.
 type lane struct {
-	qp                *uverbs.QP
+	qp *uverbs.QP
+	// to is the peer, on SRD.
+	to                work.Dest
 	posted, completed int64
 	// limit is how many requests it is to post.
 	limit int64
@@ -44,6 +52,8 @@ type lane struct {
 	unsignaled int
 	// owed counts the receives that have been used and not replaced.
 	owed int
+	// credits is how many the client may spend, or how many the server has yet to grant.
+	credits int
 }
 
 func (s *side) posts() bool    { return s.isClient() || s.pingPong() }
@@ -52,14 +62,8 @@ func (s *side) receives() bool { return s.isTarget() && s.op == work.SendMessage
 
 // build makes the queues and the memory on s.dev, and posts the receives.
 func (s *side) build() error {
-	port, err := s.dev.Port(s.gid.Port)
-	switch {
-	case err != nil:
+	if err := s.suitDevice(); err != nil {
 		return err
-	case !s.dev.Supports(uverbs.RC, s.op):
-		return fmt.Errorf("%s cannot run %s: it has no %s on RC QPs", s.dev.Name(), s.name, s.op)
-	case uint32(s.largest()) > port.MaxMessageSize:
-		return fmt.Errorf("%s carries messages of up to %d bytes, not %d; use a smaller -s", s.dev.Name(), port.MaxMessageSize, s.largest())
 	}
 	pd, err := s.dev.NewPD()
 	if err != nil {
@@ -73,8 +77,8 @@ func (s *side) build() error {
 		return err
 	}
 	depth := s.qps * max(config.SendDepth, config.RecvDepth)
-	if s.pingPong() {
-		depth = config.SendDepth + config.RecvDepth
+	if s.pingPong() || s.usesCredits() {
+		depth = s.qps * (config.SendDepth + config.RecvDepth)
 	}
 	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{Depth: depth}); err != nil {
 		return fmt.Errorf("%w; lower -q, -t or -r", err)
@@ -95,6 +99,26 @@ func (s *side) build() error {
 		if err := s.refill(l); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// suitDevice checks the test against what the device offers.
+func (s *side) suitDevice() error {
+	if err := reach.CheckTransport(s.dev, s.transport, "-c", []uverbs.Transport{uverbs.RC, uverbs.SRD}, s.cm); err != nil {
+		return err
+	}
+	port, err := s.dev.Port(s.gid.Port)
+	s.portMTU, s.signalAll = port.ActiveMTU, !s.dev.Attr().Unsignaled || s.srd()
+	switch {
+	case err != nil:
+		return err
+	case !s.dev.Supports(s.transport, s.op):
+		return fmt.Errorf("%s cannot run %s: it has no %s on %s QPs", s.dev.Name(), s.name, s.op, s.transport)
+	case uint32(s.largest()) > port.MaxMessageSize && (!s.srd() || s.op == work.SendMessage):
+		return fmt.Errorf("%s carries messages of up to %d bytes, not %d; use a smaller -s", s.dev.Name(), port.MaxMessageSize, s.largest())
+	case s.signalAll && s.cqMod > 1:
+		return fmt.Errorf("%s signals every request on %s QPs; leave out -Q", s.dev.Name(), s.transport)
 	}
 	return nil
 }
@@ -121,13 +145,19 @@ func (s *side) allocate(pd *uverbs.PD) (err error) {
 }
 
 func (s *side) qpConfig() (uverbs.QPConfig, error) {
-	config := uverbs.QPConfig{SendDepth: 1, RecvDepth: 1, Source: s.gid, MTU: s.mtu}
+	config := uverbs.QPConfig{Transport: s.transport, SendDepth: 1, RecvDepth: 1, Source: s.gid, MTU: s.mtu}
+	if s.usesCredits() {
+		config.SendDepth, config.RecvDepth = creditDepth, creditDepth
+	}
 	if s.receives() {
 		config.RecvDepth = s.rxDepth
 	}
-	if s.fetches() && s.isClient() {
+	switch {
+	case s.srd():
+		config.QKey = datagramKey
+	case s.fetches() && s.isClient():
 		config.InitiatorDepth = s.outstanding
-	} else if s.fetches() {
+	case s.fetches():
 		config.ResponderResources = s.outstanding
 	}
 	if !s.posts() {

@@ -16,6 +16,8 @@ type traffic struct {
 	completions []work.Completion
 
 	size, signalEvery int
+	// creditStep is what one grant is worth, or zero if the test needs no credits.
+	creditStep int
 	// finished counts this end's requests that have completed, and signals the completions that said so.
 	finished, signals int64
 	// arrived counts the peer's messages.
@@ -27,6 +29,9 @@ type traffic struct {
 // prepare starts the counts afresh, for messages of another size.
 func (s *side) prepare(size int) {
 	s.size, s.signalEvery = size, s.moderation(size)
+	if s.signalAll {
+		s.signalEvery = 1
+	}
 	s.finished, s.signals, s.arrived = 0, 0, 0
 	s.done.Store(0)
 	limit := s.iters
@@ -51,7 +56,7 @@ func (s *side) prepare(size int) {
 	}
 }
 
-// post posts n requests on a lane, with one doorbell. A request's ID is the lane's count once it has completed.
+// post posts n requests on a lane, with one doorbell. A request's ID is how many its completion stands for.
 func (s *side) post(index, n int) error {
 	l := &s.lanes[index]
 	for i := range s.sends[:n] {
@@ -65,7 +70,7 @@ func (s *side) post(index, n int) error {
 		}
 		l.posted++
 		l.unsignaled++
-		r.ID, r.Flags = uint64(l.posted), work.Unsignaled
+		r.ID, r.To, r.Flags = uint64(l.unsignaled), l.to, work.Unsignaled
 		if l.unsignaled == s.signalEvery || l.posted == l.limit {
 			r.Flags, l.unsignaled = 0, 0
 		}
@@ -79,8 +84,10 @@ func (s *side) refill(l *lane) error {
 	if l.owed == 0 {
 		return nil
 	}
-	_, err := l.qp.PostRecv(s.recvs[:l.owed])
-	l.owed = 0
+	n, err := l.qp.PostRecv(s.recvs[:l.owed])
+	if l.owed = 0; err == nil && s.creditStep > 0 {
+		return s.grant(l, n)
+	}
 	return err
 }
 
@@ -102,9 +109,14 @@ func (s *side) reap(ctx context.Context) (batch []work.Completion, err error) {
 		case c.Status != work.Success:
 			return nil, c.Err()
 		case c.Kind != work.KindRecv:
-			s.finished += int64(c.ID) - l.completed
-			l.completed = int64(c.ID)
+			s.finished += int64(c.ID)
+			l.completed += int64(c.ID)
 			s.signals++
+		case s.creditStep > 0 && s.isClient():
+			l.credits += s.creditStep
+			if err := l.awaitCredits(1); err != nil {
+				return nil, err
+			}
 		case int(c.Length) != s.size:
 			return nil, fmt.Errorf("the peer sent a message of %d bytes, not %d", c.Length, s.size)
 		default:

@@ -49,6 +49,11 @@ func (c *cmSide) nextQP(o *options, link *rdmacm.Link) (*uverbs.QP, error) {
 func (c *cmSide) add(conn *rdmacm.Conn) error {
 	i := len(c.conns)
 	c.conns = append(c.conns, conn)
+	if c.dev.Attr().IWARP { // It has IP addresses in place of GIDs, and nothing else.
+		c.local[i].GID = conn.Local.IP
+		c.remote = append(c.remote, address{GID: conn.Remote.IP})
+		return nil
+	}
 	attr, err := c.lanes[i].qp.Query()
 	c.local[i].PSN, c.local[i].GID = attr.SendPSN, c.gid.Addr
 	c.remote = append(c.remote, address{LID: attr.Address.LID, QP: attr.DestQP, PSN: attr.RecvPSN, GID: attr.Address.GID})

@@ -43,6 +43,8 @@ type options struct {
 	timeout             time.Duration
 }
 
+var transports = []uverbs.Transport{uverbs.RC, uverbs.UC, uverbs.UD, uverbs.SRD}
+
 // unavailable lists ibv_rc_pingpong's flags for features that the library lacks.
 var unavailable = []struct{ letter, name, feature string }{
 	{"o", "odp", "on-demand paging"},
@@ -77,7 +79,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Var("g,gid-idx=INDEX", cli.Int(&o.gidIndex, automatic, math.MaxUint16), "local GID's index; -1 picks the one that routes to the peer")
 	f.Bool("c,chk", &o.check, "send a fresh pattern each time, and compare the whole echo")
 	f.Bool("t,ts", &o.stamps, "report the device's clock between one receive's completion and the next")
-	f.Var("transport=TYPE", cli.Choice(&o.transport, uverbs.RC, uverbs.UC, uverbs.UD, uverbs.SRD), "type of QP")
+	f.Var("transport=TYPE", cli.Choice(&o.transport, transports...), "type of QP")
 	f.Bool("srq", &o.srq, "use several RC QPs and one shared receive queue")
 	f.Var("q,num-qp=N", cli.Int(&o.qps, 1, sharedRecords-1), "number of QPs, with --srq")
 	f.Var("inline=BYTES|max", cli.Parser(o.setInline), "inline data to ask for (default: the message, if the device can take it)")

@@ -111,14 +111,16 @@ func (s *side) checkDevice() error {
 	if s.stamps && s.dev.Attr().ClockHz == 0 {
 		return fmt.Errorf("%s does not stamp its completions; leave out -t", s.dev)
 	}
-	return reach.CheckTransport(s.dev, s.transport, "--transport", s.cm)
+	return reach.CheckTransport(s.dev, s.transport, "--transport", transports, s.cm)
 }
 
 func (s *side) checkSizes() error {
 	p := &s.portAttr
 	switch {
 	case p.State != uverbs.PortActive:
-		// Describing a QP will fail, and say how to bring the port up.
+		// Choosing a GID fails then, and says how to bring the port up.
+		_, err := s.dev.SelectGID(uverbs.GIDQuery{Port: s.gid.Port})
+		return err
 	case s.transport == uverbs.UD && s.size > int(p.ActiveMTU):
 		return fmt.Errorf("a datagram of %d bytes does not fit the MTU of %s port %d; use -s %d or less", s.size, s.dev, s.gid.Port, p.ActiveMTU)
 	case !s.datagrams() && s.mtu > p.ActiveMTU:
@@ -156,6 +158,10 @@ func (s *side) addLane(config uverbs.QPConfig) error {
 	qp, err := s.pd.NewQP(config)
 	if err != nil {
 		return err
+	}
+	if s.cm { // The connection manager will settle the rest.
+		s.lanes, s.local = append(s.lanes, lane{qp: qp}), append(s.local, address{LID: s.portAttr.LID, QP: qp.Number()})
+		return nil
 	}
 	e, err := qp.Endpoint()
 	if err != nil {

@@ -10,19 +10,11 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Info returns what discovery knows of an open device, which may be no more than its name.
-func Info(dev *uverbs.Device) uverbs.DeviceInfo {
-	infos, _ := uverbs.Devices() // The device is open, so this only adds to what is known.
-	if i := slices.IndexFunc(infos, func(info uverbs.DeviceInfo) bool { return info.Name == dev.Name() }); i >= 0 {
-		return infos[i]
-	}
-	return uverbs.DeviceInfo{Name: dev.Name()}
-}
-
 // CheckTransport says which flags to use if dev has no such QPs, or cannot connect them as asked.
-// flag is the one that selects a transport, and cm is -R.
-func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string, cm bool) error {
-	if offered := dev.Transports(); !slices.Contains(offered, transport) {
+// flag selects a transport from among choices, and cm is -R.
+func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string, choices []uverbs.Transport, cm bool) error {
+	offered := slices.DeleteFunc(dev.Transports(), func(t uverbs.Transport) bool { return !slices.Contains(choices, t) })
+	if !slices.Contains(offered, transport) {
 		var names string
 		for i, t := range offered {
 			if i > 0 && i == len(offered)-1 {
@@ -34,7 +26,7 @@ func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string,
 		}
 		return fmt.Errorf("%s has no %s QPs; use %s %s", dev, transport, flag, names)
 	}
-	if !cm && Info(dev).Type == uverbs.NodeIWARP {
+	if !cm && dev.Attr().IWARP {
 		return fmt.Errorf("%s is an iWARP device, which connects only through rdma_cm; add -R at both ends", dev)
 	}
 	return nil
@@ -43,13 +35,19 @@ func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string,
 // LocalIP returns the IP address by which the connection manager knows one of dev's GIDs. It is the
 // zero Addr if there is none, as on InfiniBand.
 func LocalIP(dev *uverbs.Device, gid uverbs.GID) netip.Addr {
-	if gid.Type != uverbs.GIDInfiniBand {
+	switch {
+	case gid.Type != uverbs.GIDInfiniBand:
 		return zoned(gid.Addr, gid.Interface)
+	case !dev.Attr().IWARP:
+		return netip.Addr{}
+	case gid.Interface != "": // An iWARP port's GID is a hardware address.
+		return interfaceIP(gid.Interface)
 	}
-	// An iWARP port's GID is a hardware address.
-	if info := Info(dev); info.Type == uverbs.NodeIWARP {
+	// Older kernels do not say whose it is. If discovery fails too, there is no address to use.
+	infos, _ := uverbs.Devices()
+	for _, info := range infos {
 		for _, port := range info.Ports {
-			if port.Number == gid.Port {
+			if port.Device == dev.Name() && port.Number == gid.Port {
 				return interfaceIP(port.Interface)
 			}
 		}

@@ -63,7 +63,7 @@ func (t *target) checks(transport uverbs.Transport) (all []check) {
 	add("full queues", true, true, checkLaps)
 	add("unsignalled sends", true, t.attr.Unsignaled, checkUnsignaled)
 	add("fence", rc && reads, true, checkFence)
-	add("refused access", reads, true, checkRefusal)
+	add("refused access", slices.Contains(reliable, transport), reads, checkRefusal)
 	add("routing header", t.byLID(), true, checkByGID)
 	add("reply address", ud, true, checkReply)
 	add("SRQ", rc || ud, t.attr.MaxSRQs > 0, checkSRQ)

@@ -7,12 +7,12 @@ import (
 	"io"
 	"os"
 	"runtime"
-	"runtime/debug"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/cmd/internal/cli"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -83,10 +83,7 @@ func record[T systemRecord | deviceRecord | checkRecord | summaryRecord](p *prin
 
 func (p *printer) system() {
 	p.counts = map[outcome]int{}
-	r := systemRecord{"system", "unknown", runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH, "unknown", os.Getpagesize()}
-	if build, found := debug.ReadBuildInfo(); found {
-		r.Goverbs = cmp.Or(build.Main.Version, r.Goverbs)
-	}
+	r := systemRecord{"system", cli.Version(), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH, "unknown", os.Getpagesize()}
 	if name := new(unix.Utsname); unix.Uname(name) == nil {
 		r.Kernel = unix.ByteSliceToString(name.Release[:])
 	}

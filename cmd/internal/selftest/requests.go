@@ -162,7 +162,10 @@ func checkReply(r *rig) {
 }
 
 func checkZeroBased(r *rig) {
-	r.pair(plan{region: uverbs.MRConfig{IOVA: uverbs.ZeroIOVA}})
+	region := uverbs.MRConfig{IOVA: uverbs.ZeroIOVA}
+	_, err := r.domain().Alloc(8, region)
+	offered(err)
+	r.pair(plan{region: region})
 	r.carry()
 }
 

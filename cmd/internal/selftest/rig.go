@@ -149,7 +149,11 @@ func (r *rig) newEndpoint(name string, p plan, srq *uverbs.SRQ) *endpoint {
 	e := &endpoint{name: name, rig: r}
 	p.region.Access |= r.access()
 	e.memory = r.newMemory(p.region)
-	e.cq = must(r.dev.NewCQ(p.cq))
+	var err error
+	if e.cq, err = r.dev.NewCQ(p.cq); p.cq.SolicitedOnly {
+		offered(err)
+	}
+	ok(err)
 
 	c := p.qp
 	c.Transport, c.SendCQ, c.SRQ, c.Source, c.SendDepth = r.transport, e.cq, srq, r.gid, queueDepth

@@ -90,7 +90,7 @@ type claim struct {
 	op        work.Op
 }
 
-func (t *target) iWARP() bool { return t.info.Type == uverbs.NodeIWARP }
+func (t *target) iWARP() bool { return t.attr.IWARP }
 
 // byLID reports whether packets need no routing header.
 func (t *target) byLID() bool { return t.port.LinkLayer == uverbs.InfiniBand && !t.port.NeedsGRH }
