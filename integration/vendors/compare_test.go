@@ -17,8 +17,8 @@ type step struct {
 	run  func(*side)
 	// qp is the QP that it concerns, if any.
 	qp *qpState
-	// afterReset and crowded say whether that QP had been reset, and the device had ever had more than four.
-	afterReset, crowded bool
+	// crowded means that the device has had more than four QPs at once.
+	crowded bool
 	// last means that the device is closed afterwards.
 	last   bool
 	theirs []event
@@ -47,14 +47,25 @@ type pair struct {
 
 // replay plays the steps with our provider, and returns the first difference that is not intended.
 // Each that is intended is counted in used.
-func (r *recording) replay(used map[string]int, prepare func(*side)) error {
-	v := &ourVerbs{kernel: fakedev.New(r.model)}
-	defer func() { _ = v.dev.Close() }()
-	s := newSide(v, v.kernel, r.hidden)
-	if prepare != nil {
-		prepare(s)
+func (r *recording) replay(used map[string]int) error {
+	s, end := r.ourSide()
+	defer end()
+	if err := r.follow(s, r.steps, used); err != nil {
+		return err
 	}
-	for i, st := range r.steps {
+	if live := s.kernel.Live(); len(live) > 0 {
+		return fmt.Errorf("closing the device left %v", live)
+	}
+	return nil
+}
+
+func (r *recording) ourSide() (s *side, end func()) {
+	v := &ourVerbs{kernel: fakedev.New(r.model)}
+	return newSide(v, v.kernel, r.hidden), func() { _ = v.dev.Close() }
+}
+
+func (r *recording) follow(s *side, steps []*step, used map[string]int) error {
+	for i, st := range steps {
 		ours, err := s.take(st)
 		if err == nil {
 			err = r.compare(st, ours, used)
@@ -62,9 +73,6 @@ func (r *recording) replay(used map[string]int, prepare func(*side)) error {
 		if err != nil {
 			return fmt.Errorf("step %d, %s: %w", i, st.name, err)
 		}
-	}
-	if live := v.kernel.Live(); len(live) > 0 && r.steps[len(r.steps)-1].last {
-		return fmt.Errorf("closing the device left %v", live)
 	}
 	return nil
 }
@@ -96,12 +104,8 @@ func (r *recording) compare(st *step, ours []event, used map[string]int) error {
 	show("both", p.theirs[max(0, at-before):at])
 	show("C library", p.theirs[at:min(len(p.theirs), at+after)])
 	show("goverbs", p.ours[at:min(len(p.ours), at+after)])
-	return &mismatch{text.String()}
+	return fmt.Errorf("the two differ:%s", &text)
 }
-
-type mismatch struct{ events string }
-
-func (m *mismatch) Error() string { return "the two differ:" + m.events }
 
 // drop removes the events that match, and reports whether there were any.
 func drop(events *[]event, match func(event) bool) bool {

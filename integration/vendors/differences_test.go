@@ -194,10 +194,6 @@ var differences = []difference{
 		remove: narrowCQEs,
 	},
 	{
-		name: "the phase after a reset", driver: efa, reason: "We restart the send ring's phase with its index. libefa restarts only the index.",
-		remove: phaseAfterReset,
-	},
-	{
 		name: "a piece over 65,535 bytes", driver: efa, release: debian12, reason: "We offer the most that the field holds, as later libefas do. This one keeps the low 16 bits.",
 		remove: func(p *pair) bool {
 			return p.step.name == postLongReceive && p.reconcile(func(theirs *event, _ event) {
@@ -327,22 +323,4 @@ func narrowCQEs(p *pair) bool {
 			theirs.data = theirs.data[:4] + string(rune(narrow)) + theirs.data[5:]
 		}
 	})
-}
-
-// phaseAfterReset gives each of libefa's requests the phase of its lap since the reset.
-func phaseAfterReset(p *pair) bool {
-	const phaseByte = 3
-	wqe := slices.IndexFunc(p.theirs, func(e event) bool { return e.class == sendWQE })
-	if !p.step.afterReset || wqe < 0 {
-		return false
-	}
-	if e := p.theirs[wqe]; e.at/int(p.step.qp.size.MaxSendWR)&1 == int(e.data[phaseByte]&1) {
-		return false
-	}
-	for i, e := range p.theirs {
-		if e.class == sendWQE || e.class == store && strings.HasSuffix(e.of, "send ring") && e.at%blockSize == 0 {
-			p.theirs[i].data = e.data[:phaseByte] + string([]byte{e.data[phaseByte] ^ 1}) + e.data[phaseByte+1:]
-		}
-	}
-	return true
 }

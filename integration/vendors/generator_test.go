@@ -73,7 +73,7 @@ func (g *generator) do(st step) {
 		g.t.Fatalf("under the C library, step %d, %s: %v\n%v", len(g.steps), st.name, err, st.theirs)
 	}
 	g.crowded = g.crowded || len(g.reference.kernel.QPs) > ownRegisters
-	st.afterReset, st.crowded = st.qp != nil && st.qp.resets > 0, g.crowded
+	st.crowded = g.crowded
 	g.steps = append(g.steps, &st)
 	g.observe(&st)
 }

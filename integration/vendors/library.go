@@ -34,16 +34,31 @@ var pciIDs = map[string]string{"mlx5": "v000015B3d00001017", "efa": "v00001D0Fd0
 
 const libraryFolder = "usr/lib/x86_64-linux-gnu"
 
-// Build compiles the peer in dir, and returns it with the installed rdma-core.
+// Build compiles the peer in dir, unless it is there already, and returns it with the installed rdma-core.
 func Build(ctx context.Context, dir string) (Library, error) {
-	if err := os.CopyFS(dir, sources); err != nil {
+	program := filepath.Join(dir, "peer", "peer")
+	if _, err := os.Stat(program); err != nil {
+		if err := compile(ctx, dir); err != nil {
+			return Library{}, err
+		}
+	}
+	linked, err := run(ctx, dir, "cc", "-print-file-name=libefa.so")
+	if err != nil {
 		return Library{}, err
+	}
+	version, err := versionOf(linked)
+	return Library{version, dir, []string{program}}, err
+}
+
+func compile(ctx context.Context, dir string) error {
+	if err := os.CopyFS(dir, sources); err != nil {
+		return err
 	}
 	// No builtins, or the compiler could turn the peer's calloc into a call to itself.
 	_, err := run(ctx, filepath.Join(dir, "peer"), "cc", "-O2", "-Wall", "-Werror", "-U_FORTIFY_SOURCE", "-fno-builtin-malloc", "-fno-builtin-calloc",
 		"-fno-strict-aliasing", "-rdynamic", "-o", "peer", "shim.c", "verbs.c", "bench.c", "-Wl,--no-as-needed", "-libverbs", "-lmlx5", "-lefa")
 	if err != nil {
-		return Library{}, err
+		return err
 	}
 	for driver, id := range pciIDs {
 		for name, content := range map[string]string{
@@ -53,16 +68,11 @@ func Build(ctx context.Context, dir string) (Library, error) {
 		} {
 			path := filepath.Join(dir, driver, "class", name)
 			if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content+"\n"), 0o644)); err != nil {
-				return Library{}, err
+				return err
 			}
 		}
 	}
-	linked, err := run(ctx, dir, "cc", "-print-file-name=libefa.so")
-	if err != nil {
-		return Library{}, err
-	}
-	version, err := versionOf(linked)
-	return Library{version, dir, []string{filepath.Join(dir, "peer", "peer")}}, err
+	return nil
 }
 
 // versionOf reads rdma-core's version from the name of a library, such as libefa.so.1.2.44.0.

@@ -62,8 +62,8 @@ type side struct {
 	kernel *fakedev.Kernel
 	// quiet leaves out the stores to write-combined memory.
 	quiet bool
-	// meddle, if set, may change memory before the adapter looks at it.
-	meddle func(*queuePair)
+	// meddle, if set, changes memory before the adapter next looks at it.
+	meddle func()
 
 	events []event
 	// rest holds the stores of a run after its first. They follow what the first announced, as they
@@ -192,6 +192,10 @@ func (s *side) stored(st fakedev.Store) {
 
 // look notes each doorbell record that has changed, and fetches the receives that have been announced.
 func (s *side) look() {
+	if s.meddle != nil {
+		s.meddle()
+		s.meddle = nil
+	}
 	s.events, s.rest = append(s.events, s.rest...), nil
 	for _, q := range s.cqs {
 		s.lookAt(&q.watched, q.Record)
@@ -224,16 +228,17 @@ func (s *side) fetchRecvs(name string, into *[]fakedev.Recv, next func() (fakede
 
 func (s *side) fetchSends(qp *fakedev.QP) {
 	q := s.pair(qp)
-	if s.meddle != nil {
-		s.meddle(q)
-	}
 	for w, ok := qp.NextSend(); ok; w, ok = qp.NextSend() {
 		q.sends = append(q.sends, w)
 		s.note(event{class: sendWQE, of: q.name, at: int(w.Counter), data: string(w.WQE)})
 	}
 }
 
-const blockSize = 64
+const (
+	blockSize = 64
+	// srqLink is the size of what comes before the receive in a slot of an SRQ.
+	srqLink = 16
+)
 
 // checkIntact finds a request of mlx5's that was overwritten before its completion. The adapter may
 // read one again at any time, whereas EFA reads each once.
@@ -261,12 +266,11 @@ func (s *side) completeSend(qp, i int, r fakedev.Result) {
 
 // completeRecv finishes the ith of the receives that a QP could use.
 func (s *side) completeRecv(qp, i int, r fakedev.Result) {
-	const link = 16
 	q := s.qps[qp]
 	w := (*q.recvs)[i]
 	*q.recvs = remove(*q.recvs, i)
 	if q.SRQ != nil {
-		s.checkIntact(q, q.SRQ.Ring, int(w.Counter)*q.SRQ.Stride+link, w.WQE)
+		s.checkIntact(q, q.SRQ.Ring, int(w.Counter)*q.SRQ.Stride+srqLink, w.WQE)
 	} else {
 		s.checkIntact(q, q.RecvRing, int(w.Counter)*q.RecvStride, w.WQE)
 	}

@@ -135,7 +135,7 @@ func hold(t *testing.T, l Library, trials []trial) {
 			left++
 			t.Run(trial.name+"/"+s.name, func(t *testing.T) {
 				r := play(t, l, trial.model, s)
-				if err := r.replay(used, nil); err != nil {
+				if err := r.replay(used); err != nil {
 					t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 				}
 				maps.Copy(cases, r.cases)

@@ -87,6 +87,16 @@ func (k *Kernel) File() (*os.File, error) {
 	return k.memory, nil
 }
 
+// Offset returns where in File a ring of the kernel's begins, or -1 if the ring is the program's own.
+func (k *Kernel) Offset(ring []byte) int64 {
+	for _, a := range k.areas {
+		if at := sys.Address(ring) - sys.Address(a.bytes); at < uint64(len(a.bytes)) {
+			return a.at + int64(at)
+		}
+	}
+	return -1
+}
+
 // firstKey is above the offsets to which mlx5 gives a fixed meaning.
 const firstKey = 1 << 32
 
