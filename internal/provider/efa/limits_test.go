@@ -3,6 +3,7 @@
 package efa_test
 
 import (
+	"encoding/binary"
 	"errors"
 	"net/netip"
 	"slices"
@@ -89,6 +90,36 @@ func TestTheLimitsCanBeReachedAndNotPassed(t *testing.T) {
 	} {
 		config.Transport, config.SendCQ = uverbs.SRD, r.cq
 		refused(t, errOf(r.pd.NewQP(config)), nil, words)
+	}
+}
+
+func TestADoorbellAnnouncesNoMoreThanTheAdapterTakes(t *testing.T) {
+	for name, test := range map[string]struct {
+		batch, least uint16
+		want         []uint32
+	}{
+		"no limit":         {0, 0, []uint32{32}},
+		"not a whole ring": {0, 32, []uint32{31, 32}},
+		"small batches":    {11, 32, []uint32{11, 22, 32}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := efatest.New(efatest.Full, 1) // It is not checked, since it still holds to its own limit.
+			defer a.Install(t.Name())()
+			a.Answered = spoil("get context", abi.UVERBS_ATTR_UHW_OUT, func(r *abi.EFAAllocContextResp) { r.MaxTxBatch, r.MinSQWR = test.batch, test.least })
+			r := openRig(t, a)
+			qp := r.qp(uverbs.UD, uverbs.QPConfig{SendDepth: 32})
+			var rung []uint32
+			a.Do(func(k *fakedev.Kernel) {
+				k.Store = func(s fakedev.Store) {
+					if s.Caching == fakedev.Uncached {
+						rung = append(rung, binary.LittleEndian.Uint32(s.Data))
+					}
+				}
+			})
+			if r.send(qp, slices.Repeat([]work.Send{{To: r.to(qp)}}, 32)...); !slices.Equal(rung, test.want) {
+				t.Errorf("the doorbells were %v; want %v", rung, test.want)
+			}
+		})
 	}
 }
 

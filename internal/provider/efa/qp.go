@@ -102,7 +102,8 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		return err
 	}
 	if cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RESET {
-		qp.send.produced, qp.send.phase, qp.recv.produced = 0, 0, 0
+		// The send queue keeps its phase. Nothing says what the adapter expects, and libefa keeps it.
+		qp.send.produced, qp.recv.produced = 0, 0
 		qp.send.requests.discard()
 		qp.recv.requests.discard()
 	}

@@ -214,7 +214,7 @@ func TestAResetEmptiesBothQueues(t *testing.T) {
 		refused(t, errOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrQueueFull, "RecvDepth")
 	}
 	r.adapter.Hold(true)
-	fill(0) // one lap, so that the phase has changed
+	fill(0)
 	r.adapter.Step(9)
 	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
 	r.expect(work.Completion{ID: 9, QP: qp.Number()})
