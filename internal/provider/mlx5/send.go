@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"math/bits"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -18,8 +19,9 @@ type sendQueue struct {
 	bell  doorbell
 	progress
 	depth uint32
-	// head counts the blocks posted.
-	head uint32
+	qpn   uint32
+	// head counts the blocks posted, and last those before the newest request.
+	head, last uint32
 	// fence is what the next request needs because of the one before.
 	fence    uint8
 	datagram bool
@@ -53,18 +55,27 @@ func (r sendRing) span(offset, length uint32) (first, second []byte) {
 	return unsafe.Slice((*byte)(r.at(offset)), toEnd), unsafe.Slice((*byte)(r.base), length-toEnd)
 }
 
-// operations has the adapter's code for each operation, and the kind of its completion.
-var operations = [256]struct{ code, kind uint8 }{
-	work.SendMessage:     {abi.MLX5_OPCODE_SEND, uint8(work.KindSend)},
-	work.SendImm:         {abi.MLX5_OPCODE_SEND_IMM, uint8(work.KindSend)},
-	work.SendInvalidate:  {abi.MLX5_OPCODE_SEND_INVAL, uint8(work.KindSend)},
-	work.Write:           {abi.MLX5_OPCODE_RDMA_WRITE, uint8(work.KindWrite)},
-	work.WriteImm:        {abi.MLX5_OPCODE_RDMA_WRITE_IMM, uint8(work.KindWrite)},
-	work.Read:            {abi.MLX5_OPCODE_RDMA_READ, uint8(work.KindRead)},
-	work.CompareSwap:     {abi.MLX5_OPCODE_ATOMIC_CS, uint8(work.KindCompareSwap)},
-	work.FetchAdd:        {abi.MLX5_OPCODE_ATOMIC_FA, uint8(work.KindFetchAdd)},
-	work.Bind:            {abi.MLX5_OPCODE_UMR, uint8(work.KindBind)},
-	work.LocalInvalidate: {abi.MLX5_OPCODE_UMR, uint8(work.KindLocalInvalidate)},
+// operation is how the adapter is asked for one.
+type operation struct {
+	code uint8
+	// kind is the work.Kind of its completion.
+	kind uint8
+	// plain is how many bytes come before its data on a connected QP, or zero if it has more than a remote address.
+	plain uint8
+	_     uint8
+}
+
+var operations = [256]operation{
+	work.SendMessage:     {code: abi.MLX5_OPCODE_SEND, kind: uint8(work.KindSend), plain: segmentSize},
+	work.SendImm:         {code: abi.MLX5_OPCODE_SEND_IMM, kind: uint8(work.KindSend), plain: segmentSize},
+	work.SendInvalidate:  {code: abi.MLX5_OPCODE_SEND_INVAL, kind: uint8(work.KindSend), plain: segmentSize},
+	work.Write:           {code: abi.MLX5_OPCODE_RDMA_WRITE, kind: uint8(work.KindWrite), plain: 2 * segmentSize},
+	work.WriteImm:        {code: abi.MLX5_OPCODE_RDMA_WRITE_IMM, kind: uint8(work.KindWrite), plain: 2 * segmentSize},
+	work.Read:            {code: abi.MLX5_OPCODE_RDMA_READ, kind: uint8(work.KindRead), plain: 2 * segmentSize},
+	work.CompareSwap:     {code: abi.MLX5_OPCODE_ATOMIC_CS, kind: uint8(work.KindCompareSwap)},
+	work.FetchAdd:        {code: abi.MLX5_OPCODE_ATOMIC_FA, kind: uint8(work.KindFetchAdd)},
+	work.Bind:            {code: abi.MLX5_OPCODE_UMR, kind: uint8(work.KindBind)},
+	work.LocalInvalidate: {code: abi.MLX5_OPCODE_UMR, kind: uint8(work.KindLocalInvalidate)},
 }
 
 // sendFlags has the adapter's flags for each combination of ours.
@@ -85,49 +96,110 @@ var sendFlags = func() (table [256]uint8) {
 }()
 
 // PostSend posts as many sends as fit, and rings the doorbell.
-func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err error) {
+func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	q := &qp.sq
 	posted := q.posted.load()
-	requests = requests[:min(len(requests), int(q.depth-(posted-q.done.load())))]
-	var start, length uint32
-	for ; n < len(requests); n++ {
-		s := &requests[n]
-		var ref *provider.Ref
-		if n < len(refs) {
-			ref = &refs[n]
-		}
-		start = q.head * blockSize
-		length = q.put(start, qp.number, s, ref)
-		posted++
-		q.notes[q.head&uint32(len(q.notes)-1)] = sendNote{s.ID, posted, work.Kind(operations[s.Op].kind)}
-		q.head += (length + blockSize - 1) / blockSize
-	}
-	if n == 0 {
+	n := min(len(requests), int(q.depth-(posted-q.done.load())))
+	if n <= 0 {
 		return 0, nil
 	}
-	q.posted.publish(posted)
+	if q.fence != 0 || q.datagram {
+		q.putAll(requests[:n], refs, 0)
+	} else if plain := q.putPlain(requests[:n]); plain < n {
+		q.putAll(requests[:n], refs, plain)
+	}
+	q.posted.publish(posted + uint32(n))
 	toDevice()
 	q.record[recordSends] = be32(q.head & 0xffff)
 
 	// The doorbell is the beginning of the last request. A lone request that fits goes whole, which
 	// spares the adapter from fetching it.
-	switch bell := &q.bell; {
+	bell, start := &q.bell, q.last*blockSize
+	at, word := bell.at, *(*uint64)(q.ring.at(start))
+	bell.at ^= bell.half
+	length := int(word>>56) * segmentSize // The word ends with the count of segments.
+	switch {
 	case bell.half == 0:
-		bell.page.Store64(bell.at, *(*uint64)(q.ring.at(start)))
-	case n == 1 && length > segmentSize && int(length) <= bell.half:
-		first, second := q.ring.span(start, (length+blockSize-1)&^(blockSize-1))
-		bell.page.Burst(bell.at, first, second)
+		bell.page.Store64(at, word)
+	case n > 1 || length == segmentSize || length > bell.half:
+		bell.page.Flush64(at, word)
+	case length <= blockSize:
+		bell.page.Burst(at, (*[blockSize]byte)(q.ring.at(start))[:], nil)
 	default:
-		bell.page.Flush64(bell.at, *(*uint64)(q.ring.at(start)))
+		first, second := q.ring.span(start, (q.head-q.last)*blockSize)
+		bell.page.Burst(at, first, second)
 	}
-	q.bell.at ^= q.bell.half
 	return n, nil
 }
 
-// put writes a request at an offset in the ring, and returns its length. Bytes that the adapter
+// putPlain writes requests for as long as they are of the usual kind, and returns how many: a send,
+// write or read in one block, with one SGE or a little inline data. It makes no call, so that its
+// values stay in registers.
+func (q *sendQueue) putPlain(requests []work.Send) (n int) {
+	for ; n < len(requests); n++ {
+		s := &requests[n]
+		op := &operations[s.Op]
+		block, length := q.ring.at(q.head*blockSize), uint32(op.plain)
+		if length == 0 {
+			break
+		}
+		if data := unsafe.Add(block, length); len(s.SGL) == 1 && s.SGL[0].Length != 0 {
+			putSGE(data, &s.SGL[0])
+			length += segmentSize
+		} else if size := len(s.Inline); size >= 8 && size <= int(blockSize-inlineHeader-length) {
+			*(*uint32)(data) = be32(uint32(size) | abi.MLX5_INLINE_SEG)
+			copyWords(unsafe.Add(data, inlineHeader), unsafe.Pointer(&s.Inline[0]), size)
+			length += (inlineHeader + uint32(size) + segmentSize - 1) &^ (segmentSize - 1)
+		} else {
+			break
+		}
+		if op.plain > segmentSize {
+			putRemote(block, s.Remote)
+		}
+		q.putHeader(block, op.code, length, sendFlags[s.Flags], s.Imm|uint32(s.Invalidate))
+		q.advance(s.ID, op.kind, n, 1)
+	}
+	return n
+}
+
+// copyWords copies at least eight bytes.
+func copyWords(to, from unsafe.Pointer, size int) {
+	last := size - 8
+	for at := 0; at < last; at += 8 {
+		*(*[8]byte)(unsafe.Add(to, at)) = *(*[8]byte)(unsafe.Add(from, at))
+	}
+	*(*[8]byte)(unsafe.Add(to, last)) = *(*[8]byte)(unsafe.Add(from, last))
+}
+
+// putAll writes requests of any kind, from the nth on.
+func (q *sendQueue) putAll(requests []work.Send, refs []provider.Ref, n int) {
+	for ; n < len(requests); n++ {
+		var ref *provider.Ref
+		if n < len(refs) {
+			ref = &refs[n]
+		}
+		s := &requests[n]
+		length := q.put(s, ref)
+		q.advance(s.ID, operations[s.Op].kind, n, (length+blockSize-1)/blockSize)
+	}
+}
+
+// putHeader writes an abi.Mlx5CtrlSeg. Its word is the immediate data or a key.
+func (q *sendQueue) putHeader(block unsafe.Pointer, code uint8, length uint32, flags uint8, word uint32) {
+	putWords(block, uint64(q.head&0xffff)<<40|uint64(code)<<32|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
+}
+
+// advance notes the nth request of a post, and moves past it.
+func (q *sendQueue) advance(id uint64, kind uint8, n int, blocks uint32) {
+	head := q.head
+	q.notes[head&uint32(len(q.notes)-1)] = sendNote{id, q.posted.load() + uint32(n) + 1, work.Kind(kind)}
+	q.last, q.head = head, head+blocks
+}
+
+// put writes a request at the head, and returns its length. Bytes that the adapter
 // ignores are left as they were.
-func (q *sendQueue) put(start, qpn uint32, s *work.Send, ref *provider.Ref) (length uint32) {
-	ring := q.ring
+func (q *sendQueue) put(s *work.Send, ref *provider.Ref) (length uint32) {
+	ring, start := q.ring, q.head*blockSize
 	first := ring.at(start) // All that comes before the data is in this block, except in a binding.
 	flags := sendFlags[s.Flags]
 	if q.fence != 0 {
@@ -157,9 +229,9 @@ func (q *sendQueue) put(start, qpn uint32, s *work.Send, ref *provider.Ref) (len
 		length = 3 * segmentSize
 	case work.Bind:
 		word = uint32(ref.Bind.CurrentKey)
-		length = q.putBinding(start, qpn, &ref.Bind)
+		length = q.putBinding(start, &ref.Bind)
 	case work.LocalInvalidate:
-		length = q.putBinding(start, qpn, &provider.Bind{Type: abi.IB_MW_TYPE_2})
+		length = q.putBinding(start, &provider.Bind{Type: abi.IB_MW_TYPE_2})
 	}
 	if len(s.Inline) > 0 {
 		length += ring.putInline(start+length, s.Inline)
@@ -171,20 +243,23 @@ func (q *sendQueue) put(start, qpn uint32, s *work.Send, ref *provider.Ref) (len
 			}
 		}
 	}
-	// This is an abi.Mlx5CtrlSeg, in two stores.
-	header := (*[2]uint64)(first)
-	header[0] = be64(uint64(q.head&0xffff)<<40 | uint64(operations[s.Op].code)<<32 | uint64(qpn<<8|length/segmentSize))
-	header[1] = be64(uint64(flags)<<32 | uint64(word))
+	q.putHeader(first, operations[s.Op].code, length, flags, word)
 	return length
 }
 
+// putWords writes a segment as two numbers, which takes fewer swaps and stores than field by field.
+func putWords(at unsafe.Pointer, first, second uint64) {
+	*(*uint64)(at), *(*uint64)(unsafe.Add(at, 8)) = bits.ReverseBytes64(first), bits.ReverseBytes64(second)
+}
+
+// putRemote writes an abi.Mlx5RaddrSeg.
 func putRemote(first unsafe.Pointer, remote work.Remote) {
-	*(*abi.Mlx5RaddrSeg)(unsafe.Add(first, segmentSize)) = abi.Mlx5RaddrSeg{RAddr: be64(remote.Addr), RKey: be32(uint32(remote.Key))}
+	putWords(unsafe.Add(first, segmentSize), remote.Addr, uint64(remote.Key)<<32)
 }
 
 // putSGE writes an SGE that is not empty. Its length has 31 bits, in which zero stands for 2 GiB.
 func putSGE(at unsafe.Pointer, sge *work.SGE) {
-	*(*abi.Mlx5DataSeg)(at) = abi.Mlx5DataSeg{ByteCount: be32(sge.Length &^ abi.MLX5_INLINE_SEG), LKey: be32(uint32(sge.Key)), Addr: be64(sge.Addr)}
+	putWords(at, uint64(sge.Length&^abi.MLX5_INLINE_SEG)<<32|uint64(sge.Key), sge.Addr)
 }
 
 // putInline returns the length of the segments that it has filled.

@@ -20,7 +20,7 @@ const (
 )
 
 // putBinding writes all of a UMR request but its first segment, and returns its length.
-func (q *sendQueue) putBinding(start, qpn uint32, b *provider.Bind) uint32 {
+func (q *sendQueue) putBinding(start uint32, b *provider.Bind) uint32 {
 	q.fence = abi.MLX5_FENCE_MODE_INITIATOR_SMALL // The next request may use the key.
 	binds := b.Length > 0
 	control := (*abi.Mlx5UMRCtrlSeg)(q.ring.at(start + segmentSize))
@@ -32,7 +32,7 @@ func (q *sendQueue) putBinding(start, qpn uint32, b *provider.Bind) uint32 {
 		changes |= abi.MLX5_MKEY_MASK_QPN
 		if binds {
 			control.Flags |= abi.MLX5_FLAGS_CHECK_FREE
-			owner = qpn
+			owner = q.qpn
 		} else {
 			control.Flags |= checkQP
 		}
