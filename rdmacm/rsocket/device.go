@@ -73,8 +73,17 @@ func (e *noRCError) Error() string {
 
 func (*noRCError) Unwrap() error { return errors.ErrUnsupported }
 
-// listDevices is replaced by tests.
-var listDevices = uverbs.Devices
+// listDevices lists the devices, unless the first shows that there is RC, which is much quicker to
+// find out. Tests replace it.
+var listDevices = func() ([]uverbs.DeviceInfo, error) {
+	if first, err := uverbs.Open(""); err == nil {
+		defer first.Close()
+		if slices.Contains(first.Transports(), uverbs.RC) {
+			return nil, nil
+		}
+	}
+	return uverbs.Devices()
+}
 
 // checkSomeRC fails if there are devices and none has RC. The connection manager passes over such
 // a device, so it would report only that it has no route, or would listen in vain.

@@ -21,6 +21,9 @@ const (
 	spareRecvs = 8
 	// recvID marks a receive's ID, whose other bits are its place in the queue.
 	recvID = 1 << 63
+	// leastLent is the shortest write whose memory Soft-iWARP lends to TCP, past any completion,
+	// unless the write is signalled.
+	leastLent = 4096
 	// batchSize is how many completions are taken at once.
 	batchSize = 16
 )
@@ -181,6 +184,8 @@ func (q *queues) post(write work.Send, m message, order byteOrder) error {
 	pair[0].Op, pair[0].Flags = work.Write, work.Unsignaled
 	if len(write.SGL) == 0 && len(write.Inline) == 0 {
 		pair = pair[1:]
+	} else if len(write.SGL) > 0 && write.SGL[0].Length >= leastLent {
+		pair[0].ID, pair[0].Flags = write.ID-1, 0 // Its completion stands only for what went before.
 	}
 	_, err := q.qp.PostSend(pair)
 	return err

@@ -1,0 +1,31 @@
+//go:build linux
+
+package rsocket_test
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+// The examples have no Output comments, because go test would then run them where there is no device.
+func TestExamples(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	noLeaks(t)
+	for want, example := range map[string]func(){
+		"echo\n": Example,
+		"hello, one, by HTTP/1.1\nhello, two, by HTTP/1.1\n": Example_http,
+		"hello, TLS, by HTTP/2.0\n":                          Example_tls,
+	} {
+		stdout, file := os.Stdout, must(os.Create(filepath.Join(t.TempDir(), "output")))
+		os.Stdout = file
+		example()
+		os.Stdout = stdout
+		check(t, file.Close())
+		if got := string(must(os.ReadFile(file.Name()))); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

@@ -1,0 +1,116 @@
+//go:build linux
+
+package rsocket_test
+
+import (
+	"errors"
+	"io"
+	"net"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func TestVanishedPeer(t *testing.T) {
+	a, b := rdmatest.Wire(t)
+	noLeaks(t)
+	ln := listen(t, b, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})
+	vanishes(t, rdmacm.Addr{IP: a.Addr}, ln, a.Link)
+}
+
+// vanishes connects, and then has a link lose every packet.
+func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link string) {
+	dial := func(config rsocket.Config) *rsocket.Conn {
+		client, server := connect(t, rsocket.Dialer{Config: config, Source: source}, ln)
+		say(t, server, client, "hello")
+		return client
+	}
+	probing := dial(rsocket.Config{KeepAlive: 20 * time.Millisecond, KeepAliveTimeout: 2 * time.Second})
+	lingering := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
+	silent := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
+
+	rdmatest.Run(t, "tc", "qdisc", "add", "dev", link, "root", "netem", "loss", "100%")
+	defer rdmatest.Run(t, "tc", "qdisc", "del", "dev", link, "root")
+	check(t, errorOf(io.WriteString(lingering, "lost")))
+	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
+	check(t, silent.Close())
+	wantTimeout(t, errorOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
+	wantTimeout(t, errorOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
+	check(t, probing.Close())
+}
+
+func TestDeviceRemoval(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	noLeaks(t)
+	ln, err := rsocket.Listen(":0")
+	check(t, err)
+	defer ln.Close()
+	port := ln.Addr().(rdmacm.Addr).Port
+	// The device is made again under the same name, and the listener on every address serves both.
+	add := func() (client, server *rsocket.Conn, on rdmatest.End) {
+		on = rdmatest.End{Device: "rxegone", Link: "gone0", Addr: rxe.Addr.Next()}
+		rdmatest.Run(t, "rdma", "link", "add", on.Device, "type", "rxe", "netdev", on.Link)
+		eventually(t, "the device works", func() bool {
+			client, err = rsocket.Dial(timely(t), rdmacm.Addr{IP: on.Addr, Port: port}.String())
+			return err == nil
+		})
+		return keep(t)(client, nil), keep(t)(ln.AcceptConn()), on
+	}
+	rdmatest.Run(t, "sh", "-c", "ip link add gone0 up type dummy && ip addr add 192.0.2.2/32 dev gone0")
+	defer rdmatest.Run(t, "ip", "link", "del", "gone0")
+	client, server, on := add()
+	bound := listen(t, on, rsocket.ListenConfig{})
+	say(t, client, server, "hello")
+	read := background(func() error { return errorOf(client.Read(make([]byte, 1))) })
+	parkedIn(t, "awaitData")
+
+	// This returns only once the device has been let go of, and the test closes nothing.
+	rdmatest.Run(t, "rdma", "link", "delete", on.Device)
+	wantError(t, errorOf(bound.Accept()), uverbs.ErrRemoved)
+	for _, err := range []error{read(), errorOf(server.Write([]byte{1}))} {
+		// Whichever end is told first hangs up on the other.
+		if !errors.Is(err, uverbs.ErrRemoved) {
+			wantError(t, err, syscall.ECONNRESET)
+		}
+	}
+	newClient, newServer, _ := add()
+	check(t, errors.Join(client.Close(), server.Close()))
+	say(t, newClient, newServer, "hello again")
+	check(t, errors.Join(newClient.Close(), newServer.Close(), bound.Close(), ln.Close()))
+	rdmatest.Run(t, "rdma", "link", "delete", on.Device)
+}
+
+// A server that cannot set up a connection says why, and goes on.
+func TestAcceptReportsALocalFailure(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	noLeaks(t)
+	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny})
+	dev := openDevice(t, rxe)
+	connect(t, rsocket.Dialer{Config: tiny}, ln)
+	m := newMock(t, dev)
+
+	var limit syscall.Rlimit
+	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	restore := func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }
+	defer restore()
+	route, err := rdmacm.Resolve(timely(t), ln.Addr().String(), nil)
+	check(t, err)
+	check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 0, Max: limit.Max}))
+	_, err = route.Connect(timely(t), m.qp, &rdmacm.Params{PrivateData: m.hello()})
+	restore()
+	if !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("the client got %v", err)
+	}
+	_, err = ln.Accept()
+	wantError(t, err, syscall.EMFILE)
+	if op, _ := errors.AsType[*net.OpError](err); !op.Temporary() {
+		t.Error("the error is not temporary")
+	}
+	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
+	say(t, client, server, "the listener goes on")
+}

@@ -1,0 +1,224 @@
+//go:build linux
+
+package rsocket_test
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+)
+
+// peerFolder holds the C peer, which is slow to compile in the guest and so is shared by the tests.
+var peerFolder string
+
+func TestMain(m *testing.M) {
+	m.Run()
+	if peerFolder != "" {
+		_ = os.RemoveAll(peerFolder)
+	}
+}
+
+var compilePeer = sync.OnceValues(func() (path string, err error) {
+	if peerFolder, err = os.MkdirTemp("", "rsocket"); err != nil {
+		return "", err
+	}
+	path = filepath.Join(peerFolder, "peer")
+	if out, err := exec.Command("gcc", "-o", path, "testdata/peer.c", "-lrdmacm").CombinedOutput(); err != nil {
+		return "", fmt.Errorf("gcc: %w\n%s", err, out)
+	}
+	return path, nil
+})
+
+// spawn starts a program, and returns its output and a function that waits for it to succeed.
+func spawn(t *testing.T, program string, args ...string) (*bufio.Reader, func() string) {
+	t.Helper()
+	cmd := exec.CommandContext(timely(t), program, args...)
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	pipe, err := cmd.StdoutPipe()
+	check(t, err)
+	check(t, cmd.Start())
+	t.Cleanup(func() {
+		if _, _ = cmd.Process.Kill(), cmd.Wait(); t.Failed() {
+			t.Logf("%s said:\n%s", program, &stderr)
+		}
+	})
+	stdout := bufio.NewReader(pipe)
+	return stdout, func() string {
+		t.Helper()
+		rest, err := io.ReadAll(stdout)
+		check(t, errors.Join(err, cmd.Wait()))
+		return string(rest)
+	}
+}
+
+func portOf(ln net.Listener) string { return strconv.Itoa(int(ln.Addr().(rdmacm.Addr).Port)) }
+
+// against runs a script of testdata/peer.c there, and its mirror image here. One more step,
+// "drag", is a "send" that this side reads slowly.
+func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Config, script string) {
+	t.Helper()
+	rdmatest.NeedProgram(t, "gcc")
+	peer, err := compilePeer()
+	check(t, err)
+	theirs := strings.Fields(strings.ReplaceAll(script, "drag:", "send:"))
+	var open func() (*rsocket.Conn, error)
+	var wait func() string
+	if peerListens {
+		var stdout *bufio.Reader
+		stdout, wait = spawn(t, peer, append([]string{"listen", on.Addr.String(), "0"}, theirs...)...)
+		port, err := stdout.ReadString('\n')
+		check(t, err)
+		open = func() (*rsocket.Conn, error) {
+			return (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), strings.TrimSpace(port)))
+		}
+	} else {
+		ln := listen(t, on, rsocket.ListenConfig{Config: config})
+		defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+		_, wait = spawn(t, peer, append([]string{"dial", on.Addr.String(), portOf(ln)}, theirs...)...)
+		open = ln.AcceptConn
+	}
+	var c *rsocket.Conn
+	steps := strings.Fields(script)
+	for i, step := range steps {
+		verb, numbers, _ := strings.Cut(step, ":")
+		var total, chunk int
+		_, _ = fmt.Sscanf(numbers, "%d:%d", &total, &chunk) // Some steps have fewer.
+		switch verb {
+		case "open":
+			c = keep(t)(open())
+		case "send":
+			err = consume(c, total, max(chunk, 4096), 0)
+		case "drag":
+			err = consume(c, total, 5000, 2*time.Millisecond)
+		case "recv", "slow":
+			err = produce(c, total, chunk)
+		case "both":
+			wrote := background(func() error { return produce(c, total, chunk) })
+			err = errors.Join(consume(c, total, 30_000, 0), wrote())
+		case "shut":
+			wantEOF(t, c)
+		case "eof":
+			if steps[i+1] == "close" {
+				err = c.Close()
+			} else {
+				err = c.CloseWrite()
+			}
+		case "close":
+			if steps[i-1] != "eof" {
+				wantEOF(t, c)
+				err = c.Close()
+			}
+		}
+		if err != nil {
+			t.Fatalf("step %d, %s: %v", i, step, err)
+		}
+	}
+	wait()
+}
+
+func TestAgainstCOnRoCE(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	againstC(t, rxe)
+}
+
+func againstC(t *testing.T, on rdmatest.End) {
+	noLeaks(t)
+	const usualScript = `
+		open:0 send:500:1 recv:500:1 send:6500:65 recv:6500:65 send:1100000:1048576 recv:1100000:1048576
+			drag:300000:65536 slow:300000:5000 both:300:1 both:1000000:50000
+			send:1000:100 shut recv:300000:4096 eof close
+		open:0 recv:1000:100 eof send:300000:4096 close`
+	const tinyScript = `open:4096 both:100:1 both:100000:9999 slow:60:1 send:50:1 close`
+	for _, peerListens := range []bool{false, true} {
+		against(t, on, peerListens, usual, usualScript)
+		against(t, on, peerListens, tiny, tinyScript)
+	}
+	againstRstream(t, on)
+}
+
+// longStreams moves 256 MiB in each role, once in each direction.
+func longStreams(t *testing.T, on rdmatest.End, peerListens bool) {
+	noLeaks(t)
+	config := usual
+	config.SendBuffer, config.RecvBuffer = 1<<20, 1<<20
+	against(t, on, peerListens, config, "open:1048576 send:268435456:1048576 close")
+	against(t, on, !peerListens, config, "open:1048576 recv:268435456:1048576 eof close")
+}
+
+func TestLongStreamsOnRoCE(t *testing.T) {
+	rdmatest.NeedKernel(t, "6.1")
+	longStreams(t, rxe, true)
+}
+
+// againstRstream plays each end of rstream's exchange, in which -T v checks bytes that count upwards.
+func againstRstream(t *testing.T, on rdmatest.End) {
+	rstream := rdmatest.NeedProgram(t, "rstream")
+	const size, messages, rounds = 10_000, 8, 3
+	args := strings.Fields(fmt.Sprintf("-T b -T v -S %d -C %d -I %d", size, messages, rounds))
+	counting := make([]byte, size+256)
+	for i := range counting {
+		counting[i] = byte(i)
+	}
+	play := func(c *rsocket.Conn, client bool) {
+		var sent, received byte
+		phase := func(send bool, count, size int) {
+			for range count {
+				if send {
+					check(t, errorOf(c.Write(counting[sent:][:size])))
+					sent += byte(size)
+				} else {
+					hear(t, c, string(counting[received:][:size]))
+					received += byte(size)
+				}
+			}
+		}
+		phase(client, 1, 16)
+		phase(!client, 1, 16)
+		for range rounds {
+			phase(client, messages, size)
+			phase(!client, messages, size)
+		}
+		wantEOF(t, c)
+		check(t, c.Close())
+	}
+	wantFigures := func(output string) {
+		if !strings.Contains(output, "custom") || strings.Contains(output, "failed") {
+			t.Errorf("rstream said:\n%s", output)
+		}
+	}
+
+	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
+	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	_, wait := spawn(t, rstream, append(args, "-s", on.Addr.String(), "-p", portOf(ln))...)
+	play(keep(t)(ln.AcceptConn()), false)
+	wantFigures(wait())
+
+	const port = "7471"
+	_, wait = spawn(t, rstream, append(args, "-b", on.Addr.String(), "-p", port)...)
+	var c *rsocket.Conn
+	var err error
+	eventually(t, "rstream listens", func() bool {
+		time.Sleep(50 * time.Millisecond)
+		c, err = rsocket.Dial(timely(t), net.JoinHostPort(on.Addr.String(), port))
+		return !errors.Is(err, syscall.ECONNREFUSED)
+	})
+	play(keep(t)(c, err), true)
+	wantFigures(wait())
+}
