@@ -139,7 +139,7 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 }
 
 // Disconnect ends the connection, and waits until the peer has acknowledged that. Sends that have
-// not completed are flushed, not delivered.
+// not completed are flushed, not delivered. Soft-iWARP does not wait: it leaves that to TCP.
 func (c *Conn) Disconnect(ctx context.Context) error {
 	c.end(explain(uverbs.ErrClosed, "this side disconnected"))
 	select {

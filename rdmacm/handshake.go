@@ -19,6 +19,9 @@ import (
 // was offered, the reply is rejected and the error is a [*negotiation.ReplyError]. A peer that
 // never answers takes a minute or two to time out, unless ctx ends first. After any of these the QP
 // is still in INIT, except on iWARP; after a later failure it is in the error state.
+//
+// On iWARP this side must send first. The kernel cannot abandon a handshake there, so after ctx has
+// ended one, closing the QP may wait for the peer's answer or for the driver's time limit.
 func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
 	p := cmp.Or(params, &Params{})
 	conn, err := use(ctx, r.once, uverbs.RC, func(e *endpoint) (*Conn, error) {

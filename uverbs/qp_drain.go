@@ -21,7 +21,7 @@ var markerID = rand.Uint64()
 // An SRQ keeps the receives that the QP had not begun to fill. One that it had half filled comes
 // back flushed, except that Soft-RoCE on Linux 6.12 drops it without a completion. If ctx ends first,
 // every completion stays in the CQ, and Drain can be called again. An EFA adapter does not flush, so
-// there Drain gives errors.ErrUnsupported.
+// there Drain gives errors.ErrUnsupported. On iWARP, Drain also ends the connection.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 	wasReset := false
 	err := qp.obj.control("drain", func() error {

@@ -88,6 +88,17 @@ func (p *process) exits(t *testing.T, status int, texts ...string) string {
 
 func TestAgainstRping(t *testing.T) {
 	rdmatest.NeedGuest(t)
+	playRping(t, strings.NewReplacer())
+}
+
+func TestAgainstRpingOnIWARP(t *testing.T) {
+	siw := rdmatest.NeedSIW(t)
+	// On iWARP, IPv4 does not reach an rping that listens on ::, and its client never connects with -q.
+	playRping(t, strings.NewReplacer("::0", "0.0.0.0", "-vVq", "-vV", "192.0.2.1", siw.Addr.String(), "2001:db8::1", rdmatest.SIWAddr6))
+}
+
+// playRping takes each role against rping, with arguments for rxe0 as the replacer changes them.
+func playRping(t *testing.T, adapt *strings.Replacer) {
 	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
 	// Enough pings for the first character to wrap around.
 	const pings = 60
@@ -98,8 +109,8 @@ func TestAgainstRping(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			play := func(server, client string) [2]string {
-				s := startServer(t, server, c.server)
-				said := start(t, client, "-c "+c.client).exits(t, 0)
+				s := startServer(t, server, adapt.Replace(c.server))
+				said := start(t, client, "-c "+adapt.Replace(c.client)).exits(t, 0)
 				return [2]string{s.exits(t, 0), said}
 			}
 			// Each of our ends must print just what rping prints in its place.

@@ -96,11 +96,12 @@ func (s *session) start(conn *rdmacm.Conn, err error) error {
 		return err
 	}
 	s.out.Printf("connected %s to %s through port %d of %s, MTU %d\n"+
-		"agreed initiator depth %d (%d in effect), responder resources %d\n"+
-		"min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d",
+		"agreed initiator depth %d (%d in effect), responder resources %d",
 		conn.Local, conn.Remote, conn.Port, conn.Device, attr.PathMTU,
-		conn.Agreed.Issue, s.qp.ReadDepths().Issue, conn.Agreed.Serve,
-		attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
+		conn.Agreed.Issue, s.qp.ReadDepths().Issue, conn.Agreed.Serve)
+	if conn.Path.MTU.Bytes() != 0 { // iWARP has no path, and leaves the timers to TCP.
+		s.out.Printf("min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d", attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
+	}
 	return nil
 }
 

@@ -109,6 +109,25 @@ func TestKernelWarningFailsASuccessfulProgram(t *testing.T) {
 	}
 }
 
+func TestSoftIWARP(t *testing.T) {
+	kernel := debianKernel(t, "6.12")
+	if !exists(filepath.Join(kernel.root, "siw")) && os.Getenv(rdmatest.DownloadEnv) == "" {
+		t.Skip("needs Debian's kernel source, which make test downloads")
+	}
+	var out strings.Builder
+	status, err := Run(t.Context(), Config{Kernel: kernel, CPUs: 1, SoftIWARP: true, Stdout: &out, Stderr: &out}, "rdma", "link")
+	if err != nil || status != 0 || !strings.Contains(out.String(), "siw0/1 state ACTIVE") {
+		t.Errorf("status %d, error %v, output:\n%s", status, err, &out)
+	}
+	byPath, err := FindKernel(t.Context(), kernel.image)
+	if err == nil {
+		_, err = byPath.SoftIWARP(t.Context())
+	}
+	if err == nil || !strings.Contains(err.Error(), "CONFIG_RDMA_SIW") {
+		t.Errorf("a kernel with no siw module gave %v", err)
+	}
+}
+
 func TestOutcome(t *testing.T) {
 	for _, c := range []struct {
 		console, status string
