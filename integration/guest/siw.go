@@ -10,7 +10,7 @@ import (
 
 // SoftIWARP returns the path of siw.ko, the Soft-iWARP driver, which Debian
 // leaves out of its kernels. The first use downloads Debian's linux-source
-// package and builds the module from it. A kernel given by path must have the
+// package and builds the module from it, with one race closed. A kernel given by path must have the
 // module among its own.
 func (k *Kernel) SoftIWARP(ctx context.Context) (string, error) {
 	const folder = "drivers/infiniband/sw/siw"
@@ -25,11 +25,32 @@ func (k *Kernel) SoftIWARP(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("guest: fetching the source of siw for %s: %w", k.release, err)
 	}
-	built, err := k.BuildModule(ctx, source, "CONFIG_RDMA_SIW=m")
+	mended, err := cached(ctx, "debian-"+k.series+"/siw-mended", func(dir string) error { return closeAcceptRace(source, dir) })
+	if err != nil {
+		return "", fmt.Errorf("guest: preparing the source of siw for %s: %w", k.release, err)
+	}
+	built, err := k.BuildModule(ctx, mended, "CONFIG_RDMA_SIW=m")
 	if err != nil {
 		return "", err
 	}
 	return filepath.Join(built, "siw.ko"), nil
+}
+
+// closeAcceptRace copies the driver's source into dir, with one statement added. The driver sends
+// its acceptance and only then starts to watch the socket, so a first message that comes in between
+// lies unread. That gap is a few instructions wide, but a busy host can stop a guest's CPU in it.
+// Source that no longer has this form is left as it is.
+func closeAcceptRace(source, dir string) error {
+	if err := os.CopyFS(dir, os.DirFS(source)); err != nil {
+		return err
+	}
+	path := filepath.Join(dir, "siw_cm.c")
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	const accept, watch = "rv = siw_send_mpareqrep(cep, params->private_data,\n", "if (!wait_for_peer_rts) siw_qp_socket_assoc(cep, qp);\n\t"
+	return os.WriteFile(path, []byte(strings.Replace(string(text), accept, watch+accept, 1)), 0o644)
 }
 
 // fetchSource leaves in dir the files of one folder of the kernel's source, and nothing else.
