@@ -78,6 +78,9 @@ func (r *Registers) reportWord(at, width int, value uint64) {
 	}
 }
 
+// tellWord and tell are kept out of line, so that the test for a watcher is inlined.
+//
+//go:noinline
 func (r *Registers) tellWord(at, width int, value uint64) {
 	r.watcher.Stored(r.offset, at, width, binary.LittleEndian.AppendUint64(nil, value)[:width])
 }
@@ -88,6 +91,7 @@ func (r *Registers) report(at, width, length int) {
 	}
 }
 
+//go:noinline
 func (r *Registers) tell(at, width, length int) {
 	r.watcher.Stored(r.offset, at, width, r.mapping.Bytes[at:at+length])
 }
