@@ -18,6 +18,8 @@ type QP struct {
 	device         *device
 	// leaving is guarded by the table's lock.
 	leaving bool
+	// wiped is set from a reset until the QP leaves that state.
+	wiped bool
 	command.QP
 	recv recvQueue
 }
@@ -93,19 +95,26 @@ func (qp *QP) Release() {
 	qp.recv.release()
 }
 
-// Modify applies the attributes that cmd's mask names. A reset empties both queues.
+// Modify applies the attributes that cmd's mask names.
+//
+// A reset empties both queues, in two steps. The adapter may complete requests until the kernel has
+// reset it, and the caller polls those afterwards, so their tickets are kept until the next Modify.
+// No request can be posted before that.
 func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	if cmd.AttrMask&abi.IB_QP_RNR_RETRY != 0 && !qp.device.has(abi.EFA_QUERY_DEVICE_CAPS_RNR_RETRY) {
 		return fmt.Errorf("this adapter cannot set its RNR retries: %w", errors.ErrUnsupported)
 	}
-	if err := qp.QP.Modify(cmd); err != nil {
-		return err
-	}
-	if cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RESET {
+	if qp.wiped {
 		// The send queue keeps its phase. Nothing says what the adapter expects, and libefa keeps it.
 		qp.send.produced, qp.recv.produced = 0, 0
 		qp.send.requests.discard()
 		qp.recv.requests.discard()
+	}
+	if err := qp.QP.Modify(cmd); err != nil {
+		return err
+	}
+	if cmd.AttrMask&abi.IB_QP_STATE != 0 {
+		qp.wiped = cmd.QPState == abi.IB_QPS_RESET
 	}
 	return nil
 }
@@ -117,10 +126,17 @@ func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
 }
 
 // PendingSends counts from the oldest send whose completion has not been polled to the newest.
-func (qp *QP) PendingSends() int { return qp.send.requests.span() }
+func (qp *QP) PendingSends() int { return qp.pending(&qp.send.requests) }
 
 // PendingRecvs does the same for receives.
-func (qp *QP) PendingRecvs() int { return qp.recv.requests.span() }
+func (qp *QP) PendingRecvs() int { return qp.pending(&qp.recv.requests) }
+
+func (qp *QP) pending(requests *ledger) int {
+	if qp.wiped {
+		return 0
+	}
+	return requests.span()
+}
 
 // HiddenFailure has nothing to tell: each failure is reported as itself.
 func (*QP) HiddenFailure() (uint64, work.Status) { return 0, work.Success }

@@ -231,6 +231,42 @@ func TestAResetEmptiesBothQueues(t *testing.T) {
 	}
 }
 
+// A message may arrive after the last poll before a reset, and its sender is told that it has.
+func TestAResetKeepsLateCompletions(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp := r.qp(uverbs.SRD, uverbs.QPConfig{RecvDepth: 2})
+	r.recv(qp, 1, 0, 64)
+	r.recv(qp, 2, 64, 64)
+	r.adapter.Do(func(k *fakedev.Kernel) {
+		k.Fail = func(string) error {
+			target := k.QPs[uint32(qp.Number())]
+			recv, _ := target.NextRecv()
+			target.CompleteRecv(recv, fakedev.Result{Length: 7})
+			k.Fail = nil
+			return nil
+		}
+	})
+	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	r.expect(work.Completion{ID: 1, Kind: work.KindRecv, Length: 7, QP: qp.Number()})
+	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1, QKey: qkey}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrQKey))
+	r.recv(qp, 3, 0, 64)
+	r.recv(qp, 4, 64, 64)
+}
+
+func TestAResetLetsGoOfClosedAHs(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp, ah := r.srd(), r.newAH()
+	r.adapter.Hold(true)
+	r.send(qp, work.Send{To: ah.Dest(qp.Number(), qkey)})
+	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	r.ok(ah.Close())
+	r.adapter.Do(func(k *fakedev.Kernel) {
+		if len(k.AHs) != 1 {
+			t.Errorf("the adapter has %d address handles, want only the rig's", len(k.AHs))
+		}
+	})
+}
+
 func TestAClosedAHOutlivesTheSendsBeforeIt(t *testing.T) {
 	r := newRig(t, efatest.Full)
 	qp, ah := r.srd(), r.newAH()
