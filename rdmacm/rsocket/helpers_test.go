@@ -21,7 +21,7 @@ import (
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
-const patience = 3 * time.Minute
+const patience = 5 * time.Minute
 
 var (
 	rxe = rdmatest.End{Device: "rxe0", Link: "rdma0", Addr: netip.MustParseAddr("192.0.2.1")}

@@ -24,6 +24,7 @@ import (
 func all(t *testing.T, n int, f func(i int) error) {
 	t.Helper()
 	var wg sync.WaitGroup
+	defer func(began time.Time) { t.Logf("%d at once took %v", n, time.Since(began)) }(time.Now())
 	errs := make([]error, n)
 	for i := range n {
 		wg.Go(func() { errs[i] = f(i) })
