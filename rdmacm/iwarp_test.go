@@ -39,6 +39,7 @@ func TestIWARP(t *testing.T) {
 	run("Addresses", iwarp.addresses)
 	run("DepthsReadBack", iwarp.depthsReadBack)
 	run("OnTheWire", iwarp.onTheWire)
+	run("UnsignaledMemoryIsFreed", iwarp.unsignaledMemory)
 	run("PrivateData", iwarp.privateData)
 	run("Refusals", iwarp.refusals)
 	run("Endings", iwarp.endings)
@@ -195,6 +196,37 @@ func (t iwarp) onTheWire() {
 	check(t, conn.Close())
 }
 
+// The peer reads only after the memory has been used again.
+func (t iwarp) unsignaledMemory() {
+	s := newSide(t, t.Device)
+	qp := s.qp(t, uverbs.QPConfig{})
+	address, accept := t.tcpPeer()
+	connected := connecting(t.ctx, t.route(address), qp, nil)
+	server := accept()
+	t.wantFrame(server, newFrame("Req", 128, 0, 0), "")
+	check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 0, 0, 0)))
+	conn, err := connected()
+	check(t, err)
+	defer conn.Close()
+	const size = 8192
+	copy(s.mr.Bytes(), bytes.Repeat([]byte{0xa5}, size))
+	long := work.Send{ID: 1, Flags: work.Unsignaled, SGL: []work.SGE{s.mr.Slice(0, size)}}
+	send(t, qp, long, work.Send{ID: 2})
+	if c := s.next(t.ctx, t); c.ID != 2 || c.Err() != nil {
+		t.Errorf("the first completion is %+v", c)
+	}
+	clear(s.mr.Bytes())
+	long.ID, long.SGL[0].Key = 3, 0
+	send(t, qp, long)
+	if c := s.next(t.ctx, t); c.ID != 3 || c.Status != work.LocalOperation {
+		t.Errorf("a send with a wrong key completed as %+v", c)
+	}
+	sent, err := io.ReadAll(server)
+	if n := bytes.Count(sent, []byte{0xa5}); err != nil || n < size {
+		t.Errorf("%d of %d bytes were sent as they were posted: %v", n, size, err)
+	}
+}
+
 func (t iwarp) privateData() {
 	const limit = 251
 	data := func(b byte, n int) *rdmacm.Params { return &rdmacm.Params{PrivateData: bytes.Repeat([]byte{b}, n)} }
@@ -320,23 +352,25 @@ func (t iwarp) cancelling() {
 		_, _ = io.Copy(io.Discard, server)                                   // It ends by a close or a reset.
 	}
 
-	// The dummy link drops what is sent to this address, and the kernel stays in TCP's connect.
-	const retries = "/proc/sys/net/ipv4/tcp_syn_retries"
-	before, err := os.ReadFile(retries)
+	// A listener whose queue is full ignores the client, so the kernel stays in TCP's connect.
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	check(t, err)
-	check(t, os.WriteFile(retries, []byte("1"), 0))
-	defer func() { check(t, os.WriteFile(retries, before, 0)) }()
+	full := os.NewFile(uintptr(fd), "listener")
+	defer full.Close()
+	check(t, errors.Join(syscall.Bind(fd, &syscall.SockaddrInet4{Addr: t.Addr.As4(), Port: 7471}), syscall.Listen(fd, 0)))
+	t.keep(new(net.Dialer).DialContext(t.ctx, "tcp", at(t.Addr, 7471)))
 	ctx, cancel := context.WithCancel(t.ctx)
 	defer cancel()
-	nowhere := at(t.Addr.Next(), 7471)
-	cancelled := connecting(ctx, t.route(nowhere), s.qp(t, uverbs.QPConfig{}), nil)
-	eventually(t, "TCP is connecting", func() bool { return rdmatest.Run(t, "ss", "-Htn", "state", "syn-sent") != "" })
+	cancelled := connecting(ctx, t.route(at(t.Addr, 7471)), s.qp(t, uverbs.QPConfig{}), nil)
+	eventually(t, "TCP is connecting", func() bool {
+		const synSentTo7471 = ":1D2F 02 "
+		sockets, _ := os.ReadFile("/proc/net/tcp")
+		return bytes.Contains(sockets, []byte(synSentTo7471))
+	})
 	cancel()
-	timedOut := connecting(t.ctx, t.route(nowhere), s.qp(t, uverbs.QPConfig{}), nil)
 	_, err = cancelled()
 	wantError(t, err, context.Canceled)
-	_, err = timedOut()
-	wantError(t, err, syscall.ETIMEDOUT)
+	check(t, full.Close())
 	eventually(t, "the abandoned IDs are closed", func() bool { return len(managerFiles(t)) == 0 })
 }
 

@@ -16,6 +16,7 @@ const cqeSize = unsafe.Sizeof(abi.SIWCQE{})
 type CQ struct {
 	ring *cqRing
 	command.CQ
+	senders senders
 }
 
 // cqRing stays mapped for as long as its peek is reachable.
@@ -92,11 +93,16 @@ var statuses = [...]work.Status{
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	r := cq.ring
 	h := r.at(r.next)
-	for ; n < len(dst) && written(h); n++ {
+	for n < len(dst) && written(h) {
 		cqe := (*abi.SIWCQE)(unsafe.Pointer(h))
 		status := statuses[min(cqe.Status, abi.SIW_WC_GENERAL_ERR)]
-		dst[n] = work.Completion{ID: cqe.ID, Status: status, Kind: kinds[cqe.Opcode], Length: cqe.Bytes, QP: work.QPN(cqe.QPID)}
-		failed = failed || status != work.Success
+		if status != work.Success || !isAlias(cqe.ID) {
+			dst[n] = work.Completion{ID: cqe.ID, Status: status, Kind: kinds[cqe.Opcode], Length: cqe.Bytes, QP: work.QPN(cqe.QPID)}
+			if status != work.Success {
+				dst[n].ID, failed = cq.senders.reveal(dst[n].QP, cqe.ID), true
+			}
+			n++
+		}
 		r.publish(h, 0)
 		h = r.at(r.next)
 	}

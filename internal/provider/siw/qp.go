@@ -2,6 +2,7 @@ package siw
 
 import (
 	"errors"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -20,6 +21,8 @@ type QP struct {
 	sq ring
 	rq recvQueue // unmapped if the QP has an SRQ
 	command.QP
+	aliases aliases
+	senders *senders // those of the send CQ
 	failed  bool
 	flushed func(id uint64, send bool)
 }
@@ -31,6 +34,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		return nil, err
 	}
 	qp, want := &QP{QP: core, flushed: spec.Flushed}, spec.Command.Cap
+	qp.senders = &spec.SendCQ.(*CQ).senders
 	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
 	if err == nil && spec.SRQ == nil {
 		qp.rq, err = mapRecvQueue(d.dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
@@ -38,6 +42,8 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err != nil {
 		return nil, abandon(qp, err)
 	}
+	qp.aliases = aliases{work.QPN(qp.Number()), make([]atomic.Uint64, aliasLaps*qp.sq.size)}
+	qp.senders.add(&qp.aliases)
 	qp.Granted = want
 	qp.Granted.MaxSendWR, qp.Granted.MaxRecvWR, qp.Granted.MaxInlineData = qp.sq.size, qp.rq.size, abi.SIW_MAX_INLINE
 	return qp, nil
@@ -45,6 +51,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 
 // Release unmaps the rings.
 func (qp *QP) Release() {
+	qp.senders.remove(&qp.aliases)
 	sys.UnmapBoth(qp.sq.mapping, qp.rq.mapping)
 	qp.sq, qp.rq.ring = ring{}, ring{}
 }
@@ -64,7 +71,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	err := qp.QP.Modify(cmd)
 	if err == nil && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_ERR {
 		qp.failed = true
-		qp.sq.reclaim(func(id uint64) { qp.flushed(id, true) })
+		qp.sq.reclaim(func(id uint64) { qp.flushed(qp.senders.reveal(qp.aliases.qp, id), true) })
 		qp.rq.reclaim(func(id uint64) { qp.flushed(id, false) })
 	}
 	return err
@@ -103,7 +110,11 @@ func (qp *QP) PostSend(requests []work.Send, _ []provider.Ref) (n int, err error
 		if h.posted() {
 			break
 		}
-		sq.publish(h, putSend((*abi.SIWSendWQE)(unsafe.Pointer(h)), &requests[n]))
+		word := putSend((*abi.SIWSendWQE)(unsafe.Pointer(h)), &requests[n])
+		if needsAlias(&requests[n]) {
+			h.id, word = qp.aliases.hide(sq.next, h.id), word|abi.SIW_WQE_SIGNALLED
+		}
+		sq.publish(h, word)
 	}
 	// The kernel goes on until it meets an empty entry, so if it has yet to take the one before
 	// these, it will take these too. After a whole lap, that entry is one of these.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -46,7 +47,9 @@ type rig struct {
 
 func newRig() *rig {
 	r := new(rig)
-	r.QP = &QP{sq: newRing(&r.sends), rq: recvQueue{newRing(&r.recvs), 2}}
+	r.QP = &QP{sq: newRing(&r.sends), rq: recvQueue{newRing(&r.recvs), 2}, senders: new(senders)}
+	r.aliases.ids = make([]atomic.Uint64, aliasLaps*depth)
+	r.senders.add(&r.aliases)
 	r.Device = sys.NewDevice(&r.kernel, abi.RDMA_DRIVER_SIW)
 	return r
 }
@@ -102,7 +105,7 @@ func TestWhatTheKernelLeftIsFlushedOnceAndInOrder(t *testing.T) {
 	r, flushed := newRig(), map[bool][]uint64{}
 	r.flushed = func(id uint64, send bool) { flushed[send] = append(flushed[send], id) }
 	post := func(id uint64) {
-		sent, err := r.PostSend([]work.Send{{ID: id}}, nil)
+		sent, err := r.PostSend([]work.Send{{ID: id, Flags: work.Unsignaled, SGL: []work.SGE{{Length: uint32(id % 2 * pageSize)}}}}, nil)
 		if received, _ := r.PostRecv([]work.Recv{{ID: 100 + id}}); sent != 1 || received != 1 || err != nil {
 			t.Fatal(id, sent, received, err)
 		}
