@@ -14,16 +14,6 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-// loopback runs both ends in this process, with checked data.
-func loopback(t *testing.T, args string) string {
-	t.Helper()
-	var out strings.Builder
-	if err := run(t.Context(), strings.Fields("--timeout 1m --loopback -c "+args), &out, io.Discard); err != nil {
-		t.Fatalf("%s: %v", args, err)
-	}
-	return out.String()
-}
-
 func wantRefusal(t *testing.T, args, want string) {
 	t.Helper()
 	if err := run(t.Context(), strings.Fields("--loopback "+args), io.Discard, io.Discard); err == nil || !strings.Contains(err.Error(), want) {

@@ -205,10 +205,14 @@ func TestBadEchoIsCaught(t *testing.T) {
 
 func TestTimeout(t *testing.T) {
 	rdmatest.NeedGuest(t)
+	var clients []*cmdtest.Process
 	for _, flags := range []string{"-e", ""} {
 		p := newPuppet(t, flags+" --timeout 3s")
 		p.echo(t, 2, untouched)
-		p.client.Wait().Fails(1, "after 2 of 1000 exchanges", "no progress for 3s", here4)
+		clients = append(clients, p.client)
+	}
+	for _, client := range clients {
+		client.Wait().Fails(1, "after 2 of 1000 exchanges", "no progress for 3s", here4)
 	}
 }
 

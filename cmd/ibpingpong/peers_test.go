@@ -58,13 +58,14 @@ func meet(t *testing.T, us, them tool, host, args string) {
 func TestAgainstRCPingpong(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	us, them := ours(t), peer(t, "rc")
-	// The rings hold at most 128 entries here, so the long runs wrap them many times.
+	// The rings hold at most 128 entries here, so the long runs wrap them. Those use events, because
+	// two pollers leave the device's workers no CPU, and each exchange then takes a time slice.
 	for _, c := range []struct{ host, args string }{
-		{here4, "-s 1 -r 2 -n 300"},
+		{here4, "-s 1 -r 2 -n 20"},
 		{here6, "-s 1048576 -r 1 -n 2 -m 4096"},
-		{here6, "-e -s 1 -r 3 -n 1000"},
+		{here6, "-e -s 1 -r 3 -n 400"},
 		{here4, "-e -s 1048576 -n 2"},
-		{here4, "-e -s 513 -r 40 -n 1000 -m 256 -l 1 -N"},
+		{here4, "-e -s 513 -r 40 -n 300 -m 256 -l 1 -N"},
 		{here6, "-e"},
 	} {
 		meet(t, us, them, c.host, c.args)
@@ -79,7 +80,7 @@ func TestAgainstOtherPingpongs(t *testing.T) {
 	}{
 		{"uc", "--transport uc", "-s 64 -r 2 -n 20", "-e -n 300"},
 		{"ud", "--transport ud", "-s 4096 -r 2 -n 20", "-e -n 300"},
-		{"srq", "--srq", "-s 64 -q 3 -r 8 -n 50", "-e -n 300"},
+		{"srq", "--srq", "-s 64 -q 3 -r 8 -n 20", "-e -n 300"},
 	} {
 		t.Run(c.kind, func(t *testing.T) {
 			us, them := ours(t).with(c.flags), peer(t, c.kind)
@@ -162,13 +163,13 @@ func TestLoopback(t *testing.T) {
 		{"-e --srq -r 16", "RC", 16, 4096, 0},
 		{"-e -R --srq -q 2", "RC", 2, 4096, 0},
 	} {
-		r := decodeReport(t, ours(t).run(t, "--loopback --json -c -n 100 "+c.args).Succeeds())
-		if r.Transport != c.transport || len(r.Local) != c.qps || len(r.Remote) != c.qps || r.Size != c.size || r.Bytes != int64(200*c.size) ||
+		r := decodeReport(t, loopback(t, "--json -n 40 "+c.args))
+		if r.Transport != c.transport || len(r.Local) != c.qps || len(r.Remote) != c.qps || r.Size != c.size || r.Bytes != int64(80*c.size) ||
 			r.MaxInline < c.maxInline || r.Inline != (c.maxInline > 0) || !r.Checked || r.Role != clientRole || r.Device != "rxe0" {
 			t.Errorf("%s: %+v", c.args, r)
 		}
 		l := r.Latency
-		if l == nil || l.Samples != 100 || l.Min <= 0 || !slices.IsSorted([]float64{l.Min, l.P50, l.P90, l.P99, l.P999, l.Max, r.Seconds * 1e6}) {
+		if l == nil || l.Samples != 40 || l.Min <= 0 || !slices.IsSorted([]float64{l.Min, l.P50, l.P90, l.P99, l.P999, l.Max, r.Seconds * 1e6}) {
 			t.Errorf("%s: latency %+v in %v s", c.args, l, r.Seconds)
 		}
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"io"
 	"os"
 	"strings"
 	"testing"
@@ -58,6 +59,16 @@ func pair(t *testing.T, server, client tool, host, args string) (serverOut, clie
 		t.Fatalf("%s\n%s", c, s.Wait())
 	}
 	return s.Wait().Succeeds(), c.Succeeds()
+}
+
+// loopback runs both ends in this process, with checked data.
+func loopback(t *testing.T, args string) string {
+	t.Helper()
+	var out strings.Builder
+	if err := run(t.Context(), strings.Fields("--timeout 1m --loopback -c "+args), &out, io.Discard); err != nil {
+		t.Fatalf("%s: %v", args, err)
+	}
+	return out.String()
 }
 
 func decodeReport(t *testing.T, out string) (r report) {
