@@ -170,7 +170,7 @@ func hear(t testing.TB, c io.Reader, text string) {
 
 func wantEOF(t testing.TB, c io.Reader) {
 	t.Helper()
-	if n, err := c.Read(make([]byte, 1)); n != 0 || err != io.EOF { //nolint:errorlint // It must be this very value.
+	if n, err := c.Read(make([]byte, 1)); n != 0 || err != io.EOF {
 		t.Fatalf("read %d bytes and %v, want io.EOF", n, err)
 	}
 }

@@ -24,7 +24,7 @@ const (
 	kindCredit  message = 4 << 29
 	kindControl message = 7 << 29
 
-	messageDisconnect = kindControl | 0
+	messageDisconnect = kindControl
 	messageKeepAlive  = kindControl | 1
 	messageShutdown   = kindControl | 2
 
