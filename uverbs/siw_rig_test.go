@@ -1,0 +1,47 @@
+package uverbs_test
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// onSIW reports whether a test is running as part of TestSoftIWARP.
+func onSIW(t testing.TB) bool { return strings.HasPrefix(t.Name(), "TestSoftIWARP/") }
+
+// openSubject opens the device that a test is about.
+func openSubject(t testing.TB) *uverbs.Device {
+	t.Helper()
+	if onSIW(t) {
+		return open(t, rdmatest.NeedSIW(t).Device)
+	}
+	return open(t, "rxe0")
+}
+
+// connectByAddress connects two QPs of siw0 through the connection manager.
+func connectByAddress(t testing.TB, client, server *uverbs.QP) {
+	t.Helper()
+	ctx, ln := deadline(t), must(rdmacm.ListenAddr(rdmacm.Addr{IP: rdmatest.NeedSIW(t).Addr}, nil))
+	defer ln.Close()
+	var (
+		accepted  *rdmacm.Conn
+		acceptErr error
+		accepting sync.WaitGroup
+	)
+	accepting.Go(func() {
+		var req *rdmacm.Request
+		if req, acceptErr = ln.Next(ctx); acceptErr == nil {
+			accepted, acceptErr = req.Accept(ctx, server, nil)
+		}
+	})
+	conn, err := must(rdmacm.ResolveAddr(ctx, ln.Addr(), nil)).Connect(ctx, client, nil)
+	check(t, err)
+	accepting.Wait()
+	check(t, acceptErr)
+	t.Cleanup(func() { check(t, errors.Join(conn.Close(), accepted.Close())) })
+}
