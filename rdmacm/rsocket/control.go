@@ -127,7 +127,7 @@ func (c *Conn) keepAlive() {
 			c.settle()
 		}
 		const steps = 4
-		next = c.config.KeepAliveTimeout/steps + 1
+		next = min(next, c.config.KeepAliveTimeout/steps+1, c.config.KeepAliveTimeout-a.waited)
 		a.waited += next
 	}
 	c.alive.timer.Reset(next)
