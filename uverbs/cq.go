@@ -22,6 +22,7 @@ type CQConfig struct {
 	// Vector selects the interrupt that wakes waiters, from 0 to DeviceAttr.CompletionVectors-1.
 	Vector int
 	// SolicitedOnly makes a parked Wait sleep on until a message sent with work.Solicited arrives, or a request fails.
+	// Soft-iWARP wakes it for every completion.
 	SolicitedOnly bool
 	// Spin is how long Wait polls before it parks, trading CPU for latency.
 	Spin time.Duration

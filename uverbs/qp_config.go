@@ -34,7 +34,7 @@ type QPConfig struct {
 	// connecting may lower: see [QP.ReadDepths].
 	InitiatorDepth int
 	// ResponderResources caps how many of the peer's it will serve. Zero means as many as the peer
-	// asks for, and None means none.
+	// asks for, and None means none. Soft-iWARP ignores the cap when it accepts.
 	ResponderResources int
 
 	// Port is the local port. Zero means Source's, or else the first active one.

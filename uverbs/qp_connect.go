@@ -146,6 +146,9 @@ func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 	if agreed.Serve > 0 {
 		attr.Access |= d.flushAccess()
 	}
+	if d.attr.Atomicity == AtomicNone { // mlx5 refuses the flag then.
+		attr.Access &^= RemoteAtomic
+	}
 	// The second step's attributes are checked before the first, so that a bad option leaves the QP in INIT.
 	for _, which := range []QPAttrMask{AttrACKTimeout, AttrRetries, AttrRNRRetries} {
 		if err := attr.check(which, d, &portFacts{}); err != nil {

@@ -85,7 +85,7 @@ func (srq *SRQ) SetLimit(limit int) error {
 	})
 }
 
-// Limit returns the limit that is set, which goes back to zero when its event is raised.
+// Limit returns the limit that is set, which goes back to zero when its event is raised, except on Soft-iWARP.
 func (srq *SRQ) Limit() (limit int, err error) {
 	err = srq.obj.control("query", func() error {
 		n, err := srq.provider.Limit()

@@ -126,7 +126,8 @@ type Flags uint8
 
 const (
 	// Unsignaled asks for no completion unless the request fails. Its memory and its place in the
-	// queue are free once a later, signalled request has completed.
+	// queue are free once a later, signalled request has completed; but on Soft-iWARP, a read has
+	// landed only once a later read or a fenced request has.
 	Unsignaled Flags = 1 << iota
 	// Fence holds the request back until earlier reads and atomics have finished.
 	Fence
