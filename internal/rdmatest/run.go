@@ -16,7 +16,7 @@ const (
 	ModulesEnv = "GOVERBS_MODULES"
 	// SIWEnv names siw.ko for the running kernel.
 	SIWEnv = "GOVERBS_SIW"
-	// DownloadEnv, when set, lets tests download Debian's kernel packages.
+	// DownloadEnv, when set, lets tests download Debian's packages.
 	DownloadEnv = "GOVERBS_DOWNLOAD"
 )
 

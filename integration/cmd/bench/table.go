@@ -25,7 +25,7 @@ func printTable(w io.Writer, rows []row) error {
 		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%s\t%.3f\t%s", r.name, r.kernel, r.unit,
 			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), cgo, ratio, r.verdict(ratio)))
 	}
-	lines = append(lines, "", "Figures are medians, in a guest at 1 ns for each instruction. The spread is the range over the median.")
+	lines = append(lines, "", "Figures are medians. Those with a kernel count 1 ns for each instruction, and the rest are true time. The spread is the range over the median.")
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if _, err := fmt.Fprintln(table, strings.Join(lines, "\n")); err != nil {
 		return err
