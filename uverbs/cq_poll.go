@@ -112,7 +112,7 @@ func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
 	return n, nil
 }
 
-// sweepLocked moves all that the ring holds to the backlog, where any poller will still find it.
+// sweepLocked moves all that the device has written to the backlog, where any poller will still find it.
 func (cq *CQ) sweepLocked() {
 	const batch = 64
 	if cq.released || cq.provider.Empty() {
@@ -120,7 +120,7 @@ func (cq *CQ) sweepLocked() {
 	}
 	cq.holdPeek()
 	// The bound keeps a device that fills the ring as fast as it is emptied from holding the lock for ever.
-	for left := cq.provider.Depth(); left > 0 && !cq.provider.Empty(); left -= batch {
+	for left := providerCapacity(cq.provider); left > 0 && !cq.provider.Empty(); left -= batch {
 		cq.backlog = slices.Grow(cq.backlog, batch)
 		room := cq.backlog[len(cq.backlog):][:batch]
 		n, failed := providerPoll(cq.provider, room)

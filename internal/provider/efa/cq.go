@@ -99,6 +99,9 @@ func (cq *CQ) Release() {
 	cq.rings, cq.mapping = nil, nil
 }
 
+// Capacity returns how many entries the rings hold between them.
+func (cq *CQ) Capacity() int { return len(cq.rings) * cq.Depth() }
+
 // Peek returns nil: no one word tells whether all the rings are empty.
 func (*CQ) Peek() *provider.Peek { return nil }
 

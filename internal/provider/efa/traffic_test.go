@@ -304,6 +304,26 @@ func TestCompletionsOutliveTheirQP(t *testing.T) {
 	r.expect(work.Completion{ID: 1, QP: old.Number(), Tag: 1}, work.Completion{ID: 2, QP: old.Number(), Tag: 2})
 }
 
+// A CQ holds its depth in each of its rings.
+func TestCloseKeepsWhatEveryRingHolds(t *testing.T) {
+	const depth = 64
+	r := newRig(t, efatest.Full)
+	r.cq = must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
+	// The adapter gives successive QPs' send queues to its two rings in turn.
+	config := uverbs.QPConfig{SendDepth: depth}
+	qps := []*uverbs.QP{r.qp(uverbs.SRD, config), r.qp(uverbs.SRD, config)}
+	var want []work.Completion
+	for _, qp := range qps {
+		for range depth {
+			id := uint64(len(want))
+			r.send(qp, work.Send{ID: id, Op: work.Write, SGL: r.sgl(0, 1), Remote: r.mr.Remote(1), To: r.to(qp)})
+			want = append(want, work.Completion{ID: id, Kind: work.KindWrite, QP: qp.Number()})
+		}
+	}
+	r.ok(qps[0].Close())
+	r.expect(want...)
+}
+
 func TestWait(t *testing.T) {
 	for name, model := range map[string]fakedev.EFA{"events": {Events: true}, "no events": {}} {
 		t.Run(name, func(t *testing.T) {
