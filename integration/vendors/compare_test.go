@@ -22,6 +22,8 @@ type step struct {
 	// last means that the device is closed afterwards.
 	last   bool
 	theirs []event
+	// unpurged is what the C library reports if it polls before the close, in a step where it does not.
+	unpurged []event
 }
 
 // A recording is a scenario as the C library played it.
@@ -114,6 +116,11 @@ func drop(events *[]event, match func(event) bool) bool {
 	return len(*events) < before
 }
 
+// only returns a copy of the events that match.
+func only(events []event, match func(event) bool) []event {
+	return slices.DeleteFunc(slices.Clone(events), func(e event) bool { return !match(e) })
+}
+
 // reconcile lets edit change the C library's version of each event that differs from ours. The
 // change stays even if others remain, since several differences may meet in one event.
 func (p *pair) reconcile(edit func(theirs *event, ours event)) (changed bool) {
@@ -147,8 +154,7 @@ func (p *pair) completions(edit func(theirs *work.Completion)) bool {
 
 // dropFromBoth reports whether the events that it removes were different.
 func (p *pair) dropFromBoth(match func(event) bool) bool {
-	others := func(e event) bool { return !match(e) }
-	same := slices.Equal(slices.DeleteFunc(slices.Clone(p.theirs), others), slices.DeleteFunc(slices.Clone(p.ours), others))
+	same := slices.Equal(only(p.theirs, match), only(p.ours, match))
 	drop(&p.theirs, match)
 	drop(&p.ours, match)
 	return !same

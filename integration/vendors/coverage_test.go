@@ -39,6 +39,8 @@ func recvCase(shared bool, pieces int) string {
 	return fmt.Sprintf("receive with %d pieces", pieces)
 }
 
+func sharedCase(t uverbs.Transport) string { return fmt.Sprintf("%s receives from an SRQ", t) }
+
 func queueName(q *qpState) string {
 	if q.srq != noSRQ {
 		return "an SRQ"
@@ -194,11 +196,15 @@ func requiredCases(model fakedev.Model) []string {
 			"the longest run of unsignalled sends", "an unsignalled send fails", "a fence", "a solicited send",
 			"a batch for an SRQ", "an SRQ is full", "an SRQ fills within a batch", "an SRQ's count passes 65,535",
 			"a CQ is armed for solicited messages", "a timestamp", "a CQ grows", "a CQ shrinks",
+			"a CQ in use grows", "a CQ in use shrinks", "a full CQ is resized",
 			"a reset discards sends", "the C library purges a QP's completions from a shared CQ", "a receive revokes a key",
 			"a window of type 1, bound true", "a window of type 1, bound false", "a window of type 2, bound true",
 			"a datagram on InfiniBand, GRH false", "a datagram on InfiniBand, GRH true",
 			"a datagram on RoCE v1, IPv4 false", "a datagram on RoCE v1, IPv4 true", "a datagram on RoCE v2, IPv4 false", "a datagram on RoCE v2, IPv4 true",
 			"a completed read", "a completed compare-and-swap", "a completed fetch-and-add", "a completed bind", "a completed local invalidate")
+		for _, t := range g.transports() {
+			cases = append(cases, sharedCase(t))
+		}
 		for pieces := range 32 {
 			cases = append(cases, recvCase(true, pieces))
 		}
@@ -219,6 +225,9 @@ func requiredCases(model fakedev.Model) []string {
 			// Each edge of a segment, and so of a block, with the length on either side.
 			for length := 12; length < int(size.MaxInlineData) && canInline(q, op); length += 16 {
 				cases = append(cases, inlineCase(t, op, length-1), inlineCase(t, op, length), inlineCase(t, op, length+1))
+			}
+			if canInline(q, op) {
+				cases = append(cases, inlineCase(t, op, int(size.MaxInlineData)))
 			}
 		}
 	}

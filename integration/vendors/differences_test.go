@@ -61,10 +61,20 @@ var differences = []difference{
 		},
 	},
 	{
-		name: "port and GID queries", reason: "They change nothing, and each library asks when it first needs the answer.",
-		remove: func(p *pair) bool {
-			return p.dropFromBoth(func(e event) bool { return e.class == command && (e.of == "query port" || e.of == "query GID") })
+		name: "wider flags in a GID query", driver: mlx5, reason: "We send eight bytes, as the kernel asks of new programs. libibverbs sends four.",
+		remove: func(p *pair) (changed bool) {
+			isFlags := func(e event) bool { return e.of == "query GID" && e.part == "flags" }
+			for i, e := range p.theirs {
+				if isFlags(e) && slices.ContainsFunc(p.ours, isFlags) {
+					p.theirs[i].data, changed = e.data+"\x00\x00\x00\x00", true
+				}
+			}
+			return changed
 		},
+	},
+	{
+		name: "port and GID queries", reason: "They change nothing, and each library asks when it first needs the answer.",
+		remove: queries,
 	},
 	{
 		name: "no event file named", reason: "A queue that names no file for its events gets the device's first, which is our only one.",
@@ -86,9 +96,7 @@ var differences = []difference{
 	},
 	{
 		name: "a closed QP's completions", driver: mlx5, reason: "QP.Close keeps them for the next poll, where libmlx5 discards them.",
-		remove: func(p *pair) bool {
-			return p.step.name == closeBeforePoll && drop(&p.ours, func(e event) bool { return e.class == completion && e.completion.QP == p.step.qp.number })
-		},
+		remove: purged,
 	},
 	{
 		name: "the record after a resize", driver: mlx5, reason: "We tell the adapter at once that its resize entry is consumed, and libmlx5 at the next poll.",
@@ -231,6 +239,37 @@ func clearBits(at int, bits byte) func([]byte) []byte {
 		theirs[at] &^= bits
 		return theirs
 	}
+}
+
+// queries leaves them in, to be found different, if both libraries make one and their arguments are not the same.
+func queries(p *pair) (changed bool) {
+	for _, name := range []string{"query port", "query GID"} {
+		match := func(e event) bool { return e.class == command && e.of == name }
+		theirs, ours := only(p.theirs, match), only(p.ours, match)
+		if len(theirs) == 0 || len(ours) == 0 || includes(theirs, ours) && includes(ours, theirs) {
+			changed = p.dropFromBoth(match) || changed
+		}
+	}
+	return changed
+}
+
+func includes(all, some []event) bool {
+	return !slices.ContainsFunc(some, func(e event) bool { return !slices.Contains(all, e) })
+}
+
+// purged gives the C library back the completions that it discarded, as it reports them when it polls first.
+func purged(p *pair) bool {
+	if p.step.name != closeBeforePoll {
+		return false
+	}
+	isCompletion := func(e event) bool { return e.class == completion }
+	kept := only(p.step.unpurged, func(e event) bool { return e.completion.QP != p.step.qp.number })
+	if len(kept) == len(p.step.unpurged) || !slices.Equal(kept, only(p.theirs, isCompletion)) {
+		return false
+	}
+	drop(&p.theirs, isCompletion)
+	p.theirs = append(p.theirs, p.step.unpurged...)
+	return true
 }
 
 // crowdedRegisters leaves each store's place within its half of a register, and its bytes. The

@@ -24,10 +24,11 @@ var (
 	shapes     = scenario{name: "shapes", play: playShapes}
 	sizes      = scenario{name: "sizes", play: playSizes}
 	failures   = scenario{name: "failures", play: playFailures}
+	resizes    = scenario{name: "resizes", play: playResizes}
 	longRun    = scenario{name: "long", play: playLong, quiet: true}
 	noLabel    = scenario{name: "no-flow-label", play: playNoFlowLabel}
 	oddRecvs   = scenario{name: "odd-receives", play: playOddReceives}
-	mlx5Limits = abi.QPCap{MaxSendSGE: 30, MaxRecvSGE: 30, MaxInlineData: 600}
+	mlx5Limits = abi.QPCap{MaxSendSGE: 30, MaxRecvSGE: 30, MaxInlineData: 828}
 	efaLimits  = abi.QPCap{MaxSendSGE: 2, MaxRecvSGE: 3, MaxInlineData: 32}
 )
 
@@ -54,7 +55,7 @@ func (g *generator) anySize(depth uint32) abi.QPCap {
 
 func (g *generator) anyQP(transport uverbs.Transport, depth uint32) *qpState {
 	spec := qpSpec{transport: transport, sendCQ: g.IntN(len(g.cqs)), recvCQ: g.IntN(len(g.cqs)), srq: noSRQ, size: g.anySize(depth)}
-	if len(g.srqs) > 0 && transport != uverbs.UC && g.chance(40) {
+	if len(g.srqs) > 0 && g.chance(40) {
 		spec.srq = g.IntN(len(g.srqs))
 	}
 	return g.newQP(spec)
@@ -152,6 +153,11 @@ func playShapes(g *generator) {
 	if g.mlx5 != nil {
 		srq := g.newSRQ(uverbs.SRQConfig{Depth: 3, MaxSGE: 31})
 		g.everyReceive(g.newQP(qpSpec{transport: uverbs.RC, sendCQ: cq, recvCQ: cq, srq: srq, size: size}))
+		for _, transport := range g.transports()[1:] {
+			q := g.newQP(qpSpec{transport: transport, sendCQ: cq, recvCQ: cq, srq: srq, size: size})
+			g.postRecvs(q, g.anyReceives(q, 3))
+			g.settle(q, 0)
+		}
 	}
 }
 
@@ -210,6 +216,19 @@ func playFailures(g *generator) {
 			g.fail(q, status)
 			g.drain(cq)
 		}
+	}
+}
+
+// playResizes resizes a CQ that holds entries, at many places in its ring.
+func playResizes(g *generator) {
+	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
+	q := g.newQP(qpSpec{transport: uverbs.RC, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 32, MaxRecvWR: 32, MaxSendSGE: 1, MaxRecvSGE: 1}})
+	for range 100 {
+		g.postSends(q, g.anySends(q, g.between(2, 24)), 20)
+		g.postRecvs(q, g.anyReceives(q, g.between(2, 24)))
+		g.completeSends(q, g.between(0, 8), 0)
+		g.completeRecvs(q, g.between(0, 8), 0)
+		g.resizeInUse(q)
 	}
 }
 

@@ -62,6 +62,8 @@ type side struct {
 	kernel *fakedev.Kernel
 	// quiet leaves out the stores to write-combined memory.
 	quiet bool
+	// pollsFirst makes it poll before it closes any QP.
+	pollsFirst bool
 	// meddle, if set, changes memory before the adapter next looks at it.
 	meddle func()
 

@@ -4,6 +4,7 @@ package vendors
 
 import (
 	"fmt"
+	"math/bits"
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/fakedev"
@@ -210,6 +211,11 @@ type finish struct {
 
 // completeSends has the adapter finish up to count sends with this status, as far as the CQ has room.
 func (g *generator) completeSends(q *qpState, count int, status uint8) {
+	g.do(g.planSends(q, count, status))
+}
+
+// planSends returns completeSends' step, which is counted as taken.
+func (g *generator) planSends(q *qpState, count int, status uint8) step {
 	var all []finish
 	for len(all) < count && len(q.outstanding) > 0 && g.room(q.sendCQ) > 0 {
 		f := finish{result: fakedev.Result{Status: status, VendorError: uint8(g.Uint32()), Timestamp: g.Uint64()}}
@@ -232,11 +238,11 @@ func (g *generator) completeSends(q *qpState, count int, status uint8) {
 		g.saw(s.Flags&work.Unsignaled != 0 && status != 0, "an unsignalled send fails")
 		all = append(all, f)
 	}
-	g.do(step{name: fmt.Sprintf("complete %d sends of QP %d", len(all), q.index+1), qp: q, run: func(s *side) {
+	return step{name: fmt.Sprintf("complete %d sends of QP %d", len(all), q.index+1), qp: q, run: func(s *side) {
 		for _, f := range all {
 			s.completeSend(q.index, f.place, f.result)
 		}
-	}})
+	}}
 }
 
 func (g *generator) arrivals(q *qpState) []fakedev.Arrival {
@@ -254,6 +260,10 @@ func (g *generator) waitingRecvs(q *qpState) int { return len(*g.reference.qps[q
 
 // completeRecvs is completeSends for receives.
 func (g *generator) completeRecvs(q *qpState, count int, status uint8) {
+	g.do(g.planRecvs(q, count, status))
+}
+
+func (g *generator) planRecvs(q *qpState, count int, status uint8) step {
 	all := make([]finish, min(count, g.waitingRecvs(q), g.room(q.recvCQ)))
 	for i := range all {
 		r := fakedev.Result{
@@ -268,13 +278,14 @@ func (g *generator) completeRecvs(q *qpState, count int, status uint8) {
 			all[i].place = g.IntN(g.waitingRecvs(q) - i)
 		}
 		g.saw(all[i].place > 0, "a receive completes out of order")
+		g.saw(q.srq != noSRQ, sharedCase(q.transport))
 		g.produce(q, q.recvCQ)
 	}
-	g.do(step{name: fmt.Sprintf("complete %d receives of QP %d", len(all), q.index+1), qp: q, run: func(s *side) {
+	return step{name: fmt.Sprintf("complete %d receives of QP %d", len(all), q.index+1), qp: q, run: func(s *side) {
 		for _, f := range all {
 			s.completeRecv(q.index, f.place, f.result)
 		}
-	}})
+	}}
 }
 
 // polled counts completions that the C library has reported.
@@ -343,6 +354,50 @@ func (g *generator) resize(cq int) {
 	g.poll(cq, 1)
 	g.saw(c.Depth > before, "a CQ grows")
 	g.saw(c.Depth < before, "a CQ shrinks")
+}
+
+// resizeInUse resizes a QP's only CQ with entries in it, while the adapter writes more, and then
+// empties it. That is one step, because uverbs takes out what it finds before the command, and so
+// the two libraries' records agree only at the end.
+func (g *generator) resizeInUse(q *qpState) {
+	cq, c := q.sendCQ, g.cqs[q.sendCQ]
+	plans := []func(*qpState, int, uint8) step{g.planSends, g.planRecvs}
+	if g.chance(50) {
+		slices.Reverse(plans)
+	}
+	held := c.held
+	during := plans[0](q, g.between(0, 12), 0)
+	carried := c.held - held
+	after := plans[1](q, g.between(0, 12), 0)
+	before, depth := c.Depth, c.Depth
+	for bits.Len(uint(depth)) == bits.Len(uint(before)) { // A ring of the same size needs no command.
+		depth = g.between(max(c.held, 2), 100)
+	}
+	all := c.held
+	g.do(step{name: fmt.Sprintf("with %d entries in CQ %d, resize it to %d", held, cq+1, depth), qp: q, run: func(s *side) {
+		s.kernel.Fail = func(string) error {
+			during.run(s)
+			return nil
+		}
+		granted := s.resizeCQ(cq, depth)
+		s.kernel.Fail = nil
+		after.run(s)
+		for more := true; more; {
+			completions := s.pollInto(cq, longestPoll)
+			if more = len(completions) > 0; s == g.reference {
+				c.Depth = granted
+				g.polled(cq, completions)
+			}
+		}
+		s.report("result", granted)
+	}})
+	if c.held != 0 {
+		g.t.Fatalf("the C library loses %d of %d entries in a resize", c.held, all)
+	}
+	everyKind := held > 0 && carried > 0 && all > held+carried
+	g.saw(everyKind && c.Depth > before, "a CQ in use grows")
+	g.saw(everyKind && c.Depth < before, "a CQ in use shrinks")
+	g.saw(held+carried == before, "a full CQ is resized")
 }
 
 // The adapters' codes for a request that is flushed.
@@ -414,7 +469,7 @@ func (g *generator) closeQP(q *qpState, purge bool) {
 	g.do(step{name: name, qp: q, run: func(s *side) {
 		// This is the batch in which uverbs sweeps a CQ, which on EFA decides the doorbells.
 		const sweep = 64
-		early := s == g.reference && !purge
+		early := s == g.reference && !purge || s.pollsFirst
 		if !early {
 			s.close(aQP, q.index)
 		}

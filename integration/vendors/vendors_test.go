@@ -12,6 +12,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"strings"
 	"sync"
 	"testing"
 
@@ -86,7 +87,46 @@ func play(t *testing.T, l Library, model fakedev.Model, s scenario) *recording {
 	g.open()
 	s.play(g)
 	g.closeAll()
+	if err := g.pollBeforeClosing(t.Context(), l); err != nil {
+		t.Fatal(err)
+	}
 	return g.recording
+}
+
+// pollBeforeClosing learns what the C library has purged. A second copy of it takes the same steps,
+// but polls before it closes a QP. No store is traced, so it takes little time.
+func (r *recording) pollBeforeClosing(ctx context.Context, l Library) error {
+	steps := r.steps
+	for len(steps) > 0 && steps[len(steps)-1].name != closeBeforePoll {
+		steps = steps[:len(steps)-1]
+	}
+	if len(steps) == 0 {
+		return nil
+	}
+	p, err := l.Start(ctx, r.model)
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+	s := newSide(&libraryVerbs{Process: p}, p.Kernel, false)
+	s.pollsFirst = true
+	for i, st := range steps {
+		if strings.HasPrefix(st.name, "arm") { // An adapter that sees no doorbell raises no event.
+			continue
+		}
+		events, err := s.take(st)
+		if err != nil {
+			return fmt.Errorf("under the C library, polling before each close, step %d, %s: %w", i, st.name, err)
+		}
+		if st.name == closeBeforePoll {
+			st.unpurged = only(events, func(e event) bool { return e.class == completion })
+		} else if st.qp != nil && !s.qps[st.qp.index].closed {
+			qp := s.qps[st.qp.index].QP
+			qp.Ring()
+			s.fetchSends(qp)
+		}
+	}
+	return nil
 }
 
 // A trial is some scenarios on one model.
@@ -97,7 +137,7 @@ type trial struct {
 }
 
 var mlx5Trials = []trial{
-	{"InfiniBand", fakedev.MLX5{}, []scenario{shapes, sizes, failures, mixed, mixed, mixed, longRun}},
+	{"InfiniBand", fakedev.MLX5{}, []scenario{shapes, sizes, failures, resizes, mixed, mixed, mixed, longRun}},
 	{"RoCE", fakedev.MLX5{RoCE: true}, []scenario{noLabel, mixed, mixed, mixed}},
 	{"InfiniBand-no-BlueFlame", fakedev.MLX5{NoBlueFlame: true}, []scenario{sizes, mixed}},
 	{"RoCE-no-BlueFlame", fakedev.MLX5{RoCE: true, NoBlueFlame: true}, []scenario{mixed}},
