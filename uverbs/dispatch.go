@@ -21,6 +21,44 @@ var drivers = map[sys.DriverID]provider.Driver{
 	abi.RDMA_DRIVER_SIW:  siw.Driver,
 }
 
+// PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
+// is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
+// counted will complete even so. It does not allocate, but for scratch space the first time that a
+// batch has a Bind, or more datagrams than 64 and than any before.
+func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
+	qp.sendMu.Lock()
+	var run int
+	var ok bool
+	// This repeats some of providerPostSend, which is too large to inline.
+	if qp.datagram {
+		if run, ok = qp.checkPlainDatagrams(requests); ok {
+			if p, is := qp.provider.(*efa.QP); is {
+				n, err = p.PostSend(requests, qp.refs)
+			} else {
+				n, err = providerPostSend(qp.provider, requests, qp.refs[:len(requests)])
+			}
+		}
+	} else if run, ok = qp.checkPlain(requests); ok {
+		if p, is := qp.provider.(*mlx5.QP); !is {
+			n, err = providerPostSend(qp.provider, requests, nil)
+		} else if len(requests) == 1 && p.PostLone(&requests[0]) {
+			n = 1
+		} else {
+			n, err = p.PostSend(requests, nil)
+		}
+	}
+	switch {
+	case !ok:
+		n, err = qp.postSend(requests)
+	case n == len(requests) && err == nil:
+		qp.posted, qp.unsignaled = qp.posted+uint64(n), run
+	default:
+		err = qp.finishSend(requests, n, err, nil)
+	}
+	qp.sendMu.Unlock()
+	return n, err
+}
+
 func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref) (n int, err error) {
 	switch qp := qp.(type) {
 	case *mlx5.QP:

@@ -8,26 +8,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
-// is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
-// counted will complete even so. It does not allocate, but for scratch space the first time that a
-// batch has a Bind, or more datagrams than 64 and than any before.
-func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
-	qp.sendMu.Lock()
-	if run, ok := qp.checkPlain(requests); ok {
-		n, err = providerPostSend(qp.provider, requests, nil)
-		if n == len(requests) && err == nil {
-			qp.posted, qp.unsignaled = qp.posted+uint64(n), run
-		} else {
-			err = qp.finishSend(requests, n, err, nil)
-		}
-	} else {
-		n, err = qp.postSend(requests)
-	}
-	qp.sendMu.Unlock()
-	return n, err
-}
-
 // checkPlain quickly accepts a batch of the commonest requests on a connected QP, and returns the
 // run of unsignalled sends after it. Whatever it does not accept, checkSend judges.
 func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
@@ -35,7 +15,7 @@ func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
 	for i := range requests {
 		s := &requests[i]
 		run = nextRun(run, s.Flags)
-		if !qp.plainOps.Has(s.Op) || s.Flags > knownFlags || run > qp.maxRun || s.To.AH != 0 || strayField(s) != "" {
+		if !qp.plainOps.Has(s.Op) || s.Flags > knownFlags || run > qp.maxRun || s.To.AH|s.Binding.Window != 0 || !plainFields(s) {
 			return 0, false
 		}
 		if len(s.SGL) == 1 {
@@ -45,6 +25,48 @@ func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
 		} else if len(s.SGL) != 0 || len(s.Inline) > qp.granted.MaxInline || s.Op == work.Read {
 			return 0, false
 		}
+	}
+	return run, len(requests) > 0
+}
+
+// plainFields reports whether a send, a write or a read has no stray Remote, Imm or Invalidate.
+func plainFields(s *work.Send) bool {
+	return (s.Remote.Key == 0 || s.Op > work.SendInvalidate) &&
+		(s.Imm == 0 || s.Op == work.SendImm || s.Op == work.WriteImm) &&
+		(s.Invalidate == 0 || s.Op == work.SendInvalidate)
+}
+
+// checkPlainDatagrams is checkPlain for a datagram QP. It leaves each request's address handle in qp.refs.
+func (qp *QP) checkPlainDatagrams(requests []work.Send) (run int, ok bool) {
+	refs, caps := qp.refs, qp.obj.dev.caps
+	if len(requests) > len(refs) || qp.noSends != nil {
+		return 0, false
+	}
+	run = qp.unsignaled
+	for i := range requests {
+		s := &requests[i]
+		run = nextRun(run, s.Flags)
+		if !qp.ops.Has(s.Op) || s.Flags&(^knownFlags|caps.NoFlags) != 0 || run > qp.maxRun || s.Binding.Window != 0 || !plainFields(s) {
+			return 0, false
+		}
+		most := qp.maxLength
+		if s.Op > work.SendInvalidate {
+			if most = qp.rdma.MaxLength; len(s.SGL) != 1 || s.Op > work.Read {
+				return 0, false
+			}
+		}
+		if len(s.SGL) == 1 {
+			if uint64(s.SGL[0].Length) > most || len(s.Inline) != 0 {
+				return 0, false
+			}
+		} else if len(s.SGL) != 0 || len(s.Inline) > qp.granted.MaxInline || uint64(len(s.Inline)) > most {
+			return 0, false
+		}
+		ah := qp.pd.ahs.get(s.To.AH)
+		if ah == nil || ah.address.Port != qp.port || s.To.QP > qp.maxDest {
+			return 0, false
+		}
+		refs[i].AH = ah.provider
 	}
 	return run, len(requests) > 0
 }

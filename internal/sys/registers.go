@@ -71,6 +71,12 @@ func (r *Registers) Burst(at int, first, second []byte) {
 	r.report(at, 8, length)
 }
 
+// BurstBlock is Burst for one block.
+func (r *Registers) BurstBlock(at int, block *[BlockSize]byte) {
+	burstBlock((*[BlockSize]byte)(r.mapping.Bytes[at:]), block)
+	r.report(at, 8, BlockSize)
+}
+
 // reportWord does not read the word back, because a doorbell may be shared and have been stored to again.
 func (r *Registers) reportWord(at, width int, value uint64) {
 	if r.watcher != nil {

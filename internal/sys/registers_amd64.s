@@ -54,6 +54,15 @@ done:
 	SFENCE // The copy leaves now, before a later doorbell or the unlock.
 	RET
 
+TEXT ·burstBlock(SB), NOSPLIT, $0-16
+	MOVQ to+0(FP), DI
+	MOVQ from+8(FP), SI
+	SFENCE // The data, the request and its record come before the copy.
+	COPY8(0); COPY8(8); COPY8(16); COPY8(24)
+	COPY8(32); COPY8(40); COPY8(48); COPY8(56)
+	SFENCE // The copy leaves now, before a later doorbell or the unlock.
+	RET
+
 // The processor keeps stores in order, and the call keeps the compiler from moving them.
 TEXT ·ToDevice(SB), NOSPLIT, $0-0
 	RET

@@ -53,6 +53,15 @@ done:
 	DSB ST // The copy leaves now, before a later doorbell or the unlock.
 	RET
 
+TEXT ·burstBlock(SB), NOSPLIT, $0-16
+	MOVD to+0(FP), R0
+	MOVD from+8(FP), R1
+	DSB  ST // The data, the request and its record come before the copy.
+	COPY8; COPY8; COPY8; COPY8
+	COPY8; COPY8; COPY8; COPY8
+	DSB ST // The copy leaves now, before a later doorbell or the unlock.
+	RET
+
 // Earlier stores reach a device before later ones.
 TEXT ·ToDevice(SB), NOSPLIT, $0-0
 	DMB OSHST

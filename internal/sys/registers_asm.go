@@ -16,6 +16,9 @@ func flush64(register unsafe.Pointer, value uint64)
 //go:noescape
 func burst(to unsafe.Pointer, first *byte, firstBlocks int, second *byte, secondBlocks int)
 
+//go:noescape
+func burstBlock(to, from *[BlockSize]byte)
+
 // ToDevice makes a device see earlier stores to ordinary memory before later ones: a request
 // before the record that announces it.
 func ToDevice()

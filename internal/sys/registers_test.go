@@ -124,6 +124,21 @@ func TestBurst(t *testing.T) {
 	}
 }
 
+func TestBurstBlock(t *testing.T) {
+	p, r := newPage(t)
+	ring := guarded(t)
+	for i := range ring {
+		ring[i] = byte(i%163 + 1)
+	}
+	for _, block := range [][]byte{ring[:BlockSize], ring[len(ring)-BlockSize:]} {
+		for _, at := range []int{0, 0x900, r.Len() - BlockSize} {
+			p.wipe()
+			r.BurstBlock(at, (*[BlockSize]byte)(block))
+			p.expect(t, at, 8, block)
+		}
+	}
+}
+
 func TestRegistersRefuseToStoreOutside(t *testing.T) {
 	p, r := newPage(t)
 	block, end := make([]byte, BlockSize), r.Len()
@@ -135,6 +150,7 @@ func TestRegistersRefuseToStoreOutside(t *testing.T) {
 		"Flush64 across the end":     func() { r.Flush64(end-4, 0) },
 		"Burst across the end":       func() { r.Burst(end-8, block, nil) },
 		"Burst whose wrap is beyond": func() { r.Burst(end-BlockSize, block, block) },
+		"BurstBlock across the end":  func() { r.BurstBlock(end-8, (*[BlockSize]byte)(block)) },
 		"Burst before the start":     func() { r.Burst(-BlockSize, block, block) },
 	} {
 		p.wipe()

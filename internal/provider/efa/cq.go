@@ -161,7 +161,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 			empty++
 			continue
 		}
-		sys.FromDevice()
+		fromDevice()
 		if cq.decode(e, &dst[n]) {
 			failed = failed || dst[n].Status != work.Success
 			n++
@@ -173,7 +173,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		empty, took = 0, true
 	}
 	if took && cq.doorbell.page != nil {
-		sys.FromDevice()
+		fromDevice()
 		cq.report(0)
 	}
 	return n, failed

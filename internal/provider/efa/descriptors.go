@@ -18,28 +18,31 @@ const (
 	keyMask = 1<<24 - 1
 )
 
-// wqe is an entry of a send queue.
+// wqe is an entry of a send queue. It is built in whole words, since the copy to the adapter would
+// stall on a word that several stores had made.
 type wqe struct {
-	request uint16
-	// op is an operation, with the op flags.
-	op uint8
-	// control is the phase, with the control flags.
-	control uint8
-	destQP  uint16
-	// count is of inline bytes, or else of local buffers.
-	count uint16
-	imm   uint32
-	ah    uint16
-	_     uint16
-	qkey  uint32
-	_     [3]uint32
+	// head has the request's number in its low 16 bits, and then the fields below.
+	head uint64
+	// immAndAH has the immediate data in its low half, and then the address handle's number.
+	immAndAH uint64
+	qkey     uint64
+	_        uint64
 	// buffers are a send's pieces or its inline data, or else the remote range and then the local one.
 	buffers [sendBuffers]buffer
 }
 
-type buffer struct {
-	length, key uint32
-	addr        uint64
+// These are the first bits of the fields in a WQE's head.
+const (
+	wqeOp      = 16 // an operation, with the op flags
+	wqeControl = 24 // the phase, with the control flags
+	wqeDestQP  = 32
+	wqeCount   = 48 // of inline bytes, or else of local buffers
+)
+
+type buffer struct{ lengthAndKey, addr uint64 }
+
+func newBuffer(addr uint64, length, key uint32) buffer {
+	return buffer{uint64(length) | uint64(key)<<32, addr}
 }
 
 const (
@@ -64,18 +67,16 @@ const (
 // recvDescriptor is one piece of a receive.
 type recvDescriptor struct {
 	addr uint64
-	// request is set only in the first piece.
-	request uint16
-	length  uint16
-	// key is a local key, with recvFirst and recvLast.
-	key uint32
+	// rest has 16 bits for the request's number, which is set only in the first piece, and 16 for the
+	// length. Its high half is a local key, with recvFirst and recvLast.
+	rest uint64
 }
 
 const (
 	recvDescriptorSize = uint32(unsafe.Sizeof(recvDescriptor{}))
 
-	recvFirst = 1 << 30
-	recvLast  = 1 << 31
+	recvFirst = 1 << 62
+	recvLast  = 1 << 63
 )
 
 // cqe is an entry of a completion queue. The fields after qp are valid only for a receive.

@@ -53,36 +53,40 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		return 0, false
 	}
 	q := &qp.recv
-	for n < len(requests) && q.add(&requests[n]) {
-		n++
+	for requests = requests[:min(len(requests), q.requests.room())]; n < len(requests); n++ {
+		if r := &requests[n]; len(r.SGL) == 1 && r.SGL[0].Length <= provider.MaxLength {
+			q.put(&r.SGL[0], uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv}))|recvFirst|recvLast)
+		} else if !q.add(r) {
+			break
+		}
 	}
 	q.doorbell.ring(uint32(q.produced))
 	return n, false
 }
 
+// add writes a receive of any number of pieces, unless they are too many or too long.
 func (q *recvQueue) add(r *work.Recv) bool {
 	sgl := r.SGL
 	if len(sgl) > q.maxSGE || provider.Length(sgl) > provider.MaxLength {
 		return false
 	}
-	number, ok := q.requests.open(request{id: r.ID, kind: work.KindRecv})
-	if !ok {
-		return false
-	}
 	if len(sgl) == 0 {
 		sgl = noMemory
 	}
-	for i, sge := range sgl {
-		// No message is as long as a descriptor's limit, so none can tell that a piece was cut short.
-		d := recvDescriptor{addr: sge.Addr, length: uint16(min(sge.Length, math.MaxUint16)), key: uint32(sge.Key) & keyMask}
-		if i == 0 {
-			d.request, d.key = number, d.key|recvFirst
-		}
+	marks := uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv})) | recvFirst
+	for i := range sgl {
 		if i == len(sgl)-1 {
-			d.key |= recvLast
+			marks |= recvLast
 		}
-		q.ring[int(q.produced)&(len(q.ring)-1)] = d
-		q.produced++
+		q.put(&sgl[i], marks)
+		marks = 0
 	}
 	return true
+}
+
+// put writes a descriptor. No message is as long as one's limit, so none can tell that a piece was cut short.
+func (q *recvQueue) put(sge *work.SGE, marks uint64) {
+	marks |= uint64(min(sge.Length, math.MaxUint16))<<16 | uint64(sge.Key&keyMask)<<32
+	q.ring[int(q.produced)&(len(q.ring)-1)] = recvDescriptor{sge.Addr, marks}
+	q.produced++
 }

@@ -56,21 +56,40 @@ func (q *sendQueue) release() {
 }
 
 // PostSend posts as many requests as fit. It rings one doorbell, or as few as the adapter allows.
-func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err error) {
+func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	q := &qp.send
+	requests = requests[:min(len(requests), q.requests.room())]
+	if len(requests) != 1 {
+		q.postBatch(requests, refs)
+		return len(requests), nil
+	}
+	q.stage(&q.staged[0], &requests[0], refs[0].AH)
+	at := int(q.produced) & (q.depth - 1)
+	q.advance(at, 1)
+	q.ring.BurstBlock(q.start+at*wqeSize, (*[wqeSize]byte)(unsafe.Pointer(&q.staged[0])))
+	q.doorbell.ring(uint32(q.produced))
+	return 1, nil
+}
+
+// advance moves past WQEs that begin at this place in the ring, and do not wrap.
+func (q *sendQueue) advance(at, count int) {
+	if q.produced += uint16(count); at+count == q.depth {
+		q.phase ^= controlPhase
+	}
+}
+
+// postBatch posts requests that all fit.
+func (q *sendQueue) postBatch(requests []work.Send, refs []provider.Ref) {
 	unannounced := 0
-	for n < len(requests) {
+	for n := 0; n < len(requests); {
 		at := int(q.produced) & (q.depth - 1)
-		run := min(len(requests)-n, len(q.staged), q.depth-at, q.batch-unannounced)
-		built := q.stage(requests[n:n+run], refs[n:n+run])
-		if built == 0 {
-			break
+		built := min(len(requests)-n, len(q.staged), q.depth-at, q.batch-unannounced)
+		for i := range built {
+			q.stage(&q.staged[i], &requests[n+i], refs[n+i].AH)
 		}
 		q.ring.Burst(q.start+at*wqeSize, abi.Bytes(&q.staged)[:built*wqeSize], nil)
-		n, q.produced = n+built, q.produced+uint16(built)
-		if at+built == q.depth {
-			q.phase ^= controlPhase
-		}
+		q.advance(at, built)
+		n += built
 		if unannounced += built; unannounced == q.batch {
 			q.doorbell.ring(uint32(q.produced))
 			unannounced = 0
@@ -79,7 +98,6 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (n int, err er
 	if unannounced > 0 {
 		q.doorbell.ring(uint32(q.produced))
 	}
-	return n, nil
 }
 
 // sendOps gives each operation's code in a WQE, and its kind of completion.
@@ -94,27 +112,32 @@ var sendOps = [...]struct {
 	work.Read:        {opRead, work.KindRead},
 }
 
-// stage builds a WQE for each request that gets a ticket, and returns how many did.
-func (q *sendQueue) stage(requests []work.Send, refs []provider.Ref) int {
-	for i := range requests {
-		s := &requests[i]
-		op := sendOps[s.Op]
-		r := request{id: s.ID, kind: op.kind}
+// stage gives a request a ticket, and builds its WQE.
+func (q *sendQueue) stage(w *wqe, s *work.Send, ah provider.AH) {
+	op := sendOps[s.Op]
+	r, code, count := request{id: s.ID, kind: op.kind}, opHeader|op.code, len(s.SGL)
+	w.buffers = [sendBuffers]buffer{}
+	local := w.buffers[:]
+	if op.kind != work.KindSend {
+		length := uint32(provider.Length(s.SGL))
 		if s.Op == work.Read {
-			r.length = uint32(provider.Length(s.SGL))
+			r.length = length
 		}
-		number, ok := q.requests.open(r)
-		if !ok {
-			return i
-		}
-		w := &q.staged[i]
-		*w = wqe{
-			request: number, op: opHeader | op.code, control: controlWhole | q.phase, imm: s.Imm,
-			destQP: uint16(s.To.QP), qkey: uint32(s.To.QKey), ah: ahNumber(refs[i].AH),
-		}
-		w.setData(s, op.kind != work.KindSend)
+		w.buffers[0], local = newBuffer(s.Remote.Addr, length, uint32(s.Remote.Key)), local[1:]
 	}
-	return len(requests)
+	for i := range s.SGL {
+		sge := &s.SGL[i]
+		local[i] = newBuffer(sge.Addr, sge.Length, uint32(sge.Key)&keyMask)
+	}
+	if len(s.Inline) > 0 {
+		code, count = code|opInline, len(s.Inline)
+	}
+	w.head = uint64(q.requests.open(r)) | uint64(code)<<wqeOp | uint64(controlWhole|q.phase)<<wqeControl |
+		uint64(uint16(s.To.QP))<<wqeDestQP | uint64(count)<<wqeCount
+	w.immAndAH, w.qkey = uint64(s.Imm)|uint64(ahNumber(ah))<<32, uint64(s.To.QKey)
+	if len(s.Inline) > 0 {
+		copy((*[inlineRoom]byte)(unsafe.Pointer(&w.buffers))[:], s.Inline)
+	}
 }
 
 // ahNumber gives a missing handle the number that the adapter keeps for none.
@@ -123,21 +146,4 @@ func ahNumber(ah provider.AH) uint16 {
 		return ah.number
 	}
 	return 1<<16 - 1
-}
-
-func (w *wqe) setData(s *work.Send, remote bool) {
-	local := w.buffers[:]
-	switch {
-	case remote:
-		w.buffers[0] = buffer{length: uint32(provider.Length(s.SGL)), key: uint32(s.Remote.Key), addr: s.Remote.Addr}
-		local = local[1:]
-	case len(s.Inline) > 0:
-		w.op |= opInline
-		w.count = uint16(copy((*[inlineRoom]byte)(unsafe.Pointer(&w.buffers))[:], s.Inline))
-		return
-	}
-	w.count = uint16(len(s.SGL))
-	for i, sge := range s.SGL {
-		local[i] = buffer{length: sge.Length, key: uint32(sge.Key) & keyMask, addr: sge.Addr}
-	}
 }

@@ -124,12 +124,57 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	case n > 1 || length == segmentSize || length > bell.half:
 		bell.page.Flush64(at, word)
 	case length <= blockSize:
-		bell.page.Burst(at, (*[blockSize]byte)(q.ring.at(start))[:], nil)
+		bell.page.BurstBlock(at, (*[blockSize]byte)(q.ring.at(start)))
 	default:
 		first, second := q.ring.span(start, (q.head-q.last)*blockSize)
 		bell.page.Burst(at, first, second)
 	}
 	return n, nil
+}
+
+// PostLone is PostSend for one request on a connected QP, where time matters most. It does nothing
+// and returns false unless the request is one that putPlain writes and can go by BlueFlame.
+func (qp *QP) PostLone(s *work.Send) bool {
+	q, op := &qp.sq, operations[s.Op]
+	posted, length := q.posted.load(), uint32(op.plain)
+	if length == 0 || q.fence != 0 || q.bell.half == 0 || posted-q.done.load() >= q.depth {
+		return false
+	}
+	block := q.ring.at(q.head * blockSize)
+	if data := unsafe.Add(block, length); len(s.SGL) == 1 && s.SGL[0].Length != 0 {
+		putSGE(data, &s.SGL[0])
+		length += segmentSize
+	} else if size := len(s.Inline); size >= 8 && size <= int(blockSize-inlineHeader-length) {
+		from := unsafe.Pointer(unsafe.SliceData(s.Inline))
+		*(*uint64)(data) = uint64(be32(uint32(size)|abi.MLX5_INLINE_SEG)) | uint64(*(*uint32)(from))<<32
+		finishWords(data, from, uint(size))
+		length += (inlineHeader + uint32(size) + segmentSize - 1) &^ (segmentSize - 1)
+	} else {
+		return false
+	}
+	if op.plain > segmentSize {
+		putRemote(block, s.Remote)
+	}
+	q.putHeader(block, op.code, length, sendFlags[s.Flags], s.Imm|uint32(s.Invalidate))
+	q.advance(s.ID, op.kind, 0, 1)
+	q.posted.publish(posted + 1)
+	toDevice()
+	q.record[recordSends] = be32(q.head & 0xffff)
+	at := q.bell.at
+	q.bell.at ^= q.bell.half
+	q.bell.page.BurstBlock(at, (*[blockSize]byte)(block))
+	return true
+}
+
+// finishWords writes all but the first word of an inline segment with at least eight bytes of data.
+// Each store is of a whole aligned word, since the burst would stall on a word that two stores made.
+func finishWords(segment, data unsafe.Pointer, size uint) {
+	at := uint(8)
+	for ; at+8 < size+inlineHeader; at += 8 {
+		*(*uint64)(unsafe.Add(segment, at)) = *(*uint64)(unsafe.Add(data, at-inlineHeader))
+	}
+	last, spare := (*uint64)(unsafe.Add(segment, at)), (inlineHeader-size)%8*8
+	*last = *last&^(^uint64(0)>>spare) | *(*uint64)(unsafe.Add(data, size-8))>>spare
 }
 
 // putPlain writes requests for as long as they are of the usual kind, and returns how many: a send,
