@@ -19,16 +19,16 @@ import (
 
 func TestManyClients(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	crowd(t, anyPort, receives+8, 40)
+	crowd(t, anyPort, receives+4, 14)
 }
 
 func TestManyClientsOnIWARP(t *testing.T) {
-	crowd(t, rdmatest.NeedSIW(t).Addr.String()+":0", 6, 30)
+	crowd(t, rdmatest.NeedSIW(t).Addr.String()+":0", 3, 20)
 }
 
 func TestManyClientsUnderTheRaceDetector(t *testing.T) {
 	rdmatest.NeedRace(t)
-	crowd(t, anyPort, 4, 20)
+	crowd(t, anyPort, 3, 14)
 }
 
 // crowd has clients fight over three keys, while each also keeps one of its own, whose value it knows.

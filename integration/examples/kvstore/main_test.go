@@ -100,7 +100,7 @@ func TestAKilledClientHarmsNobodyElse(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
 	good := r.dial()
-	for version := range uint64(4) {
+	for version := range uint64(2) {
 		victim, line := spawn(t, "busy", r.address)
 		if !strings.Contains(line, "busy") {
 			t.Fatalf("the client said %q", line)

@@ -55,14 +55,18 @@ func listen(ctx context.Context, address string, l limits, logf func(string, ...
 	return s, nil
 }
 
-func (s *server) setUp(ctx context.Context) error {
-	// An SRQ serves one device. The route to our own address tells which.
-	route, err := rdmacm.ResolveAddr(ctx, s.listener.Addr(), nil)
-	if err != nil {
-		return err
+func (s *server) setUp(ctx context.Context) (err error) {
+	// An SRQ serves one device: the one that has our address, or with a wildcard the first.
+	var device string
+	if own := s.listener.Addr(); !own.IP.IsUnspecified() {
+		route, err := rdmacm.ResolveAddr(ctx, own, nil)
+		if err != nil {
+			return err
+		}
+		defer route.Close()
+		device = route.Device
 	}
-	defer route.Close()
-	if s.dev, err = uverbs.Open(route.Device); err != nil {
+	if s.dev, err = uverbs.Open(device); err != nil {
 		return err
 	}
 	if s.pd, err = s.dev.NewPD(); err != nil {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,7 +56,7 @@ func (s *server) serveClient(ctx context.Context, request *rdmacm.Request) error
 	defer cancel()
 	conn, err := request.Accept(handshake, c.qp, nil)
 	if err != nil {
-		return err
+		return cmp.Or(context.Cause(ctx), err) // A request can overtake the handshake's last message.
 	}
 	defer conn.Close()
 	end(c.run(ctx, conn))
