@@ -6,9 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"sync"
 	"time"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // ClientConfig tunes a [Client]. Nil and zero mean the defaults.
@@ -16,9 +17,9 @@ type ClientConfig struct {
 	// Timeout is how long each attempt waits, at most an hour. The default is
 	// one second.
 	Timeout time.Duration
-	// Attempts is how many times a request is sent, at most 100. The default
-	// is 3.
-	Attempts int
+	// Retries is how often a request is sent again, from 1 to 99. It is 2 if
+	// zero, and uverbs.None means never.
+	Retries int
 	// MaxInFlight bounds the requests under way; others wait their turn. The
 	// default is 32.
 	MaxInFlight int
@@ -63,18 +64,18 @@ func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 	switch {
 	case cfg.Timeout < 0 || cfg.Timeout > time.Hour:
 		err = fmt.Errorf("ClientConfig.Timeout is %v: want 0 to 1h", cfg.Timeout)
-	case cfg.Attempts < 0 || cfg.Attempts > 100:
-		err = fmt.Errorf("ClientConfig.Attempts is %d: want 0 to 100", cfg.Attempts)
+	case cfg.Retries < uverbs.None || cfg.Retries > 99:
+		err = fmt.Errorf("ClientConfig.Retries is %d: want 0 to 99, or uverbs.None", cfg.Retries)
 	case cfg.MaxInFlight < 0:
 		err = fmt.Errorf("ClientConfig.MaxInFlight is %d: want 0 or more", cfg.MaxInFlight)
 	}
 	if err != nil {
-		return nil, errors.Join(err, t.Close())
+		return nil, errors.Join(fmt.Errorf("%w: %w", uverbs.ErrInvalid, err), t.Close())
 	}
 	c := &Client{
 		transport: t,
 		timeout:   cmp.Or(cfg.Timeout, time.Second),
-		attempts:  cmp.Or(cfg.Attempts, 3),
+		attempts:  1 + max(cmp.Or(cfg.Retries, 2), 0),
 		slots:     make(chan struct{}, cmp.Or(cfg.MaxInFlight, 32)),
 		done:      make(chan struct{}),
 		lastTID:   rand.Uint32(),
@@ -92,13 +93,14 @@ func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 }
 
 // Close closes the transport. Requests under way, and later ones, fail with an
-// error matching os.ErrClosed.
+// error matching uverbs.ErrClosed. It may be called twice.
 func (c *Client) Close() error { return c.close() }
 
 // Local describes the client's port as it is now.
 func (c *Client) Local() (Local, error) { return c.transport.Local() }
 
-// Send sends a message that has no response, with the TID that it holds.
+// Send sends a message that has no response, with the TID that it holds. It
+// neither changes nor keeps m.
 func (c *Client) Send(to Addr, m *Message) error {
 	if err := send(c.transport, to, m, 0); err != nil {
 		return fmt.Errorf("%s to %v: %w", m.op(), to, err)
@@ -114,7 +116,8 @@ func send(t Transport, to Addr, m *Message, timeout time.Duration) error {
 	return t.Send(Packet{Addr: to, Data: b, Timeout: timeout})
 }
 
-// Do sends a request and waits for its response.
+// Do sends a request and waits for its response, which belongs to the caller.
+// It neither changes nor keeps req, so concurrent calls may share one.
 //
 // It tries again, with a new TID, after silence and after a busy response, so
 // a request should be safe to repeat. A late response to an earlier attempt
@@ -130,7 +133,7 @@ func (c *Client) Do(ctx context.Context, to Addr, req *Message) (*Message, error
 
 func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error) {
 	if req.isResponse() {
-		return nil, errors.New("the method is a response's, not a request's")
+		return nil, fmt.Errorf("%w: the method is a response's, not a request's", uverbs.ErrInvalid)
 	}
 	select {
 	case c.slots <- struct{}{}:
@@ -242,7 +245,7 @@ func (c *Client) receive(ctx context.Context) {
 	for {
 		p, err := c.transport.Receive(ctx)
 		if ctx.Err() != nil {
-			err = os.ErrClosed
+			err = uverbs.ErrClosed
 		}
 		if err != nil {
 			c.err = err

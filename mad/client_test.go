@@ -3,16 +3,17 @@ package mad_test
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 var somewhere = mad.Addr{LID: 9}
@@ -84,13 +85,14 @@ func TestClientAttempts(t *testing.T) {
 		sends       int
 		least, most time.Duration
 	}{
-		"prompt":            {statuses(0), nil, 1, 0, 0},
-		"lost twice":        {statuses(-1, -1, 0), nil, 3, 2 * s, 2 * s},
-		"silent":            {statuses(-1, -1, -1), mad.ErrTimeout, 3, 3 * s, 3 * s},
-		"busy, then free":   {statuses(1, 0), nil, 2, s / 4, s / 2},
-		"always busy":       {statuses(1, 1, 1), mad.StatusBusy, 3, s / 2, s},
-		"busy, then silent": {statuses(1, -1, -1), mad.StatusBusy, 3, 2 * s, 3 * s},
-		"refused":           {statuses(0x0c), mad.StatusUnsupportedAttribute, 1, 0, 0},
+		"prompt":              {statuses(0), nil, 1, 0, 0},
+		"lost twice":          {statuses(-1, -1, 0), nil, 3, 2 * s, 2 * s},
+		"silent":              {statuses(-1, -1, -1), mad.ErrTimeout, 3, 3 * s, 3 * s},
+		"silent, as an errno": {statuses(-1, -1, -1), syscall.ETIMEDOUT, 3, 3 * s, 3 * s},
+		"busy, then free":     {statuses(1, 0), nil, 2, s / 4, s / 2},
+		"always busy":         {statuses(1, 1, 1), mad.StatusBusy, 3, s / 2, s},
+		"busy, then silent":   {statuses(1, -1, -1), mad.StatusBusy, 3, 2 * s, 3 * s},
+		"refused":             {statuses(0x0c), mad.StatusUnsupportedAttribute, 1, 0, 0},
 		"late": {func(t *testing.T, tr *wiretest.Transport, reqs []*mad.Message) {
 			if len(reqs) == 3 {
 				tr.Deliver(t, reqs[0].Reply(nil))
@@ -159,7 +161,7 @@ func TestClientWaitsEnd(t *testing.T) {
 				go do()
 			}
 			synctest.Wait()
-			want := os.ErrClosed
+			want := uverbs.ErrClosed
 			switch how {
 			case "cancel":
 				cancel()
@@ -180,12 +182,12 @@ func TestClientWaitsEnd(t *testing.T) {
 }
 
 func TestBadClientConfig(t *testing.T) {
-	for field, config := range map[string]mad.ClientConfig{"Timeout": {Timeout: -1}, "Attempts": {Attempts: 101}, "MaxInFlight": {MaxInFlight: -1}} {
+	for field, config := range map[string]mad.ClientConfig{"Timeout": {Timeout: -1}, "Retries": {Retries: 100}, "MaxInFlight": {MaxInFlight: -1}} {
 		tr := wiretest.NewTransport()
-		if _, err := mad.NewClient(tr, &config); err == nil || !strings.Contains(err.Error(), field) {
+		if _, err := mad.NewClient(tr, &config); !errors.Is(err, uverbs.ErrInvalid) || !strings.Contains(err.Error(), field) {
 			t.Errorf("%s: got %v", field, err)
 		}
-		if _, err := tr.Receive(t.Context()); !errors.Is(err, os.ErrClosed) {
+		if _, err := tr.Receive(t.Context()); !errors.Is(err, uverbs.ErrClosed) {
 			t.Errorf("%s: the transport gave %v", field, err)
 		}
 	}

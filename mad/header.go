@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A Class is a management class.
@@ -43,7 +44,7 @@ func (c Class) String() string {
 }
 
 // QPN returns the queue pair that receives the class: 0 or 1.
-func (c Class) QPN() uint32 {
+func (c Class) QPN() work.QPN {
 	if c == ClassSubnet || c == ClassSubnetDirected {
 		return 0
 	}

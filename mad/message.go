@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const (
@@ -61,7 +62,7 @@ type Message struct {
 }
 
 // Reply returns a response to the request m that carries data. Where the class
-// has a header of its own, data starts with it.
+// has a header of its own, data starts with it. It does not copy data.
 func (m *Message) Reply(data []byte) *Message {
 	r := &Message{Header: m.Header, Data: data}
 	r.Status = 0
@@ -103,7 +104,7 @@ func (m *Message) MarshalBinary() ([]byte, error) {
 		}
 		b = append(b, rb...)
 	} else if r != (RMPPHeader{}) {
-		return nil, fmt.Errorf("class %v has no RMPP", h.Class)
+		return nil, fmt.Errorf("%w: class %v has no RMPP", uverbs.ErrInvalid, h.Class)
 	}
 
 	n := len(b) + len(m.Data)
@@ -118,7 +119,7 @@ func (m *Message) MarshalBinary() ([]byte, error) {
 }
 
 // UnmarshalBinary decodes one datagram of exactly [Size] bytes, or an RMPP
-// message of up to [MaxMessageSize].
+// message of up to [MaxMessageSize]. It keeps no reference to b.
 func (m *Message) UnmarshalBinary(b []byte) error {
 	view, err := parse(b)
 	if err != nil {

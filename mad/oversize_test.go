@@ -21,7 +21,7 @@ func TestPortSurvivesAnOversizedMessage(t *testing.T) {
 	p, err := Open("rxe0", 1)
 	check(err)
 	defer func() { check(p.Close()) }()
-	check(p.Listen(Service{Class: ClassVendor, ClassVersion: 1, OUI: 0x5e}))
+	check(p.Listen(ListenConfig{Class: ClassVendor, ClassVersion: 1, OUI: 0x5e}))
 	to := Addr{GID: netip.MustParseAddr("2001:db8::1")}
 	to.GIDIndex, err = p.GIDIndex(to.GID)
 	check(err)

@@ -16,11 +16,14 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/umad"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A Port is the [Transport] over the kernel's /dev/infiniband/umadN. The
 // kernel segments and reassembles RMPP messages. A port may be opened many
 // times, so a program with a [Client] and a [Server] opens one for each.
+// It is safe for concurrent use, and each packet goes to one Receive.
 type Port struct {
 	sysfs    portFile
 	file     *umad.File
@@ -34,7 +37,7 @@ type Port struct {
 
 // The kernel keeps separate agents for each QP, with and without RMPP.
 type senderKey struct {
-	qpn  uint32
+	qpn  work.QPN
 	rmpp bool
 }
 
@@ -47,7 +50,7 @@ type listenerKey struct {
 
 // Open opens a port of the named device. An empty name and port 0 each mean
 // any, and choose the first suitable port: InfiniBand before Ethernet, and
-// active before not. If there is none, the error matches fs.ErrNotExist.
+// active before not. If there is none, the error matches uverbs.ErrNoDevice.
 func Open(device string, port int) (*Port, error) {
 	if !umad.Supported {
 		return nil, fmt.Errorf("management datagrams need Linux: %w", errors.ErrUnsupported)
@@ -96,10 +99,10 @@ func (p *Port) Local() (Local, error) { return p.sysfs.local() }
 
 // GIDIndex returns the index of one of the port's own GIDs, for [Addr]. On
 // RoCE these are its IP addresses, and version 2 is preferred.
-func (p *Port) GIDIndex(gid netip.Addr) (uint8, error) { return p.sysfs.gidIndex(gid) }
+func (p *Port) GIDIndex(gid netip.Addr) (int, error) { return p.sysfs.gidIndex(gid) }
 
-// A Service is a set of requests to receive.
-type Service struct {
+// A ListenConfig names a service: a set of requests to receive.
+type ListenConfig struct {
 	Class        Class
 	ClassVersion uint8
 	// OUI is needed for [ClassVendor], and zero otherwise.
@@ -111,34 +114,34 @@ type Service struct {
 
 // Listen asks for a service's requests, until Close. On the whole host, each
 // method of a service can have only one listener for each port.
-func (p *Port) Listen(s Service) error {
-	if err := p.listen(s); err != nil {
-		return fmt.Errorf("listen for %v version %d on %v: %w", s.Class, s.ClassVersion, p.sysfs, err)
+func (p *Port) Listen(config ListenConfig) error {
+	if err := p.listen(config); err != nil {
+		return fmt.Errorf("listen for %v version %d on %v: %w", config.Class, config.ClassVersion, p.sysfs, err)
 	}
 	return nil
 }
 
-func (p *Port) listen(s Service) error {
+func (p *Port) listen(s ListenConfig) error {
 	switch {
 	case s.Class == 0:
-		return errors.New("class 0 is reserved")
+		return fmt.Errorf("%w: class 0 is reserved", uverbs.ErrInvalid)
 	case s.Class.hasOUI() && (s.OUI == 0 || s.OUI > 0xffffff):
-		return fmt.Errorf("Service.OUI is %#x: want 0x1 to 0xffffff", s.OUI)
+		return fmt.Errorf("%w: ListenConfig.OUI is %#x: want 0x1 to 0xffffff", uverbs.ErrInvalid, s.OUI)
 	case !s.Class.hasOUI() && s.OUI != 0:
-		return errors.New("Service.OUI is set, but the class has none")
+		return fmt.Errorf("%w: ListenConfig.OUI is set, but the class has none", uverbs.ErrInvalid)
 	case p.ethernet && s.Class.QPN() == 0:
 		return p.errEthernet()
 	}
 	if len(s.Methods) == 0 {
 		s.Methods = []Method{MethodGet, MethodSet}
 	}
-	req := abi.UserMADRegReq2{QPN: s.Class.QPN(), MgmtClass: uint8(s.Class), MgmtClassVersion: s.ClassVersion, OUI: s.OUI}
+	req := abi.UserMADRegReq2{QPN: uint32(s.Class.QPN()), MgmtClass: uint8(s.Class), MgmtClassVersion: s.ClassVersion, OUI: s.OUI}
 	if s.Class.hasRMPP() {
 		req.RMPPVersion = rmppVersion
 	}
 	for _, m := range s.Methods {
 		if m&responseBit != 0 {
-			return fmt.Errorf("%v is a response's method", m)
+			return fmt.Errorf("%w: %v is a response's method", uverbs.ErrInvalid, m)
 		}
 		req.MethodMask[m/64] |= 1 << (m % 64)
 	}
@@ -149,7 +152,7 @@ func (p *Port) listen(s Service) error {
 		return fmt.Errorf("%w (the kernel or another program may already serve one of these methods)", err)
 	}
 	if err != nil {
-		return err
+		return explain(err)
 	}
 	for _, m := range s.Methods {
 		p.listeners[listenerKey{s.Class, s.ClassVersion, s.OUI, m}] = id
@@ -178,13 +181,13 @@ func (p *Port) agent(m *Message) (uint32, error) {
 	if id, ok := p.senders[key]; ok {
 		return id, nil
 	}
-	req := abi.UserMADRegReq2{QPN: key.qpn}
+	req := abi.UserMADRegReq2{QPN: uint32(key.qpn)}
 	if key.rmpp {
 		req.RMPPVersion = rmppVersion
 	}
 	id, err := p.file.Register(req)
 	if err != nil {
-		return 0, fmt.Errorf("register an agent for QP %d of %v: %w", key.qpn, p.sysfs, err)
+		return 0, fmt.Errorf("register an agent for QP %d of %v: %w", key.qpn, p.sysfs, explain(err))
 	}
 	p.senders[key] = id
 	return id, nil
@@ -197,7 +200,8 @@ const (
 	rmppRetries = 3
 )
 
-// Send sends a packet. The kernel delivers a response only within its Timeout.
+// Send sends a packet, and keeps no reference to its data. The kernel delivers
+// a response only within its Timeout.
 func (p *Port) Send(packet Packet) error {
 	m, err := parse(packet.Data)
 	if err != nil {
@@ -208,9 +212,9 @@ func (p *Port) Send(packet Packet) error {
 	case p.ethernet && (m.Class.QPN() == 0 || m.Class == ClassSA && !to.GID.IsValid()):
 		return p.errEthernet()
 	case p.ethernet && !to.GID.IsValid():
-		return fmt.Errorf("%v is an Ethernet port, and RoCE has no LIDs: set Addr.GID", p.sysfs)
+		return fmt.Errorf("%w: %v is an Ethernet port, and RoCE has no LIDs: set Addr.GID", uverbs.ErrInvalid, p.sysfs)
 	case !p.ethernet && to.LID == 0:
-		return errors.New("Addr.LID is 0, which no port has")
+		return fmt.Errorf("%w: Addr.LID is 0, which no port has", uverbs.ErrInvalid)
 	}
 	hdr, err := kernelHeader(packet, m)
 	if err != nil {
@@ -219,7 +223,7 @@ func (p *Port) Send(packet Packet) error {
 	if hdr.ID, err = p.agent(m); err != nil {
 		return err
 	}
-	if err := p.file.Write(hdr, packet.Data); err != nil {
+	if err := explain(p.file.Write(hdr, packet.Data)); err != nil {
 		if to.GID.IsValid() {
 			return fmt.Errorf("send from GID index %d of %v: %w", to.GIDIndex, p.sysfs, err)
 		}
@@ -234,52 +238,55 @@ func kernelHeader(packet Packet, m *Message) (abi.UserMADHdr, error) {
 		name         string
 		value, limit int64
 	}{
-		{"Addr.QPN", int64(to.QPN), 1<<24 - 1},
-		{"Addr.SL", int64(to.SL), 15},
+		{"Addr.QP", int64(to.QP), 1<<24 - 1},
+		{"Addr.ServiceLevel", int64(to.ServiceLevel), 15},
 		{"Addr.PathBits", int64(to.PathBits), 127},
+		{"Addr.PKeyIndex", int64(to.PKeyIndex), math.MaxUint16},
+		{"Addr.GIDIndex", int64(to.GIDIndex), math.MaxUint8},
 		{"Addr.FlowLabel", int64(to.FlowLabel), 1<<20 - 1},
 		{"Packet.Timeout, in milliseconds,", packet.Timeout.Milliseconds(), math.MaxInt32 - 1},
 	} {
 		if f.value < 0 || f.value > f.limit {
-			return abi.UserMADHdr{}, fmt.Errorf("%s is %d: want 0 to %d", f.name, f.value, f.limit)
+			return abi.UserMADHdr{}, fmt.Errorf("%w: %s is %d: want 0 to %d", uverbs.ErrInvalid, f.name, f.value, f.limit)
 		}
 	}
 	hdr := abi.UserMADHdr{
 		TimeoutMS: uint32((packet.Timeout + time.Millisecond - 1) / time.Millisecond),
-		SL:        to.SL,
+		SL:        to.ServiceLevel,
 		PathBits:  to.PathBits,
-		PKeyIndex: to.PKeyIndex,
+		PKeyIndex: uint16(to.PKeyIndex),
 	}
 	if m.RMPP.Active && packet.Timeout == 0 {
 		hdr.Retries = rmppRetries
 	}
-	binary.BigEndian.PutUint32(hdr.QPN[:], cmp.Or(to.QPN, m.Class.QPN()))
+	binary.BigEndian.PutUint32(hdr.QPN[:], uint32(cmp.Or(to.QP, m.Class.QPN())))
 	binary.BigEndian.PutUint16(hdr.LID[:], uint16(to.LID))
 	if to.GID.IsValid() {
-		hdr.GRHPresent, hdr.GID, hdr.GIDIndex = 1, to.GID.As16(), to.GIDIndex
+		hdr.GRHPresent, hdr.GID, hdr.GIDIndex = 1, to.GID.As16(), uint8(to.GIDIndex)
 		hdr.HopLimit, hdr.TrafficClass = cmp.Or(to.HopLimit, defaultHopLimit), to.TrafficClass
 		binary.BigEndian.PutUint32(hdr.FlowLabel[:], to.FlowLabel)
 	}
 	return hdr, nil
 }
 
-// Receive waits for a packet, parking only the goroutine. Once the device has
-// been removed, its error matches syscall.ENODEV.
+// Receive waits for a packet, whose data belongs to the caller. It parks only
+// the goroutine. Once the device has been removed, its error matches
+// uverbs.ErrRemoved.
 func (p *Port) Receive(ctx context.Context) (Packet, error) {
 	hdr, data, err := p.file.Read(ctx)
 	if err != nil {
-		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, err)
+		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, explain(err))
 	}
 	packet := Packet{Data: data, Addr: Addr{
-		LID:       LID(binary.BigEndian.Uint16(hdr.LID[:])),
-		QPN:       binary.BigEndian.Uint32(hdr.QPN[:]),
-		SL:        hdr.SL,
-		PathBits:  hdr.PathBits,
-		PKeyIndex: hdr.PKeyIndex,
+		LID:          uverbs.LID(binary.BigEndian.Uint16(hdr.LID[:])),
+		QP:           work.QPN(binary.BigEndian.Uint32(hdr.QPN[:])),
+		ServiceLevel: hdr.SL,
+		PathBits:     hdr.PathBits,
+		PKeyIndex:    int(hdr.PKeyIndex),
 	}}
 	if hdr.GRHPresent != 0 {
 		a := &packet.Addr
-		a.GID, a.GIDIndex = netip.AddrFrom16(hdr.GID), hdr.GIDIndex
+		a.GID, a.GIDIndex = netip.AddrFrom16(hdr.GID), int(hdr.GIDIndex)
 		a.HopLimit, a.TrafficClass = hdr.HopLimit, hdr.TrafficClass
 		a.FlowLabel = binary.BigEndian.Uint32(hdr.FlowLabel[:])
 	}
@@ -293,4 +300,15 @@ func (p *Port) Receive(ctx context.Context) (Packet, error) {
 		packet.Data = append([]byte(nil), data[:Size]...)
 	}
 	return packet, nil
+}
+
+// explain turns the device file's errors into those that package uverbs gives.
+func explain(err error) error {
+	switch {
+	case errors.Is(err, os.ErrClosed):
+		return uverbs.ErrClosed
+	case errors.Is(err, umad.ErrRemoved):
+		return fmt.Errorf("%w: %w", uverbs.ErrRemoved, syscall.ENODEV)
+	}
+	return err
 }

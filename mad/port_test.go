@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/netip"
-	"os"
 	"runtime"
 	"runtime/pprof"
 	"slices"
@@ -21,15 +20,16 @@ import (
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // The kernel matches responses on RoCE only for IPv6 GIDs.
 var guestGID = netip.MustParseAddr("2001:db8::1")
 
 var (
-	vendorService = mad.Service{Class: mad.ClassVendor + 2, ClassVersion: 1, OUI: 0x00005e}
+	vendorService = mad.ListenConfig{Class: mad.ClassVendor + 2, ClassVersion: 1, OUI: 0x00005e}
 	vendorHeader  = []byte{0, 0, 0, 0x5e}
-	patient       = &mad.ClientConfig{Timeout: time.Minute, Attempts: 1}
+	patient       = &mad.ClientConfig{Timeout: time.Minute, Retries: uverbs.None}
 )
 
 func vendorRequest(method mad.Method, payload []byte) *mad.Message {
@@ -81,9 +81,9 @@ func serveEcho(t *testing.T) {
 		t.Fatal(err)
 	}
 	s := mad.Server{
-		OnError: func(err error) { t.Error(err) },
+		Logger: logTo(func(line string) { t.Error(line) }),
 		Handler: func(_ context.Context, from mad.Addr, req *mad.Message) (*mad.Message, error) {
-			if from.GID != guestGID || from.QPN != 1 || req.Attr != 0x99 {
+			if from.GID != guestGID || from.QP != 1 || req.Attr != 0x99 {
 				return nil, mad.StatusUnsupportedAttribute
 			}
 			return req.Reply(slices.Concat(vendorHeader, invert(req.Data[4:]))), nil
@@ -159,7 +159,7 @@ func TestPortRMPP(t *testing.T) {
 func TestPortTable(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	p := open(t, "rxe0")
-	if err := p.Listen(mad.Service{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGetTable}}); err != nil {
+	if err := p.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGetTable}}); err != nil {
 		t.Fatal(err)
 	}
 	s := mad.Server{Handler: func(_ context.Context, _ mad.Addr, req *mad.Message) (*mad.Message, error) {
@@ -182,12 +182,12 @@ func TestPortTable(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, n := range []int{0, 1, 3, 4, 500} {
-		paths, err := sa.NewClient(c).Paths(t.Context(), mad.PathRecord{DLID: mad.LID(n)}, sa.PathDLID)
+		paths, err := sa.NewClient(c).Paths(t.Context(), mad.PathRecord{DLID: uverbs.LID(n)}, sa.PathDLID)
 		if err != nil || len(paths) != n {
 			t.Fatalf("got %d paths, %v; want %d", len(paths), err, n)
 		}
 		for i, path := range paths {
-			if path != (mad.PathRecord{DLID: mad.LID(i)}) {
+			if path != (mad.PathRecord{DLID: uverbs.LID(i)}) {
 				t.Fatalf("path %d of %d is %+v", i, n, path)
 			}
 		}
@@ -285,10 +285,10 @@ func TestPortWaitsOnThePoller(t *testing.T) {
 		if err := p.Close(); err != nil {
 			t.Error(err)
 		}
-		if err := <-done; !errors.Is(err, os.ErrClosed) {
+		if err := <-done; !errors.Is(err, uverbs.ErrClosed) {
 			t.Errorf("after Close: %v", err)
 		}
-		if err := p.Listen(vendorService); !errors.Is(err, os.ErrClosed) {
+		if err := p.Listen(vendorService); !errors.Is(err, uverbs.ErrClosed) {
 			t.Errorf("Listen after Close: %v", err)
 		}
 	}
@@ -305,7 +305,7 @@ func TestPortRemoval(t *testing.T) {
 	woken := <-done
 	_, again := p.Receive(t.Context())
 	for what, err := range map[string]error{"a waiting Receive": woken, "a later Receive": again, "Listen": p.Listen(vendorService)} {
-		if !errors.Is(err, syscall.ENODEV) {
+		if !errors.Is(err, uverbs.ErrRemoved) || !errors.Is(err, syscall.ENODEV) {
 			t.Errorf("%s: got %v, want ENODEV", what, err)
 		}
 	}
@@ -319,15 +319,16 @@ func TestPortOnEthernet(t *testing.T) {
 	}
 	_, openErr := sa.Open("rxe0", 1, nil)
 	_, saErr := sa.NewClient(c).ClassPortInfo(t.Context())
-	_, smpErr := smp.NewClient(c, 0).NodeInfo(t.Context(), smp.Route{})
+	_, smpErr := smp.NewClient(c, nil).NodeInfo(t.Context(), smp.Route{})
 	for _, err := range []error{openErr, saErr, smpErr} {
 		if !errors.Is(err, mad.ErrNoSubnetManager) || !strings.Contains(err.Error(), "RoCE has no subnet manager") {
 			t.Errorf("got %v", err)
 		}
 	}
-	badSL, badIndex := to, to
-	badSL.SL, badIndex.GIDIndex = 16, 200
-	for want, to := range map[string]mad.Addr{"set Addr.GID": {LID: 1}, "Addr.SL is 16": badSL, "GID index 200": badIndex} {
+	badSL, badIndex, hugeIndex := to, to, to
+	hugeIndex.GIDIndex = 256
+	badSL.ServiceLevel, badIndex.GIDIndex = 16, 200
+	for want, to := range map[string]mad.Addr{"set Addr.GID": {LID: 1}, "Addr.ServiceLevel is 16": badSL, "GID index 200": badIndex, "Addr.GIDIndex is 256": hugeIndex} {
 		if _, err := c.Do(t.Context(), to, vendorRequest(mad.MethodGet, nil)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

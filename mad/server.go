@@ -5,22 +5,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"runtime/debug"
 	"sync"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A Server answers requests. To receive any on a [Port], call [Port.Listen].
+// It may serve several transports at once, and its fields must not change while
+// it does.
 type Server struct {
 	// Handler answers a request, usually with req.Reply. If its error wraps a
 	// [Status], the response carries that status. If it returns nil, or any
-	// other error, or panics, nothing is sent. Handlers run concurrently.
+	// other error, or panics, nothing is sent. Handlers run concurrently, and
+	// each owns its req.
 	Handler func(ctx context.Context, from Addr, req *Message) (*Message, error)
-	// MaxInFlight bounds the running handlers. Beyond it, requests are answered
-	// with [StatusBusy]. Zero means 64.
+	// MaxInFlight bounds the running handlers of each Serve. Beyond it, requests
+	// are answered with [StatusBusy]. Zero means 64.
 	MaxInFlight int
-	// OnError, if set, is told of what failed for one request without ending
-	// Serve. It may be called concurrently.
-	OnError func(error)
+	// Logger is warned of what failed for one request without ending Serve. Nil
+	// discards that.
+	Logger *slog.Logger
 }
 
 // Serve answers requests from t until ctx is done or t fails or is closed, and
@@ -28,10 +34,10 @@ type Server struct {
 // them. It does not close t.
 func (s *Server) Serve(ctx context.Context, t Transport) error {
 	if s.Handler == nil {
-		return errors.New("Server.Handler is nil")
+		return fmt.Errorf("%w: Server.Handler is nil", uverbs.ErrInvalid)
 	}
 	if s.MaxInFlight < 0 {
-		return fmt.Errorf("Server.MaxInFlight is %d: want 0 or more", s.MaxInFlight)
+		return fmt.Errorf("%w: Server.MaxInFlight is %d: want 0 or more", uverbs.ErrInvalid, s.MaxInFlight)
 	}
 	slots := make(chan struct{}, cmp.Or(s.MaxInFlight, 64))
 	var handlers sync.WaitGroup
@@ -96,7 +102,7 @@ func refuse(t Transport, from Addr, req *Message, status Status) error {
 }
 
 func (s *Server) report(peer Addr, err error) {
-	if err != nil && s.OnError != nil {
-		s.OnError(fmt.Errorf("serve %v: %w", peer, err))
+	if err != nil && s.Logger != nil {
+		s.Logger.Warn("failed a request", "peer", peer.String(), "error", err)
 	}
 }

@@ -4,14 +4,36 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
+	"log/slog"
 	"strings"
 	"testing"
 	"testing/synctest"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
+	"github.com/goverbs/goverbs/uverbs"
 )
+
+// logTo returns a logger that reports each record's peer and error.
+func logTo(report func(line string)) *slog.Logger {
+	return slog.New(handler{slog.DiscardHandler, report})
+}
+
+type handler struct {
+	slog.Handler
+	report func(string)
+}
+
+func (handler) Enabled(context.Context, slog.Level) bool { return true }
+
+func (h handler) Handle(_ context.Context, r slog.Record) error {
+	var values []string
+	for attr := range r.Attrs {
+		values = append(values, attr.Value.String())
+	}
+	h.report(strings.Join(values, ": "))
+	return nil
+}
 
 func TestServer(t *testing.T) {
 	const (
@@ -29,7 +51,7 @@ func TestServer(t *testing.T) {
 		}
 		s := mad.Server{
 			MaxInFlight: 2,
-			OnError:     func(err error) { events <- err.Error() },
+			Logger:      logTo(func(line string) { events <- line }),
 			Handler: func(ctx context.Context, _ mad.Addr, req *mad.Message) (*mad.Message, error) {
 				switch req.Modifier {
 				case refuse:
@@ -61,7 +83,7 @@ func TestServer(t *testing.T) {
 		}
 
 		tr.In <- mad.Packet{Addr: somewhere, Data: []byte{1}}
-		expect("serve LID 9: Header has 1 bytes")
+		expect("LID 9: Header has 1 bytes")
 		for i, step := range []struct {
 			method   mad.Method
 			modifier uint32
@@ -69,14 +91,14 @@ func TestServer(t *testing.T) {
 		}{
 			{mad.MethodSet, answer, "GetResp to LID 9, TID 0, status 0x0, data 7"},
 			{mad.MethodGet, refuse, "GetResp to LID 9, TID 1, status 0x1c, data 0"},
-			{mad.MethodGet, fail, "serve LID 9: broken"},
-			{mad.MethodGet, crash, "serve LID 9: handler panicked: boom"},
+			{mad.MethodGet, fail, "LID 9: broken"},
+			{mad.MethodGet, crash, "LID 9: handler panicked: boom"},
 			{mad.MethodTrap, answer, "TrapRepress to LID 9, TID 4"},
 			{mad.MethodGetResp, answer, "nothing"},
 			{mad.MethodGet, stall, "nothing"},
 			{mad.MethodGet, stall, "nothing"},
 			{mad.MethodGet, answer, "GetResp to LID 9, TID 8, status 0x1,"},
-			{mad.MethodSend, answer, "serve LID 9: dropped Perf Send"},
+			{mad.MethodSend, answer, "LID 9: dropped Perf Send"},
 		} {
 			req := request(step.modifier)
 			req.Method, req.TID = step.method, uint64(i)
@@ -85,7 +107,7 @@ func TestServer(t *testing.T) {
 		}
 
 		_ = tr.Close()
-		if err := <-done; !errors.Is(err, os.ErrClosed) || len(events) != 2 {
+		if err := <-done; !errors.Is(err, uverbs.ErrClosed) || len(events) != 2 {
 			t.Errorf("Serve returned %v after cancelling %d handlers, want 2", err, len(events))
 		}
 	})

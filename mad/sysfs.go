@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A portFile is a port that has a umad device.
@@ -59,24 +61,18 @@ func (f portFile) attributes() *attributes {
 	return &attributes{class: f.class, dir: fmt.Sprintf("infiniband/%s/ports/%d", f.device, f.port)}
 }
 
-// The values of a port's "state" file that matter here.
-const (
-	stateDown   = 1
-	stateActive = 4
-)
-
 func (f portFile) local() (Local, error) {
 	a := f.attributes()
 	l := Local{
-		Device:   f.device,
-		Port:     f.port,
-		Ethernet: a.text("link_layer") == "Ethernet",
-		Active:   a.number("state", 8) >= stateActive,
-		LID:      LID(a.number("lid", 16)),
-		LMC:      uint8(a.number("lid_mask_count", 8)),
-		SMLID:    LID(a.number("sm_lid", 16)),
-		SMSL:     uint8(a.number("sm_sl", 8)),
-		GID:      a.gid("0"),
+		Device:         f.device,
+		Port:           f.port,
+		Ethernet:       a.text("link_layer") == "Ethernet",
+		Active:         uverbs.PortState(a.number("state", 8)) >= uverbs.PortActive,
+		LID:            uverbs.LID(a.number("lid", 16)),
+		LMC:            int(a.number("lid_mask_count", 8)),
+		SMLID:          uverbs.LID(a.number("sm_lid", 16)),
+		SMServiceLevel: uint8(a.number("sm_sl", 8)),
+		GID:            a.gid("0"),
 	}
 	if a.err != nil {
 		return Local{}, fmt.Errorf("read the state of %v: %w", f, a.err)
@@ -84,7 +80,7 @@ func (f portFile) local() (Local, error) {
 	return l, nil
 }
 
-func (f portFile) gidIndex(gid netip.Addr) (uint8, error) {
+func (f portFile) gidIndex(gid netip.Addr) (int, error) {
 	want, found := netip.AddrFrom16(gid.As16()), -1
 	for i := range 256 {
 		a, index := f.attributes(), strconv.Itoa(i)
@@ -92,7 +88,7 @@ func (f portFile) gidIndex(gid netip.Addr) (uint8, error) {
 			continue
 		}
 		if a.text("gid_attrs/types/"+index) == "RoCE v2" {
-			return uint8(i), nil
+			return i, nil
 		}
 		if found < 0 {
 			found = i
@@ -101,19 +97,19 @@ func (f portFile) gidIndex(gid netip.Addr) (uint8, error) {
 	if found < 0 {
 		return 0, fmt.Errorf("%v has no GID %v", f, gid)
 	}
-	return uint8(found), nil
+	return found, nil
 }
 
 // rank orders ports for management, the best first. An InfiniBand link that is
 // up but not active can still carry directed routes.
 func (f portFile) rank() int {
 	a := f.attributes()
-	ethernet, state := a.text("link_layer") == "Ethernet", a.number("state", 8)
+	ethernet, state := a.text("link_layer") == "Ethernet", uverbs.PortState(a.number("state", 8))
 	return slices.Index([]bool{
-		!ethernet && state >= stateActive,
-		!ethernet && state > stateDown,
+		!ethernet && state >= uverbs.PortActive,
+		!ethernet && state > uverbs.PortDown,
 		!ethernet && a.err == nil,
-		state >= stateActive,
+		state >= uverbs.PortActive,
 		true,
 	}, true)
 }
@@ -159,4 +155,4 @@ func findPorts(class fs.FS, device string, port int) ([]portFile, error) {
 type notFoundError string
 
 func (e notFoundError) Error() string { return string(e) }
-func (notFoundError) Unwrap() error   { return fs.ErrNotExist }
+func (notFoundError) Unwrap() error   { return uverbs.ErrNoDevice }

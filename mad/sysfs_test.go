@@ -3,11 +3,12 @@ package mad
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
 	"strings"
 	"testing"
 	"testing/fstest"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // fakeClass builds /sys/class from lines of the form "umad0 mlx5_0 1 InfiniBand 4".
@@ -45,10 +46,10 @@ func TestFindPorts(t *testing.T) {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
 	}
-	if _, err := findPorts(class, "b", 1); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "b port 1: this host has roce port 1, ") {
+	if _, err := findPorts(class, "b", 1); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "b port 1: this host has roce port 1, ") {
 		t.Errorf("a missing port: %v", err)
 	}
-	if _, err := findPorts(fakeClass(), "", 0); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "modprobe ib_umad") {
+	if _, err := findPorts(fakeClass(), "", 0); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "modprobe ib_umad") {
 		t.Errorf("no ports: %v", err)
 	}
 }
@@ -56,11 +57,11 @@ func TestFindPorts(t *testing.T) {
 func TestLocal(t *testing.T) {
 	class := fakeClass("umad0 a 1 InfiniBand 4")
 	f := portFile{class, "umad0", "a", 1}
-	want := Local{Device: "a", Port: 1, Active: true, LID: 28, LMC: 2, SMLID: 3, SMSL: 5, GID: netip.MustParseAddr("fe80::2:c903:0:1491")}
+	want := Local{Device: "a", Port: 1, Active: true, LID: 28, LMC: 2, SMLID: 3, SMServiceLevel: 5, GID: netip.MustParseAddr("fe80::2:c903:0:1491")}
 	if got, err := f.local(); err != nil || got != want {
 		t.Errorf("got %#v, %v", got, err)
 	}
-	if got, err := want.SubnetManager(); err != nil || got != (Addr{LID: 3, SL: 5}) {
+	if got, err := want.SubnetManager(); err != nil || got != (Addr{LID: 3, ServiceLevel: 5}) {
 		t.Errorf("got the manager %#v, %v", got, err)
 	}
 	class["infiniband/a/ports/1/lid"].Data = []byte("0x10000\n")

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"net/netip"
 	"time"
+
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A Transport carries whole messages to and from one port. Its methods may be
@@ -17,7 +20,7 @@ type Transport interface {
 	Receive(context.Context) (Packet, error)
 	// Local describes the port as it is now.
 	Local() (Local, error)
-	// Close wakes every Receive, which returns an error matching os.ErrClosed.
+	// Close wakes every Receive, which returns an error matching uverbs.ErrClosed.
 	Close() error
 }
 
@@ -39,15 +42,16 @@ type Packet struct {
 // needs a GID and a GIDIndex instead. A response goes to the Addr that its
 // request came from.
 type Addr struct {
-	LID       LID
-	QPN       uint32 // zero means the class's own; see [Class.QPN]
-	SL        uint8
-	PathBits  uint8 // the low bits of the local LID
-	PKeyIndex uint16
+	LID uverbs.LID
+	// QP is the class's own if zero; see [Class.QPN].
+	QP           work.QPN
+	ServiceLevel uint8
+	PathBits     uint8 // the low bits of the local LID
+	PKeyIndex    int
 
 	// GID, if valid, adds a global route header with the fields below.
 	GID          netip.Addr
-	GIDIndex     uint8 // of the local GID; see [Port.GIDIndex]
+	GIDIndex     int   // of the local GID; see [Port.GIDIndex]
 	HopLimit     uint8 // zero means 64
 	TrafficClass uint8
 	FlowLabel    uint32
@@ -65,15 +69,15 @@ func (a Addr) String() string {
 
 // Local describes the port at this end of a [Transport].
 type Local struct {
-	Device   string
-	Port     int
-	Ethernet bool // RoCE, which has no LIDs and no subnet manager
-	Active   bool
-	LID      LID
-	LMC      uint8
-	SMLID    LID
-	SMSL     uint8
-	GID      netip.Addr // the first in the port's table
+	Device         string
+	Port           int
+	Ethernet       bool // RoCE, which has no LIDs and no subnet manager
+	Active         bool
+	LID            uverbs.LID
+	LMC            int
+	SMLID          uverbs.LID
+	SMServiceLevel uint8
+	GID            netip.Addr // the first in the port's table
 }
 
 func (l Local) String() string { return fmt.Sprintf("%s port %d", l.Device, l.Port) }
@@ -84,8 +88,8 @@ func (l Local) SubnetManager() (Addr, error) {
 	switch {
 	case l.Ethernet:
 		return Addr{}, fmt.Errorf("%v is an Ethernet port, and RoCE has %w: use an InfiniBand port", l, ErrNoSubnetManager)
-	case !l.Active || !l.SMLID.IsUnicast():
+	case !l.Active || !IsUnicast(l.SMLID):
 		return Addr{}, fmt.Errorf("%v has %w: check its cable, and that one such as opensm is running", l, ErrNoSubnetManager)
 	}
-	return Addr{LID: l.SMLID, SL: l.SMSL}, nil
+	return Addr{LID: l.SMLID, ServiceLevel: l.SMServiceLevel}, nil
 }

@@ -4,28 +4,22 @@ import (
 	"fmt"
 	"math"
 	"time"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A LID is a port's address within its subnet.
-type LID uint16
-
 // PermissiveLID is accepted by every port. Directed routes use it.
-const PermissiveLID LID = 0xffff
+const PermissiveLID uverbs.LID = 0xffff
 
-// IsUnicast reports whether the LID can name one port.
-func (l LID) IsUnicast() bool { return l != 0 && l < 0xc000 }
+// IsUnicast reports whether a LID can name one port.
+func IsUnicast(lid uverbs.LID) bool { return lid != 0 && lid < 0xc000 }
 
-// A GUID is the permanent identifier of a node or a port.
-type GUID uint64
-
-func (g GUID) String() string { return fmt.Sprintf("0x%016x", uint64(g)) }
-
-// An MTU is the wire's code for the largest payload of a packet.
-type MTU uint8
+// An MTUCode is the wire's code for the largest payload of a packet.
+type MTUCode uint8
 
 // The MTUs.
 const (
-	MTU256 MTU = iota + 1
+	MTU256 MTUCode = iota + 1
 	MTU512
 	MTU1024
 	MTU2048
@@ -33,27 +27,27 @@ const (
 )
 
 // Bytes returns the size that the code stands for, or 0 if it is unknown.
-func (m MTU) Bytes() int {
+func (m MTUCode) Bytes() uverbs.MTU {
 	if m < MTU256 || m > MTU4096 {
 		return 0
 	}
 	return 128 << m
 }
 
-func (m MTU) String() string {
+func (m MTUCode) String() string {
 	if m.Bytes() == 0 {
-		return fmt.Sprintf("MTU(%d)", uint8(m))
+		return fmt.Sprintf("MTUCode(%d)", uint8(m))
 	}
 	return fmt.Sprint(m.Bytes())
 }
 
-// A Rate is the wire's code for a signalling rate. The codes are not in order
-// of speed: compare [Rate.Mbps].
-type Rate uint8
+// A RateCode is the wire's code for a signalling rate. The codes are not in order
+// of speed: compare [RateCode.BitsPerSecond].
+type RateCode uint8
 
 // The rates, in Gb/s.
 const (
-	Rate2500Mbps Rate = iota + 2
+	Rate2500Mbps RateCode = iota + 2
 	Rate10Gbps
 	Rate30Gbps
 	Rate5Gbps
@@ -80,19 +74,20 @@ const (
 
 var gbps = [...]float64{Rate2500Mbps: 2.5, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400, 600, 800, 1200}
 
-// Mbps returns the nominal rate that the code stands for, or 0 if it is unknown.
-func (r Rate) Mbps() int {
+// BitsPerSecond returns the nominal rate that the code stands for, or 0 if it
+// is unknown.
+func (r RateCode) BitsPerSecond() uverbs.Rate {
 	if int(r) >= len(gbps) {
 		return 0
 	}
-	return int(gbps[r] * 1000)
+	return uverbs.Rate(gbps[r] * 1e9)
 }
 
-func (r Rate) String() string {
-	if r.Mbps() == 0 {
-		return fmt.Sprintf("Rate(%d)", uint8(r))
+func (r RateCode) String() string {
+	if r.BitsPerSecond() == 0 {
+		return fmt.Sprintf("RateCode(%d)", uint8(r))
 	}
-	return fmt.Sprintf("%g Gb/s", gbps[r])
+	return r.BitsPerSecond().String()
 }
 
 // A TimeCode is the wire's code for a lifetime or a timeout: n stands for

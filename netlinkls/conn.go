@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A socket carries messages to the kernel, and from anyone.
@@ -26,7 +27,8 @@ var (
 	errMalformed = errors.New("malformed datagram")
 )
 
-// A Conn is a subscription to the kernel's requests, for [Server.Serve].
+// A Conn is a subscription to the kernel's requests, for one call to
+// [Server.Serve], which then owns it.
 type Conn struct{ socket socket }
 
 // Listen subscribes to the kernel's requests. From then on every path query on
@@ -45,7 +47,8 @@ func Listen() (*Conn, error) {
 	return &Conn{s}, nil
 }
 
-// Close ends the subscription. It may be called twice.
+// Close ends the subscription. It may be called twice, and during Serve, which
+// then fails.
 func (c *Conn) Close() error {
 	c.socket.close()
 	return nil
@@ -64,7 +67,7 @@ const (
 // the old value can hold for as long again.
 func SetKernelTimeout(d time.Duration) error {
 	if d < MinKernelTimeout || d > MaxKernelTimeout {
-		return fmt.Errorf("set the kernel's timeout to %v: want %v to %v", d, MinKernelTimeout, MaxKernelTimeout)
+		return fmt.Errorf("set the kernel's timeout to %v: %w: want %v to %v", d, uverbs.ErrInvalid, MinKernelTimeout, MaxKernelTimeout)
 	}
 	ms := native.AppendUint32(nil, uint32((d+time.Millisecond-1)/time.Millisecond))
 	err := command(message{kind: kindSetTimeout, flags: flagRequest, data: appendAttr(nil, abi.LS_NLA_TYPE_TIMEOUT, ms)})

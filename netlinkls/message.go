@@ -10,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A message is one netlink message, without its length.
@@ -113,7 +114,7 @@ func decodePathRequest(b []byte) (PathRequest, error) {
 		abi.LS_NLA_TYPE_DGID:       {16, func(b []byte) { r.DGID = addr(b); r.Mask |= sa.PathDGID }},
 		abi.LS_NLA_TYPE_SGID:       {16, func(b []byte) { r.SGID = addr(b); r.Mask |= sa.PathSGID }},
 		abi.LS_NLA_TYPE_TCLASS:     {1, func(b []byte) { r.TClass = b[0]; r.Mask |= sa.PathTClass }},
-		abi.LS_NLA_TYPE_PKEY:       {2, func(b []byte) { r.PKey = native.Uint16(b); r.Mask |= sa.PathPKey }},
+		abi.LS_NLA_TYPE_PKEY:       {2, func(b []byte) { r.PKey = uverbs.PKey(native.Uint16(b)); r.Mask |= sa.PathPKey }},
 		abi.LS_NLA_TYPE_QOS_CLASS:  {2, func(b []byte) { r.QoSClass = native.Uint16(b); r.Mask |= sa.PathQoSClass }},
 	})
 	name, _, _ := bytes.Cut(header.DeviceName[:], []byte{0})
@@ -140,7 +141,7 @@ func decodeAddrRequest(b []byte) (AddrRequest, error) {
 	case len(ips) != 1:
 		return AddrRequest{}, fmt.Errorf("the request has %d addresses, want 1", len(ips))
 	}
-	return AddrRequest{Interface: int(header.IfIndex), IP: ips[0]}, nil
+	return AddrRequest{InterfaceIndex: int(header.IfIndex), IP: ips[0]}, nil
 }
 
 // appendAttr leaves out the mandatory bit, with which the kernel would not

@@ -7,9 +7,10 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
-func record(dlid mad.LID) *mad.PathRecord {
+func record(dlid uverbs.LID) *mad.PathRecord {
 	return &mad.PathRecord{SGID: localGID, DGID: peerGID, SLID: 2, DLID: dlid, PKey: 0xffff, Reversible: true, MTU: mad.MTU2048, Rate: mad.Rate10Gbps}
 }
 
@@ -22,7 +23,7 @@ func TestPathSetFor(t *testing.T) {
 	oneWay.Reversible = false
 	type picked struct {
 		flags PathFlags
-		dlid  mad.LID
+		dlid  uverbs.LID
 	}
 	for name, test := range map[string]struct {
 		set  PathSet

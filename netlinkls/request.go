@@ -8,13 +8,15 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A PathResolver finds paths. It is called concurrently, and should return
 // when its context ends. After an error the kernel asks the administrator.
 type PathResolver interface {
 	// ResolvePath returns paths flagged for the request's use, as
-	// [PathSet.For] does.
+	// [PathSet.For] does, and at most 64. The server only reads them, so they
+	// may be shared among calls.
 	ResolvePath(context.Context, PathRequest) ([]Path, error)
 }
 
@@ -74,7 +76,7 @@ type PathRequest struct {
 	Mask       sa.PathMask
 	SGID, DGID netip.Addr
 	ServiceID  uint64
-	PKey       uint16
+	PKey       uverbs.PKey
 	TClass     uint8 // the traffic class
 	QoSClass   uint16
 }
@@ -99,10 +101,10 @@ func (r PathRequest) String() string {
 
 // An AddrRequest asks for the GID of an IP address.
 type AddrRequest struct {
-	Interface int // the index of the IPoIB interface that leads to it
-	IP        netip.Addr
+	InterfaceIndex int // of the IPoIB interface that leads to it
+	IP             netip.Addr
 }
 
 func (r AddrRequest) String() string {
-	return fmt.Sprintf("GID of %v through interface %d", r.IP, r.Interface)
+	return fmt.Sprintf("GID of %v through interface %d", r.IP, r.InterfaceIndex)
 }

@@ -8,24 +8,26 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // ErrServerClosed is what [Server.Serve] returns after Close or Shutdown.
 var ErrServerClosed = errors.New("netlinkls: server closed")
 
 // A Server answers the kernel's requests. Its fields must not change once it
-// serves, and it serves only once.
+// serves, and it serves only once. Its methods may run concurrently.
 //
-// Every request gets one reply. It is a failure if the request is malformed,
-// if there is no room for it, or if the resolver is nil, fails, panics, takes
-// too long, or answers with something that the kernel could not use.
+// Every request gets one reply. It is a failure if the request is malformed or
+// over 4,096 bytes, if there is no room for it, or if the resolver is nil, fails,
+// panics, takes too long, or answers with something that the kernel could not use.
 type Server struct {
 	Paths PathResolver
 	Addrs AddrResolver
 
-	// MaxConcurrent bounds the calls to the resolvers. A call that outstays its
+	// MaxInFlight bounds the calls to the resolvers. A call that outstays its
 	// Timeout counts until it returns. The default is 64.
-	MaxConcurrent int
+	MaxInFlight int
 	// MaxWaiting bounds the requests that wait for their turn. The default is
 	// 4096.
 	MaxWaiting int
@@ -77,12 +79,12 @@ func (s *Server) start(c *Conn) (*session, error) {
 		return nil, ErrServerClosed
 	case s.session != nil:
 		return nil, errors.New("the server has already been started")
-	case s.MaxConcurrent < 0:
-		return nil, fmt.Errorf("Server.MaxConcurrent is %d: want 0 or more", s.MaxConcurrent)
+	case s.MaxInFlight < 0:
+		return nil, fmt.Errorf("%w: Server.MaxInFlight is %d: want 0 or more", uverbs.ErrInvalid, s.MaxInFlight)
 	case s.MaxWaiting < 0:
-		return nil, fmt.Errorf("Server.MaxWaiting is %d: want 0 or more", s.MaxWaiting)
+		return nil, fmt.Errorf("%w: Server.MaxWaiting is %d: want 0 or more", uverbs.ErrInvalid, s.MaxWaiting)
 	case s.Timeout < 0:
-		return nil, fmt.Errorf("Server.Timeout is %v: want 0 or more", s.Timeout)
+		return nil, fmt.Errorf("%w: Server.Timeout is %v: want 0 or more", uverbs.ErrInvalid, s.Timeout)
 	}
 	ctx, cancel := context.WithCancelCause(context.Background())
 	s.session = &session{
@@ -91,7 +93,7 @@ func (s *Server) start(c *Conn) (*session, error) {
 		addrs:      s.Addrs,
 		timeout:    cmp.Or(s.Timeout, time.Second),
 		log:        cmp.Or(s.Logger, slog.New(slog.DiscardHandler)),
-		slots:      make(chan struct{}, cmp.Or(s.MaxConcurrent, 64)),
+		slots:      make(chan struct{}, cmp.Or(s.MaxInFlight, 64)),
 		maxWaiting: cmp.Or(s.MaxWaiting, 4096),
 		ctx:        ctx,
 		cancel:     cancel,

@@ -196,7 +196,7 @@ func TestConcurrencyIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int32
 		gate := make(chan struct{})
-		k := serveFake(t, &Server{Paths: gated(gate, &calls), MaxConcurrent: 3, MaxWaiting: 5})
+		k := serveFake(t, &Server{Paths: gated(gate, &calls), MaxInFlight: 3, MaxWaiting: 5})
 		k.askPaths(10)
 		if failed := k.expect(0, 2); calls.Load() != 3 || failed[0].seq != 9 || failed[1].seq != 10 {
 			t.Fatalf("%d calls under way, and failures %+v", calls.Load(), failed)
@@ -246,7 +246,7 @@ func TestSocketFaults(t *testing.T) {
 func TestResolverThatPanics(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int32
-		k := serveFake(t, &Server{MaxConcurrent: 1, Paths: PathResolverFunc(func(ctx context.Context, r PathRequest) ([]Path, error) {
+		k := serveFake(t, &Server{MaxInFlight: 1, Paths: PathResolverFunc(func(ctx context.Context, r PathRequest) ([]Path, error) {
 			switch calls.Add(1) {
 			case 1:
 				panic("on purpose")
@@ -268,7 +268,7 @@ func TestResolverThatStalls(t *testing.T) {
 		var calls atomic.Int32
 		gate := make(chan struct{})
 		stall := gated(gate, &calls)
-		k := serveFake(t, &Server{MaxConcurrent: 2, Paths: PathResolverFunc(func(ctx context.Context, r PathRequest) ([]Path, error) {
+		k := serveFake(t, &Server{MaxInFlight: 2, Paths: PathResolverFunc(func(ctx context.Context, r PathRequest) ([]Path, error) {
 			if r.Use == UseAll {
 				return stall(ctx, r)
 			}
@@ -304,7 +304,7 @@ func TestCloseFailsWhatIsUnderWay(t *testing.T) {
 		var cancelled atomic.Int32
 		gate := make(chan struct{})
 		defer close(gate)
-		s := &Server{MaxConcurrent: 2, Paths: PathResolverFunc(func(ctx context.Context, _ PathRequest) ([]Path, error) {
+		s := &Server{MaxInFlight: 2, Paths: PathResolverFunc(func(ctx context.Context, _ PathRequest) ([]Path, error) {
 			<-ctx.Done()
 			cancelled.Add(1)
 			<-gate
@@ -353,7 +353,7 @@ func TestShutdown(t *testing.T) {
 }
 
 func TestBadSettings(t *testing.T) {
-	for field, s := range map[string]*Server{"MaxConcurrent": {MaxConcurrent: -1}, "MaxWaiting": {MaxWaiting: -1}, "Timeout": {Timeout: -1}} {
+	for field, s := range map[string]*Server{"MaxInFlight": {MaxInFlight: -1}, "MaxWaiting": {MaxWaiting: -1}, "Timeout": {Timeout: -1}} {
 		k := serveFake(t, s)
 		if err := <-k.served; !strings.Contains(err.Error(), "Server."+field) {
 			t.Errorf("%s: Serve returned %v", field, err)

@@ -69,7 +69,7 @@ func (e *endpoint) ready(qp *uverbs.QP, agreed negotiation.Agreement, p *Params)
 	}
 	attr := uverbs.QPAttr{
 		State: uverbs.StateRTR, Access: access(qp, agreed), PKeyIndex: e.link.PKeyIndex,
-		Address: addressOf(&rtr.AHAttr), PathMTU: uverbs.MTU(mad.MTU(rtr.PathMTU).Bytes()),
+		Address: addressOf(&rtr.AHAttr), PathMTU: mad.MTUCode(rtr.PathMTU).Bytes(),
 		DestQP: work.QPN(rtr.DestQPNum), RecvPSN: psnOf(rtr.RQPSN), SendPSN: psnOf(rts.SQPSN),
 		InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),
 		MinRNRTimer: cmp.Or(p.MinRNRTimer, ibtime.DefaultRNR), ACKTimeout: ibtime.ACK(rts.Timeout),

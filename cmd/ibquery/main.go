@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"github.com/goverbs/goverbs/mad/perf"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const about = `Query an InfiniBand subnet.
@@ -59,14 +61,14 @@ type options struct {
 }
 
 func parse(args []string, stdout io.Writer) (*options, error) {
-	o := &options{client: mad.ClientConfig{Timeout: time.Second, Attempts: 3}}
+	o := &options{client: mad.ClientConfig{Timeout: time.Second, Retries: 2}}
 	flags := cli.NewFlags("ibquery [OPTION]... QUERY [OPERAND]...", about)
 	flags.Var("d,ib-dev=DEVICE", cli.String(&o.device), "local device (default: the first suitable)")
 	flags.Var("i,ib-port=PORT", cli.Int(&o.port, 0, 254), "local port (default: the first suitable)")
 	flags.Bool("j,json", &o.json, "write JSON")
 	flags.Bool("dot", &o.dot, "write the topology for Graphviz")
 	flags.Var("t,timeout=TIME", cli.Duration(&o.client.Timeout, time.Millisecond, time.Hour), "wait for each attempt")
-	flags.Var("attempts=COUNT", cli.Int(&o.client.Attempts, 1, 100), "tries for each request")
+	flags.Var("retries=COUNT", cli.Int(&o.client.Retries, 0, 99), "times to send a request again")
 	flags.Var("m-key=KEY", cli.Int(&o.mkey, 0, math.MaxUint64), "the subnet's management key")
 	flags.Var("pkey=PKEY", cli.Int(&o.path.PKey, 0, math.MaxUint16), "ask for a path in this partition")
 	flags.Var("sl=SL", cli.Int(&o.path.SL, 0, 15), "ask for a path at this service level")
@@ -75,6 +77,7 @@ func parse(args []string, stdout io.Writer) (*options, error) {
 	if err != nil {
 		return nil, err
 	}
+	o.client.Retries = cmp.Or(o.client.Retries, uverbs.None)
 	if err := o.parseOperands(operands); err != nil {
 		return nil, err
 	}
@@ -162,7 +165,7 @@ func (c command) run(ctx context.Context, args []string, stdout, _ io.Writer) (e
 		return err
 	}
 	defer func() { err = errors.Join(err, client.Close()) }()
-	s := &session{options: o, smp: smp.NewClient(client, o.mkey), sa: sa.NewClient(client), perf: perf.NewClient(client)}
+	s := &session{options: o, smp: smp.NewClient(client, &smp.ClientConfig{MKey: o.mkey}), sa: sa.NewClient(client), perf: perf.NewClient(client)}
 	if s.local, err = client.Local(); err != nil {
 		return err
 	}

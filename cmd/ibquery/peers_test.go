@@ -15,6 +15,7 @@ import (
 	"github.com/goverbs/goverbs/internal/ibsim"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // home is the node on which both ibquery and its peers run.
@@ -125,8 +126,8 @@ func take(o object, name string) any {
 }
 
 // lids returns the LID of every port that has one.
-func lids(t *testing.T, s *ibsim.Subnet) []mad.LID {
-	set := make(map[mad.LID]bool)
+func lids(t *testing.T, s *ibsim.Subnet) []uverbs.LID {
+	set := make(map[uverbs.LID]bool)
 	for _, n := range decode[[]jsonNode](t, mustQuery(t, s, "--json topology")) {
 		for _, p := range n.Ports {
 			set[p.LID] = true
@@ -213,7 +214,7 @@ func TestPathEqualsSaquery(t *testing.T) {
 	rdmatest.NeedProgram(t, "saquery")
 	s := ibsim.Start(t)
 	rates := make(map[string]bool)
-	for _, from := range []mad.LID{s.Local(t, home).LID, s.Local(t, "hca5").LID} {
+	for _, from := range []uverbs.LID{s.Local(t, home).LID, s.Local(t, "hca5").LID} {
 		for _, to := range lids(t, s) {
 			theirs := peer(t, s, "saquery -p --src-to-dst %d:%d", from, to)
 			// saquery prints some fields as the words that they are packed in.

@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/mad/perf"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func (s *session) node(ctx context.Context) (report, error) {
@@ -24,7 +25,7 @@ func (s *session) node(ctx context.Context) (report, error) {
 		return nil, err
 	}
 	out := append(record{{"NodeDescription", description.NodeString}}, fields(info)...)
-	if info.NodeType == smp.Switch {
+	if info.NodeType == uverbs.NodeSwitch {
 		sw, err := s.smp.SwitchInfo(ctx, r)
 		if err != nil {
 			return nil, err
@@ -50,7 +51,7 @@ func (s *session) port(ctx context.Context) (report, error) {
 	if port > node.NumPorts {
 		return nil, fmt.Errorf("the node at %v has no port %d: its last is %d", r, port, node.NumPorts)
 	}
-	if port == 0 && node.NodeType != smp.Switch {
+	if port == 0 && node.NodeType != uverbs.NodeSwitch {
 		port = node.LocalPortNum
 	}
 	info, err := s.smp.PortInfo(ctx, r, port)
@@ -86,12 +87,12 @@ func (s *session) counters(ctx context.Context) (report, error) {
 	return out, nil
 }
 
-func (s *session) counterPorts(ctx context.Context, lid mad.LID) ([]uint8, error) {
+func (s *session) counterPorts(ctx context.Context, lid uverbs.LID) ([]uint8, error) {
 	if s.options.targetPort != nil {
 		return []uint8{*s.options.targetPort}, nil
 	}
 	node, err := s.smp.NodeInfo(ctx, smp.Route{LID: lid})
-	if err != nil || node.NodeType != smp.Switch {
+	if err != nil || node.NodeType != uverbs.NodeSwitch {
 		return []uint8{node.LocalPortNum}, err
 	}
 	var ports []uint8
@@ -134,7 +135,7 @@ func (s *session) portCounters(ctx context.Context, to mad.Addr, class mad.Class
 func (s *session) path(ctx context.Context) (report, error) {
 	query, mask := s.options.path, s.options.pathMask
 	for i, end := range []struct {
-		lid            *mad.LID
+		lid            *uverbs.LID
 		byLID, withGID sa.PathMask
 	}{{&query.SLID, sa.PathSLID, sa.PathSGID}, {&query.DLID, sa.PathDLID, sa.PathDGID}} {
 		t := s.options.targets[i]

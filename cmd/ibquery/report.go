@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A report is a query's result. It also marshals as JSON.
@@ -63,8 +64,16 @@ func structFields(v reflect.Value, omit []string) record {
 		}
 		value := fv.Interface()
 		switch typed := value.(type) {
-		case mad.MTU:
+		case mad.MTUCode:
 			value = typed.Bytes()
+		case uverbs.GUID:
+			value = guidText(typed)
+		case uverbs.NodeType:
+			value = nodeText(typed)
+		case uverbs.PortState:
+			value = stateText(typed)
+		case uverbs.PhysicalState:
+			value = physicalText(typed)
 		case netip.Addr:
 			value = netip.AddrFrom16(typed.As16()).String()
 		case fmt.Stringer:

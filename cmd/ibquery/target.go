@@ -12,12 +12,13 @@ import (
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A target names a port in one of four ways. The zero target is the local port.
 type target struct {
 	gid   netip.Addr
-	guid  mad.GUID
+	guid  uverbs.GUID
 	route smp.Route
 }
 
@@ -35,9 +36,9 @@ func parseTarget(s string) (target, error) {
 	n, err := cli.ParseInt[uint64](s, 1, math.MaxUint64)
 	switch hex := strings.HasPrefix(strings.ToLower(s), "0x"); {
 	case err == nil && hex && (n > math.MaxUint16 || len(s) == len("0x")+16):
-		return target{guid: mad.GUID(n)}, nil
-	case err == nil && n <= math.MaxUint16 && mad.LID(n).IsUnicast():
-		return target{route: smp.Route{LID: mad.LID(n)}}, nil
+		return target{guid: uverbs.GUID(n)}, nil
+	case err == nil && n <= math.MaxUint16 && mad.IsUnicast(uverbs.LID(n)):
+		return target{route: smp.Route{LID: uverbs.LID(n)}}, nil
 	}
 	return target{}, errors.New("want a LID from 1 to 49151, a GID, a port GUID after 0x, or a directed route such as 0,1,3")
 }
@@ -68,7 +69,7 @@ func (s *session) route(ctx context.Context, t target) (smp.Route, error) {
 	case t.guid != 0:
 		n, err := s.sa.Node(ctx, sa.NodeRecord{NodeInfo: smp.NodeInfo{PortGUID: t.guid}}, sa.NodePortGUID)
 		if err != nil {
-			return smp.Route{}, fmt.Errorf("find port GUID %v: %w", t.guid, err)
+			return smp.Route{}, fmt.Errorf("find port GUID %v: %w", guidText(t.guid), err)
 		}
 		return lidRoute(n.LID)
 	case t.route.LID != 0 && !s.local.Active:
@@ -79,15 +80,15 @@ func (s *session) route(ctx context.Context, t target) (smp.Route, error) {
 }
 
 // lidRoute keeps a LID of 0 from being taken for the route to the local node.
-func lidRoute(lid mad.LID) (smp.Route, error) {
-	if !lid.IsUnicast() {
+func lidRoute(lid uverbs.LID) (smp.Route, error) {
+	if !mad.IsUnicast(lid) {
 		return smp.Route{}, fmt.Errorf("the port has the LID %d, which is not a unicast LID", lid)
 	}
 	return smp.Route{LID: lid}, nil
 }
 
 // lid finds a target's LID.
-func (s *session) lid(ctx context.Context, t target) (mad.LID, error) {
+func (s *session) lid(ctx context.Context, t target) (uverbs.LID, error) {
 	if _, err := s.local.SubnetManager(); err != nil {
 		return 0, err
 	}

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // topology returns both a report and an error when the sweep was partial.
@@ -33,13 +33,13 @@ func (t topology) text() string {
 		if i > 0 {
 			b.WriteString("\n")
 		}
-		fmt.Fprintf(&b, "%v %v %q, %v\n", n.Info.NodeType, n.Info.NodeGUID, n.Description, n.Route)
+		fmt.Fprintf(&b, "%v %v %q, %v\n", nodeText(n.Info.NodeType), guidText(n.Info.NodeGUID), n.Description, n.Route)
 		for _, p := range n.Ports {
 			if peer := p.Peer; peer != nil {
-				fmt.Fprintf(&b, "  port %d, LID %d, %v, %s -> %v %q port %d, LID %d\n", p.Number, p.LID, p.Info.PortState, p.Info.Link(),
-					peer.Node.Info.NodeGUID, peer.Node.Description, peer.Number, peer.LID)
+				fmt.Fprintf(&b, "  port %d, LID %d, %v, %s -> %v %q port %d, LID %d\n", p.Number, p.LID, stateText(p.Info.PortState), p.Info.Link(),
+					guidText(peer.Node.Info.NodeGUID), peer.Node.Description, peer.Number, peer.LID)
 			} else if p.Number != 0 {
-				fmt.Fprintf(&b, "  port %d, LID %d, %v\n", p.Number, p.LID, p.Info.PortState)
+				fmt.Fprintf(&b, "  port %d, LID %d, %v\n", p.Number, p.LID, stateText(p.Info.PortState))
 			}
 		}
 	}
@@ -56,8 +56,8 @@ type jsonNode struct {
 type jsonPort struct {
 	Port      uint8
 	PortGUID  string
-	LID       mad.LID
-	LMC       uint8
+	LID       uverbs.LID
+	LMC       int
 	PortState string
 	Link      string    `json:",omitempty"`
 	Peer      *jsonPeer `json:",omitempty"`
@@ -72,13 +72,13 @@ func (t topology) MarshalJSON() ([]byte, error) {
 	nodes := make([]jsonNode, len(t))
 	for i, n := range t {
 		nodes[i] = jsonNode{
-			NodeGUID: n.Info.NodeGUID.String(), NodeType: n.Info.NodeType.String(), NodeDescription: n.Description,
+			NodeGUID: guidText(n.Info.NodeGUID), NodeType: nodeText(n.Info.NodeType), NodeDescription: n.Description,
 			NumPorts: n.Info.NumPorts, Route: strings.TrimPrefix(n.Route.String(), "route "),
 		}
 		for _, p := range n.Ports {
-			port := jsonPort{Port: p.Number, PortGUID: p.GUID.String(), LID: p.LID, LMC: p.LMC, PortState: p.Info.PortState.String()}
+			port := jsonPort{Port: p.Number, PortGUID: guidText(p.GUID), LID: p.LID, LMC: p.LMC, PortState: stateText(p.Info.PortState)}
 			if p.Peer != nil {
-				port.Link, port.Peer = p.Info.Link(), &jsonPeer{p.Peer.Node.Info.NodeGUID.String(), p.Peer.Number}
+				port.Link, port.Peer = p.Info.Link(), &jsonPeer{guidText(p.Peer.Node.Info.NodeGUID), p.Peer.Number}
 			}
 			nodes[i].Ports = append(nodes[i].Ports, port)
 		}
@@ -96,10 +96,10 @@ func (g graph) text() string {
 	b.WriteString("graph subnet {\n")
 	for _, n := range g {
 		shape := "ellipse"
-		if n.Info.NodeType == smp.Switch {
+		if n.Info.NodeType == uverbs.NodeSwitch {
 			shape = "box"
 		}
-		fmt.Fprintf(&b, "\t\"%v\" [shape=%s, label=\"%s\\n%[1]v\"];\n", n.Info.NodeGUID, shape, dotEscaper.Replace(printable(n.Description)))
+		fmt.Fprintf(&b, "\t\"%v\" [shape=%s, label=\"%s\\n%[1]v\"];\n", guidText(n.Info.NodeGUID), shape, dotEscaper.Replace(printable(n.Description)))
 	}
 	drawn := make(map[*smp.Port]bool)
 	for _, n := range g {
@@ -107,7 +107,7 @@ func (g graph) text() string {
 			if p.Peer != nil && !drawn[p.Peer] {
 				drawn[p] = true
 				fmt.Fprintf(&b, "\t\"%v\" -- \"%v\" [taillabel=%d, headlabel=%d, label=%q];\n",
-					n.Info.NodeGUID, p.Peer.Node.Info.NodeGUID, p.Number, p.Peer.Number, p.Info.Link())
+					guidText(n.Info.NodeGUID), guidText(p.Peer.Node.Info.NodeGUID), p.Number, p.Peer.Number, p.Info.Link())
 			}
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // countingCache takes 100 ms over a fetch, and answers with the fetch's number
@@ -18,7 +19,7 @@ import (
 func countingCache(size int) *cache {
 	var fetches atomic.Uint32
 	return &cache{size: size, lifetime: time.Minute, fetch: func(q query) (mad.PathRecord, error) {
-		path := mad.PathRecord{DLID: mad.LID(fetches.Add(1))}
+		path := mad.PathRecord{DLID: uverbs.LID(fetches.Add(1))}
 		time.Sleep(100 * time.Millisecond)
 		if q.record.ServiceID == 0 {
 			return path, sa.StatusNoRecords
@@ -27,7 +28,7 @@ func countingCache(size int) *cache {
 	}}
 }
 
-func expectFetch(t *testing.T, c *cache, service uint64, want mad.LID) {
+func expectFetch(t *testing.T, c *cache, service uint64, want uverbs.LID) {
 	t.Helper()
 	path, err := c.get(t.Context(), query{record: mad.PathRecord{ServiceID: service}})
 	if path.DLID != want || (err != nil) != (service == 0) {

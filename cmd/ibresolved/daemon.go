@@ -23,7 +23,7 @@ type daemon struct {
 	log       *slog.Logger
 
 	ports   []mad.Local
-	guids   []mad.GUID // of the ports for which the files were last read
+	guids   []portGUID // of the ports for which the files were last read
 	listErr error
 }
 
@@ -63,7 +63,7 @@ func (d *daemon) update(ctx context.Context, changes ...change) {
 		return
 	}
 	// The paths of a port that was not there before were not kept.
-	isNew := func(guid mad.GUID) bool { return !slices.Contains(d.guids, guid) }
+	isNew := func(guid portGUID) bool { return !slices.Contains(d.guids, guid) }
 	if d.files.routes != "" && slices.ContainsFunc(guidsOf(d.ports), isNew) {
 		d.reload(ctx)
 	} else {
@@ -115,8 +115,8 @@ func (d *daemon) warnOfUnusedRoutes() {
 	}
 }
 
-func guidsOf(ports []mad.Local) []mad.GUID {
-	guids := make([]mad.GUID, len(ports))
+func guidsOf(ports []mad.Local) []portGUID {
+	guids := make([]portGUID, len(ports))
 	for i, p := range ports {
 		guids[i] = guidOf(p.GID)
 	}

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const sampleTables = `path 0x0000000000000001 LID 2 to 0x0000000000000001 LID 2: SL 0, MTU 2048, 10 Gb/s
@@ -182,6 +183,18 @@ func TestUsage(t *testing.T) {
 	}
 }
 
+func TestAnOversizeFileIsRefusedUnread(t *testing.T) {
+	name := filepath.Join(t.TempDir(), "sparse")
+	for f, limit := range map[files]int64{{routes: name}: maxRoutesSize, {hosts: name}: maxHostsSize} {
+		if err := errors.Join(os.WriteFile(name, []byte("a bad first line\n"), 0o600), os.Truncate(name, limit+1)); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := f.load(t.Context(), nil); err == nil || !strings.Contains(err.Error(), fmt.Sprint("larger than ", limit)) {
+			t.Errorf("got %v, want the limit of %d", err, limit)
+		}
+	}
+}
+
 const (
 	fabricSize = 2000
 	fabricGUID = 0x0002c903_00000000 // plus the LID
@@ -214,7 +227,7 @@ func TestLargeFabricKeepsOnlyThisHostsPaths(t *testing.T) {
 	f := writeFabric(t)
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	got, err := f.load(t.Context(), []mad.GUID{fabricGUID + 7, fabricGUID + 1234})
+	got, err := f.load(t.Context(), []portGUID{fabricGUID + 7, fabricGUID + 1234})
 	runtime.ReadMemStats(&after)
 	if err != nil {
 		t.Fatal(err)
@@ -222,10 +235,10 @@ func TestLargeFabricKeepsOnlyThisHostsPaths(t *testing.T) {
 	if len(got.routes) != 2 || got.paths() != 2*fabricSize {
 		t.Fatalf("kept %d paths from %d ports", got.paths(), len(got.routes))
 	}
-	for _, from := range []mad.LID{7, 1234} {
-		for to := mad.LID(1); to <= fabricSize; to++ {
+	for _, from := range []uverbs.LID{7, 1234} {
+		for to := uverbs.LID(1); to <= fabricSize; to++ {
 			want := route{to, uint8((from + to) % 16), mad.MTU4096, mad.Rate100Gbps}
-			if r := got.routes[fabricGUID+mad.GUID(from)].to[fabricGUID+mad.GUID(to)]; r != want {
+			if r := got.routes[fabricGUID+portGUID(from)].to[fabricGUID+portGUID(to)]; r != want {
 				t.Fatalf("from %d to %d: got %+v, want %+v", from, to, r, want)
 			}
 		}
@@ -244,7 +257,7 @@ func BenchmarkLoadRoutes(b *testing.B) {
 	b.SetBytes(info.Size())
 	b.ReportAllocs()
 	for b.Loop() {
-		if _, err := f.load(b.Context(), []mad.GUID{fabricGUID + 1234}); err != nil {
+		if _, err := f.load(b.Context(), []portGUID{fabricGUID + 1234}); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -256,7 +269,7 @@ func BenchmarkLoadRoutes(b *testing.B) {
 func FuzzParseRoutes(f *testing.F) {
 	f.Add(sample(f, "routes.data"))
 	f.Fuzz(func(t *testing.T, text string) {
-		got, err := parseRoutes(t.Context(), textSource(text), []mad.GUID{1})
+		got, err := parseRoutes(t.Context(), textSource(text), []portGUID{1})
 		if err != nil {
 			if !strings.HasPrefix(err.Error(), "file:") {
 				t.Errorf("the error does not name the file: %v", err)
@@ -265,12 +278,12 @@ func FuzzParseRoutes(f *testing.F) {
 		}
 		for guid, s := range got {
 			for _, r := range s.to {
-				if guid != 1 || !r.dlid.IsUnicast() || r.sl > 15 || r.mtu.Bytes() == 0 || r.rate.Mbps() == 0 {
+				if guid != 1 || !mad.IsUnicast(r.dlid) || r.sl > 15 || r.mtu.Bytes() == 0 || r.rate.BitsPerSecond() == 0 {
 					t.Errorf("kept %+v from %v", r, guid)
 				}
 			}
 		}
-		crlf, err := parseRoutes(t.Context(), textSource(strings.ReplaceAll(text, "\n", "\r\n")), []mad.GUID{1})
+		crlf, err := parseRoutes(t.Context(), textSource(strings.ReplaceAll(text, "\n", "\r\n")), []portGUID{1})
 		if len(text) < maxLineSize && (err != nil || fmt.Sprint(crlf) != fmt.Sprint(got)) {
 			t.Errorf("with CRLF: got %v, %v; want %v", crlf, err, got)
 		}

@@ -187,7 +187,7 @@ func serveAdministrator(t *testing.T, dlid *atomic.Uint32) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { port.Close() })
-	if err := port.Listen(mad.Service{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGet}}); err != nil {
+	if err := port.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGet}}); err != nil {
 		t.Fatal(err)
 	}
 	var refused atomic.Pointer[uint64]
@@ -216,7 +216,7 @@ func serveAdministrator(t *testing.T, dlid *atomic.Uint32) {
 
 func administratorsPath(to netip.Addr, dlid uint32) mad.PathRecord {
 	path := pathToNode3(service)
-	path.DGID, path.DLID = to, mad.LID(dlid)
+	path.DGID, path.DLID = to, uverbs.LID(dlid)
 	return path
 }
 

@@ -36,7 +36,7 @@ func (s source) eachLine(ctx context.Context, parse func(line []byte, number int
 		case number%4096 == 0 && ctx.Err() != nil:
 			return ctx.Err()
 		case limited.N == 0:
-			return fmt.Errorf("%s: the file is larger than %d bytes", s.name, s.maxSize)
+			return errFileTooLarge(s.name, s.maxSize)
 		case bytes.IndexByte(line, 0) >= 0:
 			err = errors.New("the line has a NUL byte: save the file as UTF-8 text")
 		case bytes.IndexByte(line, '\r') >= 0:
@@ -54,6 +54,10 @@ func (s source) eachLine(ctx context.Context, parse func(line []byte, number int
 		return fmt.Errorf("%s:%d: %w", s.name, number, tooLong)
 	}
 	return scanner.Err()
+}
+
+func errFileTooLarge(name string, maxSize int64) error {
+	return fmt.Errorf("%s: the file is larger than %d bytes", name, maxSize)
 }
 
 // uncomment drops a comment from the end of a line.

@@ -32,7 +32,7 @@ type options struct {
 	policy
 	timeout time.Duration // zero leaves the kernel's alone
 	check   bool
-	guids   []mad.GUID
+	guids   []portGUID
 	verbose bool
 }
 
@@ -49,7 +49,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	flags.Bool("any-service", &o.anyService, "share an answer among all service IDs")
 	flags.Var("timeout=TIME", cli.Duration(&o.timeout, netlinkls.MinKernelTimeout, netlinkls.MaxKernelTimeout), "set how long the kernel waits for an answer, host-wide")
 	flags.Bool("check", &o.check, "load the files, print what was kept, and exit")
-	flags.Var("guid=GUID", cli.List(&o.guids, func(p *mad.GUID) cli.Value { return cli.Int(p, 1, math.MaxUint64) }), "with --check, keep this port's paths, not this host's")
+	flags.Var("guid=GUID", cli.List(&o.guids, func(p *portGUID) cli.Value { return cli.Int(p, 1, math.MaxUint64) }), "with --check, keep this port's paths, not this host's")
 	flags.Bool("v,verbose", &o.verbose, "log every request")
 	operands, err := flags.Parse(args, stdout)
 	switch {
@@ -121,7 +121,7 @@ func serve(ctx context.Context, o options, log *slog.Logger) error {
 		// A failure is of use only if it comes well before the kernel gives up.
 		Timeout: cmp.Or(o.timeout, netlinkls.DefaultKernelTimeout) / 2,
 		// The caches bound those that wait for an administrator, far below this.
-		MaxConcurrent: 16 * maxWaiters,
+		MaxInFlight: 16 * maxWaiters,
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	served := make(chan error, 1)

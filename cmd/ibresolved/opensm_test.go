@@ -13,6 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/ibsim"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A simulatedHost is the daemon's resolver on one node of the simulated subnet.
@@ -33,7 +34,7 @@ func newSimulatedHost(t *testing.T, subnet *ibsim.Subnet, p policy) *simulatedHo
 		defer h.mu.Unlock()
 		h.transports = append(h.transports, transport)
 		// One attempt, so that a slow opensm cannot make a query count twice.
-		c, err := mad.NewClient(transport, &mad.ClientConfig{Timeout: time.Minute, Attempts: 1})
+		c, err := mad.NewClient(transport, &mad.ClientConfig{Timeout: time.Minute, Retries: uverbs.None})
 		return sa.NewClient(c), err
 	}, slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
 	h.setPorts([]mad.Local{h.local})
@@ -68,7 +69,7 @@ func (h *simulatedHost) ask(to mad.Local, serviceID uint64) mad.PathRecord {
 func TestPathsEqualSaquerys(t *testing.T) {
 	subnet := ibsim.Start(t)
 	h := newSimulatedHost(t, subnet, defaultPolicy)
-	rates := map[mad.Rate]bool{}
+	rates := map[mad.RateCode]bool{}
 	for _, node := range []string{"hca1", "hca2", "hca3", "hca4", "hca5"} {
 		to := subnet.Local(t, node)
 		p := h.ask(to, 0x0106_1d2f)

@@ -25,7 +25,7 @@ func listPorts() ([]mad.Local, error) {
 			}
 			ports = append(ports, mad.Local{
 				Device: d.Name, Port: p.Number, Active: p.State == uverbs.PortActive,
-				LID: mad.LID(p.LID), SMLID: mad.LID(p.SMLID), GID: p.GIDs[0].Addr,
+				LID: p.LID, SMLID: p.SMLID, GID: p.GIDs[0].Addr,
 			})
 		}
 	}

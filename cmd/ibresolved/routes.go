@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const (
@@ -20,19 +21,19 @@ const (
 )
 
 // routes holds the sections of this host's ports, by port GUID.
-type routes map[mad.GUID]section
+type routes map[portGUID]section
 
 // A section is the paths from one port.
 type section struct {
-	lid mad.LID // the port's own, when the file was written
-	to  map[mad.GUID]route
+	lid uverbs.LID // the port's own, when the file was written
+	to  map[portGUID]route
 }
 
 type route struct {
-	dlid mad.LID
+	dlid uverbs.LID
 	sl   uint8
-	mtu  mad.MTU
-	rate mad.Rate
+	mtu  mad.MTUCode
+	rate mad.RateCode
 }
 
 // parseRoutes reads the "full" format of opensm's dump_pr plugin, which ibacm
@@ -42,13 +43,13 @@ type route struct {
 //	# LID  : SL : MTU : RATE
 //	0x0003 : 0  : 4   : 3
 //	0x0004 : UNREACHABLE
-func parseRoutes(ctx context.Context, s source, local []mad.GUID) (routes, error) {
+func parseRoutes(ctx context.Context, s source, local []portGUID) (routes, error) {
 	p := routesParser{
 		local:   local,
-		guids:   map[mad.LID]mad.GUID{},
-		headers: map[mad.GUID]int{},
+		guids:   map[uverbs.LID]portGUID{},
+		headers: map[portGUID]int{},
 		lastRow: make([]int, maxUnicastLID+1),
-		rows:    map[mad.LID][]route{},
+		rows:    map[uverbs.LID][]route{},
 	}
 	if err := s.eachLine(ctx, p.line); err != nil {
 		return nil, err
@@ -58,7 +59,7 @@ func parseRoutes(ctx context.Context, s source, local []mad.GUID) (routes, error
 	}
 	table := routes{}
 	for lid, rows := range p.rows {
-		to := map[mad.GUID]route{}
+		to := map[portGUID]route{}
 		for _, r := range rows {
 			// With an LMC, a port has further LIDs that no header names.
 			if guid, ok := p.guids[r.dlid]; ok {
@@ -71,15 +72,15 @@ func parseRoutes(ctx context.Context, s source, local []mad.GUID) (routes, error
 }
 
 type routesParser struct {
-	local   []mad.GUID
-	guids   map[mad.LID]mad.GUID
-	headers map[mad.GUID]int    // the line of each port's header
-	lastRow []int               // the line of each LID's latest row
-	rows    map[mad.LID][]route // by local port
+	local   []portGUID
+	guids   map[uverbs.LID]portGUID
+	headers map[portGUID]int       // the line of each port's header
+	lastRow []int                  // the line of each LID's latest row
+	rows    map[uverbs.LID][]route // by local port
 
 	// The section being read.
 	headerLine int
-	lid        mad.LID
+	lid        uverbs.LID
 	keep       bool
 }
 
@@ -103,7 +104,7 @@ func (p *routesParser) header(line []byte, number int) error {
 	if err != nil || n == 0 {
 		return fmt.Errorf("%.60q is not a GUID: want up to 16 hexadecimal digits", m[1])
 	}
-	guid := mad.GUID(n)
+	guid := portGUID(n)
 	lid, err := parseLID(m[2])
 	switch {
 	case err != nil:
@@ -151,13 +152,13 @@ func (p *routesParser) row(line []byte, number int) error {
 	sl, slErr := strconv.ParseUint(string(fields[1]), 10, 4)
 	mtu, mtuErr := strconv.ParseUint(string(fields[2]), 10, 8)
 	rate, rateErr := strconv.ParseUint(string(fields[3]), 10, 8)
-	r := route{dlid, uint8(sl), mad.MTU(mtu), mad.Rate(rate)}
+	r := route{dlid, uint8(sl), mad.MTUCode(mtu), mad.RateCode(rate)}
 	switch {
 	case slErr != nil:
 		return fmt.Errorf("the SL is %.20q: want 0 to 15", fields[1])
 	case mtuErr != nil || r.mtu.Bytes() == 0:
 		return fmt.Errorf("the MTU is %.20q: want a code from 1 (256 bytes) to 5 (4096 bytes)", fields[2])
-	case rateErr != nil || r.rate.Mbps() == 0:
+	case rateErr != nil || r.rate.BitsPerSecond() == 0:
 		return fmt.Errorf("the rate is %.20q: want a code from %d (%[2]v) to %[3]d (%[3]v)", fields[3], mad.Rate2500Mbps, mad.Rate1200Gbps)
 	}
 	if p.keep {
@@ -166,17 +167,17 @@ func (p *routesParser) row(line []byte, number int) error {
 	return nil
 }
 
-func parseLID(text []byte) (mad.LID, error) {
+func parseLID(text []byte) (uverbs.LID, error) {
 	digits, base := text, 10
 	if len(text) > 2 && text[0] == '0' && (text[1] == 'x' || text[1] == 'X') {
 		digits, base = text[2:], 16
 	}
 	n, err := strconv.ParseUint(string(digits), base, 16)
 	switch {
-	case err != nil || !mad.LID(n).IsUnicast():
+	case err != nil || !mad.IsUnicast(uverbs.LID(n)):
 		return 0, fmt.Errorf("the LID is %.20q: want 0x1 to %#x, or the same in decimal", text, maxUnicastLID)
 	case base == 10 && text[0] == '0' && n > 7: // ibacm would read it as octal.
 		return 0, fmt.Errorf("the LID %.20q is ambiguous: start it with 0x, or drop its leading zeros", text)
 	}
-	return mad.LID(n), nil
+	return uverbs.LID(n), nil
 }

@@ -10,8 +10,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-
-	"github.com/goverbs/goverbs/mad"
 )
 
 // files names the preload files. Either may be empty.
@@ -24,7 +22,7 @@ type tables struct {
 }
 
 // load reads both files, keeping the paths from the given ports.
-func (f files) load(ctx context.Context, local []mad.GUID) (*tables, error) {
+func (f files) load(ctx context.Context, local []portGUID) (*tables, error) {
 	var t tables
 	err := withFile(f.routes, maxRoutesSize, func(s source) (err error) {
 		t.routes, err = parseRoutes(ctx, s, local)
@@ -52,6 +50,10 @@ func withFile(name string, maxSize int64, read func(source) error) error {
 		return err
 	}
 	defer file.Close()
+	// A pipe has no size, and is refused only once that much has been read.
+	if info, err := file.Stat(); err == nil && info.Size() > maxSize {
+		return errFileTooLarge(name, maxSize)
+	}
 	return read(source{name, file, maxSize})
 }
 
@@ -78,9 +80,14 @@ func (t *tables) print(w io.Writer) error {
 	return out.Flush()
 }
 
-func guidOf(gid netip.Addr) mad.GUID {
+// A portGUID prints as the routes file writes it.
+type portGUID uint64
+
+func (g portGUID) String() string { return fmt.Sprintf("0x%016x", uint64(g)) }
+
+func guidOf(gid netip.Addr) portGUID {
 	b := gid.As16()
-	return mad.GUID(binary.BigEndian.Uint64(b[8:]))
+	return portGUID(binary.BigEndian.Uint64(b[8:]))
 }
 
 func sameSubnet(a, b netip.Addr) bool { return netip.PrefixFrom(a, 64).Contains(b) }

@@ -4,12 +4,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestLocalEqualsSmpquery(t *testing.T) {
@@ -40,7 +40,7 @@ func TestCloseFreesTheSlot(t *testing.T) {
 		if err := c.Close(); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := tr.Receive(t.Context()); !errors.Is(err, os.ErrClosed) {
+		if _, err := tr.Receive(t.Context()); !errors.Is(err, uverbs.ErrClosed) {
 			t.Fatalf("Receive after Close: %v", err)
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -16,6 +15,8 @@ import (
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A control is a request on the control socket, or its answer, in host order.
@@ -36,7 +37,7 @@ const (
 // A frame carries one datagram, in big-endian order.
 type frame struct {
 	DLID, _, SLID, _ uint16
-	DQP, SQP         uint32
+	DQP, SQP         work.QPN
 	Status, _        uint32
 	Length           uint64
 	MAD              [mad.Size]byte
@@ -147,8 +148,8 @@ func (t *Transport) Local() (mad.Local, error) {
 	// The simulator numbers a node's ports' GUIDs on from the node's own.
 	binary.BigEndian.PutUint64(gid[8:], uint64(node.NodeGUID)+uint64(port.LocalPortNum))
 	return mad.Local{
-		Device: t.node, Port: int(port.LocalPortNum), Active: port.PortState == smp.PortActive,
-		LID: port.LID, LMC: port.LMC, SMLID: port.MasterSMLID, SMSL: port.MasterSMSL, GID: netip.AddrFrom16(gid),
+		Device: t.node, Port: int(port.LocalPortNum), Active: port.PortState == uverbs.PortActive,
+		LID: port.LID, LMC: int(port.LMC), SMLID: port.MasterSMLID, SMServiceLevel: port.MasterSMSL, GID: netip.AddrFrom16(gid),
 	}, nil
 }
 
@@ -168,7 +169,7 @@ func (t *Transport) Send(p mad.Packet) error {
 	if len(p.Data) > mad.Size {
 		return fmt.Errorf("ibsim has no RMPP: %w", mad.ErrTooLarge)
 	}
-	f := frame{DLID: uint16(p.Addr.LID), DQP: cmp.Or(p.Addr.QPN, m.Class.QPN()), SQP: m.Class.QPN(), Length: uint64(len(p.Data))}
+	f := frame{DLID: uint16(p.Addr.LID), DQP: cmp.Or(p.Addr.QP, m.Class.QPN()), SQP: m.Class.QPN(), Length: uint64(len(p.Data))}
 	if p.Addr.LID == mad.PermissiveLID {
 		f.SLID = f.DLID // Otherwise the simulator fills it in.
 	}
@@ -182,7 +183,7 @@ func (t *Transport) Send(p mad.Packet) error {
 	t.sentMu.Unlock()
 	_, err = t.data.WriteToUnix(b, t.out)
 	if errors.Is(err, net.ErrClosed) {
-		return os.ErrClosed
+		return uverbs.ErrClosed
 	}
 	return err
 }
@@ -194,7 +195,7 @@ func (t *Transport) read() {
 		if t.readErr = binary.Read(t.data, binary.BigEndian, &f); t.readErr != nil {
 			return
 		}
-		p := mad.Packet{Addr: mad.Addr{LID: mad.LID(f.SLID), QPN: f.SQP}, Data: f.MAD[:]}
+		p := mad.Packet{Addr: mad.Addr{LID: uverbs.LID(f.SLID), QP: f.SQP}, Data: f.MAD[:]}
 		// As in the kernel, only an RMPP message keeps its sender's length.
 		if m := new(mad.Message); m.UnmarshalBinary(p.Data) == nil && m.RMPP.Active {
 			p.Data = p.Data[:min(f.Length, mad.Size)]
@@ -217,7 +218,7 @@ func (t *Transport) Receive(ctx context.Context) (mad.Packet, error) {
 			return p, nil
 		}
 		if errors.Is(t.readErr, net.ErrClosed) {
-			return p, os.ErrClosed
+			return p, uverbs.ErrClosed
 		}
 		return p, t.readErr
 	case <-ctx.Done():

@@ -1,5 +1,8 @@
 // Package cm encodes and decodes the connection manager's messages, for tools
 // that inspect or inject them. To make connections, use package rdmacm.
+//
+// A message is one datagram of [mad.Size] bytes. Encode and Decode copy what
+// they are given, and may run concurrently.
 package cm
 
 import (

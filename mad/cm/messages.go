@@ -4,6 +4,8 @@ import (
 	"net/netip"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A REQ requests a connection. "Local" is the sender, here and in every message.
@@ -11,9 +13,9 @@ type REQ struct {
 	LocalCommID             uint32        `wire:"0,32"`
 	VendorID                uint32        `wire:"40,24"` // for enhanced connection establishment
 	ServiceID               uint64        `wire:"64,64"`
-	LocalCAGUID             mad.GUID      `wire:"128,64"`
-	LocalQKey               uint32        `wire:"224,32"`
-	LocalQPN                uint32        `wire:"256,24"`
+	LocalCAGUID             uverbs.GUID   `wire:"128,64"`
+	LocalQKey               work.QKey     `wire:"224,32"`
+	LocalQPN                work.QPN      `wire:"256,24"`
 	ResponderResources      uint8         `wire:"280,8"`
 	LocalEECN               uint32        `wire:"288,24"`
 	InitiatorDepth          uint8         `wire:"312,8"`
@@ -21,11 +23,11 @@ type REQ struct {
 	RemoteCMResponseTimeout mad.TimeCode  `wire:"344,5"`
 	TransportServiceType    TransportType `wire:"349,2"`
 	EndToEndFlowControl     bool          `wire:"351,1"`
-	StartingPSN             uint32        `wire:"352,24"`
+	StartingPSN             uverbs.PSN    `wire:"352,24"`
 	LocalCMResponseTimeout  mad.TimeCode  `wire:"376,5"`
 	RetryCount              uint8         `wire:"381,3"`
-	PartitionKey            uint16        `wire:"384,16"`
-	PathPacketPayloadMTU    mad.MTU       `wire:"400,4"`
+	PartitionKey            uverbs.PKey   `wire:"384,16"`
+	PathPacketPayloadMTU    mad.MTUCode   `wire:"400,4"`
 	RDCExists               bool          `wire:"404,1"`
 	RNRRetryCount           uint8         `wire:"405,3"`
 	MaxCMRetries            uint8         `wire:"408,4"`
@@ -38,12 +40,12 @@ type REQ struct {
 
 // A Path is the primary or the alternate path of a [REQ].
 type Path struct {
-	LocalPortLID    mad.LID      `wire:"0,16"`
-	RemotePortLID   mad.LID      `wire:"16,16"`
+	LocalPortLID    uverbs.LID   `wire:"0,16"`
+	RemotePortLID   uverbs.LID   `wire:"16,16"`
 	LocalPortGID    netip.Addr   `wire:"32,128"`
 	RemotePortGID   netip.Addr   `wire:"160,128"`
 	FlowLabel       uint32       `wire:"288,20"`
-	PacketRate      mad.Rate     `wire:"314,6"`
+	PacketRate      mad.RateCode `wire:"314,6"`
 	TrafficClass    uint8        `wire:"320,8"`
 	HopLimit        uint8        `wire:"328,8"`
 	SL              uint8        `wire:"336,4"`
@@ -75,12 +77,12 @@ type REJ struct {
 type REP struct {
 	LocalCommID         uint32       `wire:"0,32"`
 	RemoteCommID        uint32       `wire:"32,32"`
-	LocalQKey           uint32       `wire:"64,32"`
-	LocalQPN            uint32       `wire:"96,24"`
+	LocalQKey           work.QKey    `wire:"64,32"`
+	LocalQPN            work.QPN     `wire:"96,24"`
 	VendorIDHigh        uint8        `wire:"120,8"`
 	LocalEECN           uint32       `wire:"128,24"`
 	VendorIDMiddle      uint8        `wire:"152,8"`
-	StartingPSN         uint32       `wire:"160,24"`
+	StartingPSN         uverbs.PSN   `wire:"160,24"`
 	VendorIDLow         uint8        `wire:"184,8"`
 	ResponderResources  uint8        `wire:"192,8"`
 	InitiatorDepth      uint8        `wire:"200,8"`
@@ -89,7 +91,7 @@ type REP struct {
 	EndToEndFlowControl bool         `wire:"215,1"`
 	RNRRetryCount       uint8        `wire:"216,3"`
 	SRQ                 bool         `wire:"219,1"`
-	LocalCAGUID         mad.GUID     `wire:"224,64"`
+	LocalCAGUID         uverbs.GUID  `wire:"224,64"`
 	PrivateData         [196]byte    `wire:"288,1568"`
 }
 
@@ -104,7 +106,7 @@ type RTU struct {
 type DREQ struct {
 	LocalCommID  uint32    `wire:"0,32"`
 	RemoteCommID uint32    `wire:"32,32"`
-	RemoteQPN    uint32    `wire:"64,24"` // or EECN
+	RemoteQPN    work.QPN  `wire:"64,24"` // or EECN
 	PrivateData  [220]byte `wire:"96,1760"`
 }
 
@@ -117,10 +119,10 @@ type DREP struct {
 
 // A SIDRREQ asks which datagram QP offers a service.
 type SIDRREQ struct {
-	RequestID    uint32    `wire:"0,32"`
-	PartitionKey uint16    `wire:"32,16"`
-	ServiceID    uint64    `wire:"64,64"`
-	PrivateData  [216]byte `wire:"128,1728"`
+	RequestID    uint32      `wire:"0,32"`
+	PartitionKey uverbs.PKey `wire:"32,16"`
+	ServiceID    uint64      `wire:"64,64"`
+	PrivateData  [216]byte   `wire:"128,1728"`
 }
 
 // A SIDRREP answers a [SIDRREQ].
@@ -129,10 +131,10 @@ type SIDRREP struct {
 	Status                      SIDRStatus `wire:"32,8"`
 	AdditionalInformationLength uint8      `wire:"40,8"` // never more than AdditionalInformation holds
 	VendorIDHigh                uint16     `wire:"48,16"`
-	QPN                         uint32     `wire:"64,24"`
+	QPN                         work.QPN   `wire:"64,24"`
 	VendorIDLow                 uint8      `wire:"88,8"`
 	ServiceID                   uint64     `wire:"96,64"`
-	QKey                        uint32     `wire:"160,32"`
+	QKey                        work.QKey  `wire:"160,32"`
 	AdditionalInformation       [72]byte   `wire:"192,576"`
 	PrivateData                 [136]byte  `wire:"768,1088"`
 }

@@ -31,7 +31,8 @@ const reserved = 40
 // A Client reads counters. It is safe for concurrent use.
 type Client struct{ client *mad.Client }
 
-// NewClient returns a client that sends through c.
+// NewClient returns a client that sends through c, which other clients may share
+// and the caller closes.
 func NewClient(c *mad.Client) *Client { return &Client{c} }
 
 // ClassPortInfo returns what a node's agent supports.

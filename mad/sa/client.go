@@ -3,7 +3,8 @@
 //
 // A query is a record and a mask of the fields that must match. The singular
 // methods use Get, which fails with [StatusNoRecords] or [StatusTooManyRecords]
-// unless exactly one record does. The plural ones use GetTable.
+// unless exactly one record does. The plural ones use GetTable, whose answer
+// may be up to [mad.MaxMessageSize] long.
 package sa
 
 import (
@@ -14,13 +15,15 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/internal/wire"
 )
 
 // A Client queries the subnet administrator. It is safe for concurrent use,
 // and follows the subnet manager if that moves.
 type Client struct {
-	client  *mad.Client
-	manager atomic.Pointer[mad.Addr]
+	client   *mad.Client
+	ownsPort bool
+	manager  atomic.Pointer[mad.Addr]
 }
 
 // Open returns a client on the port that [mad.Open] chooses. On an Ethernet
@@ -42,14 +45,21 @@ func Open(device string, port int, config *mad.ClientConfig) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return NewClient(c), nil
+	return &Client{client: c, ownsPort: true}, nil
 }
 
-// NewClient returns a client that sends through c.
+// NewClient returns a client that sends through c, which other clients may
+// share and the caller closes.
 func NewClient(c *mad.Client) *Client { return &Client{client: c} }
 
-// Close closes the underlying [mad.Client].
-func (c *Client) Close() error { return c.client.Close() }
+// Close closes the port of a client from [Open], and fails its queries. It does
+// nothing to one from [NewClient].
+func (c *Client) Close() error {
+	if !c.ownsPort {
+		return nil
+	}
+	return c.client.Close()
+}
 
 // Local describes the client's port as it is now.
 func (c *Client) Local() (mad.Local, error) { return c.client.Local() }
@@ -100,7 +110,7 @@ var (
 	pathKind          = kind{"PathRecord", AttrPathRecord, mad.PathRecordSize}
 	nodeKind          = kind{"NodeRecord", AttrNodeRecord, nodeRecordSize}
 	mcMemberKind      = kind{"MCMemberRecord", AttrMCMemberRecord, mcMemberRecordSize}
-	classPortInfoKind = kind{"ClassPortInfo", mad.AttrClassPortInfo, mad.ClassPortInfoSize}
+	classPortInfoKind = kind{"ClassPortInfo", mad.AttrClassPortInfo, wire.ClassPortInfoSize}
 )
 
 type record[T any] interface {

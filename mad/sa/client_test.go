@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func FuzzHeader(f *testing.F)         { wiretest.Fuzz[sa.Header](f, 20) }
@@ -54,7 +55,7 @@ func TestTableLengths(t *testing.T) {
 			t.Errorf("%+v: got %d records, %v", c, len(got), err)
 		}
 		for i, n := range got {
-			if n.LID != mad.LID(i+1) {
+			if n.LID != uverbs.LID(i+1) {
 				t.Errorf("%+v: record %d has LID %d", c, i, n.LID)
 			}
 		}
@@ -86,24 +87,34 @@ func TestClientFollowsTheManager(t *testing.T) {
 		},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			var manager mad.LID
-			var asked []mad.LID
-			mc, tr := wiretest.NewClient(t, &mad.ClientConfig{Attempts: 1}, func(to mad.Addr, req *mad.Message) *mad.Message {
+			var manager uverbs.LID
+			var asked []uverbs.LID
+			mc, tr := wiretest.NewClient(t, &mad.ClientConfig{Retries: uverbs.None}, func(to mad.Addr, req *mad.Message) *mad.Message {
 				if asked = append(asked, to.LID); to.LID != manager {
 					return formerManager(req)
 				}
 				return req.Reply(req.Data)
 			})
 			c := sa.NewClient(mc)
-			for _, manager = range []mad.LID{1, 5, 5, 0, 0, 7} {
+			for _, manager = range []uverbs.LID{1, 5, 5, 0, 0, 7} {
 				tr.SetManager(manager)
 				if _, err := c.ClassPortInfo(t.Context()); manager != 0 && err != nil || manager == 0 && !errors.Is(err, mad.ErrNoSubnetManager) {
 					t.Errorf("with the manager at %d: %v", manager, err)
 				}
 			}
-			if want := []mad.LID{1, 1, 5, 5, 5, 7}; !slices.Equal(asked, want) {
+			if want := []uverbs.LID{1, 1, 5, 5, 5, 7}; !slices.Equal(asked, want) {
 				t.Errorf("asked %v, want %v", asked, want)
 			}
 		})
+	}
+}
+
+func TestCloseLeavesASharedClientOpen(t *testing.T) {
+	shared, _ := wiretest.NewClient(t, nil, func(_ mad.Addr, req *mad.Message) *mad.Message { return req.Reply(nil) })
+	if err := sa.NewClient(shared).Close(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := sa.NewClient(shared).ClassPortInfo(t.Context()); err != nil {
+		t.Error(err)
 	}
 }

@@ -36,7 +36,7 @@ func TestOpenOnInfiniBand(t *testing.T) {
 	port, err := mad.Open(local.Device, local.Port)
 	check(err)
 	defer port.Close()
-	check(port.Listen(mad.Service{Class: mad.ClassSA, ClassVersion: sa.ClassVersion}))
+	check(port.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion}))
 	server := mad.Server{Handler: func(_ context.Context, from mad.Addr, req *mad.Message) (*mad.Message, error) {
 		path, err := mad.PathRecord{SLID: from.LID, DLID: 77}.MarshalBinary()
 		return req.Reply(append(req.Data[:sa.HeaderSize], path...)), err

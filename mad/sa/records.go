@@ -6,6 +6,8 @@ import (
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // ClassVersion is the version of the class that this package speaks.
@@ -63,7 +65,7 @@ const (
 
 // A NodeRecord describes a node as seen through one of its ports.
 type NodeRecord struct {
-	LID             mad.LID             `wire:"0,16"`
+	LID             uverbs.LID          `wire:"0,16"`
 	NodeInfo        smp.NodeInfo        `wire:"32,320"`
 	NodeDescription smp.NodeDescription `wire:"352,512"`
 }
@@ -104,14 +106,14 @@ const (
 type MCMemberRecord struct {
 	MGID                   netip.Addr   `wire:"0,128"`
 	PortGID                netip.Addr   `wire:"128,128"`
-	QKey                   uint32       `wire:"256,32"`
-	MLID                   mad.LID      `wire:"288,16"`
+	QKey                   work.QKey    `wire:"256,32"`
+	MLID                   uverbs.LID   `wire:"288,16"`
 	MTUSelector            mad.Selector `wire:"304,2"`
-	MTU                    mad.MTU      `wire:"306,6"`
+	MTU                    mad.MTUCode  `wire:"306,6"`
 	TClass                 uint8        `wire:"312,8"`
-	PKey                   uint16       `wire:"320,16"`
+	PKey                   uverbs.PKey  `wire:"320,16"`
 	RateSelector           mad.Selector `wire:"336,2"`
-	Rate                   mad.Rate     `wire:"338,6"`
+	Rate                   mad.RateCode `wire:"338,6"`
 	PacketLifeTimeSelector mad.Selector `wire:"344,2"`
 	PacketLifeTime         mad.TimeCode `wire:"346,6"`
 	SL                     uint8        `wire:"352,4"`

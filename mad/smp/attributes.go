@@ -5,6 +5,7 @@ import (
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // The attributes' IDs.
@@ -15,20 +16,6 @@ const (
 	AttrPortInfo        mad.AttrID = 0x0015
 )
 
-// A NodeType is the kind of a node.
-type NodeType uint8
-
-// The kinds of node.
-const (
-	ChannelAdapter NodeType = iota + 1
-	Switch
-	Router
-)
-
-func (t NodeType) String() string {
-	return enum(t, "NodeType", "", "Channel Adapter", "Switch", "Router")
-}
-
 func enum[T ~uint8](v T, typeName string, names ...string) string {
 	if int(v) < len(names) && names[v] != "" {
 		return names[v]
@@ -38,18 +25,18 @@ func enum[T ~uint8](v T, typeName string, names ...string) string {
 
 // NodeInfo identifies a node, and the port by which the query reached it.
 type NodeInfo struct {
-	BaseVersion     uint8    `wire:"0,8"`
-	ClassVersion    uint8    `wire:"8,8"`
-	NodeType        NodeType `wire:"16,8"`
-	NumPorts        uint8    `wire:"24,8"`
-	SystemImageGUID mad.GUID `wire:"32,64"`
-	NodeGUID        mad.GUID `wire:"96,64"`
-	PortGUID        mad.GUID `wire:"160,64"`
-	PartitionCap    uint16   `wire:"224,16"`
-	DeviceID        uint16   `wire:"240,16"`
-	Revision        uint32   `wire:"256,32"`
-	LocalPortNum    uint8    `wire:"288,8"`
-	VendorID        uint32   `wire:"296,24"`
+	BaseVersion     uint8           `wire:"0,8"`
+	ClassVersion    uint8           `wire:"8,8"`
+	NodeType        uverbs.NodeType `wire:"16,8"`
+	NumPorts        uint8           `wire:"24,8"`
+	SystemImageGUID uverbs.GUID     `wire:"32,64"`
+	NodeGUID        uverbs.GUID     `wire:"96,64"`
+	PortGUID        uverbs.GUID     `wire:"160,64"`
+	PartitionCap    uint16          `wire:"224,16"`
+	DeviceID        uint16          `wire:"240,16"`
+	Revision        uint32          `wire:"256,32"`
+	LocalPortNum    uint8           `wire:"288,8"`
+	VendorID        uint32          `wire:"296,24"`
 }
 
 var nodeInfoLayout = wire.New[NodeInfo](40)
@@ -81,7 +68,7 @@ type SwitchInfo struct {
 	LinearFDBCap                      uint16       `wire:"0,16"`
 	RandomFDBCap                      uint16       `wire:"16,16"`
 	MulticastFDBCap                   uint16       `wire:"32,16"`
-	LinearFDBTop                      mad.LID      `wire:"48,16"`
+	LinearFDBTop                      uverbs.LID   `wire:"48,16"`
 	DefaultPort                       uint8        `wire:"64,8"`
 	DefaultMulticastPrimaryPort       uint8        `wire:"72,8"`
 	DefaultMulticastNotPrimaryPort    uint8        `wire:"80,8"`
@@ -95,7 +82,7 @@ type SwitchInfo struct {
 	FilterRawInboundCap               bool         `wire:"130,1"`
 	FilterRawOutboundCap              bool         `wire:"131,1"`
 	EnhancedPort0                     bool         `wire:"132,1"`
-	MulticastFDBTop                   mad.LID      `wire:"144,16"`
+	MulticastFDBTop                   uverbs.LID   `wire:"144,16"`
 }
 
 var switchInfoLayout = wire.New[SwitchInfo](20)

@@ -3,13 +3,14 @@
 package smp
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // MaxHops is the length of the longest directed route.
@@ -18,7 +19,7 @@ const MaxHops = 63
 // A Route says which node to ask: set one of its fields. The zero Route is the
 // local node.
 type Route struct {
-	LID mad.LID
+	LID uverbs.LID
 	// Ports is a directed route: the port by which to leave each node, starting
 	// with the local one. It works without a subnet manager.
 	Ports []uint8
@@ -40,11 +41,11 @@ func (r Route) String() string {
 // body is what follows the common header. Routing by LID leaves all but MKey
 // and Data zero.
 type body struct {
-	MKey        uint64   `wire:"0,64"`
-	DrSLID      mad.LID  `wire:"64,16"`
-	DrDLID      mad.LID  `wire:"80,16"`
-	Data        [64]byte `wire:"320,512"`
-	InitialPath [64]byte `wire:"832,512"`
+	MKey        uint64     `wire:"0,64"`
+	DrSLID      uverbs.LID `wire:"64,16"`
+	DrDLID      uverbs.LID `wire:"80,16"`
+	Data        [64]byte   `wire:"320,512"`
+	InitialPath [64]byte   `wire:"832,512"`
 }
 
 var bodyLayout = wire.New[body](232)
@@ -56,9 +57,17 @@ type Client struct {
 	mkey   uint64
 }
 
-// NewClient returns a client that sends through c, with the management key
-// that the subnet's ports expect. That is usually 0.
-func NewClient(c *mad.Client, mkey uint64) *Client { return &Client{c, mkey} }
+// ClientConfig tunes a [Client]. Nil and zero mean the defaults.
+type ClientConfig struct {
+	// MKey is the management key that the subnet's ports expect.
+	MKey uint64
+}
+
+// NewClient returns a client that sends through c, which other clients may
+// share and the caller closes.
+func NewClient(c *mad.Client, config *ClientConfig) *Client {
+	return &Client{c, cmp.Or(config, &ClientConfig{}).MKey}
+}
 
 // NodeInfo reads a node's NodeInfo.
 func (c *Client) NodeInfo(ctx context.Context, r Route) (NodeInfo, error) {
@@ -97,16 +106,16 @@ func (c *Client) get(ctx context.Context, r Route, attr mad.AttrID, modifier uin
 	b, to := body{MKey: c.mkey}, mad.Addr{LID: r.LID}
 	switch {
 	case r.LID != 0 && len(r.Ports) > 0:
-		return nil, errors.New("the route has both a LID and ports: set one")
+		return nil, fmt.Errorf("%w: the route has both a LID and ports: set one", uverbs.ErrInvalid)
 	case len(r.Ports) > MaxHops:
-		return nil, fmt.Errorf("the route has %d hops: the limit is %d", len(r.Ports), MaxHops)
+		return nil, fmt.Errorf("%w: the route has %d hops: the limit is %d", uverbs.ErrInvalid, len(r.Ports), MaxHops)
 	case r.LID == 0:
 		// The class's field is the hop pointer, which starts at 0, and the hop count.
 		req.Class, req.ClassSpecific = mad.ClassSubnetDirected, uint16(len(r.Ports))
 		to.LID, b.DrSLID, b.DrDLID = mad.PermissiveLID, mad.PermissiveLID, mad.PermissiveLID
 		copy(b.InitialPath[1:], r.Ports)
-	case !r.LID.IsUnicast():
-		return nil, errors.New("that is not a unicast LID")
+	case !mad.IsUnicast(r.LID):
+		return nil, fmt.Errorf("%w: that is not a unicast LID", uverbs.ErrInvalid)
 	}
 	var err error
 	if req.Data, err = bodyLayout.Marshal(&b); err != nil {

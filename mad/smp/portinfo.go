@@ -6,62 +6,63 @@ import (
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // PortInfo gives a port's addresses, state and link settings. A switch has
 // its addresses and capabilities on port 0 only.
 type PortInfo struct {
-	MKey                         uint64        `wire:"0,64"`
-	GIDPrefix                    uint64        `wire:"64,64"`
-	LID                          mad.LID       `wire:"128,16"`
-	MasterSMLID                  mad.LID       `wire:"144,16"`
-	CapabilityMask               uint32        `wire:"160,32"`
-	DiagCode                     uint16        `wire:"192,16"`
-	MKeyLeasePeriod              uint16        `wire:"208,16"` // in seconds
-	LocalPortNum                 uint8         `wire:"224,8"`  // by which the query arrived
-	LinkWidthEnabled             Width         `wire:"232,8"`
-	LinkWidthSupported           Width         `wire:"240,8"`
-	LinkWidthActive              Width         `wire:"248,8"`
-	LinkSpeedSupported           Speed         `wire:"256,4"`
-	PortState                    PortState     `wire:"260,4"`
-	PortPhysicalState            PhysicalState `wire:"264,4"`
-	LinkDownDefaultState         PhysicalState `wire:"268,4"`
-	MKeyProtectBits              uint8         `wire:"272,2"`
-	LMC                          uint8         `wire:"277,3"`
-	LinkSpeedActive              Speed         `wire:"280,4"`
-	LinkSpeedEnabled             Speed         `wire:"284,4"`
-	NeighborMTU                  mad.MTU       `wire:"288,4"`
-	MasterSMSL                   uint8         `wire:"292,4"`
-	VLCap                        VLs           `wire:"296,4"`
-	InitType                     uint8         `wire:"300,4"`
-	VLHighLimit                  uint8         `wire:"304,8"`
-	VLArbitrationHighCap         uint8         `wire:"312,8"`
-	VLArbitrationLowCap          uint8         `wire:"320,8"`
-	InitTypeReply                uint8         `wire:"328,4"`
-	MTUCap                       mad.MTU       `wire:"332,4"`
-	VLStallCount                 uint8         `wire:"336,3"`
-	HOQLife                      mad.TimeCode  `wire:"339,5"`
-	OperationalVLs               VLs           `wire:"344,4"`
-	PartitionEnforcementInbound  bool          `wire:"348,1"`
-	PartitionEnforcementOutbound bool          `wire:"349,1"`
-	FilterRawInbound             bool          `wire:"350,1"`
-	FilterRawOutbound            bool          `wire:"351,1"`
-	MKeyViolations               uint16        `wire:"352,16"`
-	PKeyViolations               uint16        `wire:"368,16"`
-	QKeyViolations               uint16        `wire:"384,16"`
-	GUIDCap                      uint8         `wire:"400,8"`
-	ClientReregister             bool          `wire:"408,1"`
-	MulticastPKeyTrapSuppression uint8         `wire:"409,2"`
-	SubnetTimeOut                mad.TimeCode  `wire:"411,5"`
-	RespTimeValue                mad.TimeCode  `wire:"419,5"`
-	LocalPhyErrors               uint8         `wire:"424,4"`
-	OverrunErrors                uint8         `wire:"428,4"`
-	MaxCreditHint                uint16        `wire:"432,16"`
-	LinkRoundTripLatency         uint32        `wire:"456,24"`
-	CapabilityMask2              uint16        `wire:"480,16"`
-	LinkSpeedExtActive           ExtSpeed      `wire:"496,4"`
-	LinkSpeedExtSupported        ExtSpeed      `wire:"500,4"`
-	LinkSpeedExtEnabled          ExtSpeed      `wire:"507,5"`
+	MKey                         uint64               `wire:"0,64"`
+	GIDPrefix                    uint64               `wire:"64,64"`
+	LID                          uverbs.LID           `wire:"128,16"`
+	MasterSMLID                  uverbs.LID           `wire:"144,16"`
+	CapabilityMask               uint32               `wire:"160,32"`
+	DiagCode                     uint16               `wire:"192,16"`
+	MKeyLeasePeriod              uint16               `wire:"208,16"` // in seconds
+	LocalPortNum                 uint8                `wire:"224,8"`  // by which the query arrived
+	LinkWidthEnabled             Width                `wire:"232,8"`
+	LinkWidthSupported           Width                `wire:"240,8"`
+	LinkWidthActive              Width                `wire:"248,8"`
+	LinkSpeedSupported           Speed                `wire:"256,4"`
+	PortState                    uverbs.PortState     `wire:"260,4"`
+	PortPhysicalState            uverbs.PhysicalState `wire:"264,4"`
+	LinkDownDefaultState         uverbs.PhysicalState `wire:"268,4"`
+	MKeyProtectBits              uint8                `wire:"272,2"`
+	LMC                          uint8                `wire:"277,3"`
+	LinkSpeedActive              Speed                `wire:"280,4"`
+	LinkSpeedEnabled             Speed                `wire:"284,4"`
+	NeighborMTU                  mad.MTUCode          `wire:"288,4"`
+	MasterSMSL                   uint8                `wire:"292,4"`
+	VLCap                        VLs                  `wire:"296,4"`
+	InitType                     uint8                `wire:"300,4"`
+	VLHighLimit                  uint8                `wire:"304,8"`
+	VLArbitrationHighCap         uint8                `wire:"312,8"`
+	VLArbitrationLowCap          uint8                `wire:"320,8"`
+	InitTypeReply                uint8                `wire:"328,4"`
+	MTUCap                       mad.MTUCode          `wire:"332,4"`
+	VLStallCount                 uint8                `wire:"336,3"`
+	HOQLife                      mad.TimeCode         `wire:"339,5"`
+	OperationalVLs               VLs                  `wire:"344,4"`
+	PartitionEnforcementInbound  bool                 `wire:"348,1"`
+	PartitionEnforcementOutbound bool                 `wire:"349,1"`
+	FilterRawInbound             bool                 `wire:"350,1"`
+	FilterRawOutbound            bool                 `wire:"351,1"`
+	MKeyViolations               uint16               `wire:"352,16"`
+	PKeyViolations               uint16               `wire:"368,16"`
+	QKeyViolations               uint16               `wire:"384,16"`
+	GUIDCap                      uint8                `wire:"400,8"`
+	ClientReregister             bool                 `wire:"408,1"`
+	MulticastPKeyTrapSuppression uint8                `wire:"409,2"`
+	SubnetTimeOut                mad.TimeCode         `wire:"411,5"`
+	RespTimeValue                mad.TimeCode         `wire:"419,5"`
+	LocalPhyErrors               uint8                `wire:"424,4"`
+	OverrunErrors                uint8                `wire:"428,4"`
+	MaxCreditHint                uint16               `wire:"432,16"`
+	LinkRoundTripLatency         uint32               `wire:"456,24"`
+	CapabilityMask2              uint16               `wire:"480,16"`
+	LinkSpeedExtActive           ExtSpeed             `wire:"496,4"`
+	LinkSpeedExtSupported        ExtSpeed             `wire:"500,4"`
+	LinkSpeedExtEnabled          ExtSpeed             `wire:"507,5"`
 }
 
 var portInfoLayout = wire.New[PortInfo](64)
@@ -78,39 +79,6 @@ func (p PortInfo) Link() string {
 		return fmt.Sprintf("%v %v", p.LinkWidthActive, p.LinkSpeedExtActive)
 	}
 	return fmt.Sprintf("%v %v", p.LinkWidthActive, p.LinkSpeedActive)
-}
-
-// A PortState is the logical state of a port.
-type PortState uint8
-
-// The logical states.
-const (
-	PortDown PortState = iota + 1
-	PortInitialize
-	PortArmed
-	PortActive
-)
-
-func (s PortState) String() string {
-	return enum(s, "PortState", "", "Down", "Initialize", "Armed", "Active")
-}
-
-// A PhysicalState is the state of a port's link.
-type PhysicalState uint8
-
-// The physical states.
-const (
-	PhysicalSleep PhysicalState = iota + 1
-	PhysicalPolling
-	PhysicalDisabled
-	PhysicalTraining
-	PhysicalLinkUp
-	PhysicalErrorRecovery
-	PhysicalTest
-)
-
-func (s PhysicalState) String() string {
-	return enum(s, "PhysicalState", "", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery", "PhyTest")
 }
 
 // VLs is the wire's code for a number of data virtual lanes: 1, 2, 4, 8 and 15

@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
 	"github.com/goverbs/goverbs/mad/smp"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func FuzzNodeInfo(f *testing.F)        { wiretest.Fuzz[smp.NodeInfo](f, 40) }
@@ -24,7 +25,7 @@ func TestBadRoutes(t *testing.T) {
 		"64 hops: the limit is 63": {Ports: make([]uint8, 64)},
 		"not a unicast LID":        {LID: 0xc000},
 	} {
-		if _, err := smp.NewClient(c, 0).NodeInfo(t.Context(), r); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := smp.NewClient(c, nil).NodeInfo(t.Context(), r); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -34,10 +35,10 @@ func TestSweepDoesNotOverrunASwitch(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var buffered atomic.Int32
 		var tr *wiretest.Transport
-		c, tr := wiretest.NewClient(t, &mad.ClientConfig{Attempts: 1}, func(_ mad.Addr, req *mad.Message) *mad.Message {
-			data, err := smp.PortInfo{PortState: smp.PortDown}.MarshalBinary()
+		c, tr := wiretest.NewClient(t, &mad.ClientConfig{Retries: uverbs.None}, func(_ mad.Addr, req *mad.Message) *mad.Message {
+			data, err := smp.PortInfo{PortState: uverbs.PortDown}.MarshalBinary()
 			if req.Attr == smp.AttrNodeInfo {
-				data, err = smp.NodeInfo{NodeType: smp.Switch, NumPorts: 40, NodeGUID: 1}.MarshalBinary()
+				data, err = smp.NodeInfo{NodeType: uverbs.NodeSwitch, NumPorts: 40, NodeGUID: 1}.MarshalBinary()
 			}
 			if err != nil {
 				t.Error(err)
@@ -52,7 +53,7 @@ func TestSweepDoesNotOverrunASwitch(t *testing.T) {
 			})
 			return nil
 		})
-		if nodes, err := smp.NewClient(c, 0).Sweep(t.Context()); err != nil || len(nodes) != 1 || len(nodes[0].Ports) != 41 {
+		if nodes, err := smp.NewClient(c, nil).Sweep(t.Context()); err != nil || len(nodes) != 1 || len(nodes[0].Ports) != 41 {
 			t.Errorf("got %d nodes and %v, want one with 41 ports", len(nodes), err)
 		}
 	})
@@ -67,18 +68,18 @@ func FuzzSweep(f *testing.F) {
 	f.Add([]byte{1, 1, 1, 1, 2, 2, 2, 7})
 	f.Fuzz(func(t *testing.T, in []byte) {
 		c, _ := wiretest.NewClient(t, nil, func(_ mad.Addr, req *mad.Message) *mad.Message {
-			data, err := smp.PortInfo{PortState: smp.PortActive}.MarshalBinary()
+			data, err := smp.PortInfo{PortState: uverbs.PortActive}.MarshalBinary()
 			if req.Attr == smp.AttrNodeInfo {
 				var n [4]byte
 				copy(n[:], in[min(len(in), 4*int(req.ClassSpecific)):])
-				data, err = smp.NodeInfo{NodeType: smp.NodeType(n[0] % 4), NumPorts: n[1] % 8, NodeGUID: mad.GUID(n[2]), LocalPortNum: n[3] % 8}.MarshalBinary()
+				data, err = smp.NodeInfo{NodeType: uverbs.NodeType(n[0] % 4), NumPorts: n[1] % 8, NodeGUID: uverbs.GUID(n[2]), LocalPortNum: n[3] % 8}.MarshalBinary()
 			}
 			if err != nil {
 				t.Error(err)
 			}
 			return req.Reply(append(make([]byte, 40), data...))
 		})
-		nodes, err := smp.NewClient(c, 0).Sweep(t.Context())
+		nodes, err := smp.NewClient(c, nil).Sweep(t.Context())
 		if len(nodes) == 0 && err == nil {
 			t.Error("no nodes and no error")
 		}

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A Node is a node that a sweep found.
@@ -24,9 +24,9 @@ type Node struct {
 type Port struct {
 	Node   *Node
 	Number uint8
-	GUID   mad.GUID
-	LID    mad.LID // on a switch, that of port 0
-	LMC    uint8   // likewise
+	GUID   uverbs.GUID
+	LID    uverbs.LID // on a switch, that of port 0
+	LMC    int        // likewise
 	Info   PortInfo
 	Peer   *Port // the other end of the link, or nil
 }
@@ -35,13 +35,21 @@ type Port struct {
 // manager. The local node comes first, and the others by distance.
 //
 // A port that does not answer does not end the sweep: Sweep returns what it
-// found, along with an error that joins all that failed.
-func (c *Client) Sweep(ctx context.Context) ([]*Node, error) {
-	s := sweep{client: c, byGUID: make(map[mad.GUID]*Node)}
+// found, along with an error that joins all that failed. It does stop once it
+// has found more than 524,288 ports, because a broken switch can invent nodes
+// without end. The nodes belong to the caller.
+func (c *Client) Sweep(ctx context.Context) ([]*Node, error) { return c.sweep(ctx, 1<<19) }
+
+func (c *Client) sweep(ctx context.Context, maxPorts int) ([]*Node, error) {
+	s := sweep{client: c, byGUID: make(map[uverbs.GUID]*Node), portsLeft: maxPorts}
 	for probes := []probe{{}}; len(probes) > 0; {
 		probes = s.advance(ctx, probes)
 		if err := ctx.Err(); err != nil {
 			return s.nodes, err
+		}
+		if s.portsLeft < 0 {
+			s.errs = append(s.errs, fmt.Errorf("the sweep stopped at its limit of %d ports", maxPorts))
+			break
 		}
 	}
 	return s.nodes, errors.Join(s.errs...)
@@ -50,8 +58,10 @@ func (c *Client) Sweep(ctx context.Context) ([]*Node, error) {
 type sweep struct {
 	client *Client
 	nodes  []*Node
-	byGUID map[mad.GUID]*Node
+	byGUID map[uverbs.GUID]*Node
 	errs   []error
+
+	portsLeft int
 }
 
 // A probe looks at what lies beyond a port.
@@ -100,7 +110,7 @@ func (s *sweep) advance(ctx context.Context, probes []probe) []probe {
 	known := len(s.nodes)
 	var reads []job
 	for i, ok := range s.run(jobs) {
-		if ok {
+		if ok && s.portsLeft >= 0 {
 			reads = append(reads, s.record(ctx, probes[i], infos[i])...)
 		}
 	}
@@ -109,11 +119,11 @@ func (s *sweep) advance(ctx context.Context, probes []probe) []probe {
 	var next []probe
 	for _, n := range s.nodes[known:] {
 		for _, p := range n.Ports {
-			if n.Info.NodeType == Switch {
+			if n.Info.NodeType == uverbs.NodeSwitch {
 				p.LID, p.LMC = n.Ports[0].LID, n.Ports[0].LMC
 			}
-			forwards := n.Info.NodeType == Switch || n == s.nodes[0]
-			if forwards && p.Number != 0 && p.Peer == nil && p.Info.PortState > PortDown {
+			forwards := n.Info.NodeType == uverbs.NodeSwitch || n == s.nodes[0]
+			if forwards && p.Number != 0 && p.Peer == nil && p.Info.PortState > uverbs.PortDown {
 				next = append(next, probe{p, Route{Ports: slices.Concat(n.Route.Ports, []uint8{p.Number})}})
 			}
 		}
@@ -131,11 +141,12 @@ func (s *sweep) record(ctx context.Context, p probe, info NodeInfo) (reads []job
 	port := func(number uint8) *Port {
 		i, found := slices.BinarySearchFunc(n.Ports, number, func(p *Port, number uint8) int { return int(p.Number) - int(number) })
 		if !found {
+			s.portsLeft--
 			added := &Port{Node: n, Number: number, GUID: info.PortGUID}
 			n.Ports = slices.Insert(n.Ports, i, added)
 			reads = append(reads, func() (err error) {
 				added.Info, err = s.client.PortInfo(ctx, p.route, number)
-				added.LID, added.LMC = added.Info.LID, added.Info.LMC
+				added.LID, added.LMC = added.Info.LID, int(added.Info.LMC)
 				return err
 			})
 		}
@@ -149,7 +160,7 @@ func (s *sweep) record(ctx context.Context, p probe, info NodeInfo) (reads []job
 			n.Description = d.NodeString
 			return err
 		})
-		if info.NodeType == Switch {
+		if info.NodeType == uverbs.NodeSwitch {
 			for number := range int(info.NumPorts) + 1 {
 				port(uint8(number))
 			}
@@ -160,7 +171,7 @@ func (s *sweep) record(ctx context.Context, p probe, info NodeInfo) (reads []job
 	case near.Peer == nil && far.Peer == nil:
 		near.Peer, far.Peer = far, near
 	case near.Peer != far:
-		s.errs = append(s.errs, fmt.Errorf("the nodes at %v and %v share the GUID %v, or a cable was moved", n.Route, p.route, info.NodeGUID))
+		s.errs = append(s.errs, fmt.Errorf("the nodes at %v and %v share the GUID 0x%016x, or a cable was moved", n.Route, p.route, uint64(info.NodeGUID)))
 	}
 	return reads
 }

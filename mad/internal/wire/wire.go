@@ -15,7 +15,12 @@ import (
 	"reflect"
 	"strings"
 	"sync"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
+
+// ClassPortInfoSize is the length of the attribute that every class shares.
+const ClassPortInfoSize = 72
 
 // A Layout is the wire form of a T.
 type Layout[T any] struct {
@@ -126,7 +131,7 @@ func (l Layout[T]) Marshal(v *T) ([]byte, error) {
 		case reflect.String:
 			s := fv.String()
 			if len(s) > f.width/8 || strings.ContainsRune(s, 0) {
-				return nil, fmt.Errorf("%s is %q: the limit is %d bytes, none of them NUL", f.name, s, f.width/8)
+				return nil, fmt.Errorf("%w: %s is %q: the limit is %d bytes, none of them NUL", uverbs.ErrInvalid, f.name, s, f.width/8)
 			}
 			copy(f.bytes(b), s)
 		case reflect.Struct:
@@ -136,7 +141,7 @@ func (l Layout[T]) Marshal(v *T) ([]byte, error) {
 		default:
 			n := fv.Uint()
 			if n>>f.width != 0 {
-				return nil, fmt.Errorf("%s is %d: the limit is %d", f.name, n, uint64(1)<<f.width-1)
+				return nil, fmt.Errorf("%w: %s is %d: the limit is %d", uverbs.ErrInvalid, f.name, n, uint64(1)<<f.width-1)
 			}
 			f.put(b, n)
 		}

@@ -2,11 +2,11 @@ package wiretest
 
 import (
 	"context"
-	"os"
 	"sync"
 	"testing"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A Transport is a [mad.Transport] whose other end is the test.
@@ -73,7 +73,7 @@ func (tr *Transport) Receive(ctx context.Context) (mad.Packet, error) {
 	case p := <-tr.In:
 		return p, nil
 	case <-tr.closed:
-		return mad.Packet{}, os.ErrClosed
+		return mad.Packet{}, uverbs.ErrClosed
 	case <-ctx.Done():
 		return mad.Packet{}, ctx.Err()
 	}
@@ -87,7 +87,7 @@ func (tr *Transport) Local() (mad.Local, error) {
 }
 
 // SetManager moves the subnet manager.
-func (tr *Transport) SetManager(lid mad.LID) {
+func (tr *Transport) SetManager(lid uverbs.LID) {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	tr.local.SMLID = lid
