@@ -29,8 +29,8 @@ func TestNonsenseHarmsNobodyElse(t *testing.T) {
 	}{
 		{"an empty message", "only 0 bytes", func(c *client) { _ = do(r.ctx, c.qp, work.Send{}) }},
 		{"a short message", "only 16 bytes", func(c *client) { r.send(c, get[:headerSize-1]) }},
-		{"a long message", work.RemoteInvalidRequest.Error(), func(c *client) { r.send(c, make([]byte, maxRequest+1)) }},
-		{"a message of several packets", work.RemoteInvalidRequest.Error(), func(c *client) { r.send(c, make([]byte, maxValue)) }},
+		{"a long message", "too long for the receive", func(c *client) { r.send(c, make([]byte, maxRequest+1)) }},
+		{"a message of several packets", "too long for the receive", func(c *client) { r.send(c, make([]byte, maxValue)) }},
 		{"an unknown code", "code 4", func(c *client) { r.send(c, encode(header{Code: codeOK}, "a")) }},
 		{"a long value", "16385 bytes", func(c *client) {
 			r.send(c, encode(header{Code: codePut, Length: maxValue + 1, Value: c.value.Remote(0)}, "a"))
