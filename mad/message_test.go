@@ -87,7 +87,7 @@ func TestStatusIs(t *testing.T) {
 func TestCodes(t *testing.T) {
 	got := fmt.Sprint(mad.MTU256, mad.MTU4096, mad.MTUCode(6), mad.RateCode(1), mad.RateCode(2), mad.RateCode(5), mad.RateCode(16), mad.RateCode(24), mad.RateCode(25),
 		mad.TimeCode(0), mad.TimeCode(18))
-	if want := "256 4096 MTU(6) Rate(1) 2.5 Gb/s 5 Gb/s 100 Gb/s 1200 Gb/s Rate(25) 4.096µs 1.073741824s"; got != want {
+	if want := "256 4096 MTUCode(6) RateCode(1) 2.5 Gb/s 5 Gb/s 100 Gb/s 1200 Gb/s RateCode(25) 4.096µs 1.073741824s"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	if mad.TimeCode(50).Duration() != 1<<62 || mad.TimeCode(51).Duration() != math.MaxInt64 {

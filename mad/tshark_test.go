@@ -255,7 +255,9 @@ func smpDatagrams(t *testing.T, seed uint64) []datagram {
 	route := smp.Route{Ports: wiretest.Bytes(seed, smp.MaxHops-4*int(seed))}
 	var path [64]byte
 	copy(path[1:], route.Ports)
-	directed := sent(t, func(c *mad.Client) error { return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeInfo(ctx, route)) })
+	directed := sent(t, func(c *mad.Client) error {
+		return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeInfo(ctx, route))
+	})
 	return []datagram{
 		{directed, map[string]string{
 			"smplid.mkey": text(mkey), "smpdirected.hoppointer": "0", "smpdirected.hopcount": fmt.Sprint(len(route.Ports)),
@@ -263,15 +265,21 @@ func smpDatagrams(t *testing.T, seed uint64) []datagram {
 		}},
 		{answer(directed, 40, node), merge(values("nodeinfo.", node, ""), map[string]string{"smpdirected.smpstatus": "32768"})},
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeDescription(ctx, byLID)) }), 40, name),
+			answer(sent(t, func(c *mad.Client) error {
+				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeDescription(ctx, byLID))
+			}), 40, name),
 			merge(values("nodedescription.", name, ""), map[string]string{"smplid.mkey": text(mkey)}),
 		},
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).SwitchInfo(ctx, byLID)) }), 40, sw),
+			answer(sent(t, func(c *mad.Client) error {
+				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).SwitchInfo(ctx, byLID))
+			}), 40, sw),
 			values("switchinfo.", sw, "EnhancedPort0=enhancedportzero MulticastFDBTop=-"),
 		},
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).PortInfo(ctx, byLID, 5)) }), 40, port),
+			answer(sent(t, func(c *mad.Client) error {
+				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).PortInfo(ctx, byLID, 5))
+			}), 40, port),
 			values("portinfo.", port, `GIDPrefix=guid MulticastPKeyTrapSuppression=- CapabilityMask2=-
 				LinkSpeedExtActive=- LinkSpeedExtSupported=- LinkSpeedExtEnabled=-`),
 		},

@@ -53,8 +53,8 @@ func TestLayouts(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	for want, m := range map[string]cm.Message{
-		"REQ.RetryCount is 8: the limit is 7":                        &cm.REQ{RetryCount: 8},
-		"REQ.Primary.SL is 16: the limit is 15":                      &cm.REQ{Primary: cm.Path{SL: 16}},
+		"invalid argument: REQ.RetryCount is 8: the limit is 7":      &cm.REQ{RetryCount: 8},
+		"invalid argument: REQ.Primary.SL is 16: the limit is 15":    &cm.REQ{Primary: cm.Path{SL: 16}},
 		"REJ.RejectInfoLength is 73: the limit is 72":                &cm.REJ{RejectInfoLength: 73},
 		"SIDRREP.AdditionalInformationLength is 73: the limit is 72": &cm.SIDRREP{AdditionalInformationLength: 73},
 	} {

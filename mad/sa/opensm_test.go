@@ -12,6 +12,7 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestRecordsEqualSaquery(t *testing.T) {
@@ -42,7 +43,7 @@ func TestRecordsEqualSaquery(t *testing.T) {
 		}
 		i := n.NodeInfo
 		expect(fmt.Sprint("NR ", lid), "lid=%d;node_type=%v;num_ports=%d;sys_guid=%d;node_guid=%d;port_guid=%d;partition_cap=%d;revision=%d;port_num=%d;NodeDescription=%s",
-			n.LID, i.NodeType, i.NumPorts, i.SystemImageGUID, i.NodeGUID, i.PortGUID, i.PartitionCap, i.Revision, i.LocalPortNum, n.NodeDescription.NodeString)
+			n.LID, nodeTypes[i.NodeType], i.NumPorts, i.SystemImageGUID, i.NodeGUID, i.PortGUID, i.PartitionCap, i.Revision, i.LocalPortNum, n.NodeDescription.NodeString)
 		table, err := c.Nodes(ctx, n, sa.NodePortGUID|sa.NodeType|sa.NodeDescription)
 		if err != nil || len(table) != 1 || table[0] != n {
 			t.Errorf("the table for %s is %+v, %v", node, table, err)
@@ -106,3 +107,6 @@ func TestOpensmAppliesMasks(t *testing.T) {
 		t.Errorf("a table that the simulator cut gave %d nodes, %v", len(nodes), err)
 	}
 }
+
+// nodeTypes holds saquery's words.
+var nodeTypes = map[uverbs.NodeType]string{uverbs.NodeAdapter: "Channel Adapter", uverbs.NodeSwitch: "Switch"}

@@ -62,9 +62,9 @@ func TestKinds(t *testing.T) {
 
 func TestNothingIsClipped(t *testing.T) {
 	for want, v := range map[string]sample{
-		"sample.Inner.N is 4096: the limit is 4095":                       {Inner: inner{N: 4096}},
-		`sample.Text is "long": the limit is 3 bytes, none of them NUL`:   {Text: "long"},
-		`sample.Text is "a\x00b": the limit is 3 bytes, none of them NUL`: {Text: "a\x00b"},
+		"invalid argument: sample.Inner.N is 4096: the limit is 4095":                       {Inner: inner{N: 4096}},
+		`invalid argument: sample.Text is "long": the limit is 3 bytes, none of them NUL`:   {Text: "long"},
+		`invalid argument: sample.Text is "a\x00b": the limit is 3 bytes, none of them NUL`: {Text: "a\x00b"},
 	} {
 		if _, err := sampleLayout.Marshal(&v); err == nil || err.Error() != want {
 			t.Errorf("got %v, want %s", err, want)
