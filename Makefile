@@ -6,7 +6,7 @@ MODULES := . $(shell find integration -name testdata -prune -o -name go.mod -exe
 # Stamping fails where git does not trust the checkout, as when a container mounts it.
 export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench dist
 
 demo:
 	CGO_ENABLED=0 go build -o build/ibpingpong ./cmd/ibpingpong
@@ -25,6 +25,9 @@ test:
 bench:
 	@integration/setup.sh test
 	go run ./integration/cmd/bench
+
+dist:
+	@integration/release/dist.sh build/dist $(VERSION)
 
 lint:
 	@unformatted=$$(gofmt -l .) && [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
