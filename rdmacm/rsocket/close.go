@@ -33,9 +33,8 @@ func (c *Conn) CloseWrite() error {
 // Close ends the connection and frees it. Waiting calls fail with net.ErrClosed, and so does a
 // second Close.
 //
-// It first waits until all that was written is in the peer's memory, which does not depend on the
-// peer's reading it. If the peer does not answer within Config.Linger and some may be lost, the
-// error matches syscall.ETIMEDOUT.
+// It waits until all that was written is in the peer's memory, which does not depend on the peer's
+// reading it. If the peer does not answer, Config.Linger says what happens.
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	if c.closed {
@@ -45,24 +44,48 @@ func (c *Conn) Close() error {
 	c.closed = true
 	stop(c.reading.timer, c.writing.timer, c.alive.timer, c.watchTimer)
 	c.wake()
+	c.mu.Unlock()
+	result := make(chan error, 1)
+	go c.finish(result)
+	var grace <-chan time.Time
+	if c.config.Linger == 0 {
+		grace = time.After(closeGrace)
+	}
+	select {
+	case err := <-result:
+		return c.opError("close", err)
+	case <-grace:
+		return nil
+	}
+}
+
+// With no Linger, Close waits for closeGrace, since net/http calls it with locks held, and delivery
+// goes on for backgroundLinger.
+const (
+	closeGrace       = 500 * time.Millisecond
+	backgroundLinger = 10 * time.Second
+)
+
+// finish delivers what it can, frees the connection, and gives Close its result.
+func (c *Conn) finish(result chan<- error) {
+	c.mu.Lock()
 	var linger deadline
-	c.setDeadline(&linger, time.Now().Add(c.config.Linger))
+	c.setDeadline(&linger, time.Now().Add(cmp.Or(c.config.Linger, backgroundLinger)))
 	err := c.takeLeave(&linger)
 	stop(linger.timer, c.openingTimer)
 	unconfirmed, left := c.q.iwarp && !c.readProbes && !c.over(), time.Until(linger.at)
 	c.mu.Unlock()
 	if !unconfirmed {
-		return c.opError("close", cmp.Or(err, c.free()))
+		result <- cmp.Or(err, c.free())
+		return
 	}
 	// The bytes are only in TCP's hands, which drops them if the peer sends to a closed socket.
-	go func() {
-		select {
-		case <-c.cm.Done():
-		case <-time.After(left):
-		}
-		_ = c.free() // There is nobody to tell.
-	}()
-	return c.opError("close", err)
+	result <- err
+	select {
+	case <-c.cm.Done():
+	case <-time.After(left):
+	}
+	_ = c.free() // There is nobody to tell.
 }
 
 // takeLeave tells the peer that the connection is closed, and waits until it has heard.
@@ -72,7 +95,7 @@ func (c *Conn) takeLeave(linger *deadline) error {
 	c.settle()
 	for !c.over() && (c.owed != owed{} || c.sends.delivered < c.sends.posted) {
 		if linger.expired {
-			c.fail(fmt.Errorf("the peer did not answer within %v: %w", c.config.Linger, syscall.ETIMEDOUT))
+			c.fail(fmt.Errorf("the peer did not answer within %v: %w", cmp.Or(c.config.Linger, backgroundLinger), syscall.ETIMEDOUT))
 		} else {
 			c.wait()
 		}

@@ -24,7 +24,9 @@ type Config struct {
 	// KeepAliveTimeout is how long a probe may go unanswered before the connection ends, 30 s if
 	// zero. The device may give up sooner.
 	KeepAliveTimeout time.Duration
-	// Linger is the longest that Close waits for the peer to receive what was written, 10 s if zero.
+	// Linger is the longest that Close waits for the peer to receive what was written. If some
+	// may be lost, its error matches syscall.ETIMEDOUT. If Linger is zero, Close waits for half a
+	// second at most and then returns nil, and delivery goes on for 10 s if the process does.
 	Linger time.Duration
 	// Spin is how long a Read or a Write polls before it parks, trading CPU for latency.
 	Spin time.Duration
@@ -50,7 +52,7 @@ func (c Config) resolve() (Config, error) {
 		resolveDepth("RecvDepth", &c.RecvDepth, defaultRecvDepth),
 		resolveTime("HandshakeTimeout", &c.HandshakeTimeout, 30*time.Second),
 		resolveTime("KeepAliveTimeout", &c.KeepAliveTimeout, 30*time.Second),
-		resolveTime("Linger", &c.Linger, 10*time.Second),
+		resolveTime("Linger", &c.Linger, 0),
 		resolveTime("Spin", &c.Spin, 0),
 	)
 	if err == nil && c.KeepAlive != uverbs.None {

@@ -291,7 +291,8 @@ func testKeepAlivesPass(t *testing.T, on rdmatest.End) {
 	config.KeepAlive, config.KeepAliveTimeout = 20*time.Millisecond, time.Minute
 	client, server := pair(t, on, config)
 	check(t, produce(client, 4096, 4096))
-	eventually(t, "both sides' probes are answered", func() bool { return client.Answered() && server.Answered() })
+	// Five sends are not probes, and each probe follows only once the last has been answered.
+	eventually(t, "both sides' probes are answered", func() bool { return min(client.Delivered(), server.Delivered()) >= 8 })
 	check(t, consume(server, 4096, 4096, 0))
 	say(t, server, client, "still here")
 }

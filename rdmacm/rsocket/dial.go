@@ -65,7 +65,7 @@ func (d *Dialer) dial(ctx context.Context, address string) (*Conn, error) {
 	}
 	cm, err := route.Connect(ctx, q.qp, q.params(&config))
 	if err != nil {
-		return nil, cmp.Or(err, q.close())
+		return nil, cmp.Or(err, q.abandon(ctx))
 	}
 	peer, err := parseHello(cm.PrivateData)
 	if err != nil {

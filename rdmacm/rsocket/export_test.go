@@ -1,12 +1,14 @@
 package rsocket
 
-// Answered reports whether the peer has acknowledged a send since the last data. On a connection
-// that is otherwise idle, that is a probe.
-func (c *Conn) Answered() bool {
+// Delivered returns how many sends the peer is known to have received. On an idle connection, they are probes.
+func (c *Conn) Delivered() uint64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.sends.delivered > max(c.sends.lastData, 1)
+	return c.sends.delivered
 }
 
 // ListDevices lets a test supply the list of devices.
 var ListDevices = &listDevices
+
+// KernelTurnsTaken counts the goroutines that are creating or destroying objects.
+func KernelTurnsTaken() int { return len(kernelTurns) }

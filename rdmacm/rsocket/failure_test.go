@@ -33,12 +33,15 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link strin
 	probing := dial(rsocket.Config{KeepAlive: 20 * time.Millisecond, KeepAliveTimeout: 2 * time.Second})
 	lingering := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
 	silent := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
+	hasty := dial(rsocket.Config{KeepAlive: uverbs.None})
 
 	rdmatest.Run(t, "tc", "qdisc", "add", "dev", link, "root", "netem", "loss", "100%")
 	defer rdmatest.Run(t, "tc", "qdisc", "del", "dev", link, "root")
 	check(t, errorOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
 	check(t, silent.Close())
+	// With no Linger, Close does not stay to learn that the data is lost.
+	check(t, errors.Join(errorOf(io.WriteString(hasty, "late")), hasty.Close()))
 	wantTimeout(t, errorOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
 	wantTimeout(t, errorOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
 	check(t, probing.Close())

@@ -84,9 +84,11 @@ func newOutflow(peer hello) outflow {
 //
 // librdmacm posts only as many receives as it grants credits, though control messages take them
 // too. A message that finds none stalls for 655 ms, or on iWARP ends the connection. So a quarter
-// of the credits are left unused; the peer renews them when half have gone.
+// of the credits or more are left unused; the peer renews them when half have gone.
 func (f *outflow) room() int {
-	if f.held == 0 || f.limit-f.sent <= f.depth/4 {
+	const mostControl = spareRecvs - 2
+	depth := int(f.depth)
+	if f.held == 0 || int(f.limit-f.sent) <= max(depth/4, min(mostControl, depth/2-1)) {
 		return 0
 	}
 	return int(min(f.buffers[0].length, uint32(valueMask)))

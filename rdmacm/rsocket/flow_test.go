@@ -220,7 +220,7 @@ func TestCreditsAreEnforced(t *testing.T) {
 func TestConfig(t *testing.T) {
 	want := Config{
 		SendBuffer: 128 << 10, RecvBuffer: 128 << 10, SendDepth: 120, RecvDepth: 240, HandshakeTimeout: 30 * time.Second,
-		KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second, Linger: 10 * time.Second,
+		KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second,
 	}
 	if got, err := (Config{}).resolve(); got != want || err != nil {
 		t.Errorf("the defaults are %+v, with %v", got, err)

@@ -131,7 +131,7 @@ func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 	l.keep(q.dev)
 	cm, err := request.Accept(ctx, q.qp, q.params(&l.config))
 	if err != nil {
-		return nil, q.close()
+		return nil, q.abandon(ctx)
 	}
 	return newConn(l.config, cm, q, peer, true), nil
 }
@@ -159,9 +159,9 @@ func (l *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// AcceptConn waits for a connection. Handshakes that fail through the peer's fault are passed over.
-// If this side could not set one up, as when it may lock no more memory, the peer is refused and
-// the error is Temporary: the listener goes on.
+// AcceptConn waits for a connection. Handshakes that fail are passed over.
+// If this side could not make a connection's buffers and queues, as when it may lock no more memory,
+// the peer is refused and the error is Temporary: the listener goes on.
 func (l *Listener) AcceptConn() (*Conn, error) {
 	if l.ctx.Err() == nil {
 		select {

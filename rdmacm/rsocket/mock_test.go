@@ -253,6 +253,18 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 	// Now the server never answers.
 	impatient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: 200 * time.Millisecond}}
 	wantTimeout(t, errorOf(impatient.Dial(timely(t), other.Addr().String())), context.DeadlineExceeded)
+	if rsocket.KernelTurnsTaken() != 0 {
+		t.Error("the abandoned handshake holds up other connections")
+	}
+	if request, err := other.Next(shortly(t)); err == nil { // Soft-iWARP would wait 10 s for this.
+		_ = request.Reject(nil)
+	}
+}
+
+func shortly(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	t.Cleanup(cancel)
+	return ctx
 }
 
 func TestPeersMemory(t *testing.T) {

@@ -106,6 +106,23 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 
 func (q *queues) close() error { return inKernel(context.Background(), q.destroy) }
 
+// abandonTurns is to abandon what kernelTurns is to the rest.
+var abandonTurns = make(chan struct{}, 4)
+
+// abandon is close after a handshake has failed. If ctx cut that short, Soft-iWARP keeps the QP until
+// its own timeout, for which neither the caller nor other connections may wait.
+func (q *queues) abandon(ctx context.Context) error {
+	if !q.iwarp || ctx.Err() == nil {
+		return q.close()
+	}
+	go func() {
+		abandonTurns <- struct{}{}
+		_ = q.destroy() // There is nobody to tell.
+		<-abandonTurns
+	}()
+	return nil
+}
+
 func (q *queues) destroy() error {
 	if q.dev == nil {
 		return nil
