@@ -98,6 +98,7 @@ linters:
             - github.com/goverbs/goverbs/internal/
             - github.com/goverbs/goverbs/mad
             - github.com/goverbs/goverbs/netlinkls
+            - github.com/goverbs/goverbs/uverbs
             - github.com/vishvananda/netlink
         commands:
           files: ["**/cmd/**", "!**/integration/**", "!$test"]
