@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/ucma"
@@ -14,6 +15,7 @@ import (
 // ending records the first reason for which something ended.
 type ending struct {
 	once  sync.Once
+	begun atomic.Bool
 	cause error
 	done  chan struct{}
 }
@@ -21,19 +23,20 @@ type ending struct {
 // end calls undo and records cause, the first time. Every call returns only once that is done.
 func (e *ending) end(cause error, undo func()) {
 	e.once.Do(func() {
+		e.begun.Store(true)
 		undo()
 		e.cause = cause
 		close(e.done)
 	})
 }
 
+// err waits for an undo that is under way, so whoever has seen its effects gets the cause.
 func (e *ending) err() error {
-	select {
-	case <-e.done:
-		return e.cause
-	default:
+	if !e.begun.Load() {
 		return nil
 	}
+	<-e.done
+	return e.cause
 }
 
 // Conn is a connection. Data goes through its QP. However it ends, the QP is moved to the error
@@ -120,7 +123,8 @@ func (c *Conn) Done() <-chan struct{} { return c.ending.done }
 
 // Err returns nil until Done is closed, and then why: [ErrDisconnected] if the peer ended the
 // connection, uverbs.ErrClosed if this side did, uverbs.ErrRemoved, or a [*RejectError] if the
-// peer's Accept was cancelled at the last moment.
+// peer's Accept was cancelled at the last moment. If the ending has flushed a request, Err has
+// the reason by the time that its completion is polled.
 func (c *Conn) Err() error { return c.ending.err() }
 
 // NextEvent waits for the connection's next event, starting with the one that completed the

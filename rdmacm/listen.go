@@ -28,6 +28,7 @@ const defaultBacklog = 1024
 type Listener struct {
 	id        *ucma.ID
 	addr      Addr
+	device    string
 	transport uverbs.Transport
 }
 
@@ -84,6 +85,13 @@ func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
 		return nil, err
 	}
 	l := &Listener{id: id, addr: addrOf(&bound.SrcAddr), transport: c.Transport}
+	if bound.PortNum != 0 {
+		device, err := deviceAt(bound.IBDevIndex)
+		if err != nil {
+			return nil, err
+		}
+		l.device = device.Name
+	}
 	if both {
 		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: l.addr.Port}
 		twin, err := newID(ipv4, c.Transport)
@@ -107,6 +115,11 @@ func (c *ListenConfig) open(id *ucma.ID, local Addr) error {
 
 // Addr returns the listener's address, with the port that the kernel chose.
 func (l *Listener) Addr() Addr { return l.addr }
+
+// Device returns the name of the device that has the listener's address, so that a server can make
+// its PD and SRQ before the first request. It is empty for a wildcard or a loopback address, whose
+// requests may come through any device.
+func (l *Listener) Device() string { return l.device }
 
 // Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
 // whose senders have given up are skipped. If the listener's address belongs to one device and

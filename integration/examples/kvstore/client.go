@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -141,5 +142,6 @@ func (c *client) exchange(ctx context.Context, request []byte) (header, error) {
 // fail gives up the connection. Otherwise a late reply could pass for the next call's, or the
 // server could read the next call's value for this one's key.
 func (c *client) fail(cause error) error {
+	cause = cmp.Or(c.conn.Err(), cause) // That says more than "flushed" does.
 	return errors.Join(fmt.Errorf("lost the connection: %w", cause), c.close())
 }

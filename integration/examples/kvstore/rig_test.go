@@ -34,7 +34,7 @@ func start(t *testing.T, address string, l limits) *rig {
 	t.Cleanup(cancel)
 	r := &rig{t: t, ctx: ctx}
 	var err error
-	r.server, err = listen(ctx, address, l, func(format string, args ...any) {
+	r.server, err = listen(address, l, func(format string, args ...any) {
 		r.logMu.Lock()
 		defer r.logMu.Unlock()
 		r.log = append(r.log, fmt.Sprintf(format, args...))

@@ -43,30 +43,21 @@ type server struct {
 }
 
 // listen makes a server, which must then be served.
-func listen(ctx context.Context, address string, l limits, logf func(string, ...any)) (*server, error) {
+func listen(address string, l limits, logf func(string, ...any)) (*server, error) {
 	listener, err := rdmacm.Listen(address, nil)
 	if err != nil {
 		return nil, err
 	}
 	s := &server{limits: l, logf: logf, listener: listener, store: newStore(l.keys, l.clients), sessions: map[uint64]*session{}}
-	if err := s.setUp(ctx); err != nil {
+	if err := s.setUp(); err != nil {
 		return nil, errors.Join(err, listener.Close(), s.dev.Close())
 	}
 	return s, nil
 }
 
-func (s *server) setUp(ctx context.Context) (err error) {
+func (s *server) setUp() (err error) {
 	// An SRQ serves one device: the one that has our address, or with a wildcard the first.
-	var device string
-	if own := s.listener.Addr(); !own.IP.IsUnspecified() {
-		route, err := rdmacm.ResolveAddr(ctx, own, nil)
-		if err != nil {
-			return err
-		}
-		defer route.Close()
-		device = route.Device
-	}
-	if s.dev, err = uverbs.Open(device); err != nil {
+	if s.dev, err = uverbs.Open(s.listener.Device()); err != nil {
 		return err
 	}
 	if s.pd, err = s.dev.NewPD(); err != nil {

@@ -1,0 +1,37 @@
+//go:build linux
+
+package rdmacm_test
+
+import (
+	"testing"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func TestListenerNamesItsDevice(t *testing.T) {
+	start(t)
+	for address, want := range map[string]string{"192.0.2.1:0": "rxe0", "[2001:db8::1]:0": "rxe0", ":0": "", "0.0.0.0:0": "", "127.0.0.1:0": ""} {
+		if got := listen(t, address, nil).Device(); got != want {
+			t.Errorf("%s: got %q, want %q", address, got, want)
+		}
+	}
+}
+
+func TestAFlushedReceiveHasItsReason(t *testing.T) {
+	ctx := start(t)
+	for range 5 {
+		client, server := &end{}, &end{}
+		pair(ctx, t, client, server)
+		client.post(t, client.qp, 1)
+		closed := background(func() (bool, error) { return true, server.conn.Close() })
+		var flushed [1]work.Completion
+		_, err := client.cq.Wait(ctx, flushed[:])
+		reason := client.conn.Err()
+		check(t, err)
+		wantError(t, flushed[0].Err(), work.Flushed)
+		wantError(t, reason, rdmacm.ErrDisconnected)
+		_, err = closed()
+		check(t, err)
+	}
+}
