@@ -1,6 +1,7 @@
 package siw
 
 import (
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 
@@ -24,6 +25,11 @@ type cqRing struct {
 	ring
 	peek provider.Peek
 }
+
+// vacant is the word of an entry that awaits the completion at this index. The kernel looks only at
+// the flags, so the rest counts laps. Otherwise a Peek that was overtaken by a sweep of the ring
+// would find the word as it had been, and miss the completion.
+func (r *cqRing) vacant(index uint32) uint32 { return index >> bits.TrailingZeros32(r.size) << 8 }
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	var resp abi.SIWCreateCQResp
@@ -103,9 +109,9 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 			}
 			n++
 		}
-		r.publish(h, 0)
+		r.publish(h, r.vacant(r.next+r.size))
 		h = r.at(r.next)
 	}
-	r.peek.Watch(&h.word, 0)
+	r.peek.Watch(&h.word, r.vacant(r.next))
 	return n, failed
 }

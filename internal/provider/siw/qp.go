@@ -27,7 +27,16 @@ type QP struct {
 	flushed func(id uint64, send bool)
 }
 
+// spareEntries keeps a QP's rings from filling. As the kernel flushes an entry it clears the flags,
+// wakes the CQ's waiter and clears them again, which would wipe out a request posted there in
+// between. It has finished with an entry once it has cleared the next.
+const spareEntries = 1
+
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
+	spec.Command.Cap.MaxSendWR += spareEntries
+	if spec.SRQ == nil {
+		spec.Command.Cap.MaxRecvWR += spareEntries
+	}
 	var resp abi.SIWCreateQPResp
 	core, err := command.NewQP(d.dev, spec.Command, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
@@ -36,8 +45,10 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	qp, want := &QP{QP: core, flushed: spec.Flushed}, spec.Command.Cap
 	qp.senders = &spec.SendCQ.(*CQ).senders
 	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
+	qp.sq.spare = spareEntries
 	if err == nil && spec.SRQ == nil {
 		qp.rq, err = mapRecvQueue(d.dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
+		qp.rq.spare = spareEntries
 	}
 	if err != nil {
 		return nil, abandon(qp, err)
@@ -45,7 +56,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	qp.aliases = aliases{work.QPN(qp.Number()), make([]atomic.Uint64, aliasLaps*qp.sq.size)}
 	qp.senders.add(&qp.aliases)
 	qp.Granted = want
-	qp.Granted.MaxSendWR, qp.Granted.MaxRecvWR, qp.Granted.MaxInlineData = qp.sq.size, qp.rq.size, abi.SIW_MAX_INLINE
+	qp.Granted.MaxSendWR, qp.Granted.MaxRecvWR, qp.Granted.MaxInlineData = qp.sq.depth(), qp.rq.depth(), abi.SIW_MAX_INLINE
 	return qp, nil
 }
 
@@ -105,11 +116,8 @@ func (qp *QP) PostSend(requests []work.Send, _ []provider.Ref) (n int, err error
 	}
 	sq := &qp.sq
 	before := sq.at(sq.next - 1)
-	for ; n < len(requests); n++ {
+	for ; n < len(requests) && !sq.full(); n++ {
 		h := sq.at(sq.next)
-		if h.posted() {
-			break
-		}
 		word := putSend((*abi.SIWSendWQE)(unsafe.Pointer(h)), &requests[n])
 		if needsAlias(&requests[n]) {
 			h.id, word = qp.aliases.hide(sq.next, h.id), word|abi.SIW_WQE_SIGNALLED

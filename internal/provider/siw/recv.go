@@ -29,7 +29,7 @@ func (q *recvQueue) admits(r *work.Recv) bool {
 func (q *recvQueue) post(requests []work.Recv) (n int) {
 	for ; n < len(requests); n++ {
 		request, h := &requests[n], q.at(q.next)
-		if h.posted() || !q.admits(request) {
+		if q.full() || !q.admits(request) {
 			break
 		}
 		h.id = request.ID

@@ -32,6 +32,7 @@ type ring struct {
 	stride  uintptr
 	size    uint32
 	next    uint32 // the entry to fill or to poll, not masked
+	spare   uint32 // how many entries are never filled
 	mapping *sys.Mapping
 }
 
@@ -50,6 +51,11 @@ func mapRing(dev *sys.Device, key uint64, size, atLeast uint32, stride, trailer 
 func (r *ring) at(index uint32) *head {
 	return (*head)(unsafe.Add(r.base, uintptr(index&(r.size-1))*r.stride))
 }
+
+// depth is how many requests the ring holds.
+func (r *ring) depth() uint32 { return r.size - r.spare }
+
+func (r *ring) full() bool { return r.at(r.next + r.spare).posted() }
 
 // publish hands the next entry to the kernel.
 func (r *ring) publish(h *head, word uint32) {

@@ -48,6 +48,7 @@ type rig struct {
 func newRig() *rig {
 	r := new(rig)
 	r.QP = &QP{sq: newRing(&r.sends), rq: recvQueue{newRing(&r.recvs), 2}, senders: new(senders)}
+	r.sq.spare, r.rq.spare = spareEntries, spareEntries
 	r.aliases.ids = make([]atomic.Uint64, aliasLaps*depth)
 	r.senders.add(&r.aliases)
 	r.Device = sys.NewDevice(&r.kernel, abi.RDMA_DRIVER_SIW)
@@ -81,7 +82,7 @@ func TestSendEntries(t *testing.T) {
 func TestDoorbellIsRungUnlessTheKernelIsBehind(t *testing.T) {
 	r, taken := newRig(), 0
 	for i, step := range []struct{ take, offer, posted, doorbells int }{
-		{0, 1, 1, 1}, {0, 2, 2, 0}, {2, 1, 1, 0}, {0, 9, 2, 0}, {0, 1, 0, 0}, {4, 9, 4, 1}, {4, 1, 1, 1},
+		{0, 1, 1, 1}, {0, 2, 2, 0}, {2, 1, 1, 0}, {0, 9, 1, 0}, {0, 1, 0, 0}, {3, 9, 3, 1}, {3, 1, 1, 1},
 	} {
 		for range step.take {
 			r.sends[taken%depth].Flags = 0
@@ -127,9 +128,82 @@ func TestWhatTheKernelLeftIsFlushedOnceAndInOrder(t *testing.T) {
 	}
 }
 
+// The kernel clears each entry that it flushes twice, and a program may post in between.
+func TestNothingPostedDuringAFlushIsLost(t *testing.T) {
+	for _, send := range []bool{true, false} {
+		r := newRig()
+		var posted, completed []uint64
+		r.flushed = func(id uint64, _ bool) { completed = append(completed, id) }
+		queue, post := &r.rq.ring, func(id uint64) int { n, _ := r.PostRecv([]work.Recv{{ID: id}}); return n }
+		if send {
+			queue, post = &r.sq, func(id uint64) int { n, _ := r.PostSend([]work.Send{{ID: id}}, nil); return n }
+		}
+		fill := func() {
+			for id := uint64(len(posted)); id < 3*depth && post(id) == 1; id++ {
+				posted = append(posted, id)
+			}
+		}
+		fill()
+		for i := uint32(0); queue.at(i).posted(); i++ {
+			h := queue.at(i)
+			completed, h.word = append(completed, h.id), 0
+			fill()
+			h.word = 0
+		}
+		if err := r.Modify(abi.ModifyQP{AttrMask: abi.IB_QP_STATE, QPState: abi.IB_QPS_ERR}); err != nil || len(posted) <= depth || !slices.Equal(completed, posted) {
+			t.Errorf("send %v: posted %v, but completed %v, with error %v", send, posted, completed, err)
+		}
+	}
+}
+
+func newCQ(entries *[depth]abi.SIWCQE) *CQ {
+	r := &cqRing{ring: newRing(entries)}
+	for i := range uint32(depth) {
+		r.at(i).word = r.vacant(r.next)
+	}
+	r.peek.Watch(&r.at(0).word, r.vacant(r.next))
+	return &CQ{ring: r}
+}
+
+// A copy of the Peek stands for a reader that has loaded its fields, but not yet the entry's word.
+func TestAPeekThatIsOvertakenStillSeesTheCompletion(t *testing.T) {
+	var entries [depth]abi.SIWCQE
+	cq := newCQ(&entries)
+	for i := range 3 * depth {
+		entries[i%depth] = abi.SIWCQE{Flags: abi.SIW_WQE_VALID}
+		overtaken := *cq.Peek()
+		if n, _ := cq.Poll(make([]work.Completion, 1)); n != 1 || overtaken.Empty() || !cq.Peek().Empty() {
+			t.Fatalf("entry %d: polled %d; empty before %v, and after %v", i, n, overtaken.Empty(), cq.Peek().Empty())
+		}
+	}
+}
+
+func TestPostingAndPollingAllocateNothing(t *testing.T) {
+	var entries [depth]abi.SIWCQE
+	r, cq, i := newRig(), newCQ(&entries), 0
+	allocations := testing.AllocsPerRun(10*depth, func() {
+		sgl := []work.SGE{{Length: uint32(pageSize)}}
+		sent, err := r.PostSend([]work.Send{{Flags: work.Unsignaled, SGL: sgl}, {Inline: []byte{1}}}, nil)
+		received, _ := r.PostRecv([]work.Recv{{SGL: sgl}})
+		// The first send's completion is under an alias, and is dropped.
+		for range sent {
+			entries[i%depth] = abi.SIWCQE{ID: r.sends[i%depth].ID, Flags: abi.SIW_WQE_VALID}
+			i++
+		}
+		r.sends, r.recvs = [depth]abi.SIWSendWQE{}, [depth]abi.SIWRecvWQE{}
+		var got [depth]work.Completion
+		if polled, _ := cq.Poll(got[:]); sent != 2 || err != nil || received != 1 || polled != 1 {
+			t.Fatal(sent, err, received, polled)
+		}
+	})
+	if allocations != 0 || r.kernel.calls != i/2 {
+		t.Errorf("%v allocations a round, and %d doorbells in %d rounds", allocations, r.kernel.calls, i/2)
+	}
+}
+
 func TestPoll(t *testing.T) {
 	var entries [depth]abi.SIWCQE
-	cq := &CQ{ring: &cqRing{ring: newRing(&entries)}}
+	cq := newCQ(&entries)
 	for i := range uint64(3 * depth) {
 		status, want := uint16(abi.SIW_WC_SUCCESS), work.Completion{ID: i, Kind: work.KindRecv, Length: 7, QP: 5}
 		if i%2 == 1 {

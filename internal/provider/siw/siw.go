@@ -49,7 +49,7 @@ func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
 func (d *device) QPLimits(uint8, abi.QPCap) abi.QPCap {
 	attr := &d.caps.Device.Base
 	sges := min(attr.MaxSGE, abi.SIW_MAX_SGE)
-	return abi.QPCap{MaxSendWR: min(attr.MaxQPWR, maxSendDepth), MaxRecvWR: attr.MaxQPWR, MaxSendSGE: sges, MaxRecvSGE: sges}
+	return abi.QPCap{MaxSendWR: min(attr.MaxQPWR, maxSendDepth) - spareEntries, MaxRecvWR: attr.MaxQPWR - spareEntries, MaxSendSGE: sges, MaxRecvSGE: sges}
 }
 
 func (d *device) NewPD() (provider.Object, error) {
