@@ -76,7 +76,7 @@ func testSIWRefusals(t *testing.T) {
 	wantLimit(t, errOf(idle.qp.PostRecv([]work.Recv{{SGL: make([]work.SGE, 2)}})), "SGEs", 2, 1)
 	wantError(t, errOf(idle.qp.PostRecv([]work.Recv{{SGL: idle.sgl(regionSize, 1)}})), uverbs.ErrInvalid, "outside its region")
 	n, err := idle.qp.PostRecv(make([]work.Recv, 9))
-	if wantError(t, err, uverbs.ErrQueueFull, "RecvDepth"); n != 4 || idle.qp.Config().RecvDepth != 4 {
+	if wantError(t, err, uverbs.ErrQueueFull, "RecvDepth"); n != 3 || idle.qp.Config().RecvDepth != 3 {
 		t.Errorf("posted %d receives on a QP with %+v", n, idle.qp.Config())
 	}
 	exchange(a, b, 1, 100) // None of that has harmed the QP.

@@ -92,7 +92,24 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
 	resp, err := qp.QP.Query(mask)
 	resp.MaxRdAtomic, resp.MaxDestRdAtomic = resp.MaxDestRdAtomic, resp.MaxRdAtomic
+	// The driver has no RESET of its own, but on Linux 6.1 it leaves the state out.
+	if err == nil && resp.QPState == abi.IB_QPS_RESET {
+		resp.QPState, err = qp.inferState()
+	}
 	return resp, err
+}
+
+// inferState rings the doorbell, which is refused until the QP has been connected. A QP that has
+// failed by itself passes for RTS.
+func (qp *QP) inferState() (uint8, error) {
+	if qp.failed {
+		return abi.IB_QPS_ERR, nil
+	}
+	err := qp.Device.Doorbell(qp.Handle(), false)
+	if errors.Is(err, syscall.ENOTCONN) {
+		return abi.IB_QPS_INIT, nil
+	}
+	return abi.IB_QPS_RTS, err
 }
 
 // PostRecv posts as many receives as fit.

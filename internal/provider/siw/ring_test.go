@@ -21,10 +21,14 @@ import (
 type counter struct {
 	calls int
 	err   error
+	// spared is how many calls succeed before err applies.
+	spared int
 }
 
 func (k *counter) Ioctl([]byte) error {
-	k.calls++
+	if k.calls++; k.calls <= k.spared {
+		return nil
+	}
 	return k.err
 }
 
@@ -152,6 +156,20 @@ func TestNothingPostedDuringAFlushIsLost(t *testing.T) {
 		}
 		if err := r.Modify(abi.ModifyQP{AttrMask: abi.IB_QP_STATE, QPState: abi.IB_QPS_ERR}); err != nil || len(posted) <= depth || !slices.Equal(completed, posted) {
 			t.Errorf("send %v: posted %v, but completed %v, with error %v", send, posted, completed, err)
+		}
+	}
+}
+
+func TestAStateThatTheKernelLeavesOutIsInferred(t *testing.T) {
+	for _, c := range []struct {
+		doorbell error
+		failed   bool
+		want     uint8
+	}{{syscall.ENOTCONN, false, abi.IB_QPS_INIT}, {nil, false, abi.IB_QPS_RTS}, {nil, true, abi.IB_QPS_ERR}} {
+		r := newRig()
+		r.kernel, r.failed = counter{err: c.doorbell, spared: 1}, c.failed
+		if resp, err := r.Query(abi.IB_QP_STATE); resp.QPState != c.want || err != nil {
+			t.Errorf("%+v: got state %d and error %v", c, resp.QPState, err)
 		}
 	}
 }
