@@ -199,9 +199,11 @@ func (cq *CQ) decode(entry *cqe, c *work.Completion) bool {
 	if !ok {
 		return false
 	}
-	*c = work.Completion{
-		ID: r.id, Kind: r.kind, Length: r.length, QP: work.QPN(e.qp),
-		Status: statusOf(e.head.code()), VendorError: uint32(e.head.code()),
+	// A literal would be built on the stack, and the copy from there would stall on its narrow stores.
+	*c = work.Completion{}
+	c.ID, c.Kind, c.Length, c.QP = r.id, r.kind, r.length, work.QPN(e.qp)
+	if code := e.head.code(); code != 0 {
+		c.Status, c.VendorError = statusOf(code), uint32(code)
 	}
 	if r.kind != work.KindRecv {
 		return true
