@@ -219,10 +219,13 @@ func playFailures(g *generator) {
 	}
 }
 
-// playResizes resizes a CQ that holds entries, at many places in its ring.
+// playResizes resizes a CQ that is full, and then one that holds entries at many places in its ring.
 func playResizes(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
 	q := g.newQP(qpSpec{transport: uverbs.RC, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 32, MaxRecvWR: 32, MaxSendSGE: 1, MaxRecvSGE: 1}})
+	g.postRecvs(q, g.anyReceives(q, g.room(cq)))
+	g.completeRecvs(q, g.room(cq), 0)
+	g.resizeInUse(q)
 	for range 100 {
 		g.postSends(q, g.anySends(q, g.between(2, 24)), 20)
 		g.postRecvs(q, g.anyReceives(q, g.between(2, 24)))
