@@ -25,6 +25,7 @@ var mustPass = map[string][]string{
 	"internal/provider/efa":  nil,
 	"internal/provider/mlx5": nil,
 	"internal/provider/rxe":  nil,
+	"internal/provider/siw":  nil,
 	"uverbs":                 nil,
 	// The C libraries stay native, in a child of the emulated test.
 	"integration/vendors": {"TestMLX5", "TestEFANewer", "TestOneWrongBitIsFound", "TestPostingAndPollingAllocateNothing"},

@@ -47,7 +47,7 @@ func (p *Peek) Hold(held bool) {
 	atomic.SwapPointer(&p.shown, unsafe.Pointer(word))
 }
 
-// Empty may be wrong only while another goroutine is polling the CQ. The value is loaded first,
+// Empty may be wrong only while another goroutine polls or resizes the CQ. The value is loaded first,
 // so that one recorded under Hold is never compared with the device's word.
 func (p *Peek) Empty() bool {
 	empty := atomic.LoadUint32(&p.seen) == atomic.LoadUint32((*uint32)(atomic.LoadPointer(&p.shown)))

@@ -115,20 +115,24 @@ static inline int post_send(struct ibv_qp *qp, uint64_t id, uint64_t addr, uint3
 
 static inline void fill_singly(struct rig *r)
 {
+	struct ibv_qp *qp = r->receiver;
+	struct ibv_mr *mr = r->mr;
 	for (int i = 0; i < DEPTH; i++)
-		CHECK(!post_recv(r->receiver, i, (uintptr_t)r->mr->addr + LARGE, SMALL, r->mr->lkey));
+		CHECK(!post_recv(qp, i, (uintptr_t)mr->addr + LARGE, SMALL, mr->lkey));
 }
 
 static inline void fill_in_batches(struct rig *r)
 {
+	struct ibv_qp *qp = r->receiver;
+	struct ibv_mr *mr = r->mr;
 	struct ibv_sge sge[BATCH];
 	struct ibv_recv_wr wr[BATCH], *bad;
 	for (int n = 0; n < DEPTH / BATCH; n++) {
 		for (int i = 0; i < BATCH; i++) {
-			sge[i] = (struct ibv_sge){(uintptr_t)r->mr->addr + LARGE, SMALL, r->mr->lkey};
+			sge[i] = (struct ibv_sge){(uintptr_t)mr->addr + LARGE, SMALL, mr->lkey};
 			wr[i] = (struct ibv_recv_wr){.wr_id = i, .next = i + 1 < BATCH ? &wr[i + 1] : NULL, .sg_list = &sge[i], .num_sge = 1};
 		}
-		CHECK(!ibv_post_recv(r->receiver, wr, &bad));
+		CHECK(!ibv_post_recv(qp, wr, &bad));
 	}
 }
 
@@ -142,8 +146,9 @@ static inline void poll_all(struct rig *r)
 static inline double poll_empty(struct rig *r, int count)
 {
 	struct ibv_wc wc[BATCH];
+	struct ibv_cq *cq = r->recv_cq;
 	double start = nanos();
 	for (int i = 0; i < count; i++)
-		CHECK(ibv_poll_cq(r->recv_cq, BATCH, wc) == 0);
+		CHECK(ibv_poll_cq(cq, BATCH, wc) == 0);
 	return (nanos() - start) / count;
 }
