@@ -46,7 +46,7 @@ func (c *Conn) Close() error {
 	c.wake()
 	c.mu.Unlock()
 	result := make(chan error, 1)
-	go c.finish(result)
+	go c.finish(cmp.Or(c.config.Linger, backgroundLinger), result)
 	var grace <-chan time.Time
 	if c.config.Linger == 0 {
 		grace = time.After(closeGrace)
@@ -59,19 +59,18 @@ func (c *Conn) Close() error {
 	}
 }
 
-// With no Linger, Close waits for closeGrace, since net/http calls it with locks held, and delivery
-// goes on for backgroundLinger.
-const (
-	closeGrace       = 500 * time.Millisecond
-	backgroundLinger = 10 * time.Second
-)
+// closeGrace is how long Close waits with no Linger, since net/http calls it with locks held.
+const closeGrace = 500 * time.Millisecond
+
+// backgroundLinger is how long delivery goes on then. Tests replace it.
+var backgroundLinger = 10 * time.Second
 
 // finish delivers what it can, frees the connection, and gives Close its result.
-func (c *Conn) finish(result chan<- error) {
+func (c *Conn) finish(limit time.Duration, result chan<- error) {
 	c.mu.Lock()
 	var linger deadline
-	c.setDeadline(&linger, time.Now().Add(cmp.Or(c.config.Linger, backgroundLinger)))
-	err := c.takeLeave(&linger)
+	c.setDeadline(&linger, time.Now().Add(limit))
+	err := c.takeLeave(&linger, limit)
 	stop(linger.timer, c.openingTimer)
 	unconfirmed, left := c.q.iwarp && !c.readProbes && !c.over(), time.Until(linger.at)
 	c.mu.Unlock()
@@ -89,13 +88,13 @@ func (c *Conn) finish(result chan<- error) {
 }
 
 // takeLeave tells the peer that the connection is closed, and waits until it has heard.
-func (c *Conn) takeLeave(linger *deadline) error {
+func (c *Conn) takeLeave(linger *deadline, limit time.Duration) error {
 	c.poll()
 	c.owed.disconnect, c.owed.probe = true, c.readProbes
 	c.settle()
 	for !c.over() && (c.owed != owed{} || c.sends.delivered < c.sends.posted) {
 		if linger.expired {
-			c.fail(fmt.Errorf("the peer did not answer within %v: %w", cmp.Or(c.config.Linger, backgroundLinger), syscall.ETIMEDOUT))
+			c.fail(fmt.Errorf("the peer did not answer within %v: %w", limit, syscall.ETIMEDOUT))
 		} else {
 			c.wait()
 		}

@@ -37,6 +37,7 @@ func behaves(t *testing.T, on rdmatest.End) {
 		{"close wakes", testCloseWakes}, {"writes do not mingle", testWritesDoNotMingle}, {"copy", testCopy},
 		{"blocked copy", testBlockedCopy}, {"no allocation", testNoAllocation}, {"keep-alives", testKeepAlivesPass},
 		{"listener", testListener}, {"bad handshakes", testBadHandshakes}, {"violations", testViolations},
+		{"failed accept", testFailedAccept},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			noLeaks(t)

@@ -12,3 +12,19 @@ var ListDevices = &listDevices
 
 // KernelTurnsTaken counts the goroutines that are creating or destroying objects.
 func KernelTurnsTaken() int { return len(kernelTurns) }
+
+// Room returns how many bytes the next data message may carry.
+func (c *Conn) Room() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.out.room()
+}
+
+// Tests replace these.
+var (
+	LookupHost       = &lookupHost
+	AttemptContext   = &attemptContext
+	HandshakeContext = &handshakeContext
+	AcceptRequest    = &acceptRequest
+	BackgroundLinger = &backgroundLinger
+)

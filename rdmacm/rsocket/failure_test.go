@@ -3,9 +3,12 @@
 package rsocket_test
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"io"
 	"net"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -14,6 +17,7 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 func TestVanishedPeer(t *testing.T) {
@@ -25,6 +29,9 @@ func TestVanishedPeer(t *testing.T) {
 
 // vanishes connects, and then has a link lose every packet.
 func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link string) {
+	// While a qdisc is being added the link refuses packets, which Soft-RoCE takes for a fault of its own.
+	rdmatest.Run(t, "tc", "qdisc", "add", "dev", link, "root", "netem")
+	defer rdmatest.Run(t, "tc", "qdisc", "del", "dev", link, "root")
 	dial := func(config rsocket.Config) *rsocket.Conn {
 		client, server := connect(t, rsocket.Dialer{Config: config, Source: source}, ln)
 		say(t, server, client, "hello")
@@ -35,8 +42,7 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link strin
 	silent := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
 	hasty := dial(rsocket.Config{KeepAlive: uverbs.None})
 
-	rdmatest.Run(t, "tc", "qdisc", "add", "dev", link, "root", "netem", "loss", "100%")
-	defer rdmatest.Run(t, "tc", "qdisc", "del", "dev", link, "root")
+	rdmatest.Run(t, "tc", "qdisc", "change", "dev", link, "root", "netem", "loss", "100%")
 	check(t, errorOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
 	check(t, silent.Close())
@@ -116,4 +122,79 @@ func TestAcceptReportsALocalFailure(t *testing.T) {
 	}
 	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
 	say(t, client, server, "the listener goes on")
+}
+
+// beforeFirstAccept runs f just before a listener first accepts a request.
+func beforeFirstAccept(t *testing.T, f func(*uverbs.QP)) {
+	var once sync.Once
+	replace(t, rsocket.AcceptRequest, func(r *rdmacm.Request, ctx context.Context, qp *uverbs.QP, p *rdmacm.Params) (*rdmacm.Conn, error) {
+		once.Do(func() { f(qp) })
+		return r.Accept(ctx, qp, p)
+	})
+}
+
+// The same holds if it is the handshake that fails on this side.
+func testFailedAccept(t *testing.T, on rdmatest.End) {
+	beforeFirstAccept(t, func(qp *uverbs.QP) { _ = qp.Close() })
+	ln := listen(t, on, rsocket.ListenConfig{Config: tiny, Backlog: 1})
+	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	wantError(t, errorOf(rsocket.Dial(timely(t), ln.Addr().String())), syscall.ECONNREFUSED)
+	_, err := ln.Accept()
+	wantError(t, err, uverbs.ErrClosed, "rdmacm: accept")
+	if op, _ := errors.AsType[*net.OpError](err); !op.Temporary() {
+		t.Error("the error is not temporary")
+	}
+	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
+	say(t, client, server, "the listener goes on")
+}
+
+func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	noLeaks(t)
+	dialing, giveUp := context.WithCancel(timely(t))
+	defer giveUp()
+	left, leave := context.WithCancel(t.Context())
+	defer leave()
+	beforeFirstAccept(t, func(*uverbs.QP) {
+		giveUp()
+		<-left.Done()
+	})
+	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny, Backlog: 1})
+	wantError(t, errorOf(rsocket.Dial(dialing, ln.Addr().String())), context.Canceled)
+	leave()
+	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
+	say(t, client, server, "the next one is accepted")
+}
+
+// With no Linger, what was written reaches a peer that takes nothing until Close has returned.
+func TestCloseGoesOn(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	noLeaks(t)
+	const total = 4096
+	m := newDeafMock(t, openDevice(t, rxe))
+	hello := m.hello()
+	hello[38] = total >> 8 // the first buffer's length
+	conn := m.join(listen(t, rxe, rsocket.ListenConfig{}), hello)
+	check(t, errors.Join(produce(conn, total, 1000), conn.Close()))
+	buffer := m.mr.Bytes()[mockBuffer:][:total]
+	if !bytes.Equal(buffer, make([]byte, total)) {
+		t.Fatal("data arrived before Close returned")
+	}
+	m.postRecvs()
+	announced := 0
+	for c := m.await(work.KindRecvWrite); c.Imm != control; c = m.await(work.KindRecvWrite) {
+		if c.Status != work.Success {
+			t.Fatalf("after %d bytes: %v", announced, c.Status)
+		} else if c.Imm < credit {
+			announced += int(c.Imm)
+		}
+	}
+	if announced != total || !bytes.Equal(buffer, patternAt(0, total)) {
+		t.Errorf("%d of %d bytes were announced, or they are wrong", announced, total)
+	}
+	select { // The closed side frees itself with no help from this one.
+	case <-m.conn.Done():
+	case <-timely(t).Done():
+		t.Fatal("the connection did not end")
+	}
 }

@@ -70,14 +70,20 @@ type outflow struct {
 	sent, limit uint16
 	depth       uint16
 	// buffers holds what is left of the peer's buffers, and held says how many there are.
-	buffers [listLength]extent
+	buffers [maxBuffers]extent
 	held    int
 	// nextEntry is where in our list the peer offers the next.
 	nextEntry int
+	// halves is the peer's ring, as librdmacm and this package lay it out. The first is the next due.
+	halves [2]extent
 }
 
 func newOutflow(peer hello) outflow {
-	return outflow{limit: peer.credits, depth: peer.credits, buffers: [listLength]extent{peer.buffer}, held: 1, nextEntry: 1}
+	second := extent{peer.buffer.Add(int(peer.buffer.length)), peer.buffer.length}
+	return outflow{
+		limit: peer.credits, depth: peer.credits, buffers: [maxBuffers]extent{peer.buffer}, held: 1,
+		nextEntry: 1, halves: [2]extent{second, peer.buffer},
+	}
 }
 
 // room returns how many bytes the next data message may carry.
@@ -100,7 +106,7 @@ func (f *outflow) take(n int) work.Remote {
 	to := b.Remote
 	b.Remote, b.length = to.Add(n), b.length-uint32(n)
 	if b.length == 0 {
-		f.buffers = [listLength]extent{f.buffers[1]}
+		f.buffers = [maxBuffers]extent{f.buffers[1]}
 		f.held--
 	}
 	f.sent++
@@ -117,10 +123,22 @@ func (f *outflow) credit(m message) error {
 	return nil
 }
 
+// whole reports whether the list's next entry is all there, when the device may still be placing it.
+// Bytes land in any order, so the only way to tell is to know what they will be.
+func (f *outflow) whole(seen entry) (bool, error) {
+	due := littleEndian.entry(f.halves[0])
+	for i, b := range seen {
+		if b != 0 && b != due[i] {
+			return false, violation("it offered a buffer that is not the next half of its ring, as it must be on iWARP")
+		}
+	}
+	return seen == due, nil
+}
+
 // add takes a buffer from the list's next entry.
 func (f *outflow) add(buffer extent) error {
-	if f.held == listLength {
-		return violation("it offered more than %d buffers at once", listLength)
+	if f.held == maxBuffers {
+		return violation("it offered more than %d buffers at once", maxBuffers)
 	}
 	if err := buffer.check("buffer", 1); err != nil {
 		return err
@@ -128,5 +146,6 @@ func (f *outflow) add(buffer extent) error {
 	f.buffers[f.held] = buffer
 	f.held++
 	f.nextEntry = (f.nextEntry + 1) % listLength
+	f.halves[0], f.halves[1] = f.halves[1], f.halves[0]
 	return nil
 }

@@ -94,6 +94,7 @@ func FuzzMessages(f *testing.F) {
 	}
 	f.Add(false, bytes.Join([][]byte{step(0, 100, extent{}), step(1, 50, extent{}), step(2, 9, extent{}), step(0, messageShutdown, extent{})}, nil))
 	f.Add(true, bytes.Join([][]byte{step(0, kindCredit|384, extent{length: 7}), step(2, 70000, extent{}), step(0, 2048, extent{})}, nil))
+	f.Add(true, step(66, kindCredit|384, extent{work.Remote{Addr: 0x7f0011233000, Key: 0x5678}, 65536}))
 	f.Fuzz(func(t *testing.T, iwarp bool, script []byte) {
 		peer, _ := parseHello(sampleHello)
 		q := &queues{iwarp: iwarp, list: make([]byte, listLength*extentSize), messages: make([]byte, messageSize)}
@@ -103,7 +104,7 @@ func FuzzMessages(f *testing.F) {
 			switch action := script[0]; action % 3 {
 			case 0:
 				copy(q.messages, script[1:])
-				copy(q.list[int(action>>7)*extentSize:][:extentSize], script[1+messageSize:])
+				copy(q.list[int(action>>6)%listLength*extentSize:][:extentSize], script[1+messageSize:])
 				done := work.Completion{ID: recvID, Kind: work.KindRecvWrite, Imm: uint32(m), Length: uint32(action & extentSize)}
 				if iwarp {
 					done.Kind, done.Length = work.KindRecv, messageSize
@@ -134,7 +135,7 @@ func FuzzMessages(f *testing.F) {
 			if offset, n := in.unread(); n < 0 || offset+n > size || in.filled > in.offered || in.offered > in.read+size || in.used > depth {
 				t.Fatalf("the inflow is %+v", in)
 			}
-			if c.out.limit-c.out.sent > peer.credits || c.out.held > listLength {
+			if c.out.limit-c.out.sent > peer.credits || c.out.held > maxBuffers {
 				t.Fatalf("the outflow is %+v", c.out)
 			}
 		}
@@ -201,6 +202,35 @@ func TestFlowsAgree(t *testing.T) {
 			if len(credits) > spareRecvs-2 {
 				t.Fatalf("depth %d: %d credit messages are on their way", depth, len(credits))
 			}
+		}
+	}
+}
+
+// Whichever of an entry's bytes have landed, it is taken only if none is missing.
+func TestEveryTornEntry(t *testing.T) {
+	peer, _ := parseHello(sampleHello)
+	due := extent{work.Remote{Addr: 0x7f0011233000, Key: 0x5678}, 65536}
+	whole := littleEndian.entry(due)
+	for landed := range 1 << extentSize {
+		c := Conn{q: &queues{list: make([]byte, listLength*extentSize)}, out: newOutflow(peer)}
+		slot := (*entry)(c.q.list[extentSize:])
+		for i := range slot {
+			slot[i] = whole[i] * byte(landed>>i&1)
+		}
+		var want extent
+		if *slot == whole {
+			want = due
+		}
+		if err := c.takeBuffer(unknownLength); err != nil || c.out.buffers[1] != want {
+			t.Fatalf("%x gave %+v and %v", *slot, c.out.buffers[1], err)
+		}
+	}
+}
+
+func TestShare(t *testing.T) {
+	for n, want := range map[int]time.Duration{1: 30 * time.Second, 3: 10 * time.Second, 100: 2 * time.Second} {
+		if got := share(30*time.Second, n); got != want {
+			t.Errorf("the first of %d addresses has %v, want %v", n, got, want)
 		}
 	}
 }

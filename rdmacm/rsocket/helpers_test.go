@@ -57,6 +57,13 @@ func wantTimeout(t testing.TB, err, target error, words ...string) {
 	}
 }
 
+// replace changes a variable until the test ends.
+func replace[T any](t testing.TB, variable *T, value T) {
+	old := *variable
+	*variable = value
+	t.Cleanup(func() { *variable = old })
+}
+
 func errorOf[T any](_ T, err error) error { return err }
 
 func eventually(t testing.TB, what string, done func() bool) {

@@ -3,6 +3,10 @@
 package rsocket_test
 
 import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -10,6 +14,7 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 func TestOnIWARP(t *testing.T) { behaves(t, rdmatest.NeedSIW(t)) }
@@ -23,4 +28,58 @@ func TestVanishedPeerOnIWARP(t *testing.T) {
 	noLeaks(t)
 	ln := listen(t, siw, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})
 	vanishes(t, rdmacm.Addr{}, ln, "lo")
+}
+
+// A message with only credits can be handled while the device is placing the next one's entry.
+func TestEntryInFlightOnIWARP(t *testing.T) {
+	siw := rdmatest.NeedSIW(t)
+	noLeaks(t)
+	m := newMock(t, openDevice(t, siw))
+	conn := m.join(listen(t, siw, rsocket.ListenConfig{Config: usual}), m.hello())
+	slots, sent := int(binary.BigEndian.Uint32(m.conn.PrivateData[20:])), 0
+	// place writes to the list and sends credits, and checks the room once they have been handled.
+	place := func(what string, to work.Remote, part []byte, want int) {
+		t.Helper()
+		m.send(credit|mockCredits, to, part)
+		m.send(1, m.buffer.Add(sent), []byte("."))
+		sent++
+		if hear(t, conn, "."); conn.Room() != want {
+			t.Fatalf("after %s there is room for %d bytes, want %d", what, conn.Room(), want)
+		}
+	}
+	half := func(n int) int { return mockBuffer + n%2*1024 }
+	fill := func(n int) {
+		check(t, errorOf(conn.Write(patternAt(n, 1024))))
+		if m.await(work.KindRecv); !bytes.Equal(m.mr.Bytes()[half(n):][:1024], patternAt(n, 1024)) {
+			t.Fatalf("buffer %d holds the wrong bytes", n)
+		}
+	}
+	place("the handshake", m.list, nil, 1024)
+	m.await(work.KindRecv) // the other side's second buffer
+	fill(0)
+	for n := 1; n <= slots+2; n++ {
+		slot, entry := m.list.Add(n%slots*16), appendEntry(binary.LittleEndian, nil, m.mr.Remote(half(n)), 1024)
+		place("no entry", slot, nil, 0)
+		place("half an entry", slot.Add(8), entry[8:], 0)
+		place("the other half", slot, entry[:8], 1024)
+		place("a late store", slot, entry, 1024)
+		fill(n)
+	}
+}
+
+func TestCloseGoesOnOnIWARP(t *testing.T) {
+	siw := rdmatest.NeedSIW(t)
+	noLeaks(t)
+	replace(t, rsocket.BackgroundLinger, patience) // tc can be slow to run.
+	client, server := pair(t, siw, rsocket.Config{})
+	const total = 128 << 10
+	say(t, server, client, "both buffers are on offer")
+	func() {
+		rdmatest.Run(t, "tc", "qdisc", "add", "dev", "lo", "root", "netem", "loss", "100%")
+		defer rdmatest.Run(t, "tc", "qdisc", "del", "dev", "lo", "root")
+		check(t, errors.Join(produce(client, total, 50_000), client.Close()))
+		eventually(t, "delivery is seen to go on", func() bool { return strings.Contains(stacks(), ").takeLeave(") })
+	}()
+	check(t, consume(server, total, 4096, 0))
+	wantEOF(t, server)
 }

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"sync"
+	"syscall"
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -111,6 +113,12 @@ func (l *Listener) serve() {
 	}
 }
 
+// Tests replace these, to choose which handshakes time out or fail.
+var (
+	handshakeContext = context.WithTimeout
+	acceptRequest    = (*rdmacm.Request).Accept
+)
+
 // shake answers a request. It returns an error only if the fault is this side's; a peer's gives nothing.
 func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 	peer, err := parseHello(request.PrivateData)
@@ -118,7 +126,7 @@ func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 		_ = request.Reject([]byte("not a valid rsocket handshake")) // A refusal that fails is one all the same.
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
+	ctx, cancel := handshakeContext(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
 	q, err := newQueues(ctx, &request.Link, &l.config)
 	if err != nil {
@@ -129,11 +137,25 @@ func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 		return nil, err
 	}
 	l.keep(q.dev)
-	cm, err := request.Accept(ctx, q.qp, q.params(&l.config))
+	cm, err := acceptRequest(request, ctx, q.qp, q.params(&l.config))
 	if err != nil {
-		return nil, q.abandon(ctx)
+		if ctx.Err() != nil || peerLeft(err, q.iwarp) || errors.Is(err, uverbs.ErrRemoved) {
+			err = nil
+		}
+		return nil, cmp.Or(err, q.abandon(ctx))
 	}
 	return newConn(l.config, cm, q, peer, true), nil
+}
+
+// peerLeft reports whether accepting failed because the peer gave up, refused the reply or fell silent.
+func peerLeft(err error, iwarp bool) bool {
+	if iwarp && errors.Is(err, uverbs.ErrState) { // The driver stops the QP when the peer hangs up.
+		return true
+	}
+	return slices.ContainsFunc([]error{
+		syscall.ECONNABORTED, syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE,
+		syscall.ETIMEDOUT, syscall.EHOSTUNREACH, rdmacm.ErrDisconnected,
+	}, func(sign error) bool { return errors.Is(err, sign) })
 }
 
 func (l *Listener) keep(d *device) {
@@ -159,8 +181,8 @@ func (l *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// AcceptConn waits for a connection. Handshakes that fail are passed over.
-// If this side could not make a connection's buffers and queues, as when it may lock no more memory,
+// AcceptConn waits for a connection. Handshakes that the peer spoils or leaves are passed over.
+// If this side could not make or connect its buffers and queues, as when it may lock no more memory,
 // the peer is refused and the error is Temporary: the listener goes on.
 func (l *Listener) AcceptConn() (*Conn, error) {
 	if l.ctx.Err() == nil {

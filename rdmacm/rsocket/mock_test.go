@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -52,6 +53,13 @@ func openDevice(t *testing.T, on rdmatest.End) *uverbs.Device {
 }
 
 func newMock(t *testing.T, dev *uverbs.Device) *mock {
+	m := newDeafMock(t, dev)
+	m.postRecvs()
+	return m
+}
+
+// newDeafMock makes a mock that can take no message until postRecvs.
+func newDeafMock(t *testing.T, dev *uverbs.Device) *mock {
 	m := &mock{t: t, iwarp: !dev.Supports(uverbs.RC, work.WriteImm)}
 	pd, err := dev.NewPD()
 	check(t, err)
@@ -61,10 +69,13 @@ func newMock(t *testing.T, dev *uverbs.Device) *mock {
 	check(t, err)
 	m.qp, err = pd.NewQP(uverbs.QPConfig{SendCQ: m.cq, MaxInline: 64, InitiatorDepth: 1})
 	check(t, err)
-	for range mockCredits {
-		check(t, errorOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
-	}
 	return m
+}
+
+func (m *mock) postRecvs() {
+	for range mockCredits {
+		check(m.t, errorOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
+	}
 }
 
 func appendEntry(order binary.AppendByteOrder, b []byte, r work.Remote, length uint32) []byte {
@@ -155,15 +166,18 @@ func testViolations(t *testing.T, on rdmatest.End) {
 		{"unknown message 0xe0000009", func(m *mock) { m.send(control|9, none, nil) }},
 		{"credits from 16 to 17", func(m *mock) { m.send(credit|17, none, nil) }},
 		{"credits from 16 to 15", func(m *mock) { m.send(credit|15, none, nil) }},
-		{"past the end of memory", func(m *mock) { m.offer(1, work.Remote{Addr: math.MaxUint64 - 5}, 100) }},
 		{"more than 2 buffers", func(m *mock) {
-			m.offer(1, m.mr.Remote(2048), 100)
-			m.offer(0, m.mr.Remote(4096), 100)
+			m.offer(1, m.mr.Remote(mockBuffer+1024), 1024)
+			m.offer(2, m.mr.Remote(mockBuffer), 1024)
 		}},
 		{"no message", func(m *mock) { m.post(work.Send{}) }},
 	}
-	if !neighbour.iwarp {
+	wrapping := func(m *mock) { m.offer(1, work.Remote{Addr: math.MaxUint64 - 5}, 100) }
+	if neighbour.iwarp {
+		faults = append(faults, fault{"not the next half", wrapping})
+	} else {
 		faults = append(faults,
+			fault{"past the end of memory", wrapping},
 			fault{"wrote 1 bytes and claimed 9", func(m *mock) { m.send(9, m.buffer.Add(2), []byte{1}) }},
 			fault{"buffer is empty", func(m *mock) { m.offer(1, m.mr.Remote(0), 0) }},
 			fault{"wrote 8 bytes to the list", func(m *mock) { m.send(credit|mockCredits, m.list, make([]byte, 8)) }})
@@ -197,7 +211,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 	scribble := []byte("XXXX")
 	trespasses := []func(*mock){
 		func(m *mock) { m.post(work.Send{Op: work.Write, Remote: neighbour.buffer, Inline: scribble}) },
-		func(m *mock) { m.post(work.Send{Op: work.Write, Remote: m.list.Add(32), Inline: scribble}) },
+		func(m *mock) { m.post(work.Send{Op: work.Write, Remote: m.list.Add(48), Inline: scribble}) },
 		func(m *mock) { m.post(work.Send{Inline: make([]byte, 64)}) },
 	}
 	if neighbour.iwarp {
@@ -316,17 +330,31 @@ func TestStalledHandshake(t *testing.T) {
 		t.Fatal(m.dial(address, m.hello()))
 	}
 	noLeaks(t)
+	// The staller's handshake has the listener's own timeout. The honest ones may take their time.
+	var untilStaller atomic.Int64
+	stalls := make(chan context.Context, 1)
+	replace(t, rsocket.HandshakeContext, func(parent context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+		if untilStaller.Add(-1) != -1 {
+			return context.WithTimeout(parent, patience)
+		}
+		ctx, cancel := context.WithTimeout(parent, timeout)
+		stalls <- ctx
+		return ctx, cancel
+	})
+	patient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: patience}}
+	accepting := func() bool { return bytes.Contains([]byte(stacks()), []byte("(*Request).Accept(")) }
 	for _, c := range []struct {
 		backlog int
 		timeout time.Duration
 	}{{2, patience}, {1, 3 * time.Second}} {
 		config := tiny
 		config.HandshakeTimeout = c.timeout
+		untilStaller.Store(int64(c.backlog))
 		ln := listen(t, rxe, rsocket.ListenConfig{Config: config, Backlog: c.backlog})
 		// With the backlog full, the staller's request waits unanswered until it has been stopped.
 		var fillers []*rsocket.Conn
 		for range c.backlog {
-			fillers = append(fillers, keep(t)(rsocket.Dial(timely(t), ln.Addr().String())))
+			fillers = append(fillers, keep(t)(patient.Dial(timely(t), ln.Addr().String())))
 		}
 		staller := exec.Command(os.Args[0], "-test.run=^TestStalledHandshake$")
 		staller.Env = append(os.Environ(), stallEnv+"="+ln.Addr().String())
@@ -343,10 +371,15 @@ func TestStalledHandshake(t *testing.T) {
 		}
 
 		// The next client goes past it, or takes its place once it has timed out.
-		client, server := connect(t, rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: patience}}, ln)
+		stall := <-stalls
+		eventually(t, "the handshake stalls", func() bool { return accepting() || stall.Err() != nil })
+		client, server := connect(t, patient, ln)
 		say(t, client, server, "not held up")
-		if stalled := bytes.Contains([]byte(stacks()), []byte("(*Request).Accept(")); stalled != (c.backlog > 1) {
+		if stalled := accepting(); stalled != (c.backlog > 1) {
 			t.Errorf("with a backlog of %d, the stalled handshake is still going on: %v", c.backlog, stalled)
+		}
+		if c.backlog == 1 && !errors.Is(stall.Err(), context.DeadlineExceeded) {
+			t.Errorf("the stalled handshake did not end by its timeout: %v", stall.Err())
 		}
 		check(t, errors.Join(client.Close(), server.Close(), ln.Close()))
 		end()

@@ -222,3 +222,35 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 	play(keep(t)(c, err), true)
 	wantFigures(wait())
 }
+
+// TestAgainstPreload runs a plain TCP program under librspreload, in each role.
+func TestAgainstPreload(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	gcc := rdmatest.NeedProgram(t, "gcc")
+	libraries, _ := filepath.Glob("/usr/lib/*/rsocket/librspreload.so.1")
+	if len(libraries) == 0 {
+		t.Skip("librspreload is not installed")
+	}
+	noLeaks(t)
+	echo, preload := filepath.Join(t.TempDir(), "echo"), "LD_PRELOAD="+libraries[0]
+	rdmatest.Run(t, gcc, "-o", echo, "testdata/echo.c")
+	exchange := func(c *rsocket.Conn) {
+		const total = 500_000
+		wrote := background(func() error { return errors.Join(produce(c, total, 30_000), c.CloseWrite()) })
+		check(t, errors.Join(consume(c, total, 7000, 0), wrote()))
+		wantEOF(t, c)
+		check(t, c.Close())
+	}
+
+	ln := listen(t, rxe, rsocket.ListenConfig{Config: usual})
+	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	_, wait := spawn(t, "env", preload, echo, rxe.Addr.String(), portOf(ln))
+	exchange(keep(t)(ln.AcceptConn()))
+	wait()
+
+	stdout, wait := spawn(t, "env", preload, echo, rxe.Addr.String(), "0")
+	port, err := stdout.ReadString('\n')
+	check(t, err)
+	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(timely(t), net.JoinHostPort(rxe.Addr.String(), strings.TrimSpace(port)))))
+	wait()
+}

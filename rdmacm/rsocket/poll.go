@@ -161,15 +161,23 @@ func (c *Conn) receive(done *work.Completion) error {
 }
 
 // takeBuffer takes the buffer that came with a credit message, if one did. On iWARP only the list
-// can tell, and it may already show the next message's buffer, which is as good.
+// can tell, and it may already show a later message's entry. That is as good if it is whole, and
+// otherwise its own message will find it so.
 func (c *Conn) takeBuffer(written int) error {
-	switch {
-	case written == extentSize, written == unknownLength && c.q.hasEntry(c.out.nextEntry):
-		return c.out.add(c.q.takeEntry(c.out.nextEntry))
-	case written > 0:
+	seen := c.q.entry(c.out.nextEntry)
+	switch written {
+	case 0:
+		return nil
+	case unknownLength:
+		if whole, err := c.out.whole(seen); !whole {
+			return err
+		}
+	case extentSize: // The completion came after the whole write.
+	default:
 		return violation("it wrote %d bytes to the list of buffers, not %d", written, extentSize)
 	}
-	return nil
+	c.q.clearBefore(c.out.nextEntry)
+	return c.out.add(littleEndian.extent(seen))
 }
 
 var errReset = fmt.Errorf("the peer went away without closing, or reached outside its buffers: %w", syscall.ECONNRESET)

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
-	"sync/atomic"
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -47,7 +46,6 @@ type queues struct {
 	recvs, unposted, nextRecv int
 	// capacity is the most completions that the CQ can have waiting.
 	capacity int
-	barrier  atomic.Uint32
 }
 
 // newQueues makes a QP for a link, with its receives posted.
@@ -172,20 +170,14 @@ func (q *queues) received(c *work.Completion) (m message, written int, err error
 	return 0, 0, violation("it sent %d bytes that are no message", c.Length)
 }
 
-// takeEntry copies an entry out of the list, and clears it for the next round. The peer can change
-// the list at any time, so only the copy is used.
-func (q *queues) takeEntry(index int) extent {
-	slot := (*entry)(q.list[index*extentSize:])
-	taken := *slot
-	*slot = entry{}
-	return littleEndian.extent(taken)
-}
+// entry copies an entry out of the list. The peer can change the list at any time, so only the copy is used.
+func (q *queues) entry(index int) entry { return entry(q.list[index*extentSize:]) }
 
-// hasEntry reports whether an entry has its length, which is written last.
-func (q *queues) hasEntry(index int) bool {
-	has := littleEndian.extent(entry(q.list[index*extentSize:])).length != 0
-	q.barrier.Add(1) // takeEntry must read no byte earlier than this did.
-	return has
+// clearBefore clears the slot before that of an entry which is being taken. The device may yet store
+// to this entry's slot, even if it looks whole, but has done with the last. And the peer cannot use
+// that slot again until this entry's buffer has been filled.
+func (q *queues) clearBefore(index int) {
+	clear(q.list[(index+listLength-1)%listLength*extentSize:][:extentSize])
 }
 
 // post sends a message, after the write if that has any bytes. The write's ID and flags are those

@@ -108,8 +108,10 @@ const (
 	version       = 1
 	flagBigEndian = 1 << 0
 	helloSize     = 8 + 2*extentSize
-	// listLength is how many entries our list has, and how many buffers we have on offer at most.
-	listLength = 2
+	// maxBuffers is how many buffers a side has on offer at most.
+	maxBuffers = 2
+	// listLength is how many entries our list has. The spare one lets a slot be cleared late.
+	listLength = maxBuffers + 1
 )
 
 func (h hello) marshal() []byte {
@@ -137,8 +139,8 @@ func parseHello(b []byte) (hello, error) {
 		return hello{}, violation("its handshake has version %d, not %d; is it an rsocket?", b[0], version)
 	case h.credits == 0:
 		return hello{}, violation("its handshake grants no credits")
-	case h.list.length < listLength:
-		return hello{}, violation("its list of buffers has room for %d, not %d", h.list.length, listLength)
+	case h.list.length < maxBuffers:
+		return hello{}, violation("its list of buffers has room for %d, not %d", h.list.length, maxBuffers)
 	}
 	if err := h.list.check("list of buffers", extentSize); err != nil {
 		return hello{}, err
