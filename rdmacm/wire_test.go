@@ -101,13 +101,13 @@ func TestHandshakeOnTheWire(t *testing.T) {
 	req, rep := captured[*cm.REQ](t, atServer), captured[*cm.REP](t, atClient)
 	sent := offer(req.InitiatorDepth, req.ResponderResources)
 	if sent != offer(12, 6) || sent != client.qp.Negotiation().Request() || sent != request.Depths ||
-		work.QPN(req.LocalQPN) != client.qp.Number() || req.RetryCount != 5 || req.RNRRetryCount != 4 ||
+		req.LocalQPN != client.qp.Number() || req.RetryCount != 5 || req.RNRRetryCount != 4 ||
 		req.Primary.LocalACKTimeout != 19 || !bytes.Equal(req.PrivateData[36:], padded("hello", 56)) {
 		t.Errorf("the REQ is %+v", req)
 	}
 	answer, _ := server.qp.Negotiation().Reply(sent)
 	if got := offer(rep.InitiatorDepth, rep.ResponderResources); got != offer(6, 9) || got != answer ||
-		work.QPN(rep.LocalQPN) != server.qp.Number() || rep.RNRRetryCount != 3 {
+		rep.LocalQPN != server.qp.Number() || rep.RNRRetryCount != 3 {
 		t.Errorf("the REP is %+v", rep)
 	}
 }
