@@ -40,7 +40,7 @@ type Config struct {
 	// then has one CPU, and its clock leaps over idle time.
 	CountInstructions bool
 	// SoftIWARP adds the iWARP device siw0, on the dummy link iwarp0
-	// (198.18.0.1/24, 2001:db8:1::1/64). See [Kernel.SoftIWARP].
+	// (198.18.0.1/24, 2001:db8:18::1/64). See [Kernel.SoftIWARP].
 	SoftIWARP bool
 
 	// Dir is the program's working folder. It defaults to the caller's.

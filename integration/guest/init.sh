@@ -71,7 +71,7 @@ if [ -n "$siw" ]; then
 	"$ip" -b - <<END
 link add iwarp0 mtu 9000 up type dummy
 addr add 198.18.0.1/24 dev iwarp0
-addr add 2001:db8:1::1/64 dev iwarp0 nodad
+addr add 2001:db8:18::1/64 dev iwarp0 nodad
 END
 	"$rdma" link add siw0 type siw netdev iwarp0
 	$bb chmod 666 /dev/infiniband/uverbs1

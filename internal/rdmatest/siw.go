@@ -11,10 +11,10 @@ import (
 const SIWKernel = "6.12"
 
 // SIWAddr6 is the IPv6 address of the device that [NeedSIW] makes.
-const SIWAddr6 = "2001:db8:1::1"
+const SIWAddr6 = "2001:db8:18::1"
 
 // NeedSIW is [NeedKernel] for Soft-iWARP. It adds siw0 on the dummy link iwarp0
-// (198.18.0.1/24, 2001:db8:1::1/64), and removes it at clean-up. If the device
+// (198.18.0.1/24, 2001:db8:18::1/64), and removes it at clean-up. If the device
 // is there already, from an outer test or from rdmaguest -siw, it is left alone.
 // Its QPs connect only through rdmacm, and its traffic is TCP on the link lo.
 func NeedSIW(t testing.TB) End {

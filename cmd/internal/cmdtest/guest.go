@@ -83,9 +83,15 @@ func Unload(t testing.TB, module string) {
 	must(t, err)
 	must(t, os.WriteFile(loader, []byte("\n"), 0))
 	t.Cleanup(func() { must(t, os.WriteFile(loader, old, 0)) })
-	modules := strings.Join(usersFirst(t, nil, module), " ")
-	undo := "modprobe -a " + modules + "; [ ! -e /dev/infiniband/rdma_cm ] || chmod 666 /dev/infiniband/rdma_cm"
-	Change(t, "rmmod "+modules, undo)
+	modules := usersFirst(t, nil, module)
+	// modprobe cannot find a module that was built outside the kernel's tree. The next test that needs one loads it.
+	own := slices.DeleteFunc(slices.Clone(modules), func(name string) bool {
+		taint, err := os.ReadFile("/sys/module/" + name + "/taint")
+		must(t, err)
+		return slices.Contains(taint, 'O')
+	})
+	undo := "modprobe -a " + strings.Join(own, " ") + "; [ ! -e /dev/infiniband/rdma_cm ] || chmod 666 /dev/infiniband/rdma_cm"
+	Change(t, "rmmod "+strings.Join(modules, " "), undo)
 }
 
 func usersFirst(t testing.TB, order []string, module string) []string {
