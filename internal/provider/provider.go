@@ -21,6 +21,7 @@
 package provider
 
 import (
+	"errors"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -129,6 +130,13 @@ type Object interface {
 	// Release frees what the object holds in user space. It follows Destroy, and follows even a
 	// failed one when the whole device is going. A QP's CQs are polled dry in between.
 	Release()
+}
+
+// Abandon undoes the creation of an object that could not be set up, and adds any failure to err.
+func Abandon(o Object, err error) error {
+	err = errors.Join(err, o.Destroy())
+	o.Release()
+	return err
 }
 
 // AH is an address handle. It need have no kernel object.

@@ -60,7 +60,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	}
 	cq := &CQ{CQ: core, entrySize: int(cmd.CQEntrySize), qps: &d.qps}
 	if err := cq.adopt(&spec, int(cmd.NumSubCQs), &resp); err != nil {
-		return nil, abandon(cq, err)
+		return nil, provider.Abandon(cq, err)
 	}
 	return cq, nil
 }

@@ -141,13 +141,6 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error)
 	return &addressHandle{object, resp.EFAAddressHandle}, nil
 }
 
-// abandon undoes the creation of an object whose queues could not be set up.
-func abandon(o provider.Object, err error) error {
-	err = errors.Join(err, o.Destroy())
-	o.Release()
-	return err
-}
-
 // roundUp returns the least power of two that is at least n.
 func roundUp(n uint32) uint32 { return 1 << bits.Len32(max(n, 1)-1) }
 

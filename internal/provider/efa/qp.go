@@ -45,7 +45,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	core.Granted = size
 	qp := &QP{QP: core, device: d, sendCQ: spec.SendCQ, recvCQ: spec.RecvCQ}
 	if err := qp.adopt(descriptors, &resp); err != nil {
-		return nil, abandon(qp, err)
+		return nil, provider.Abandon(qp, err)
 	}
 	return qp, nil
 }

@@ -119,7 +119,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 		return nil, err
 	}
 	if cq.number = resp.CQN; cq.number > max24 || cq.Depth() != int(spec.Depth) {
-		return nil, abandon(cq, fmt.Errorf("the kernel made CQ %#x with a depth of %d, on a ring for %d", cq.number, cq.Depth(), spec.Depth))
+		return nil, provider.Abandon(cq, fmt.Errorf("the kernel made CQ %#x with a depth of %d, on a ring for %d", cq.number, cq.Depth(), spec.Depth))
 	}
 	return cq, nil
 }

@@ -115,10 +115,3 @@ func (d *device) Release() {
 	d.doorbells.release()
 	d.records.release()
 }
-
-// abandon undoes the creation of an object that the kernel has described wrongly.
-func abandon(o provider.Object, err error) error {
-	err = errors.Join(err, o.Destroy())
-	o.Release()
-	return err
-}

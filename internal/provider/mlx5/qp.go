@@ -65,7 +65,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		return nil, err
 	}
 	if qp.number = qp.Number(); qp.number > max24 {
-		return nil, abandon(qp, fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", qp.number))
+		return nil, provider.Abandon(qp, fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", qp.number))
 	}
 	qp.Granted, qp.sq.qpn = shape.granted, qp.number
 	d.qps.set(qp.index, qp)

@@ -31,7 +31,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	}
 	cq := &CQ{CQ: core}
 	if err := cq.adopt(resp.MI); err != nil {
-		return nil, abandon(cq, err)
+		return nil, provider.Abandon(cq, err)
 	}
 	return cq, nil
 }

@@ -46,7 +46,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		qp.recvQueue, err = mapRecvQueue(d.dev, resp.RQMI, int(granted.MaxRecvWR), int(granted.MaxRecvSGE))
 	}
 	if err != nil {
-		return nil, abandon(qp, err)
+		return nil, provider.Abandon(qp, err)
 	}
 	return qp, nil
 }

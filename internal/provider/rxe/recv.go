@@ -101,7 +101,7 @@ func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
 	srq := &SRQ{SRQ: core}
 	depth, maxSGE := core.Cap()
 	if srq.recvQueue, err = mapRecvQueue(d.dev, resp.MI, depth, maxSGE); err != nil {
-		return nil, abandon(srq, err)
+		return nil, provider.Abandon(srq, err)
 	}
 	return srq, nil
 }

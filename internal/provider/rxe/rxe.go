@@ -2,7 +2,6 @@
 package rxe
 
 import (
-	"errors"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -100,11 +99,4 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error)
 		return nil, err
 	}
 	return &addressHandle{object, resp.AHNum}, nil
-}
-
-// abandon undoes the creation of an object whose rings could not be mapped.
-func abandon(o provider.Object, err error) error {
-	err = errors.Join(err, o.Destroy())
-	o.Release()
-	return err
 }

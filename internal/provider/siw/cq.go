@@ -40,7 +40,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	cq := &CQ{CQ: core}
 	r, err := mapRing(d.dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
 	if err != nil {
-		return nil, abandon(cq, err)
+		return nil, provider.Abandon(cq, err)
 	}
 	cq.ring = &cqRing{ring: r}
 	cq.ring.peek.Watch(&r.at(0).word, 0)

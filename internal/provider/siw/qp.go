@@ -51,7 +51,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		qp.rq.spare = spareEntries
 	}
 	if err != nil {
-		return nil, abandon(qp, err)
+		return nil, provider.Abandon(qp, err)
 	}
 	qp.aliases = aliases{work.QPN(qp.Number()), make([]atomic.Uint64, aliasLaps*qp.sq.size)}
 	qp.senders.add(&qp.aliases)

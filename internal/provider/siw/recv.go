@@ -64,7 +64,7 @@ func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
 	}
 	srq := &SRQ{SRQ: core}
 	if srq.queue, err = mapRecvQueue(d.dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
-		return nil, abandon(srq, err)
+		return nil, provider.Abandon(srq, err)
 	}
 	return srq, nil
 }

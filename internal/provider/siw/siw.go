@@ -83,10 +83,3 @@ func (*device) Release() {}
 func lacks(what string) error {
 	return fmt.Errorf("%w: Soft-iWARP has no %s", errors.ErrUnsupported, what)
 }
-
-// abandon undoes the creation of an object whose rings could not be mapped.
-func abandon(o provider.Object, err error) error {
-	err = errors.Join(err, o.Destroy())
-	o.Release()
-	return err
-}
