@@ -120,7 +120,7 @@ func (cq *CQ) sweepLocked() {
 	}
 	cq.holdPeek()
 	// The bound keeps a device that fills the ring as fast as it is emptied from holding the lock for ever.
-	for left := providerCapacity(cq.provider); left > 0 && !cq.provider.Empty(); left -= batch {
+	for left := cq.provider.Capacity(); left > 0 && !cq.provider.Empty(); left -= batch {
 		cq.backlog = slices.Grow(cq.backlog, batch)
 		room := cq.backlog[len(cq.backlog):][:batch]
 		n, failed := providerPoll(cq.provider, room)

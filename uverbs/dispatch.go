@@ -136,11 +136,3 @@ func providerPoll(cq provider.CQ, dst []work.Completion) (n int, failed bool) {
 	}
 	return
 }
-
-// providerCapacity returns the most completions that a CQ can hold.
-func providerCapacity(cq provider.CQ) int {
-	if cq, ok := cq.(*efa.CQ); ok {
-		return cq.Capacity()
-	}
-	return cq.Depth()
-}

@@ -55,6 +55,9 @@ func NewCQ(dev *sys.Device, spec CQSpec, drv Driver) (CQ, error) {
 // Depth returns the depth that the kernel granted.
 func (cq *CQ) Depth() int { return int(cq.depth) }
 
+// Capacity returns the depth. A provider whose CQ is several rings has its own.
+func (cq *CQ) Capacity() int { return cq.Depth() }
+
 // ResizeWith changes the CQ's depth.
 func (cq *CQ) ResizeWith(depth uint32, drv Driver) error {
 	cmd := abi.ResizeCQ{CQHandle: uint32(cq.handle), CQE: depth}

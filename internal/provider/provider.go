@@ -148,6 +148,8 @@ type AH interface {
 type CQ interface {
 	Object
 	Depth() int
+	// Capacity is the most completions that it can hold, which is more than Depth if it has several rings.
+	Capacity() int
 	Empty() bool
 	// Peek returns nil if the provider has none. It is asked again after Resize.
 	Peek() *Peek
