@@ -99,7 +99,7 @@ func (s *session) start(conn *rdmacm.Conn, err error) error {
 		"agreed initiator depth %d (%d in effect), responder resources %d",
 		conn.Local, conn.Remote, conn.Port, conn.Device, attr.PathMTU,
 		conn.Agreed.Issue, s.qp.ReadDepths().Issue, conn.Agreed.Serve)
-	if conn.Path.MTU.Bytes() != 0 { // iWARP has no path, and leaves the timers to TCP.
+	if !s.qp.PD().Device().Attr().IWARP { // iWARP leaves the timers to TCP.
 		s.out.Printf("min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d", attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
 	}
 	return nil

@@ -20,9 +20,6 @@ const (
 	spareRecvs = 8
 	// recvID marks a receive's ID, whose other bits are its place in the queue.
 	recvID = 1 << 63
-	// leastLent is the shortest write whose memory Soft-iWARP lends to TCP, past any completion,
-	// unless the write is signalled.
-	leastLent = 4096
 	// batchSize is how many completions are taken at once.
 	batchSize = 16
 )
@@ -50,8 +47,7 @@ type queues struct {
 
 // newQueues makes a QP for a link, with its receives posted.
 func newQueues(ctx context.Context, link *rdmacm.Link, config *Config) (*queues, error) {
-	var none rdmacm.Link
-	q := &queues{iwarp: link.Path == none.Path, recvs: config.RecvDepth + spareRecvs}
+	q := &queues{recvs: config.RecvDepth + spareRecvs}
 	err := inKernel(ctx, func() error {
 		err := q.build(link, config)
 		if err != nil {
@@ -63,6 +59,10 @@ func newQueues(ctx context.Context, link *rdmacm.Link, config *Config) (*queues,
 }
 
 func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
+	if q.dev, err = holdDevice(link.Device); err != nil {
+		return err
+	}
+	q.iwarp = q.dev.Attr().IWARP
 	// One more send is for a write that found room, and was then overtaken by control messages.
 	qp := uverbs.QPConfig{
 		SendDepth: config.SendDepth + spareSends + 1, RecvDepth: q.recvs, MaxInline: maxInline,
@@ -77,9 +77,6 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 		privateSize += q.recvs * messageSize
 	}
 	q.capacity = qp.SendDepth + qp.RecvDepth
-	if q.dev, err = holdDevice(link.Device); err != nil {
-		return err
-	}
 	if q.pd, err = q.dev.NewPD(); err != nil {
 		return err
 	}
@@ -193,8 +190,6 @@ func (q *queues) post(write work.Send, m message, order byteOrder) error {
 	pair[0].Op, pair[0].Flags = work.Write, work.Unsignaled
 	if len(write.SGL) == 0 && len(write.Inline) == 0 {
 		pair = pair[1:]
-	} else if len(write.SGL) > 0 && write.SGL[0].Length >= leastLent {
-		pair[0].ID, pair[0].Flags = write.ID-1, 0 // Its completion stands only for what went before.
 	}
 	_, err := q.qp.PostSend(pair)
 	return err
