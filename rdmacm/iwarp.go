@@ -50,7 +50,7 @@ func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r 
 // shakeIWARP opens the QP to what the offer allows, sends that, and tells the QP the outcome.
 func (e *endpoint) shakeIWARP(ctx context.Context, qp *uverbs.QP, offer negotiation.Offer, send func(*ucma.ID) error,
 ) (established *ucma.Event, agreed negotiation.Agreement, err error) {
-	allowed := access(qp, negotiation.Agreement{Serve: offer.ResponderResources}) &^ uverbs.RemoteAtomic
+	allowed := access(qp, negotiation.Agreement{Serve: offer.ResponderResources})
 	if err := modify(qp, uverbs.QPAttr{Access: allowed}, uverbs.AttrAccess); err != nil {
 		return nil, agreed, err
 	}

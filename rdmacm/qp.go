@@ -47,6 +47,9 @@ func checkState(qp *uverbs.QP) error {
 
 func access(qp *uverbs.QP, agreed negotiation.Agreement) uverbs.Access {
 	a, device := uverbs.Access(agreed.Access()), qp.PD().Device()
+	if device.Attr().Atomicity == uverbs.AtomicNone {
+		a &^= uverbs.RemoteAtomic
+	}
 	if agreed.Serve > 0 && device.Supports(uverbs.RC, work.Flush) {
 		a |= uverbs.RemoteFlush
 	}
