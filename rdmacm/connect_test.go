@@ -292,16 +292,8 @@ func TestNativeAddress(t *testing.T) {
 // The examples need a device, so they have no output comments and are run here.
 func TestExamples(t *testing.T) {
 	start(t)
-	out, err := os.Create(t.TempDir() + "/out")
-	check(t, err)
-	defer out.Close()
-	defer func(usual *os.File) { os.Stdout = usual }(os.Stdout)
-	os.Stdout = out
-	Example()
-	ExampleRoute_Lookup()
-	got, err := os.ReadFile(out.Name())
-	check(t, err)
-	if want := "hello, from a peer that may have 8 reads in flight\nhello\n"; string(got) != want {
+	got := rdmatest.Printed(t, Example) + rdmatest.Printed(t, ExampleRoute_Lookup)
+	if want := "hello, from a peer that may have 8 reads in flight\nhello\n"; got != want {
 		t.Errorf("the examples printed %q", got)
 	}
 	eventually(t, "their goroutines close everything", func() bool { return len(managerFiles(t)) == 0 })

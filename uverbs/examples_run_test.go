@@ -1,8 +1,6 @@
 package uverbs_test
 
 import (
-	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -19,12 +17,7 @@ func TestExamples(t *testing.T) {
 		"probe from 192.0.2.1\n":                 Example_datagrams,
 		"client 1 says one\nclient 2 says two\n": Example_sharedReceiveQueue,
 	} {
-		stdout, file := os.Stdout, must(os.Create(filepath.Join(t.TempDir(), "output")))
-		os.Stdout = file
-		example()
-		os.Stdout = stdout
-		check(t, file.Close())
-		if got := string(must(os.ReadFile(file.Name()))); got != want {
+		if got := rdmatest.Printed(t, example); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}

@@ -78,3 +78,21 @@ func insertModule(t testing.TB, path string, params ...string) {
 	}
 	Run(t, "insmod", append([]string{path}, params...)...)
 }
+
+// Printed calls f, and returns what it wrote to os.Stdout.
+func Printed(t testing.TB, f func()) string {
+	t.Helper()
+	file, err := os.Create(filepath.Join(t.TempDir(), "output"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	defer func(usual *os.File) { os.Stdout = usual }(os.Stdout)
+	os.Stdout = file
+	f()
+	text, err := os.ReadFile(file.Name())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}

@@ -3,8 +3,6 @@
 package rsocket_test
 
 import (
-	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -19,12 +17,7 @@ func TestExamples(t *testing.T) {
 		"hello, one, by HTTP/1.1\nhello, two, by HTTP/1.1\n": Example_http,
 		"hello, TLS, by HTTP/2.0\n":                          Example_tls,
 	} {
-		stdout, file := os.Stdout, must(os.Create(filepath.Join(t.TempDir(), "output")))
-		os.Stdout = file
-		example()
-		os.Stdout = stdout
-		check(t, file.Close())
-		if got := string(must(os.ReadFile(file.Name()))); got != want {
+		if got := rdmatest.Printed(t, example); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}

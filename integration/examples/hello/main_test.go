@@ -2,7 +2,6 @@ package main
 
 import (
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -18,12 +17,7 @@ func TestTheREADMEShowsThisProgram(t *testing.T) {
 
 func TestHello(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	stdout, file := os.Stdout, must(os.Create(filepath.Join(t.TempDir(), "output")))
-	defer file.Close()
-	os.Stdout = file
-	main()
-	os.Stdout = stdout
-	if got := string(must(os.ReadFile(file.Name()))); got != "hello\n" {
+	if got := rdmatest.Printed(t, main); got != "hello\n" {
 		t.Errorf("it printed %q", got)
 	}
 }
