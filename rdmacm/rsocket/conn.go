@@ -18,7 +18,7 @@ type Conn struct {
 	cm     *rdmacm.Conn
 	q      *queues
 	peer   hello
-	// readProbes is set on iWARP if the peer serves reads. There a send completes once TCP has
+	// readProbes is set on iWARP if the peer has a beacon. There a send completes once TCP has
 	// taken it, and only a read shows that the peer has received what went before.
 	readProbes bool
 
@@ -60,7 +60,7 @@ const longestMute = time.Second
 
 func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool) *Conn {
 	c := &Conn{
-		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.Issue > 0,
+		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.Issue > 0 && peer.beacon.length > 0,
 		in: newInflow(config.RecvBuffer, config.RecvDepth), out: newOutflow(peer),
 		blocks: newBlockPool(q.private.Bytes()[:config.SendBuffer]), muted: q.iwarp && passive,
 	}

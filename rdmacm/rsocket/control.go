@@ -83,11 +83,12 @@ func (c *Conn) sendCredits() {
 	c.send(work.Send{Inline: buffer[:], Remote: slot}, c.in.grant(), false)
 }
 
-// sendProbe posts a signalled request for no bytes, which the peer's device answers by itself.
+// sendProbe posts a signalled request, which the peer's device answers by itself. A read is never of
+// no bytes: Soft-iWARP ends the connection if one arrives while it is transmitting.
 func (c *Conn) sendProbe() {
 	probe := work.Send{Op: work.Write, Remote: c.peer.list.Remote}
 	if c.readProbes {
-		probe.Op, probe.SGL = work.Read, []work.SGE{c.q.private.Slice(0, 0)}
+		probe = work.Send{Op: work.Read, Remote: c.peer.beacon.Remote, SGL: []work.SGE{c.q.private.Slice(len(c.q.private.Bytes())-1, 1)}}
 	}
 	c.number(&probe, true)
 	if _, err := c.q.qp.PostSend([]work.Send{probe}); err != nil {

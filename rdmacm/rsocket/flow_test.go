@@ -39,9 +39,18 @@ func TestHello(t *testing.T) {
 	if got, err := parseHello(change(1, 3)); got.order != bigEndian || err != nil {
 		t.Errorf("a big-endian peer gave %+v and %v", got, err)
 	}
+	beacon, _ := hex.DecodeString("00007f00aabb0000" + "00009abc" + "00000001")
+	want.beacon = extent{work.Remote{Addr: 0x7f00aabb0000, Key: 0x9abc}, 1}
+	if b := append(change(1, 0x80), beacon...); !bytes.Equal(want.marshal(), b) {
+		t.Errorf("with a beacon it marshals as %x", want.marshal())
+	} else if got, err := parseHello(b); got != want || err != nil {
+		t.Errorf("with a beacon, got %+v and %v", got, err)
+	}
 	top := bytes.Repeat([]byte{0xff}, 7)
 	for words, b := range map[string][]byte{
 		"has 39 bytes":             sampleHello[:39],
+		"promises a beacon":        change(1, 0x80),
+		"beacon is empty":          append(change(1, 0x80), make([]byte, 16)...),
 		"version 2":                change(0, 2),
 		"no credits":               change(2, 0, 0),
 		"room for 1":               change(23, 1),

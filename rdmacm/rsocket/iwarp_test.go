@@ -23,6 +23,14 @@ func TestAgainstCOnIWARP(t *testing.T) { againstC(t, rdmatest.NeedSIW(t)) }
 
 func TestLongStreamsOnIWARP(t *testing.T) { longStreams(t, rdmatest.NeedSIW(t), false) }
 
+// A probe must be harmless when it arrives while the peer is transmitting, which takes a few tries to meet.
+func TestProbesMeetTrafficOnIWARP(t *testing.T) {
+	siw := rdmatest.NeedSIW(t)
+	for range 20 {
+		t.Run("", func(t *testing.T) { testKeepAlivesPass(t, siw) })
+	}
+}
+
 func TestVanishedPeerOnIWARP(t *testing.T) {
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)

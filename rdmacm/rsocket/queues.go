@@ -34,9 +34,11 @@ type queues struct {
 	// exposed is all that the peer can write: the receive buffer, then the list.
 	exposed    *uverbs.MR
 	ring, list []byte
-	// private is the send buffer, and then on iWARP a place for each receive's message.
+	// private is the send buffer, and then on iWARP a place for each receive's message, and a byte for probes.
 	private  *uverbs.MR
 	messages []byte
+	// beacon is all that the peer can read: on iWARP, one byte that stays zero.
+	beacon *uverbs.MR
 
 	iwarp bool
 	// recvs is how many receives there are. Of them, unposted wait to be posted, from nextRecv on.
@@ -72,9 +74,9 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 	privateSize := config.SendBuffer
 	if q.iwarp {
 		qp.SendDepth *= 2
-		qp.InitiatorDepth, qp.ResponderResources = 1, 1 // for probes, which read no bytes
+		qp.InitiatorDepth, qp.ResponderResources = 1, 1 // for probes
 		exposed.IOVA = 0                                // Soft-iWARP takes no other.
-		privateSize += q.recvs * messageSize
+		privateSize += q.recvs*messageSize + 1
 	}
 	q.capacity = qp.SendDepth + qp.RecvDepth
 	if q.pd, err = q.dev.NewPD(); err != nil {
@@ -85,6 +87,11 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 	}
 	if q.private, err = q.pd.Alloc(privateSize, uverbs.MRConfig{}); err != nil {
 		return err
+	}
+	if q.iwarp {
+		if q.beacon, err = q.pd.Alloc(1, uverbs.MRConfig{Access: uverbs.RemoteRead}); err != nil {
+			return err
+		}
 	}
 	q.ring, q.list = q.exposed.Bytes()[:config.RecvBuffer], q.exposed.Bytes()[config.RecvBuffer:]
 	q.messages = q.private.Bytes()[config.SendBuffer:]
@@ -122,15 +129,19 @@ func (q *queues) destroy() error {
 	if q.dev == nil {
 		return nil
 	}
-	return cmp.Or(q.qp.Close(), q.cq.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
+	return cmp.Or(q.qp.Close(), q.cq.Close(), q.beacon.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
 }
 
 func (q *queues) params(config *Config) *rdmacm.Params {
-	return &rdmacm.Params{PrivateData: hello{
+	h := hello{
 		order: littleEndian, credits: uint16(config.RecvDepth),
 		list:   extent{q.exposed.Remote(len(q.ring)), listLength},
 		buffer: extent{q.exposed.Remote(0), uint32(len(q.ring) / 2)},
-	}.marshal()}
+	}
+	if q.beacon != nil {
+		h.beacon = extent{q.beacon.Remote(0), 1}
+	}
+	return &rdmacm.Params{PrivateData: h.marshal()}
 }
 
 // postRecvs posts the receives that have completed.

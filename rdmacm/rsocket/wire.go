@@ -102,11 +102,15 @@ type hello struct {
 	list extent
 	// buffer is the first for the other side to fill. It stands for the list's first entry.
 	buffer extent
+	// beacon is memory that the other side may read as a probe, or is empty. It is this package's
+	// addition, for iWARP: librdmacm ignores the flag and the bytes that carry it.
+	beacon extent
 }
 
 const (
 	version       = 1
 	flagBigEndian = 1 << 0
+	flagBeacon    = 1 << 7
 	helloSize     = 8 + 2*extentSize
 	// maxBuffers is how many buffers a side has on offer at most.
 	maxBuffers = 2
@@ -122,7 +126,13 @@ func (h hello) marshal() []byte {
 	}
 	binary.BigEndian.PutUint16(b[2:], h.credits)
 	list, buffer := bigEndian.entry(h.list), bigEndian.entry(h.buffer)
-	return append(append(b, list[:]...), buffer[:]...)
+	b = append(append(b, list[:]...), buffer[:]...)
+	if h.beacon.length > 0 {
+		beacon := bigEndian.entry(h.beacon)
+		b[1] |= flagBeacon
+		b = append(b, beacon[:]...)
+	}
+	return b
 }
 
 // parseHello ignores padding, and the flag and the size with which librdmacm offers mapped buffers.
@@ -147,6 +157,15 @@ func parseHello(b []byte) (hello, error) {
 	}
 	if err := h.buffer.check("first buffer", 1); err != nil {
 		return hello{}, err
+	}
+	if b[1]&flagBeacon != 0 {
+		if len(b) < helloSize+extentSize {
+			return hello{}, violation("its handshake promises a beacon, and has only %d bytes", len(b))
+		}
+		h.beacon = bigEndian.extent(entry(b[helloSize:]))
+		if err := h.beacon.check("beacon", 1); err != nil {
+			return hello{}, err
+		}
 	}
 	return h, nil
 }
