@@ -4,11 +4,13 @@
 //
 // The program runs as root and sees the host's files, but for /dev, /proc and
 // /sys. What it writes is thrown away, except under /out (see [Config.OutDir]).
-// The guest has no network card. Its Soft-RoCE device, rxe0, sits on the dummy
-// link rdma0 (192.0.2.1/24, 2001:db8::1/64, MTU 9000).
+// Its Soft-RoCE device, rxe0, sits on the interface rdma0 (192.0.2.1/24,
+// 2001:db8::1/64, MTU 9000). That is a dummy, or the guest's only network card
+// if a [Link] joins it to a second guest.
 //
 // The host must be linux/amd64 with QEMU, a static BusyBox, kmod, xz and
-// iproute2. KVM is used where the CPU offers it.
+// iproute2. KVM is used where the CPU offers it. Any number of guests may run
+// at once, from one process or several, and they share one cache.
 package guest
 
 import (
@@ -27,7 +29,7 @@ import (
 
 // Config describes a guest. The zero value is ready to use.
 type Config struct {
-	// Kernel is the kernel to boot; nil means Debian's [DefaultKernel].
+	// Kernel is the kernel to boot; nil means [FindKernel]'s default.
 	Kernel *Kernel
 	// CPUs defaults to 2, or to 1 with CountInstructions.
 	CPUs int
@@ -42,6 +44,11 @@ type Config struct {
 	// SoftIWARP adds the iWARP device siw0, on the dummy link iwarp0
 	// (198.18.0.1/24, 2001:db8:18::1/64). See [Kernel.SoftIWARP].
 	SoftIWARP bool
+	// Link, if not nil, is what rdma0 is plugged into.
+	Link *Link
+	// Node is which end of the Link this guest is, 1 or 2, and so whether its
+	// addresses are 192.0.2.1 and 2001:db8::1, or end in 2. It defaults to 1.
+	Node int
 
 	// Dir is the program's working folder. It defaults to the caller's.
 	Dir string
@@ -97,6 +104,17 @@ var splat = regexp.MustCompile(`(?m)^\[ *\d+\.\d+\](?:\[ *[TC]\d+\])? (BUG: |ker
 // A status other than zero is not an error. If the guest itself fails, the
 // error is an [*Error], and the status is -1 unless the program had ended.
 func Run(ctx context.Context, config Config, program string, args ...string) (status int, err error) {
+	if config.Node = cmp.Or(config.Node, 1); config.Node != 1 && (config.Node != 2 || config.Link == nil) {
+		return -1, fmt.Errorf("guest: Node is %d, and must be 1, or 2 with a Link", config.Node)
+	}
+	var card *plug
+	if config.Link != nil {
+		if card, err = config.Link.plugIn(config.Node); err != nil {
+			return -1, fmt.Errorf("guest: %w", err)
+		}
+		defer card.unplug()
+		defer config.Link.arrive(config.Node) // The other guest must not wait for one that failed.
+	}
 	if err := config.fillDefaults(ctx); err != nil {
 		return -1, err
 	}
@@ -120,9 +138,13 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 	if err := config.writeJob(job, fix, siw, append([]string{program}, args...)); err != nil {
 		return -1, fmt.Errorf("guest: %w", err)
 	}
-	timedOut, err := config.boot(ctx, job)
+	timedOut, err := config.boot(ctx, job, card)
 	if err != nil {
-		return -1, fmt.Errorf("guest: %w", err)
+		err = fmt.Errorf("guest: %w", err)
+		if _, oops := outcome(job, false); errors.Is(oops, ErrOops) { // A guest that is cancelled must not hide one.
+			err = errors.Join(err, oops)
+		}
+		return -1, err
 	}
 	status, err = outcome(job, timedOut)
 	if failed, ok := errors.AsType[*Error](err); ok && fixErr != nil && strings.Contains(failed.Console, "int3: ") {
@@ -137,6 +159,8 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 		return fmt.Errorf("guest: CPUs (%d), MemoryMiB (%d) and Timeout (%v) must not be negative", c.CPUs, c.MemoryMiB, c.Timeout)
 	case c.CountInstructions && c.CPUs > 1:
 		return fmt.Errorf("guest: CPUs is %d, but counting instructions allows only 1", c.CPUs)
+	case c.CountInstructions && c.Link != nil:
+		return errors.New("guest: CountInstructions cannot go with a Link, because the clock would leap while the guest waits for the other")
 	case c.CountInstructions:
 		c.CPUs = 1
 	}
@@ -171,6 +195,7 @@ func (c *Config) writeJob(job, int3fix, siw string, argv []string) error {
 		modules = c.Kernel.modules()
 	}
 	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\nint3fix=" + quote(int3fix) + "\nsiw=" + quote(siw) + "\n"
+	settings += fmt.Sprintf("node=%d\nlinked=%t\n", c.Node, c.Link != nil)
 	for _, name := range []string{"ip", "rdma"} {
 		path, err := findProgram(name)
 		if err != nil {

@@ -17,7 +17,7 @@ import (
 // debianKernel skips where it would have to download unasked.
 func debianKernel(t *testing.T, series string) *Kernel {
 	t.Helper()
-	if !Cached(series) && os.Getenv(rdmatest.DownloadEnv) == "" {
+	if os.Getenv(rdmatest.DownloadEnv) == "" {
 		t.Skip("needs Debian's kernel " + series + ", which make test downloads")
 	}
 	rdmatest.NeedProgram(t, qemu)

@@ -36,7 +36,7 @@ fi
 
 bb=/.guest/busybox
 cd /.guest
-. job/settings # sets release, modules, int3fix, siw, ip and rdma
+. job/settings # sets release, modules, int3fix, siw, node, linked, ip and rdma
 
 $bb mkdir -m 1777 /dev/shm
 $bb ln -s /proc/self/fd /dev/fd
@@ -48,11 +48,16 @@ if [ -n "$modules" ]; then
 	$bb mount -o bind "$modules" "/lib/modules/$release"
 fi
 
+interface="link add rdma0 mtu 9000 up type dummy"
+if $linked; then
+	[ -e /sys/class/net/eth0 ] || /sbin/modprobe virtio_net
+	interface="link set eth0 name rdma0 mtu 9000 up"
+fi
 "$ip" -b - <<END
 link set lo up
-link add rdma0 mtu 9000 up type dummy
-addr add 192.0.2.1/24 dev rdma0
-addr add 2001:db8::1/64 dev rdma0 nodad
+$interface
+addr add 192.0.2.$node/24 dev rdma0
+addr add 2001:db8::$node/64 dev rdma0 nodad
 END
 "$rdma" link add rxe0 type rxe netdev rdma0
 $bb chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm # as udev would
@@ -75,6 +80,12 @@ addr add 2001:db8:18::1/64 dev iwarp0 nodad
 END
 	"$rdma" link add siw0 type siw netdev iwarp0
 	$bb chmod 666 /dev/infiniband/uverbs1
+fi
+
+# The host answers once the other guest has booted too.
+if $linked; then
+	: >job/booted
+	until [ -e job/start ]; do $bb sleep 0.1; done
 fi
 
 # The job writes to pipes, because opening /dev/stdout would truncate a file.

@@ -1,9 +1,7 @@
 package guest
 
 import (
-	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -13,10 +11,10 @@ import (
 	"strings"
 )
 
-// DefaultKernel is the series that a guest boots unless told otherwise.
-const DefaultKernel = "6.12"
+// defaultSeries is what a guest boots unless told otherwise.
+const defaultSeries = "6.12"
 
-// A Kernel is a Linux kernel that a guest can boot.
+// A Kernel is a Linux kernel that a guest can boot. It is safe for concurrent use, and needs no closing.
 type Kernel struct {
 	release string
 	image   string
@@ -29,7 +27,8 @@ func (k *Kernel) Release() string { return k.release }
 
 var seriesPattern = regexp.MustCompile(`^\d+\.\d+$`)
 
-// FindKernel returns the kernel of that name, or [DefaultKernel] for none.
+// FindKernel returns the kernel of that name, or for none the newest series that goverbs is
+// tested on, which is 6.12.
 //
 // A series, such as "6.12" or "6.1", means Debian's kernel. The first use
 // downloads its package with apt-get and unpacks it under rdmaguest in the
@@ -43,7 +42,7 @@ func FindKernel(ctx context.Context, name string) (*Kernel, error) {
 		return nil, fmt.Errorf("guest: the host must be linux/amd64, because the guest runs its programs: %w", errors.ErrUnsupported)
 	}
 	if name == "" {
-		name = DefaultKernel
+		name = defaultSeries
 	}
 	path, series := name, ""
 	if seriesPattern.MatchString(name) {
@@ -60,13 +59,6 @@ func FindKernel(ctx context.Context, name string) (*Kernel, error) {
 	}
 	k.series = series
 	return k, nil
-}
-
-// Cached reports whether Debian's kernel of that series and its headers can
-// both be had without a download.
-func Cached(series string) bool {
-	dir, err := cachePath("debian-" + series)
-	return err == nil && exists(filepath.Join(dir, "headers"))
 }
 
 func openKernel(path string) (*Kernel, error) {
@@ -98,35 +90,6 @@ func openKernel(path string) (*Kernel, error) {
 }
 
 func (k *Kernel) modules() string { return filepath.Join(k.root, "lib/modules", k.release) }
-
-// A bzImage is what we need of an x86 kernel image.
-type bzImage struct {
-	release string
-	payload []byte // the compressed vmlinux
-}
-
-// readImage follows the kernel's Documentation/arch/x86/boot.rst.
-func readImage(path string) (bzImage, error) {
-	const (
-		sector                                     = 512
-		setupSectors, magic, version, payload, end = 0x1f1, 0x202, 0x20e, 0x248, 0x250
-	)
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return bzImage{}, err
-	}
-	if len(data) >= end && bytes.HasPrefix(data[magic:], []byte("HdrS")) {
-		le := binary.LittleEndian
-		text := sector + int64(le.Uint16(data[version:]))
-		start := (int64(data[setupSectors])+1)*sector + int64(le.Uint32(data[payload:]))
-		stop := start + int64(le.Uint32(data[payload+4:]))
-		if max(text, stop) <= int64(len(data)) {
-			release, _, _ := bytes.Cut(data[text:], []byte(" "))
-			return bzImage{string(release), data[start:stop]}, nil
-		}
-	}
-	return bzImage{}, fmt.Errorf("%s is not an x86 bzImage", path)
-}
 
 func fetchKernel(ctx context.Context, series, dir string) error {
 	// The meta-packages name the current version, which changes often.

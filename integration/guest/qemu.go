@@ -70,7 +70,7 @@ func (c *Config) qemuArgs(job, image, initrd string, kvm bool) []string {
 }
 
 // boot runs QEMU to its end, passing on the job's output meanwhile.
-func (c *Config) boot(ctx context.Context, job string) (timedOut bool, err error) {
+func (c *Config) boot(ctx context.Context, job string, card *plug) (timedOut bool, err error) {
 	program, err := findProgram(qemu)
 	if err != nil {
 		return false, err
@@ -94,6 +94,9 @@ func (c *Config) boot(ctx context.Context, job string) (timedOut bool, err error
 	defer cancel()
 	var complaints bytes.Buffer
 	cmd := exec.CommandContext(limited, program, c.qemuArgs(job, image, initrd, haveKVM())...)
+	if card != nil {
+		cmd.Args, cmd.ExtraFiles = append(cmd.Args, card.qemuArgs()...), []*os.File{card.card}
+	}
 	cmd.Stderr = &complaints
 	cmd.SysProcAttr = dieWithParent()
 	done := make(chan error, 1)
@@ -106,18 +109,21 @@ func (c *Config) boot(ctx context.Context, job string) (timedOut bool, err error
 
 	tick := time.NewTicker(25 * time.Millisecond)
 	defer tick.Stop()
-	var runErr, copyErr error
+	var runErr, copyErr, startErr error
 	for running := true; running; {
 		select {
 		case runErr = <-done:
 			running = false
 		case <-tick.C:
 		}
-		if copyErr = cmp.Or(copyErr, drain(c.Stdout, stdout), drain(c.Stderr, stderr)); copyErr != nil {
+		startErr = cmp.Or(startErr, card.startWhenReady(job))
+		if copyErr = cmp.Or(copyErr, drain(c.Stdout, stdout), drain(c.Stderr, stderr)); copyErr != nil || startErr != nil {
 			cancel()
 		}
 	}
 	switch {
+	case startErr != nil:
+		return false, startErr
 	case copyErr != nil:
 		return false, fmt.Errorf("passing on the output: %w", copyErr)
 	case runErr == nil:

@@ -4,8 +4,11 @@
 //	rdmaguest [flags] 'SHELL COMMAND'
 //	rdmaguest [flags] PROGRAM ARGUMENT...
 //	go test -exec 'rdmaguest [flags]' PACKAGE...
+//	rdmaguest [flags] -peer 'SHELL COMMAND' 'SHELL COMMAND'
 //
-// It exits with the command's status, or with 125 if the guest failed.
+// It exits with the command's status, or with 125 if the guest failed. With
+// -peer it waits for both commands, unless one fails, which ends the other and
+// gives the status.
 package main
 
 import (
@@ -15,6 +18,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
 	"time"
 
@@ -25,13 +29,14 @@ const guestFailed = 125
 
 func main() {
 	config := guest.Config{Stdout: os.Stdout, Stderr: os.Stderr}
-	kernel := flag.String("kernel", guest.DefaultKernel, "Debian's kernel `series` (6.12 or 6.1), or the path of a kernel image")
+	kernel := flag.String("kernel", "", "Debian's kernel `series` (6.12, the default, or 6.1), or the path of a kernel image")
 	flag.IntVar(&config.CPUs, "cpus", 0, "number of CPUs (default 2)")
 	flag.IntVar(&config.MemoryMiB, "memory", 2048, "memory in `MiB`")
 	flag.DurationVar(&config.Timeout, "timeout", 10*time.Minute, "time limit for the boot and the command")
 	flag.BoolVar(&config.CountInstructions, "icount", false, "make the clock count instructions, 1 ns each, on one CPU")
 	flag.BoolVar(&config.SoftIWARP, "siw", false, "add the Soft-iWARP device siw0, at 198.18.0.1")
 	flag.StringVar(&config.OutDir, "out", "", "host `folder` that the guest can write to, as /out")
+	peer := flag.String("peer", "", "shell `command` to run meanwhile in a second guest, at 192.0.2.2 on a link to the first")
 	flag.Func("env", "set `NAME=VALUE` in the guest; may be repeated", func(entry string) error {
 		config.Env = append(config.Env, entry)
 		return nil
@@ -45,7 +50,7 @@ func main() {
 		flag.Usage()
 		os.Exit(2)
 	}
-	status, err := run(*kernel, config, flag.Args())
+	status, err := run(*kernel, *peer, config, flag.Args())
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "rdmaguest:", err)
 		status = guestFailed
@@ -53,7 +58,7 @@ func main() {
 	os.Exit(status)
 }
 
-func run(kernel string, config guest.Config, argv []string) (status int, err error) {
+func run(kernel, peer string, config guest.Config, argv []string) (status int, err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	if config.Kernel, err = guest.FindKernel(ctx, kernel); err != nil {
@@ -62,9 +67,34 @@ func run(kernel string, config guest.Config, argv []string) (status int, err err
 	if _, err := os.Stat(argv[0]); err != nil && len(argv) == 1 {
 		argv = []string{"bash", "-c", argv[0]}
 	}
-	status, err = guest.Run(ctx, config, argv[0], argv[1:]...)
+	if peer == "" {
+		status, err = guest.Run(ctx, config, argv[0], argv[1:]...)
+	} else {
+		status, err = runPair(ctx, config, argv, []string{"bash", "-c", peer})
+	}
 	if errors.Is(err, guest.ErrTimeout) {
 		err = fmt.Errorf("after -timeout %v: %w", config.Timeout, err)
 	}
+	return status, err
+}
+
+// runPair runs each command in a guest of its own, and returns the first failure.
+func runPair(ctx context.Context, config guest.Config, first, second []string) (status int, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	config.Link = new(guest.Link)
+	var guests sync.WaitGroup
+	var failure sync.Once
+	for i, argv := range [][]string{first, second} {
+		config := config
+		config.Node = i + 1
+		guests.Go(func() {
+			if s, e := guest.Run(ctx, config, argv[0], argv[1:]...); s != 0 || e != nil {
+				failure.Do(func() { status, err = s, e })
+				cancel()
+			}
+		})
+	}
+	guests.Wait()
 	return status, err
 }
