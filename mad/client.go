@@ -59,6 +59,9 @@ type result struct {
 // NewClient returns a client that owns t: nothing else may receive from it,
 // and Close closes it, as does a bad config.
 func NewClient(t Transport, config *ClientConfig) (*Client, error) {
+	if t == nil {
+		return nil, errNoTransport
+	}
 	cfg := *cmp.Or(config, &ClientConfig{})
 	var err error
 	switch {
@@ -94,14 +97,27 @@ func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 
 // Close closes the transport. Requests under way, and later ones, fail with an
 // error matching uverbs.ErrClosed. It may be called twice.
-func (c *Client) Close() error { return c.close() }
+func (c *Client) Close() error {
+	if c.unmade() {
+		return nil
+	}
+	return c.close()
+}
 
 // Local describes the client's port as it is now.
-func (c *Client) Local() (Local, error) { return c.transport.Local() }
+func (c *Client) Local() (Local, error) {
+	if c.unmade() {
+		return Local{}, errUnmadeClient
+	}
+	return c.transport.Local()
+}
 
 // Send sends a message that has no response, with the TID that it holds. It
 // neither changes nor keeps m.
 func (c *Client) Send(to Addr, m *Message) error {
+	if err := c.checkCall(m); err != nil {
+		return err
+	}
 	if err := send(c.transport, to, m, 0); err != nil {
 		return fmt.Errorf("%s to %v: %w", m.op(), to, err)
 	}
@@ -124,6 +140,9 @@ func send(t Transport, to Addr, m *Message, timeout time.Duration) error {
 // still counts. If none comes, the error matches [ErrTimeout]. If the response
 // has a [Status], that is the error, and the response is returned too.
 func (c *Client) Do(ctx context.Context, to Addr, req *Message) (*Message, error) {
+	if err := c.checkCall(req); err != nil {
+		return nil, err
+	}
 	resp, err := c.do(ctx, to, *req)
 	if err != nil {
 		err = fmt.Errorf("%s to %v: %w", req.op(), to, err)

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/umad"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -92,14 +93,29 @@ func openPort(f portFile) (*Port, error) {
 }
 
 // Close closes the port and wakes every Receive. It may be called twice.
-func (p *Port) Close() error { return p.file.Close() }
+func (p *Port) Close() error {
+	if p.unmade() {
+		return nil
+	}
+	return p.file.Close()
+}
 
 // Local reads the port's present state.
-func (p *Port) Local() (Local, error) { return p.sysfs.local() }
+func (p *Port) Local() (Local, error) {
+	if p.unmade() {
+		return Local{}, errUnmadePort
+	}
+	return p.sysfs.local()
+}
 
 // GIDIndex returns the index of one of the port's own GIDs, for [Addr]. On
 // RoCE these are its IP addresses, and version 2 is preferred.
-func (p *Port) GIDIndex(gid netip.Addr) (int, error) { return p.sysfs.gidIndex(gid) }
+func (p *Port) GIDIndex(gid netip.Addr) (int, error) {
+	if p.unmade() {
+		return 0, errUnmadePort
+	}
+	return p.sysfs.gidIndex(gid)
+}
 
 // A ListenConfig names a service: a set of requests to receive.
 type ListenConfig struct {
@@ -115,6 +131,9 @@ type ListenConfig struct {
 // Listen asks for a service's requests, until Close. On the whole host, each
 // method of a service can have only one listener for each port.
 func (p *Port) Listen(config ListenConfig) error {
+	if p.unmade() {
+		return errUnmadePort
+	}
 	if err := p.listen(config); err != nil {
 		return fmt.Errorf("listen for %v version %d on %v: %w", config.Class, config.ClassVersion, p.sysfs, err)
 	}
@@ -147,7 +166,7 @@ func (p *Port) listen(s ListenConfig) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	id, err := p.file.Register(req)
+	id, err := p.register(req)
 	if errors.Is(err, syscall.EINVAL) {
 		return fmt.Errorf("%w (the kernel or another program may already serve one of these methods)", err)
 	}
@@ -158,6 +177,14 @@ func (p *Port) listen(s ListenConfig) error {
 		p.listeners[listenerKey{s.Class, s.ClassVersion, s.OUI, m}] = id
 	}
 	return nil
+}
+
+func (p *Port) register(req abi.UserMADRegReq2) (uint32, error) {
+	id, err := p.file.Register(req)
+	if errors.Is(err, syscall.ENOMEM) {
+		err = fmt.Errorf("%w (an open port has room for 32 agents, one for each Listen and up to 3 for sending; open the port again for more)", err)
+	}
+	return id, err
 }
 
 func (p *Port) errEthernet() error {
@@ -185,7 +212,7 @@ func (p *Port) agent(m *Message) (uint32, error) {
 	if key.rmpp {
 		req.RMPPVersion = rmppVersion
 	}
-	id, err := p.file.Register(req)
+	id, err := p.register(req)
 	if err != nil {
 		return 0, fmt.Errorf("register an agent for QP %d of %v: %w", key.qpn, p.sysfs, explain(err))
 	}
@@ -203,9 +230,12 @@ const (
 // Send sends a packet, and keeps no reference to its data. The kernel delivers
 // a response only within its Timeout.
 func (p *Port) Send(packet Packet) error {
+	if p.unmade() {
+		return errUnmadePort
+	}
 	m, err := parse(packet.Data)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: Packet.Data: %w", uverbs.ErrInvalid, err)
 	}
 	to := packet.Addr
 	switch {
@@ -224,6 +254,10 @@ func (p *Port) Send(packet Packet) error {
 		return err
 	}
 	if err := explain(p.file.Write(hdr, packet.Data)); err != nil {
+		if errors.Is(err, syscall.EINVAL) || errors.Is(err, sys.ENODATA) {
+			err = fmt.Errorf("%w (check that the Addr's indices name entries of the port's own, that its GID is of the local one's IP version, "+
+				"and that no request with this TID is under way)", err)
+		}
 		if to.GID.IsValid() {
 			return fmt.Errorf("send from GID index %d of %v: %w", to.GIDIndex, p.sysfs, err)
 		}
@@ -273,6 +307,9 @@ func kernelHeader(packet Packet, m *Message) (abi.UserMADHdr, error) {
 // the goroutine. Once the device has been removed, its error matches
 // uverbs.ErrRemoved.
 func (p *Port) Receive(ctx context.Context) (Packet, error) {
+	if p.unmade() {
+		return Packet{}, errUnmadePort
+	}
 	hdr, data, err := p.file.Read(ctx)
 	if err != nil {
 		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, explain(err))

@@ -33,7 +33,10 @@ type Server struct {
 // returns that error. It first cancels the running handlers and waits for
 // them. It does not close t.
 func (s *Server) Serve(ctx context.Context, t Transport) error {
-	if s.Handler == nil {
+	if t == nil {
+		return errNoTransport
+	}
+	if s == nil || s.Handler == nil {
 		return fmt.Errorf("%w: Server.Handler is nil", uverbs.ErrInvalid)
 	}
 	if s.MaxInFlight < 0 {

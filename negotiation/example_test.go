@@ -13,6 +13,6 @@ func Example() {
 	request := client.Request()
 	reply, passive := server.Reply(request)
 	active, err := negotiation.Confirm(request, reply)
-	fmt.Printf("client %+v, server %+v, error %v\n", active, passive, err)
-	// Output: client {Issue:4 Serve:0}, server {Issue:0 Serve:4}, error <nil>
+	fmt.Printf("client %v, server %v, error %v\n", active, passive, err)
+	// Output: client issues 4 and serves 0, server issues 0 and serves 4, error <nil>
 }

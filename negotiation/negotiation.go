@@ -55,10 +55,17 @@ func (e Event) Offer() Offer {
 	return Offer{InitiatorDepth: e.ResponderResources, ResponderResources: e.InitiatorDepth}
 }
 
-// Agreement is the outcome for one side.
+// Agreement is the outcome for one side. It cannot be converted to or from an [Offer].
 type Agreement struct {
-	// Issue is how many this side may have in flight, and Serve how many its peer may.
-	Issue, Serve Depth
+	_ [0]*Agreement
+	// InitiatorDepth is how many this side may have in flight.
+	InitiatorDepth Depth
+	// ResponderResources is how many its peer may.
+	ResponderResources Depth
+}
+
+func (a Agreement) String() string {
+	return fmt.Sprintf("issues %d and serves %d", a.InitiatorDepth, a.ResponderResources)
 }
 
 // Request returns the active side's offer.
@@ -78,7 +85,7 @@ func saturate(n int) Depth { return Depth(min(max(n, 0), math.MaxUint8)) }
 // Reply returns the passive side's answer to a request, and what that side has then agreed.
 func (l Local) Reply(request Offer) (Offer, Agreement) {
 	a := Exchange(l.Request(), request)
-	return Offer{InitiatorDepth: a.Issue, ResponderResources: a.Serve}, a
+	return Offer{InitiatorDepth: a.InitiatorDepth, ResponderResources: a.ResponderResources}, a
 }
 
 // Confirm checks the reply to a request, and returns what the active side has agreed. If the
@@ -94,22 +101,22 @@ func Confirm(request, reply Offer) (Agreement, error) {
 // Exchange returns what a side has agreed when it and its peer have each sent the other a request.
 func Exchange(sent, received Offer) Agreement {
 	return Agreement{
-		Issue: min(sent.InitiatorDepth, received.ResponderResources),
-		Serve: min(sent.ResponderResources, received.InitiatorDepth),
+		InitiatorDepth:     min(sent.InitiatorDepth, received.ResponderResources),
+		ResponderResources: min(sent.ResponderResources, received.InitiatorDepth),
 	}
 }
 
 // MaxRdAtomic returns the QP's max_rd_atomic, the depth in effect. Drivers round this attribute
 // up to a power of two, which would exceed the agreement, so it is rounded down first.
 func (a Agreement) MaxRdAtomic() Depth {
-	if a.Issue == 0 {
+	if a.InitiatorDepth == 0 {
 		return 0
 	}
-	return 1 << (bits.Len8(uint8(a.Issue)) - 1)
+	return 1 << (bits.Len8(uint8(a.InitiatorDepth)) - 1)
 }
 
 // MaxDestRdAtomic returns the QP's max_dest_rd_atomic. A driver may safely round it up.
-func (a Agreement) MaxDestRdAtomic() Depth { return a.Serve }
+func (a Agreement) MaxDestRdAtomic() Depth { return a.ResponderResources }
 
 // Access is a QP's access flags, with the values that verbs gives them.
 type Access uint32
@@ -123,7 +130,7 @@ const (
 
 // Access returns the QP's access flags: a side that serves nothing admits no reads or atomics.
 func (a Agreement) Access() Access {
-	if a.Serve == 0 {
+	if a.ResponderResources == 0 {
 		return RemoteWrite
 	}
 	return RemoteWrite | RemoteRead | RemoteAtomic

@@ -58,7 +58,7 @@ func TestWorkedCases(t *testing.T) {
 }
 
 func TestForeignReplies(t *testing.T) {
-	if got, err := negotiation.Confirm(offer(128, 1), offer(16, 0)); err != nil || got != (agreement{Issue: 1}) {
+	if got, err := negotiation.Confirm(offer(128, 1), offer(16, 0)); err != nil || got != (agreement{InitiatorDepth: 1}) {
 		t.Errorf("a generous reply gave %+v, %v", got, err)
 	}
 	_, err := negotiation.Confirm(offer(2, 3), offer(4, 16))
@@ -76,7 +76,7 @@ func TestForeignReplies(t *testing.T) {
 				request, reply := offer(serves, issues), offer(negotiation.Depth(i>>8), negotiation.Depth(i))
 				got, err := negotiation.Confirm(request, reply)
 				if (err != nil) != (reply.InitiatorDepth > serves) ||
-					err == nil && (got.Serve != reply.InitiatorDepth || got.Issue > issues || got.Issue > reply.ResponderResources) {
+					err == nil && (got.ResponderResources != reply.InitiatorDepth || got.InitiatorDepth > issues || got.InitiatorDepth > reply.ResponderResources) {
 					t.Fatalf("request %+v and reply %+v gave %+v, %v", request, reply, got, err)
 				}
 			}
@@ -108,7 +108,7 @@ func roundedUp(d negotiation.Depth) int {
 
 // fault checks the reads that go one way, and says what is wrong with them.
 func fault(issuer, server *local, issues, serves agreement) string {
-	n, inEffect := int(issues.Issue), roundedUp(issues.MaxRdAtomic())
+	n, inEffect := int(issues.InitiatorDepth), roundedUp(issues.MaxRdAtomic())
 	capped := server.ResponderResources
 	if capped == 0 {
 		capped = math.MaxInt
@@ -155,7 +155,7 @@ func TestEveryCombination(t *testing.T) {
 
 // On iWARP each driver takes the reply's numbers for its QP.
 func TestIWARP(t *testing.T) {
-	if got := offer(2, 4).SettleIWARP(agreement{Issue: 128, Serve: 16}); got != (agreement{Issue: 4, Serve: 16}) {
+	if got := offer(2, 4).SettleIWARP(agreement{InitiatorDepth: 128, ResponderResources: 16}); got != (agreement{InitiatorDepth: 4, ResponderResources: 16}) {
 		t.Errorf("a driver that was more generous than the offer left %+v", got)
 	}
 	all := everyLocal()
@@ -165,11 +165,11 @@ func TestIWARP(t *testing.T) {
 			reply, _ := server.Reply(received(request).Offer())
 			reply = reply.ForIWARP()
 			_, err := negotiation.Confirm(request, reply)
-			active := request.SettleIWARP(agreement{Issue: reply.ResponderResources, Serve: reply.InitiatorDepth})
-			passive := reply.SettleIWARP(agreement{Issue: reply.InitiatorDepth, Serve: reply.ResponderResources})
-			if err != nil || active.Issue != passive.Serve || active.Serve != passive.Issue ||
-				roundedUp(passive.Issue) > int(active.Serve) || roundedUp(active.Issue) > int(client.Request().InitiatorDepth) ||
-				(active.Issue == 0) != (min(client.Request().InitiatorDepth, server.Request().ResponderResources) == 0) {
+			active := request.SettleIWARP(agreement{InitiatorDepth: reply.ResponderResources, ResponderResources: reply.InitiatorDepth})
+			passive := reply.SettleIWARP(agreement{InitiatorDepth: reply.InitiatorDepth, ResponderResources: reply.ResponderResources})
+			if err != nil || active.InitiatorDepth != passive.ResponderResources || active.ResponderResources != passive.InitiatorDepth ||
+				roundedUp(passive.InitiatorDepth) > int(active.ResponderResources) || roundedUp(active.InitiatorDepth) > int(client.Request().InitiatorDepth) ||
+				(active.InitiatorDepth == 0) != (min(client.Request().InitiatorDepth, server.Request().ResponderResources) == 0) {
 				t.Fatalf("client %+v agreed %+v, server %+v agreed %+v: %v", client, active, server, passive, err)
 			}
 		}

@@ -50,9 +50,13 @@ func Listen() (*Conn, error) {
 // Close ends the subscription. It may be called twice, and during Serve, which
 // then fails.
 func (c *Conn) Close() error {
-	c.socket.close()
+	if c.made() {
+		c.socket.close()
+	}
 	return nil
 }
+
+func (c *Conn) made() bool { return c != nil && c.socket != nil }
 
 // The kernel's default and limits for [SetKernelTimeout].
 const (

@@ -125,7 +125,7 @@ func TestKernelAsksForAnAddress(t *testing.T) {
 		}),
 	}, c)
 
-	r, err := rdmacm.Resolve(t.Context(), "203.0.113.3:7471", &rdmacm.RouteConfig{TOS: 0x48})
+	r, err := rdmacm.Resolve(t.Context(), "203.0.113.3:7471", &rdmacm.RouteConfig{TrafficClass: 0x48})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -65,7 +65,8 @@ type field struct {
 }
 
 // decode fills in a request's header, and then those of its fields that are
-// present. The attribute parser in package nl panics on an unpadded tail.
+// present. It refuses more than maxRequestSize bytes. The attribute parser in
+// package nl panics on an unpadded tail.
 func decode(b, header []byte, fields map[uint16]field) error {
 	switch {
 	case len(b) > maxRequestSize:

@@ -72,9 +72,14 @@ func (s *Server) Serve(c *Conn) error {
 }
 
 func (s *Server) start(c *Conn) (*session, error) {
+	if s == nil {
+		return nil, fmt.Errorf("%w: the Server is nil", uverbs.ErrInvalid)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
+	case !c.made():
+		return nil, fmt.Errorf("%w: the Conn is nil, or was not made by Listen", uverbs.ErrInvalid)
 	case s.closed:
 		return nil, ErrServerClosed
 	case s.session != nil:
@@ -129,6 +134,9 @@ func (s *Server) Shutdown(ctx context.Context) error {
 }
 
 func (s *Server) markClosed() *session {
+	if s == nil {
+		return nil
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.closed = true

@@ -91,8 +91,10 @@ func scopeOf(ip netip.Addr) (uint32, error) {
 		return uint32(index), nil
 	}
 	link, err := net.InterfaceByName(zone)
-	if err != nil {
+	if sys.IsShortage(err) {
 		return 0, fmt.Errorf("zone %s: %w", zone, err)
+	} else if err != nil {
+		return 0, invalid("zone %s: %w", zone, err)
 	}
 	return uint32(link.Index), nil
 }
@@ -109,7 +111,8 @@ func addrOf(raw *abi.SockaddrStorage) Addr {
 		copy(abi.Bytes(&sa), raw[:])
 		ip := netip.AddrFrom16(sa.Addr).Unmap()
 		if sa.ScopeID != 0 && ip.IsLinkLocalUnicast() {
-			ip = ip.WithZone(cmp.Or(sys.InterfaceName(sa.ScopeID), strconv.FormatUint(uint64(sa.ScopeID), 10)))
+			name, _ := sys.InterfaceName(sa.ScopeID) // The number is as good a zone.
+			ip = ip.WithZone(cmp.Or(name, strconv.FormatUint(uint64(sa.ScopeID), 10)))
 		}
 		return Addr{IP: ip, Port: binary.BigEndian.Uint16(sa.Port[:])}
 	case abi.AF_IB:
@@ -120,10 +123,16 @@ func addrOf(raw *abi.SockaddrStorage) Addr {
 	return Addr{}
 }
 
+// longestAddress has room for any name that DNS allows, and a port.
+const longestAddress = 512
+
 // lookup returns the addresses that "host:port" stands for. An empty host is the wildcard.
 func lookup(ctx context.Context, address string) ([]Addr, error) {
 	if !sys.Supported {
 		return nil, sys.ErrPlatform
+	}
+	if len(address) > longestAddress {
+		return nil, invalid("the address has %d bytes, and may have %d", len(address), longestAddress)
 	}
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
@@ -59,6 +60,8 @@ type Conn struct {
 	ending ending
 	// parted ends when the kernel has finished with the peer.
 	parted ending
+	// spent is set once events has been closed. Only the ID's handler uses it.
+	spent bool
 }
 
 const keptEvents = 16
@@ -70,19 +73,26 @@ func newConn(e *endpoint, qp *uverbs.QP, agreed negotiation.Agreement, data []by
 		id: e.id, qp: qp, peer: e.link.Remote, iwarp: e.iwarp, events: make(chan Event, keptEvents),
 		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})},
 	}
-	c.handle(last)
+	c.watch(*last, nil)
 	c.id.Watch(c.watch)
 	return c
 }
 
 func (c *Conn) watch(e ucma.Event, err error) {
 	if err == nil {
-		c.handle(&e)
-		return
+		if !c.spent {
+			c.handle(&e)
+		}
+	} else {
+		c.end(err)
+		c.parted.end(err, func() {})
 	}
-	c.end(err)
-	c.parted.end(err, func() {})
-	close(c.events)
+	// The kernel keeps the ID until Close, but has no more to say of the connection.
+	last := err != nil || (c.iwarp || EventType(e.Type) == EventTimeWaitExit) && c.parted.begun.Load()
+	if last && !c.spent {
+		c.spent = true
+		close(c.events)
+	}
 }
 
 func (c *Conn) handle(e *ucma.Event) {
@@ -110,6 +120,12 @@ func (c *Conn) handle(e *ucma.Event) {
 
 // end halts the QP, and then starts a disconnection or answers the peer's.
 func (c *Conn) end(cause error) {
+	if !c.ending.begun.Load() && errors.Is(cause, uverbs.ErrClosed) {
+		// A program that hangs up because a request has failed may be quicker than the news of why.
+		if loss := c.id.Err(); ucma.IsLocalLoss(loss) {
+			cause = loss
+		}
+	}
 	c.ending.end(fail("connection with", c.peer.String(), cause), func() {
 		halt(c.qp)
 		if !c.iwarp { // There the QP is the connection, and halting it has ended that.
@@ -119,18 +135,20 @@ func (c *Conn) end(cause error) {
 }
 
 // Done returns a channel that is closed once the connection has ended and its QP is in the error state.
-func (c *Conn) Done() <-chan struct{} { return c.ending.done }
+func (c *Conn) Done() <-chan struct{} { return c.made().ending.done }
 
 // Err returns nil until Done is closed, and then why: [ErrDisconnected] if the peer ended the
-// connection, uverbs.ErrClosed if this side did, uverbs.ErrRemoved, or a [*RejectError] if the
-// peer's Accept was cancelled at the last moment. If the ending has flushed a request, Err has
-// the reason by the time that its completion is polled.
-func (c *Conn) Err() error { return c.ending.err() }
+// connection, uverbs.ErrClosed if this side did, uverbs.ErrRemoved, syscall.EADDRNOTAVAIL if on
+// RoCE the local address was removed, or a [*RejectError] if the peer's Accept was cancelled at the
+// last moment. If the ending has flushed a request, Err has the reason by the time that its
+// completion is polled.
+func (c *Conn) Err() error { return c.made().ending.err() }
 
 // NextEvent waits for the connection's next event, starting with the one that completed the
-// handshake. Nothing depends on its being called: the connection keeps the newest 16. Once they
-// have been read and no more can come, it returns Err.
+// handshake. Nothing depends on its being called: the connection keeps the newest 16. The last is
+// EventTimeWaitExit, or on iWARP EventDisconnected. Once that has been read, or no more can come, it returns Err.
 func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
+	c = c.made()
 	select {
 	case e, ok := <-c.events:
 		if !ok {
@@ -143,17 +161,29 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 }
 
 // Disconnect ends the connection, and waits until the peer has acknowledged that. Sends that have
-// not completed are flushed, not delivered. Soft-iWARP does not wait: it leaves that to TCP.
+// not completed are flushed, not delivered. Soft-iWARP does not wait: it leaves that to TCP. If
+// this side's port is down, the error matches uverbs.ErrPortDown.
 func (c *Conn) Disconnect(ctx context.Context) error {
+	c = c.made()
 	c.end(explain(uverbs.ErrClosed, "this side disconnected"))
-	select {
-	case <-c.parted.done:
-		if err := c.parted.cause; !errors.Is(err, ErrDisconnected) && !errors.As(err, new(*RejectError)) {
-			return fail("disconnect from", c.peer.String(), err)
+	return fail("disconnect from", c.peer.String(), c.awaitParting(ctx))
+}
+
+func (c *Conn) awaitParting(ctx context.Context) error {
+	for checks := time.Tick(portCheckInterval); ; {
+		select {
+		case <-c.parted.done:
+			if err := c.parted.cause; !errors.Is(err, ErrDisconnected) && !errors.As(err, new(*RejectError)) {
+				return blame(c.id, err)
+			}
+			return nil
+		case <-checks:
+			if err := portDown(c.id); err != nil {
+				return err
+			}
+		case <-ctx.Done():
+			return unanswered(ctx.Err())
 		}
-		return nil
-	case <-ctx.Done():
-		return fail("disconnect from", c.peer.String(), ctx.Err())
 	}
 }
 
@@ -161,6 +191,9 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 // only once; on a network that may lose packets, call Disconnect first. The QP stays open, and may
 // be closed before or after.
 func (c *Conn) Close() error {
+	if c.made() == unmadeConn {
+		return nil
+	}
 	c.end(explain(uverbs.ErrClosed, "this side closed it"))
 	return fail("close the connection with", c.peer.String(), c.id.Close())
 }

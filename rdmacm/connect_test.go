@@ -93,7 +93,7 @@ func TestDisconnect(t *testing.T) {
 			check(t, errors.Join(client.conn.Err(), server.conn.Err()))
 			response, err := client.conn.NextEvent(ctx)
 			check(t, err)
-			if want := (rdmacm.Event{Type: rdmacm.EventResponse, Depths: negotiation.Event{InitiatorDepth: 4}}); response != want {
+			if want := (rdmacm.Event{Type: rdmacm.EventResponse, Depths: negotiation.Offer{ResponderResources: 4}}); response != want {
 				t.Errorf("the client's first event is %+v", response)
 			}
 			wantEvent(ctx, t, server.conn, rdmacm.EventEstablished)
@@ -187,7 +187,7 @@ func TestSourceAddressAndTOS(t *testing.T) {
 		return err == nil
 	})
 	ln := listen(t, at(ipv4, 0), nil)
-	config := &rdmacm.RouteConfig{Source: source, TOS: 0x68, ReuseAddr: true}
+	config := &rdmacm.RouteConfig{Source: source, TrafficClass: 0x68, ReuseAddr: true}
 	// An ACKTimeout makes Connect resolve again, which must lose none of this.
 	client.params = &rdmacm.Params{ACKTimeout: 1 << 30}
 	if req := join(ctx, t, resolve(ctx, t, ln.Addr().String(), config), ln, client, server); req.Remote != source {

@@ -32,6 +32,7 @@ func serviceOf(e *ucma.Event) Service {
 // the question: up to 180 bytes, or to a native address 216, of which the first must be zero. If
 // the peer refuses, the error is a [*RejectError].
 func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
+	r = r.made()
 	service, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Service, error) {
 		if err := cmp.Or(e.checkDatagrams(), e.checkData(request, data)); err != nil {
 			return nil, err
@@ -39,7 +40,7 @@ func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
 		if err := e.id.Connect(abi.UCMConnParam{}, data, false); err != nil {
 			return nil, err
 		}
-		answer, err := await(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
+		answer, err := awaitPeer(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
 		if err != nil {
 			return nil, err
 		}
@@ -58,6 +59,7 @@ func (e *endpoint) checkDatagrams() error {
 // Answer meets a UD listener's request with the QP that serves it, and up to 136 bytes of data.
 // The QP is not changed, and can serve any number of peers; activate it and post receives first.
 func (r *Request) Answer(qp *uverbs.QP, data []byte) error {
+	r = r.made()
 	_, err := use(context.Background(), r.once, uverbs.UD, func(e *endpoint) (*struct{}, error) {
 		if err := cmp.Or(e.checkQP(qp), e.checkData(reply, data)); err != nil {
 			return nil, err
@@ -92,6 +94,7 @@ const errNotSupported = syscall.Errno(524)
 // Join joins the multicast group that the route was resolved to, and attaches a UD QP to it. A QP
 // should join a group only once. A nil config means the defaults.
 func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*Membership, error) {
+	r = r.made()
 	m, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Membership, error) {
 		return e.join(ctx, qp, cmp.Or(config, &JoinConfig{}))
 	})
@@ -143,13 +146,16 @@ func (m *Membership) end(cause error) { m.ending.end(fail("membership of", m.nam
 
 // Done returns a channel that is closed once the membership has been closed or lost. InfiniBand
 // loses memberships when the subnet manager changes; close this one and join again.
-func (m *Membership) Done() <-chan struct{} { return m.ending.done }
+func (m *Membership) Done() <-chan struct{} { return m.made().ending.done }
 
 // Err returns nil until Done is closed, and then why.
-func (m *Membership) Err() error { return m.ending.err() }
+func (m *Membership) Err() error { return m.made().ending.err() }
 
 // Close detaches the QP and leaves the group.
 func (m *Membership) Close() error {
+	if m.made() == unmadeMembership {
+		return nil
+	}
 	m.end(uverbs.ErrClosed)
 	return fail("leave", m.name, m.id.Close())
 }

@@ -89,6 +89,7 @@ func TestBadArguments(t *testing.T) {
 	for words, err := range map[string]error{
 		"missing port":           resolve("127.0.0.1", RouteConfig{}),
 		"invalid port":           resolve("127.0.0.1:65536", RouteConfig{}),
+		"has 513 bytes":          resolve("127.0.0.1:"+strings.Repeat("0", 503), RouteConfig{}),
 		"names no host":          resolve(":1", RouteConfig{}),
 		"needs an interface":     resolve("[fe80::1]:1", RouteConfig{}),
 		"another address family": resolve("[::1]:1", RouteConfig{Source: Addr{IP: ip}}),
@@ -101,7 +102,7 @@ func TestBadArguments(t *testing.T) {
 		"must come from Resolve": zeroErr,
 		"MinRNRTimer is 1s":      (&Params{MinRNRTimer: time.Second}).check(),
 		"ACKTimeout is -1s":      (&Params{ACKTimeout: -time.Second}).check(),
-		"RNRRetries is -2":       (&Params{RNRRetries: -2}).check(),
+		"PeerRNRRetries is -2":   (&Params{PeerRNRRetries: -2}).check(),
 	} {
 		if !errors.Is(err, uverbs.ErrInvalid) || !strings.Contains(err.Error(), words) {
 			t.Errorf("got %v, want %q", err, words)

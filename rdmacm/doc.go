@@ -2,8 +2,8 @@
 //
 // The active side calls [Resolve], creates a QP on the route's device, posts receives, and calls
 // [Route.Connect]. The passive side calls [Listen] and [Listener.Next], creates a QP on the
-// request's device, posts receives, and calls [Request.Accept]. The package opens no device, and
-// closes no QP.
+// request's device, posts receives, and calls [Request.Accept]. The application owns the devices and the
+// QPs, and closes them.
 //
 // Read depths are always negotiated, from the QP's config: see package negotiation.
 //
@@ -11,7 +11,7 @@
 // multicast group.
 //
 // Everything is safe for concurrent use, and every Close can be called twice. The whole process
-// shares one file descriptor, and nothing that one listener or connection leaves unread holds up
-// another. Errors match those of package uverbs, such as uverbs.ErrClosed and uverbs.ErrRemoved,
-// and the kernel's errno.
+// shares two file descriptors, and nothing that one listener or connection leaves unread holds up
+// another. On Soft-RoCE, the removal of an address that is in use can hold them all up for 2 s. Errors
+// match those of package uverbs, such as uverbs.ErrClosed and uverbs.ErrRemoved, and the kernel's errno.
 package rdmacm

@@ -48,12 +48,13 @@ type Event struct {
 	Type EventType
 	// Status is zero, a negative errno, or the reason for a rejection.
 	Status int
-	// Depths is the peer's reply, in EventResponse.
-	Depths negotiation.Event
+	// Depths is the peer's reply in its own words, in EventResponse.
+	Depths negotiation.Offer
 }
 
-func depthsOf(e *ucma.Event) negotiation.Event {
-	return negotiation.Event{InitiatorDepth: negotiation.Depth(e.InitiatorDepth), ResponderResources: negotiation.Depth(e.ResponderResources)}
+// depthsOf returns what the peer sent.
+func depthsOf(e *ucma.Event) negotiation.Offer {
+	return negotiation.Event{InitiatorDepth: negotiation.Depth(e.InitiatorDepth), ResponderResources: negotiation.Depth(e.ResponderResources)}.Offer()
 }
 
 // await waits for the event that ends a step, and turns any other into an error. It returns the

@@ -53,7 +53,7 @@ func Example() {
 	if err := completions[0].Err(); err != nil {
 		log.Fatal(err)
 	}
-	fmt.Printf("%s, from a peer that may have %d reads in flight\n", mr.Bytes()[:completions[0].Length], conn.Agreed.Serve)
+	fmt.Printf("%s, from a peer that may have %d reads in flight\n", mr.Bytes()[:completions[0].Length], conn.Agreed.ResponderResources)
 }
 
 // A client asks which QP serves a port, and sends it a datagram.

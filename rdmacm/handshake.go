@@ -23,13 +23,14 @@ import (
 // On iWARP this side must send first. The kernel cannot abandon a handshake there, so after ctx has
 // ended one, closing the QP may wait for the peer's answer or for the driver's time limit.
 func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
+	r = r.made()
 	p := cmp.Or(params, &Params{})
 	conn, err := use(ctx, r.once, uverbs.RC, func(e *endpoint) (*Conn, error) {
 		if err := e.checkHandshake(request, qp, p); err != nil {
 			return nil, err
 		}
 		if e.iwarp {
-			return e.connectIWARP(ctx, qp, p)
+			return e.connectIWARP(ctx, qp, p, r.config)
 		}
 		if err := e.setACKTimeout(ctx, r.config, p); err != nil {
 			return nil, err
@@ -43,8 +44,7 @@ func (r *Route) Connect(ctx context.Context, qp *uverbs.QP, params *Params) (*Co
 }
 
 // setACKTimeout gives the active side's timeout to the kernel. A RoCE peer learns it from the
-// path, which the kernel builds only once, so the route is made again between the same addresses,
-// though from another port if that was the kernel's choice. The neighbour is known by now.
+// path, which the kernel builds only once, so the route is made again. The neighbour is known by now.
 func (e *endpoint) setACKTimeout(ctx context.Context, c RouteConfig, p *Params) error {
 	switch {
 	case p.ACKTimeout == 0:
@@ -52,21 +52,7 @@ func (e *endpoint) setACKTimeout(ctx context.Context, c RouteConfig, p *Params) 
 	case !e.roce || c.Path != nil || p.ACKTimeout == uverbs.None:
 		return e.id.SetACKTimeout(p.ackCode())
 	}
-	if err := e.id.Close(); err != nil {
-		return err
-	}
-	if !c.Source.host().IsValid() || c.Source.host().IsUnspecified() {
-		c.Source.IP = e.link.Local.IP
-	}
-	again, err := resolve(ctx, e.link.Remote, &c, new(p.ackCode()))
-	if err != nil {
-		return err
-	}
-	before := e.link
-	if *e = *again; e.link.Device != before.Device || e.link.Port != before.Port {
-		return explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
-	}
-	return nil
+	return e.resolveAgain(ctx, c, new(p.ackCode()))
 }
 
 func (e *endpoint) connect(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
@@ -74,11 +60,11 @@ func (e *endpoint) connect(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn
 	if err := e.id.Connect(p.wire(qp, offer), p.PrivateData, false); err != nil {
 		return nil, advise(err, syscall.EINVAL, "the kernel cannot use the path; check its GIDs, LIDs and P_Key")
 	}
-	response, err := await(ctx, e.id, abi.RDMA_CM_EVENT_CONNECT_RESPONSE)
+	response, err := awaitPeer(ctx, e.id, abi.RDMA_CM_EVENT_CONNECT_RESPONSE)
 	if err != nil {
-		return nil, err
+		return nil, unanswered(err)
 	}
-	answer := depthsOf(response).Offer()
+	answer := depthsOf(response)
 	agreed, err := negotiation.Confirm(offer, answer)
 	if err != nil {
 		// The kernel allows no apter reason than the consumer's, so the words go in the data.
@@ -104,6 +90,7 @@ func (e *endpoint) connect(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn
 // fails, the request has been rejected, and the QP is either untouched or in the error state. If
 // the peer had given up already, the error matches syscall.ECONNABORTED.
 func (r *Request) Accept(ctx context.Context, qp *uverbs.QP, params *Params) (*Conn, error) {
+	r = r.made()
 	p := cmp.Or(params, &Params{})
 	conn, err := use(ctx, r.once, uverbs.RC, func(e *endpoint) (*Conn, error) {
 		if err := e.checkHandshake(reply, qp, p); err != nil {
@@ -136,10 +123,15 @@ func (e *endpoint) accept(ctx context.Context, qp *uverbs.QP, p *Params, r *Requ
 		return nil, withdrawn(err)
 	}
 	// A disconnection can overtake it too. The peer was connected then, and may have sent data.
-	last, err := await(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
+	last, err := awaitPeer(ctx, e.id, abi.RDMA_CM_EVENT_ESTABLISHED)
 	if err != nil && !errors.Is(err, ErrDisconnected) {
 		halt(qp)
-		return nil, err
+		return nil, unanswered(err)
 	}
 	return newConn(e, qp, agreed, r.PrivateData, last), nil
+}
+
+// unanswered says what was being waited for when a deadline passed.
+func unanswered(err error) error {
+	return advise(err, context.DeadlineExceeded, "the peer has not answered")
 }

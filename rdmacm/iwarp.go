@@ -3,6 +3,7 @@ package rdmacm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"syscall"
 	"time"
@@ -20,15 +21,32 @@ import (
 // Soft-iWARP adds the two lengths in eight bits.
 const iwarpPrivateData = ucma.MaxPrivateData - 4
 
-func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
+var errPortTaken = errors.New("on iWARP the local port must be free for TCP too")
+
+func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params, c RouteConfig) (*Conn, error) {
 	offer := qp.Negotiation().Request().ForIWARP()
 	wire, data := p.wire(qp, offer), slices.Clone(p.PrivateData)
-	established, agreed, err := e.shakeIWARP(ctx, qp, offer, func(id *ucma.ID) error {
-		err := id.Connect(wire, data, true)
-		if errors.Is(err, syscall.ECONNREFUSED) {
+	send := func(id *ucma.ID) error {
+		switch err := id.Connect(wire, data, true); {
+		case errors.Is(err, syscall.ECONNREFUSED):
 			return &RejectError{Reason: cm.ReasonInvalidServiceID}
+		case errors.Is(err, syscall.EADDRINUSE), errors.Is(err, syscall.EADDRNOTAVAIL):
+			return fmt.Errorf("%w; %w", err, errPortTaken)
+		default:
+			return err
 		}
-		return err
+	}
+	established, agreed, err := shakeIWARP(qp, offer, func() (*ucma.Event, error) {
+		// The kernel chose the port with no regard to TCP. A clash sends nothing, and leaves the QP untouched.
+		for try := 1; ; try++ {
+			event, err := e.establish(ctx, send)
+			if !errors.Is(err, errPortTaken) || c.Source.Port != 0 || try == portTries || localLoss(e.id) != nil {
+				return event, err
+			}
+			if err := e.resolveAgain(ctx, c, nil); err != nil {
+				return nil, err
+			}
+		}
 	})
 	if err != nil {
 		return nil, advise(err, syscall.EINVAL, "the peer does not speak iWARP, or it sent before this side had, which iWARP forbids")
@@ -40,7 +58,9 @@ func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r 
 	answer, _ := qp.Negotiation().Reply(r.depths)
 	answer = answer.ForIWARP()
 	wire, data := p.wire(qp, answer), slices.Clone(p.PrivateData)
-	established, agreed, err := e.shakeIWARP(ctx, qp, answer, func(id *ucma.ID) error { return withdrawn(id.Accept(wire, data)) })
+	established, agreed, err := shakeIWARP(qp, answer, func() (*ucma.Event, error) {
+		return e.establish(ctx, func(id *ucma.ID) error { return withdrawn(id.Accept(wire, data)) })
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -48,21 +68,21 @@ func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r 
 }
 
 // shakeIWARP opens the QP to what the offer allows, sends that, and tells the QP the outcome.
-func (e *endpoint) shakeIWARP(ctx context.Context, qp *uverbs.QP, offer negotiation.Offer, send func(*ucma.ID) error,
+func shakeIWARP(qp *uverbs.QP, offer negotiation.Offer, establish func() (*ucma.Event, error),
 ) (established *ucma.Event, agreed negotiation.Agreement, err error) {
-	allowed := access(qp, negotiation.Agreement{Serve: offer.ResponderResources})
+	allowed := access(qp, negotiation.Agreement{ResponderResources: offer.ResponderResources})
 	if err := modify(qp, uverbs.QPAttr{Access: allowed}, uverbs.AttrAccess); err != nil {
 		return nil, agreed, err
 	}
-	if established, err = e.establish(ctx, send); err == nil {
+	if established, err = establish(); err == nil {
 		// The depths are read from the QP, because drivers differ in whose the event gives, if any.
 		err = kernel.Do(func() error {
 			attr, err := qp.Query()
 			if err != nil {
 				return err
 			}
-			agreed = offer.SettleIWARP(negotiation.Agreement{Issue: negotiation.Depth(attr.InitiatorDepth), Serve: negotiation.Depth(attr.ResponderResources)})
-			return qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS, InitiatorDepth: int(agreed.Issue), ResponderResources: int(agreed.Serve)},
+			agreed = offer.SettleIWARP(negotiation.Agreement{InitiatorDepth: negotiation.Depth(attr.InitiatorDepth), ResponderResources: negotiation.Depth(attr.ResponderResources)})
+			return qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS, InitiatorDepth: int(agreed.InitiatorDepth), ResponderResources: int(agreed.ResponderResources)},
 				uverbs.AttrState|uverbs.AttrInitiatorDepth|uverbs.AttrResponderResources)
 		})
 	}

@@ -37,6 +37,7 @@ func TestIWARP(t *testing.T) {
 		t.Run(name, func(t *testing.T) { test(iwarp{t, siw, start(t)}) })
 	}
 	run("Addresses", iwarp.addresses)
+	run("PortsThatTCPHas", iwarp.portsThatTCPHas)
 	run("DepthsReadBack", iwarp.depthsReadBack)
 	run("OnTheWire", iwarp.onTheWire)
 	run("UnsignaledMemoryIsFreed", iwarp.unsignaledMemory)
@@ -99,19 +100,19 @@ func (t iwarp) depthsReadBack() {
 		want           depths // the client's; the server's are the reverse
 	}{
 		"none":               {asks(0, 0), asks(0, 0), depths{}},
-		"one way":            {asks(0, 0), asks(8, 0), depths{Serve: 8}},
-		"rounded down":       {asks(3, 0), asks(5, 0), depths{Issue: 2, Serve: 4}},
-		"beyond the device":  {asks(200, 0), asks(1, 0), depths{Issue: 128, Serve: 1}},
-		"client's cap":       {asks(2, 3), asks(16, 0), depths{Issue: 2, Serve: 2}},
-		"client serves none": {asks(4, uverbs.None), asks(16, 0), depths{Issue: 4}},
+		"one way":            {asks(0, 0), asks(8, 0), depths{ResponderResources: 8}},
+		"rounded down":       {asks(3, 0), asks(5, 0), depths{InitiatorDepth: 2, ResponderResources: 4}},
+		"beyond the device":  {asks(200, 0), asks(1, 0), depths{InitiatorDepth: 128, ResponderResources: 1}},
+		"client's cap":       {asks(2, 3), asks(16, 0), depths{InitiatorDepth: 2, ResponderResources: 2}},
+		"client serves none": {asks(4, uverbs.None), asks(16, 0), depths{InitiatorDepth: 4}},
 		// The driver overrules a server's cap.
-		"server's cap": {asks(16, 0), asks(0, 4), depths{Issue: 16}},
+		"server's cap": {asks(16, 0), asks(0, 4), depths{InitiatorDepth: 16}},
 	} {
 		client, server := t.end(c.client), t.end(c.server)
 		t.join(client, server)
-		for e, want := range map[*end]depths{client: c.want, server: {Issue: c.want.Serve, Serve: c.want.Issue}} {
+		for e, want := range map[*end]depths{client: c.want, server: {InitiatorDepth: c.want.ResponderResources, ResponderResources: c.want.InitiatorDepth}} {
 			attr := query(t, e.qp)
-			if e.conn.Agreed != want || e.qp.ReadDepths() != want || attr.InitiatorDepth != int(want.Issue) || attr.ResponderResources != int(want.Serve) {
+			if e.conn.Agreed != want || e.qp.ReadDepths() != want || attr.InitiatorDepth != int(want.InitiatorDepth) || attr.ResponderResources != int(want.ResponderResources) {
 				t.Errorf("%s: agreed %+v, in effect %+v, the driver has %d and %d, want %+v",
 					name, e.conn.Agreed, e.qp.ReadDepths(), attr.InitiatorDepth, attr.ResponderResources, want)
 			}
@@ -168,7 +169,7 @@ func (t iwarp) onTheWire() {
 	t.wantFrame(server, newFrame("Req", 6, 8, 5), "hello")
 	check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 4, 2, 0)))
 	conn, err := connected()
-	if check(t, err); conn.Agreed != (negotiation.Agreement{Issue: 4, Serve: 2}) {
+	if check(t, err); conn.Agreed != (negotiation.Agreement{InitiatorDepth: 4, ResponderResources: 2}) {
 		t.Errorf("agreed %+v", conn.Agreed)
 	}
 	for range 10 {
@@ -387,7 +388,7 @@ func (t iwarp) peers() {
 	p.succeeds(t, "rdma_server: end 0")
 
 	e, p = t.meet("rdma_client -s "+rdmatest.SIWAddr6, false)
-	if want := (negotiation.Agreement{Serve: 128}); e.conn.Agreed != want {
+	if want := (negotiation.Agreement{ResponderResources: 128}); e.conn.Agreed != want {
 		t.Errorf("agreed %+v", e.conn.Agreed)
 	}
 	e.receive(t.ctx, t.T, 1, 16)

@@ -1,10 +1,12 @@
 package rdmacm
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"runtime"
 	"sync/atomic"
 	"syscall"
@@ -58,11 +60,16 @@ func newID(like Addr, transport uverbs.Transport) (*ucma.ID, error) {
 	return ucma.New(space, transport == uverbs.UD)
 }
 
+// closeIfFailed also gives the error its true cause, which only the ID can tell.
 func closeIfFailed(id *ucma.ID, err *error) {
 	if *err != nil && id != nil {
+		*err = blame(id, *err)
 		_ = id.Close() // The first failure is the one to report.
 	}
 }
+
+// portTries is how many ports the kernel may choose before a call gives up on finding a free one.
+const portTries = 32
 
 func bind(id *ucma.ID, local Addr) error {
 	sockaddr, err := local.sockaddr()
@@ -74,7 +81,9 @@ func bind(id *ucma.ID, local Addr) error {
 	default:
 		return invalid("a local ServiceID must be 0x013f0000, 0x01060000 or 0x01110000 plus a port")
 	}
-	err = id.Bind(sockaddr)
+	if err = id.Bind(sockaddr); err == nil {
+		id.DependOn(local.assigned())
+	}
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && local.host().IsUnspecified() {
 		return explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with a wildcard.
 	}
@@ -98,6 +107,11 @@ func (e *endpoint) describe() error {
 		return err
 	}
 	e.link.Device, e.iwarp, e.roce = device.Name, device.NodeType == abi.RDMA_NODE_RNIC, device.Protocol == "roce"
+	if e.roce {
+		e.id.DependOn(e.link.Local.assigned())
+	} else { // InfiniBand has no more use for the address, and TCP carries on if it comes back.
+		e.id.DependOn(netip.Addr{})
+	}
 	if e.iwarp || e.roce {
 		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
 	}
@@ -120,8 +134,8 @@ func (e *endpoint) describe() error {
 
 // checkQP refuses a QP that cannot use the endpoint.
 func (e *endpoint) checkQP(qp *uverbs.QP) error {
-	if qp == nil {
-		return invalid("the QP is nil")
+	if qp.PD() == nil {
+		return invalid("the QP is nil, or was not made by a PD")
 	}
 	device, config := qp.PD().Device().Name(), qp.Config()
 	switch l := &e.link; {
@@ -207,7 +221,7 @@ func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op fun
 	if e.transport != transport {
 		return nil, invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
 	}
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(ctx.Err(), e.id.Err()); err != nil {
 		return nil, err
 	}
 	return op(e)

@@ -53,8 +53,7 @@ func listen(local Addr, config *ListenConfig) (l *Listener, err error) {
 		return nil, invalid("Backlog is %d, and must not be negative", c.Backlog)
 	}
 	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
-	const tries = 8
-	for range tries {
+	for range portTries {
 		if l, err = listenOnce(local, c); local.Port != 0 || !errors.Is(err, syscall.EADDRINUSE) {
 			break
 		}
@@ -114,17 +113,21 @@ func (c *ListenConfig) open(id *ucma.ID, local Addr) error {
 }
 
 // Addr returns the listener's address, with the port that the kernel chose.
-func (l *Listener) Addr() Addr { return l.addr }
+func (l *Listener) Addr() Addr { return l.made().addr }
 
 // Device returns the name of the device that has the listener's address, so that a server can make
 // its PD and SRQ before the first request. It is empty for a wildcard or a loopback address, whose
 // requests may come through any device.
-func (l *Listener) Device() string { return l.device }
+func (l *Listener) Device() string { return l.made().device }
 
 // Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
 // whose senders have given up are skipped. If the listener's address belongs to one device and
-// that is removed, the error matches uverbs.ErrRemoved.
+// that is removed, the error matches uverbs.ErrRemoved. If the address itself is removed, it matches
+// syscall.EADDRNOTAVAIL. Either ends the listener: close it, and listen again when they are back.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
+	if l.made() == unmadeListener {
+		return nil, errUnmadeListener
+	}
 	for {
 		event, err := l.id.Next(ctx)
 		if err != nil {
@@ -135,11 +138,11 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		}
 		e := &endpoint{id: event.Request, transport: l.transport}
 		if err = e.describe(); err == nil {
-			depths := depthsOf(&event).Offer()
+			depths := depthsOf(&event)
 			return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
 		}
 		closeIfFailed(e.id, &err)
-		if !errors.Is(err, syscall.ECONNABORTED) && !errors.Is(err, uverbs.ErrRemoved) {
+		if !errors.Is(err, syscall.ECONNABORTED) && !ucma.IsLocalLoss(err) {
 			return nil, fail("take a request on", l.addr.String(), err)
 		}
 	}
@@ -147,7 +150,12 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 
 // Close stops listening, rejects the requests that Next has not returned, and wakes its callers.
 // Other requests, and connections, are not affected.
-func (l *Listener) Close() error { return fail("close the listener on", l.addr.String(), l.id.Close()) }
+func (l *Listener) Close() error {
+	if l.made() == unmadeListener {
+		return nil
+	}
+	return fail("close the listener on", l.addr.String(), l.id.Close())
+}
 
 // Request is a peer's request. It must be met with one call to Accept, Answer or Reject, which uses
 // it up whether or not it succeeds.
@@ -165,6 +173,7 @@ type Request struct {
 // Reject refuses the request, with up to 148 bytes of data for the peer (136 for a lookup, 251 on
 // iWARP). If there are more, it refuses without them and returns a [*uverbs.LimitError].
 func (r *Request) Reject(data []byte) error {
+	r = r.made()
 	e, err := r.once.take()
 	if err == nil {
 		if err = e.checkData(rejection, data); err == nil {

@@ -27,15 +27,20 @@ type Params struct {
 	// it too, lengthened by this device's own delay in acknowledging.
 	ACKTimeout time.Duration
 	// Retries is how often a QP sends again after ACKTimeout, from 1 to 7, or uverbs.None.
-	// Connect's programs both QPs, and is 7 if zero. Accept's, if not zero, overrides that for its
-	// own QP alone.
+	// Connect's programs both QPs, and is 6 if zero. Accept's, if not zero, overrides that for its
+	// own QP alone. Soft-RoCE takes 7 to mean no limit, and then never reports a peer that has gone,
+	// so a QP gets 7 only if its own side asks for it.
 	Retries int
-	// RNRRetries programs the peer's QP: it is how often the peer sends again when no receive is
-	// posted here, from 1 to 6. Zero or 7 means no limit, and uverbs.None means never.
-	RNRRetries int
+	// PeerRNRRetries is how often the peer sends again when no receive is posted here, from 1 to 6.
+	// Zero or 7 means no limit, and uverbs.None means never.
+	PeerRNRRetries int
 }
 
-const maxRetries = 7
+const (
+	maxRetries = 7
+	// defaultRetries is the most after which every device gives up.
+	defaultRetries = 6
+)
 
 func (p *Params) check() error {
 	switch {
@@ -44,7 +49,7 @@ func (p *Params) check() error {
 	case p.ACKTimeout < uverbs.None || p.ACKTimeout > ibtime.MaxACK:
 		return invalid("ACKTimeout is %v, and must be None or from 0 to %v", p.ACKTimeout, ibtime.MaxACK)
 	}
-	return cmp.Or(checkRetries("Retries", p.Retries), checkRetries("RNRRetries", p.RNRRetries))
+	return cmp.Or(checkRetries("Retries", p.Retries), checkRetries("PeerRNRRetries", p.PeerRNRRetries))
 }
 
 func checkRetries(field string, n int) error {
@@ -65,7 +70,7 @@ func (p *Params) ackCode() uint8 { return ibtime.ACKCode(max(p.ACKTimeout, 0)) }
 func (p *Params) wire(qp *uverbs.QP, offer negotiation.Offer) abi.UCMConnParam {
 	w := abi.UCMConnParam{
 		QPNum: uint32(qp.Number()), InitiatorDepth: uint8(offer.InitiatorDepth), ResponderResources: uint8(offer.ResponderResources),
-		RetryCount: retries(p.Retries), RNRRetryCount: retries(p.RNRRetries),
+		RetryCount: retries(cmp.Or(p.Retries, defaultRetries)), RNRRetryCount: retries(p.PeerRNRRetries),
 	}
 	if qp.Config().SRQ != nil {
 		w.SRQ = 1

@@ -7,9 +7,10 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"path/filepath"
+	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -88,7 +89,7 @@ func TestRdmaClient(t *testing.T) {
 	ctx := start(t)
 	e, p := meet(ctx, t, "rdma_client -s 2001:db8::1", false, 1)
 	// With no parameters, librdmacm asks for all that the device has.
-	if want := (negotiation.Agreement{Serve: 128}); e.conn.Agreed != want {
+	if want := (negotiation.Agreement{ResponderResources: 128}); e.conn.Agreed != want {
 		t.Errorf("agreed %+v", e.conn.Agreed)
 	}
 	e.receive(ctx, t, 1, 16)
@@ -235,10 +236,27 @@ func TestMckey(t *testing.T) {
 
 	qp := s.datagramQP(t, messages)
 	m := joinGroup(ctx, t, ipv4, qp, nil)
-	// It exits without waiting for its sends, so it is given many more than are needed.
-	sender := peer(ctx, t, "mckey -s -o -C 1000 -m "+group+" -b "+ipv4.String())
+	// It exits without waiting for its sends, and on a busy machine before any has left. So it is
+	// given many more than are needed, and run again for as long as some are missing.
+	command := "mckey -s -o -C 1000 -m " + group + " -b " + ipv4.String()
+	peer(ctx, t, command).succeeds(t, "return status 0")
+	missing, arrived := context.WithCancel(ctx)
+	defer arrived()
+	repeats := make(chan error, 1)
+	go func() {
+		var err error
+		for err == nil && missing.Err() == nil {
+			select {
+			case <-time.After(time.Second):
+				err = exec.CommandContext(ctx, "sh", "-c", command).Run()
+			case <-missing.Done():
+			}
+		}
+		repeats <- err
+	}()
 	s.receive(ctx, t, messages, work.GRHSize+messageSize)
-	sender.succeeds(t, "return status 0")
+	arrived()
+	check(t, <-repeats)
 	if check(t, m.Err()); !joined() {
 		t.Error("the interface is not in the group")
 	}
@@ -269,8 +287,7 @@ func TestJoinErrors(t *testing.T) {
 
 func TestFaultyReplyIsRejected(t *testing.T) {
 	ctx := start(t)
-	server := filepath.Join(t.TempDir(), "fixed_reply")
-	rdmatest.Run(t, rdmatest.NeedProgram(t, "gcc"), "-o", server, "testdata/fixed_reply.c", "-lrdmacm")
+	server := rdmatest.CProgram(t, "fixed_reply")
 	p := spawn(ctx, t, server, "192.0.2.1", "7471", "4", "16", "16", "2")
 	p.says(t, "listening")
 
@@ -289,7 +306,7 @@ func TestFaultyReplyIsRejected(t *testing.T) {
 	conn, err := resolve(ctx, t, at(ipv4, 7471), nil).Connect(ctx, qp, nil)
 	check(t, err)
 	defer conn.Close()
-	if want := (negotiation.Agreement{Issue: 4, Serve: 2}); conn.Agreed != want || qp.ReadDepths() != want {
+	if want := (negotiation.Agreement{InitiatorDepth: 4, ResponderResources: 2}); conn.Agreed != want || qp.ReadDepths() != want {
 		t.Errorf("agreed %+v, with %+v in effect", conn.Agreed, qp.ReadDepths())
 	}
 	p.succeeds(t, "asked to serve 4, may issue 2", "RDMA_CM_EVENT_ESTABLISHED 0")

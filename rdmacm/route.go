@@ -3,11 +3,13 @@ package rdmacm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -20,9 +22,9 @@ type RouteConfig struct {
 	Source Addr
 	// ReuseAddr lets other routes that set it share Source's port.
 	ReuseAddr bool
-	// TOS is the IP header's DSCP and ECN byte, for both directions. On InfiniBand it is the QoS
+	// TrafficClass is the IP header's DSCP and ECN byte, for both directions. On InfiniBand it is the QoS
 	// class of the path query. Zero means the port's default.
-	TOS uint8
+	TrafficClass uint8
 	// Path is used as it is, in place of the one that the kernel would find.
 	Path *mad.PathRecord
 	// Timeout is how long the kernel waits for the peer's hardware address, and then for the path.
@@ -64,6 +66,7 @@ func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, er
 
 // Close gives up a route that has not been used. It does nothing to one that has, so it can be deferred.
 func (r *Route) Close() error {
+	r = r.made()
 	if e, err := r.once.take(); err == nil {
 		return fail("close the route to", r.Remote.String(), e.id.Close())
 	}
@@ -97,8 +100,8 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 		return nil, err
 	}
 	defer closeIfFailed(id, &err)
-	if c.TOS != 0 {
-		err = id.SetTOS(c.TOS)
+	if c.TrafficClass != 0 {
+		err = id.SetTOS(c.TrafficClass)
 	}
 	if err == nil && c.ReuseAddr {
 		err = id.ReuseAddr()
@@ -114,10 +117,7 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 	}
 
 	timeout := cmp.Or(c.Timeout, defaultResolveTimeout)
-	if err = id.ResolveAddr(sockaddr, timeout); err == nil {
-		_, err = await(ctx, id, abi.RDMA_CM_EVENT_ADDR_RESOLVED)
-	}
-	if err != nil {
+	if err := findNeighbour(ctx, id, sockaddr, timeout); err != nil {
 		err = advise(err, syscall.ENODEV, "the route to it uses an interface with no RDMA device; see rdma link, or set Source")
 		return nil, advise(err, syscall.ETIMEDOUT, fmt.Sprintf("its hardware address was not found within %v; check that it is up", timeout))
 	}
@@ -128,6 +128,41 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 		}
 	}
 	return e, e.describe()
+}
+
+// resolveAgain replaces the endpoint with a new one between the same addresses, though from another
+// port if that was the kernel's choice.
+func (e *endpoint) resolveAgain(ctx context.Context, c RouteConfig, ackTimeout *uint8) error {
+	if err := e.id.Close(); err != nil {
+		return err
+	}
+	if !c.Source.host().IsValid() || c.Source.host().IsUnspecified() {
+		c.Source.IP = e.link.Local.IP
+	}
+	again, err := resolve(ctx, e.link.Remote, &c, ackTimeout)
+	if err != nil {
+		return err
+	}
+	before := e.link
+	if *e = *again; e.link.Device != before.Device || e.link.Port != before.Port {
+		return explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
+	}
+	return nil
+}
+
+// findNeighbour asks in short turns. The kernel overlooks an ARP reply that comes before it has begun
+// to wait, and then looks again only when its time is up. Nor does it ask again once ARP has given up.
+func findNeighbour(ctx context.Context, id *ucma.ID, sockaddr []byte, timeout time.Duration) error {
+	const first, longest = 4 * time.Millisecond, 500 * time.Millisecond
+	for turn, left := first, timeout; ; turn = min(2*turn, longest) {
+		err := id.ResolveAddr(sockaddr, min(turn, left))
+		if err == nil {
+			_, err = await(ctx, id, abi.RDMA_CM_EVENT_ADDR_RESOLVED)
+		}
+		if left -= turn; left <= 0 || !errors.Is(err, syscall.ETIMEDOUT) {
+			return err
+		}
+	}
 }
 
 func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout time.Duration) (err error) {

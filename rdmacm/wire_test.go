@@ -90,9 +90,9 @@ func TestHandshakeOnTheWire(t *testing.T) {
 	atClient, atServer := newTap(t, a.Link), newTap(t, b.Link)
 	client := &end{
 		config: uverbs.QPConfig{InitiatorDepth: 12, ResponderResources: 6},
-		params: &rdmacm.Params{ACKTimeout: 2 * time.Second, Retries: 5, RNRRetries: 4, PrivateData: []byte("hello")},
+		params: &rdmacm.Params{ACKTimeout: 2 * time.Second, Retries: 5, PeerRNRRetries: 4, PrivateData: []byte("hello")},
 	}
-	server := &end{config: uverbs.QPConfig{InitiatorDepth: 200, ResponderResources: 9}, params: &rdmacm.Params{RNRRetries: 3}}
+	server := &end{config: uverbs.QPConfig{InitiatorDepth: 200, ResponderResources: 9}, params: &rdmacm.Params{PeerRNRRetries: 3}}
 	request := across(ctx, t, a, b, client, server)
 
 	offer := func(initiatorDepth, responderResources uint8) negotiation.Offer {
@@ -120,7 +120,7 @@ func TestDepthsReadBack(t *testing.T) {
 		Issue, Serve int
 	}
 	expect := func(issue, serve, inEffect negotiation.Depth, reserved int) outcome {
-		return outcome{negotiation.Agreement{Issue: issue, Serve: serve}, negotiation.Agreement{Issue: inEffect, Serve: serve}, int(inEffect), reserved}
+		return outcome{negotiation.Agreement{InitiatorDepth: issue, ResponderResources: serve}, negotiation.Agreement{InitiatorDepth: inEffect, ResponderResources: serve}, int(inEffect), reserved}
 	}
 	depths := func(issue, serve int) uverbs.QPConfig {
 		return uverbs.QPConfig{InitiatorDepth: issue, ResponderResources: serve}
@@ -196,7 +196,7 @@ func TestReadsInFlight(t *testing.T) {
 			seen[psn] = true
 		}
 		unmute()
-		if len(seen) != c.want || int(c.reader.qp.ReadDepths().Issue) != c.want {
+		if len(seen) != c.want || int(c.reader.qp.ReadDepths().InitiatorDepth) != c.want {
 			t.Errorf("%d reads were in flight, and the QP reports %+v; want %d", len(seen), c.reader.qp.ReadDepths(), c.want)
 		}
 		c.reader.complete(ctx, t, reads)
@@ -248,17 +248,18 @@ func TestTimersTakeThreeModifies(t *testing.T) {
 		client, server         *rdmacm.Params
 		wantClient, wantServer timers
 	}{
-		"defaults": {nil, nil, timers{640 * us, usual, 7, 7}, timers{640 * us, usual, 7, 7}},
+		"defaults":                     {nil, nil, timers{640 * us, usual, 6, 7}, timers{640 * us, usual, 6, 7}},
+		"the client's endless retries": {&rdmacm.Params{Retries: 7}, nil, timers{640 * us, usual, 7, 7}, timers{640 * us, usual, 6, 7}},
 		"the client's": {
-			&rdmacm.Params{MinRNRTimer: time.Millisecond, ACKTimeout: 3 * time.Second, Retries: 3, RNRRetries: 2}, nil,
+			&rdmacm.Params{MinRNRTimer: time.Millisecond, ACKTimeout: 3 * time.Second, Retries: 3, PeerRNRRetries: 2}, nil,
 			timers{1280 * us, tick << 20, 3, 7}, timers{640 * us, tick << 20, 3, 2},
 		},
 		"the server's": {
-			nil, &rdmacm.Params{MinRNRTimer: 1, ACKTimeout: 10 * time.Millisecond, Retries: 1, RNRRetries: 6},
-			timers{640 * us, usual, 7, 6}, timers{10 * us, tick << 12, 1, 7},
+			nil, &rdmacm.Params{MinRNRTimer: 1, ACKTimeout: 10 * time.Millisecond, Retries: 1, PeerRNRRetries: 6},
+			timers{640 * us, usual, 6, 6}, timers{10 * us, tick << 12, 1, 7},
 		},
 		"none": {
-			&rdmacm.Params{MinRNRTimer: 500 * time.Millisecond, ACKTimeout: uverbs.None, Retries: uverbs.None}, &rdmacm.Params{RNRRetries: uverbs.None},
+			&rdmacm.Params{MinRNRTimer: 500 * time.Millisecond, ACKTimeout: uverbs.None, Retries: uverbs.None}, &rdmacm.Params{PeerRNRRetries: uverbs.None},
 			timers{655360 * us, 0, 0, 0}, timers{640 * us, usual, 0, 7},
 		},
 	} {

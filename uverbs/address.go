@@ -107,14 +107,14 @@ func (a *Address) ahAttr() abi.AHAttr {
 }
 
 // addressOf is the reverse of qpDest.
-func (d *Device) addressOf(dest *abi.QPDest) Address {
-	a := Address{LID: LID(dest.DLID), Port: int(dest.PortNum), ServiceLevel: dest.SL, PathBits: dest.SrcPathBits, StaticRate: dest.StaticRate}
+func (d *Device) addressOf(dest *abi.QPDest) (a Address, err error) {
+	a = Address{LID: LID(dest.DLID), Port: int(dest.PortNum), ServiceLevel: dest.SL, PathBits: dest.SrcPathBits, StaticRate: dest.StaticRate}
 	if gid := netip.AddrFrom16(dest.DGID); dest.IsGlobal != 0 && !gid.IsUnspecified() {
 		a.GID, a.FlowLabel, a.HopLimit, a.TrafficClass = gid.Unmap(), dest.FlowLabel, dest.HopLimit, dest.TrafficClass
 		a.Source = GID{Port: a.Port, Index: int(dest.SGIDIndex)}
-		if entry, err := d.gidEntry(a.Port, a.Source.Index); err == nil {
-			a.Source = namedGID(&entry)
+		if entry, gone := d.gidEntry(a.Port, a.Source.Index); gone == nil {
+			a.Source, err = namedGID(&entry)
 		}
 	}
-	return a
+	return a, err
 }

@@ -19,6 +19,7 @@ type AH struct {
 
 // NewAH creates an address handle. On RoCE it waits for the peer's address to resolve, for up to a second.
 func (pd *PD) NewAH(address Address) (*AH, error) {
+	pd = pd.made()
 	d, ah := pd.obj.dev, &AH{pd: pd}
 	err := d.create(&ah.obj, ah, kindAH, []*object{&pd.obj}, func() (err error) {
 		if err := pd.reapAHs(); err != nil {
@@ -42,14 +43,17 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 }
 
 // Address returns the handle's address, with its defaults filled in.
-func (ah *AH) Address() Address { return ah.address }
+func (ah *AH) Address() Address { return ah.made().address }
 
 // Dest returns the destination of a datagram for a QP at this address.
 func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
+	if ah == nil {
+		return work.Dest{}
+	}
 	return work.Dest{AH: ah.handle, QP: qp, QKey: qkey}
 }
 
-func (ah *AH) String() string { return fmt.Sprintf("AH %d", ah.obj.id) }
+func (ah *AH) String() string { return fmt.Sprintf("AH %d", ah.made().obj.id) }
 
 // Close makes the handle's destinations stale. Sends already posted are not disturbed.
 func (ah *AH) Close() error {

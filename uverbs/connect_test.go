@@ -30,19 +30,19 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 		// a's depths, as the library and then the kernel report them
 		want, kernel negotiation.Agreement
 	}{
-		{uverbs.QPConfig{InitiatorDepth: 8}, uverbs.QPConfig{InitiatorDepth: 2}, negotiation.Agreement{Issue: 8, Serve: 2}, negotiation.Agreement{Issue: 8, Serve: 2}},
-		{uverbs.QPConfig{InitiatorDepth: 3}, uverbs.QPConfig{InitiatorDepth: 5}, negotiation.Agreement{Issue: 2, Serve: 5}, negotiation.Agreement{Issue: 2, Serve: 8}},
-		{uverbs.QPConfig{InitiatorDepth: uverbs.Max}, uverbs.QPConfig{}, negotiation.Agreement{Issue: 128}, negotiation.Agreement{Issue: 128}},
-		{uverbs.QPConfig{InitiatorDepth: 16}, uverbs.QPConfig{ResponderResources: 4}, negotiation.Agreement{Issue: 4}, negotiation.Agreement{Issue: 4}},
+		{uverbs.QPConfig{InitiatorDepth: 8}, uverbs.QPConfig{InitiatorDepth: 2}, negotiation.Agreement{InitiatorDepth: 8, ResponderResources: 2}, negotiation.Agreement{InitiatorDepth: 8, ResponderResources: 2}},
+		{uverbs.QPConfig{InitiatorDepth: 3}, uverbs.QPConfig{InitiatorDepth: 5}, negotiation.Agreement{InitiatorDepth: 2, ResponderResources: 5}, negotiation.Agreement{InitiatorDepth: 2, ResponderResources: 8}},
+		{uverbs.QPConfig{InitiatorDepth: uverbs.Max}, uverbs.QPConfig{}, negotiation.Agreement{InitiatorDepth: 128}, negotiation.Agreement{InitiatorDepth: 128}},
+		{uverbs.QPConfig{InitiatorDepth: 16}, uverbs.QPConfig{ResponderResources: 4}, negotiation.Agreement{InitiatorDepth: 4}, negotiation.Agreement{InitiatorDepth: 4}},
 	} {
 		a, b := newSide(t, dev, test.a), newSide(t, dev, test.b)
 		connect(t, a.qp, b.qp, nil)
 		attr := must(a.qp.Query())
-		if a.qp.ReadDepths() != test.want || attr.InitiatorDepth != int(test.kernel.Issue) || attr.ResponderResources != int(test.kernel.Serve) {
+		if a.qp.ReadDepths() != test.want || attr.InitiatorDepth != int(test.kernel.InitiatorDepth) || attr.ResponderResources != int(test.kernel.ResponderResources) {
 			t.Errorf("got %+v, and %d/%d from the kernel; want %+v and %+v", a.qp.ReadDepths(), attr.InitiatorDepth, attr.ResponderResources, test.want, test.kernel)
 		}
-		if serves := attr.Access&uverbs.RemoteRead != 0; serves != (test.want.Serve > 0) {
-			t.Errorf("a side that serves %d has access %v", test.want.Serve, attr.Access)
+		if serves := attr.Access&uverbs.RemoteRead != 0; serves != (test.want.ResponderResources > 0) {
+			t.Errorf("a side that serves %d has access %v", test.want.ResponderResources, attr.Access)
 		}
 		// More reads than the depth wait their turn.
 		want := b.fill(1, 0, 40*100)
@@ -94,7 +94,7 @@ func TestConnectOptionsReadBack(t *testing.T) {
 	// The peer is like a C program, which tells neither its MTU nor its depths.
 	peer := must(b.qp.Endpoint())
 	peer.MTU, peer.Depths, peer.HasDepths = 0, negotiation.Offer{}, false
-	check(t, a.qp.Connect(peer, &uverbs.ConnectOptions{
+	check(t, a.qp.Connect(peer, &uverbs.ConnectConfig{
 		MinRNRTimer: time.Millisecond, ACKTimeout: time.Second, Retries: 3, RNRRetries: uverbs.None,
 		TrafficClass: 0x68, FlowLabel: 0xabcde, PeerMTU: 2048, PeerDepths: &negotiation.Offer{InitiatorDepth: 2, ResponderResources: 4},
 	}))
@@ -120,7 +120,7 @@ func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	dev := open(t, "rxe0")
 	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: addr6}))}), newSide(t, dev, uverbs.QPConfig{})
-	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: addr4}, &uverbs.ConnectOptions{Retries: 8}), "Retries", 8, 7)
+	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: addr4}, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
 	connect(t, server.qp, client.qp, nil)
 	if got := server.qp.Config().Source.Addr; got != addr6 {
 		t.Errorf("the server sends from %s", got)
@@ -141,9 +141,9 @@ func TestConnectErrors(t *testing.T) {
 	wantError(t, with(func(e *uverbs.Endpoint) { e.GID = addr6 }), uverbs.ErrNoGID, "192.0.2.1", "2001:db8::1", "IP versions")
 	wantError(t, with(func(e *uverbs.Endpoint) { e.Transport = uverbs.UC }), uverbs.ErrInvalid, "peer is UC")
 	wantLimit(t, with(func(e *uverbs.Endpoint) { e.QP = 1 << 24 }), "QP", 1<<24, 1<<24-1)
-	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectOptions{Retries: 8}), "Retries", 8, 7)
-	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectOptions{FlowLabel: 1 << 20}), "FlowLabel", 1<<20, 1<<20-1)
-	wantError(t, s.qp.Connect(good, &uverbs.ConnectOptions{MinRNRTimer: time.Second}), uverbs.ErrInvalid, "MinRNRTimer", "655.36ms")
+	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
+	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectConfig{FlowLabel: 1 << 20}), "FlowLabel", 1<<20, 1<<20-1)
+	wantError(t, s.qp.Connect(good, &uverbs.ConnectConfig{MinRNRTimer: time.Second}), uverbs.ErrInvalid, "MinRNRTimer", "655.36ms")
 	wantError(t, s.qp.Activate(), uverbs.ErrInvalid, "Connect")
 	check(t, s.qp.Connect(good, nil)) // Every failure left it in INIT.
 	wantError(t, s.qp.Connect(good, nil), uverbs.ErrState, "RTS")
@@ -233,4 +233,23 @@ func TestAcrossALink(t *testing.T) {
 	for _, err := range []error{errOf(a.pd.NewAH(absent.Address())), newSide(t, a.dev, uverbs.QPConfig{}).qp.Connect(absent, nil)} {
 		wantError(t, err, nil, "198.51.100.77", "did not resolve", x.Addr.String())
 	}
+}
+
+// The peer takes a request from before the PSN that it expects for a repeat, as the protocol says.
+func TestAWrongPSNLosesWritesInSilence(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	dev := openSubject(t)
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
+	stale := must(a.qp.Endpoint())
+	for stale.PSN < 3<<22 { // Soft-RoCE's answer names the last PSN of all, which must seem a later one.
+		a = newSide(t, dev, uverbs.QPConfig{})
+		stale = must(a.qp.Endpoint())
+	}
+	stale.PSN = 5
+	check(t, a.qp.Connect(must(b.qp.Endpoint()), nil))
+	check(t, b.qp.Connect(stale, nil))
+	a.fill(1, 0, 32)
+	before := b.fill(2, 0, 32)
+	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 32), Remote: b.mr.Remote(0)}, work.KindWrite)
+	b.wantBytes(0, before)
 }

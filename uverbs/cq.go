@@ -46,10 +46,11 @@ type CQ struct {
 	broken   error
 	released bool
 	qps      map[work.QPN]*QP
-	// tagged counts the QPs that have a tag, and recent is the one last looked up.
-	tagged int
-	recent *QP
-	armed  bool
+	// tagged counts the QPs that have a tag, and audited those whose sends are audited here. recent is
+	// the one last looked up.
+	tagged, audited int
+	recent          *QP
+	armed           bool
 
 	config  CQConfig
 	channel *sys.EventFile
@@ -61,6 +62,7 @@ type CQ struct {
 
 // NewCQ creates a completion queue.
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
+	d = d.made()
 	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: make(chan struct{}, 1)}
 	cq.ready = cq.checkOrArm
 	cq.peek.Store(neverEmpty)
@@ -103,6 +105,9 @@ func (cq *CQ) build() error {
 
 // Depth returns the depth that was granted, which may be more than was asked for.
 func (cq *CQ) Depth() int {
+	if cq == nil || cq.provider == nil {
+		return 0
+	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	return cq.provider.Depth()
@@ -110,7 +115,7 @@ func (cq *CQ) Depth() int {
 
 // Resize changes the CQ's depth, and keeps the completions that it holds.
 func (cq *CQ) Resize(depth int) error {
-	return cq.obj.control("resize", func() error {
+	return cq.made().obj.control("resize", func() error {
 		depth, err := capacity("Depth", depth, defaultCQDepth, cq.obj.dev.attr.MaxCQDepth)
 		if err != nil {
 			return err
@@ -132,7 +137,7 @@ func (cq *CQ) Resize(depth int) error {
 	})
 }
 
-func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.obj.id) }
+func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.made().obj.id) }
 
 // Close destroys the CQ and any completions in it, once its QPs have been closed, and wakes its waiters.
 func (cq *CQ) Close() error {
@@ -162,6 +167,9 @@ func (cq *CQ) overran() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.broken == nil {
+		for _, qp := range cq.qps {
+			qp.pd.overrun.Store(true)
+		}
 		cq.sweepLocked()
 		cq.breakLocked(fmt.Errorf("%w; its depth of %d must cover all that its QPs have outstanding, so make a deeper CQ or poll sooner",
 			ErrOverrun, cq.provider.Depth()))
@@ -209,8 +217,16 @@ func (cq *CQ) attach(qp *QP) {
 		cq.detachLocked(old)
 	}
 	cq.qps[qp.number] = qp
+	cq.countInspected(qp, +1)
+}
+
+// countInspected adds to the count if the QP's completions in this CQ need more than copying.
+func (cq *CQ) countInspected(qp *QP, change int) {
 	if qp.tag != 0 {
-		cq.tagged++
+		cq.tagged += change
+	}
+	if cq.audits(qp) {
+		cq.audited += change
 	}
 }
 
@@ -227,7 +243,5 @@ func (cq *CQ) detachLocked(qp *QP) {
 	cq.sweepLocked()
 	delete(cq.qps, qp.number)
 	cq.recent = nil
-	if qp.tag != 0 {
-		cq.tagged--
-	}
+	cq.countInspected(qp, -1)
 }

@@ -15,7 +15,12 @@ import (
 // not an error: see [work.Completion.Err]. An error means that the CQ is closed, or has overrun and
 // given up all that it held.
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
-	if cq.peek.Load().Empty() {
+	if cq == nil {
+		return unmadeCQ.pollLocking(dst)
+	}
+	if peek := cq.peek.Load(); peek == nil {
+		cq = unmadeCQ
+	} else if peek.Empty() {
 		return 0, nil
 	}
 	return cq.pollLocking(dst)
@@ -27,7 +32,7 @@ func (cq *CQ) pollLocking(dst []work.Completion) (n int, err error) {
 		n, err = cq.takeBacklog(dst)
 	} else {
 		var failed bool
-		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 {
+		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 || cq.audited > 0 && !onlyReceives(cq.provider) {
 			n = cq.complete(dst[:n], failed)
 		}
 	}
@@ -40,6 +45,9 @@ func (cq *CQ) complete(dst []work.Completion, failed bool) int {
 	n := len(dst)
 	if failed {
 		n = cq.noteFailures(dst)
+	}
+	if cq.audited > 0 {
+		cq.checkResults(dst[:n])
 	}
 	if cq.tagged > 0 {
 		for i := range dst[:n] {
@@ -134,6 +142,7 @@ func (cq *CQ) sweepLocked() {
 // It allocates only the first time that it parks under a new cancellable context. On a device with no
 // completion events, as some EFA adapters are, it sleeps between polls for up to a millisecond.
 func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
+	cq = cq.made()
 	if len(dst) == 0 {
 		return 0, fail("wait on", cq, explain(ErrInvalid, "there is no room for a completion"))
 	}

@@ -67,11 +67,27 @@ func openNamed(deviceName string) (*Device, error) {
 	var names []string
 	for i := range infos {
 		if infos[i].Name == deviceName {
-			return open(&infos[i])
+			d, err := open(&infos[i])
+			return d, explainRemoval(&infos[i], err)
 		}
 		names = append(names, infos[i].Name)
 	}
 	return nil, fmt.Errorf("%w; name one of those present: %s", ErrNoDevice, strings.Join(names, ", "))
+}
+
+// explainRemoval replaces the error from opening a device that has gone since it was listed, which
+// may be anything, since its parts go one by one.
+func explainRemoval(info *DeviceInfo, err error) error {
+	if err == nil {
+		return nil
+	}
+	same := func(now DeviceInfo) bool {
+		return now.Name == info.Name && (now.index == nil || info.index == nil || *now.index == *info.index)
+	}
+	if infos, listErr := listDevices(); listErr != nil || slices.ContainsFunc(infos, same) {
+		return err
+	}
+	return explain(ErrNoDevice, "%w while it was being opened", ErrRemoved)
 }
 
 // openFirst returns the first device that opens and suits. Otherwise it says what is wrong with each.
@@ -90,6 +106,10 @@ func openFirst(suits func(*Device) error) (*Device, error) {
 			}
 			_ = d.Close() // It holds nothing yet.
 		}
+		if sys.IsShortage(err) { // This may be the device that suits, so no other will do.
+			return nil, fmt.Errorf("%s: %w", infos[i].Name, err)
+		}
+		err = explainRemoval(&infos[i], err)
 		causes = append(causes, err)
 		lines = append(lines, fmt.Sprintf("%s: %v", infos[i].Name, err))
 	}
@@ -110,13 +130,13 @@ func open(info *DeviceInfo) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	node, err := sys.OpenDevice(info.Node, info.number, info.driver)
+	node, err := sys.OpenDevice(info.DevicePath, info.number, info.driver)
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%w; give this user read and write access to the node, "+
 			"as rdma-core's udev rules do, and in a container allow the device", err)
 	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%w; in a container, pass the node in: --device %s", err, info.Node)
+		return nil, fmt.Errorf("%w; in a container, pass the node in: --device %s", err, info.DevicePath)
 	case err != nil:
 		return nil, err
 	}
@@ -129,7 +149,7 @@ func open(info *DeviceInfo) (*Device, error) {
 }
 
 func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
-	info := &DeviceInfo{Name: deviceName, Node: deviceName, driver: standIn.Driver, abi: standIn.ABI}
+	info := &DeviceInfo{Name: deviceName, DevicePath: deviceName, driver: standIn.Driver, abi: standIn.ABI}
 	driver, err := info.provider()
 	if err != nil {
 		return nil, err
@@ -155,7 +175,7 @@ func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone remo
 	}
 	if err != nil {
 		_, _ = node.Close(), gone.Close()
-		return nil, explainMemlock(err, 0)
+		return nil, explainQuota(explainMemlock(err, 0), "hca_handle or hca_object")
 	}
 	d.caps = d.provider.Capabilities()
 	d.attr = newDeviceAttr(d.caps)
@@ -169,7 +189,7 @@ func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone remo
 func (info *DeviceInfo) provider() (provider.Driver, error) {
 	driver, ok := drivers[info.driver]
 	switch {
-	case info.Node == "" && (ok || !uverbsLoaded()):
+	case info.DevicePath == "" && (ok || !uverbsLoaded()):
 		return driver, explain(errors.ErrUnsupported, "the device has no uverbs node; run modprobe ib_uverbs")
 	case !ok:
 		var have []string
@@ -186,9 +206,9 @@ func (info *DeviceInfo) provider() (provider.Driver, error) {
 }
 
 // Name returns the name that the device had when it was opened.
-func (d *Device) Name() string { return d.name }
+func (d *Device) Name() string { return d.made().name }
 
-func (d *Device) String() string { return d.name }
+func (d *Device) String() string { return d.made().name }
 
 // Close closes every object on the device, wakes whatever waits on them, and closes the device.
 func (d *Device) Close() error {
@@ -202,10 +222,11 @@ func (d *Device) Close() error {
 
 // Done returns a channel that is closed once the device has been closed or removed. A removed
 // device's objects are closed too, so that the kernel can finish removing it.
-func (d *Device) Done() <-chan struct{} { return d.done }
+func (d *Device) Done() <-chan struct{} { return d.made().done }
 
 // Err returns nil until Done is closed, and then an error that matches ErrClosed or ErrRemoved.
 func (d *Device) Err() error {
+	d = d.made()
 	select {
 	case <-d.done:
 		return fail("device", d, d.ended)
@@ -228,6 +249,7 @@ func (d *Device) leave() { d.life.RUnlock() }
 
 // query runs a control operation that has a result, and names it in any error.
 func query[T any](d *Device, op string, f func() (T, error)) (result T, err error) {
+	d = d.made()
 	if err = d.enter(); err == nil {
 		defer d.leave()
 		result, err = f()

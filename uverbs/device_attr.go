@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"math"
 	"strings"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -32,8 +34,8 @@ type DeviceAttr struct {
 	MaxInitiatorDepth, MaxResponderResources, MaxTotalResponderResources int
 	// How many multicast groups there may be, with how many QPs in each and in all.
 	MaxMulticastGroups, MaxMulticastQPs, MaxTotalMulticastQPs int
-	// ACKDelayExponent gives the longest that the device delays an acknowledgement, as 4.096 µs times a power of two.
-	ACKDelayExponent int
+	// ACKDelay is the longest that the device delays an acknowledgement: 4.096 µs times a power of two.
+	ACKDelay time.Duration
 	// ClockHz is the rate of the clock that stamps completions, or zero if none does. The clock
 	// wraps round to zero after ClockMask.
 	ClockHz, ClockMask uint64
@@ -76,7 +78,7 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 		MaxTotalResponderResources: count(a.MaxResRdAtom),
 		MaxMulticastGroups:         count(a.MaxMcastGrp), MaxMulticastQPs: count(a.MaxMcastQPAttach),
 		MaxTotalMulticastQPs: count(a.MaxTotalMcastQPAttach),
-		ACKDelayExponent:     int(a.LocalCAACKDelay),
+		ACKDelay:             ibtime.Span(a.LocalCAACKDelay),
 		Unsignaled:           caps.Unsignaled, IWARP: caps.IWARP,
 	}
 	if caps.Timestamps {
@@ -86,7 +88,7 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 }
 
 // Attr returns the device's identity and limits.
-func (d *Device) Attr() DeviceAttr { return d.attr }
+func (d *Device) Attr() DeviceAttr { return d.made().attr }
 
 // Transport is a QP's type of service. More may be added.
 type Transport uint8
@@ -111,6 +113,7 @@ func (t Transport) String() string { return enumName(transportNames, "transport"
 
 // Transports lists the transports that the device offers.
 func (d *Device) Transports() []Transport {
+	d = d.made()
 	var offered []Transport
 	for t := range transportTypes {
 		if d.findTransport(Transport(t)) != nil {
@@ -122,6 +125,7 @@ func (d *Device) Transports() []Transport {
 
 // Supports reports whether the device can carry out an operation on a transport.
 func (d *Device) Supports(t Transport, op work.Op) bool {
+	d = d.made()
 	found := d.findTransport(t)
 	return found != nil && found.Ops.Has(op)
 }

@@ -26,8 +26,8 @@ type DeviceInfo struct {
 	PCIAddress string
 	// NUMANode is None if the device belongs to no node.
 	NUMANode int
-	// Node is the path of the device's uverbs node, or empty if it has none.
-	Node string
+	// DevicePath is the device's uverbs node, such as /dev/infiniband/uverbs0, or empty if it has none.
+	DevicePath string
 	// HasProvider reports whether this library can drive the device.
 	HasProvider bool
 	Ports       []PortInfo
@@ -97,10 +97,14 @@ const nodeFolder = "/dev/infiniband"
 // no privilege. On a kernel with no RDMA its error matches both ErrNoDevice and errors.ErrUnsupported.
 func Devices() ([]DeviceInfo, error) {
 	infos, err := listDevices()
+	class := newSysfs()
 	for i := range infos {
-		sysfs.describe(&infos[i])
+		class.describe(&infos[i])
 	}
-	return infos, fail("list", name("devices"), err)
+	if err = firstError(err, class.shortage); err != nil {
+		return nil, fail("list", name("devices"), err)
+	}
+	return infos, nil
 }
 
 // listDevices finds what it takes to open each device, through netlink or else sysfs.
@@ -109,9 +113,11 @@ func listDevices() ([]DeviceInfo, error) {
 		return nil, sys.ErrPlatform
 	}
 	infos, netlinkErr := listByNetlink()
-	if netlinkErr != nil {
+	if sys.IsShortage(netlinkErr) {
+		return nil, netlinkErr
+	} else if netlinkErr != nil {
 		var err error
-		if infos, err = sysfs.list(); errors.Is(err, fs.ErrNotExist) {
+		if infos, err = newSysfs().list(); errors.Is(err, fs.ErrNotExist) {
 			return nil, &explanation{
 				fmt.Sprintf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr),
 				[]error{ErrNoDevice, errors.ErrUnsupported, netlinkErr},
@@ -149,25 +155,25 @@ func listByNetlink() ([]DeviceInfo, error) {
 	if err != nil {
 		return nil, err
 	}
-	infos := make([]DeviceInfo, 0, len(devices))
+	infos, class := make([]DeviceInfo, 0, len(devices)), newSysfs()
 	for _, d := range devices {
 		info := DeviceInfo{
 			Name: d.Name, Type: NodeType(d.NodeType), Firmware: d.Firmware, NUMANode: None,
 			NodeGUID: GUID(d.NodeGUID), SystemImageGUID: GUID(d.SystemImageGUID), index: &d.Index,
 		}
 		if node, err := conn.Node(d.Index); err == nil {
-			info.Node, info.number, info.abi, info.driver = path.Join(nodeFolder, node.Name), node.Number, node.ABI, node.Driver
+			info.DevicePath, info.number, info.abi, info.driver = path.Join(nodeFolder, node.Name), node.Number, node.ABI, node.Driver
 		} else if !errors.Is(err, nldev.ErrNoNode) {
 			return nil, err
 		}
 		if info.driver == abi.RDMA_DRIVER_UNKNOWN {
-			info.driver = sysfs.guessDriver(d.Name)
+			info.driver = class.guessDriver(d.Name)
 		}
-		info.Driver = sysfs.driverName(&info)
+		info.Driver = class.driverName(&info)
 		info.Ports = portsByNetlink(conn, &d)
 		infos = append(infos, info)
 	}
-	return infos, nil
+	return infos, class.shortage
 }
 
 // portsByNetlink leaves out a port that cannot be queried, so that one failing device hides no other.
@@ -191,6 +197,9 @@ func portsByNetlink(conn *nldev.Conn, d *nldev.Device) (ports []PortInfo) {
 // Counters reads the port's counters afresh, by the kernel's names for them: the standard ones,
 // such as "port_rcv_errors", and the driver's own. One that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {
-	counters, err := sysfs.counters(p.Device, p.Number)
+	if p == nil || p.Device == "" {
+		return nil, fail("read the counters of", name("a port"), explain(ErrInvalid, "the PortInfo is nil, or did not come from Devices"))
+	}
+	counters, err := newSysfs().counters(p.Device, p.Number)
 	return counters, fail("read the counters of", name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
 }

@@ -22,7 +22,7 @@ func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 	port, attr := must(dev.Port(1)), dev.Attr()
 	want := uverbs.DeviceInfo{
 		Name: "rxe0", Driver: "rxe", Type: uverbs.NodeAdapter, NodeGUID: attr.NodeGUID, SystemImageGUID: attr.SystemImageGUID,
-		NUMANode: uverbs.None, Node: info.Node, HasProvider: true,
+		NUMANode: uverbs.None, DevicePath: info.DevicePath, HasProvider: true,
 		Ports: []uverbs.PortInfo{{
 			Device: "rxe0", Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
 			Rate: port.Rate, Interface: "rdma0", GIDs: must(dev.GIDs(1)), PKeys: []uverbs.PKey{0xffff},
@@ -119,14 +119,23 @@ func TestSelectGID(t *testing.T) {
 	}
 
 	for peer, want := range map[string]string{"203.0.113.200": "two", "192.0.2.9": "rxe0", "2001:db8:2::9": "two", "127.0.0.1": "rxe0"} {
-		chosen, gid, err := uverbs.OpenFor(ip(peer))
+		chosen, gid, err := uverbs.OpenFor("", uverbs.GIDQuery{Peer: ip(peer)})
 		check(t, err)
 		if chosen.Name() != want || gid.Addr.Is4() != ip(peer).Is4() {
 			t.Errorf("%s is reached through %s and %v, want %s", peer, chosen, gid, want)
 		}
 		check(t, chosen.Close())
 	}
-	_, _, err := uverbs.OpenFor(ip("198.51.100.9"))
+	for _, name := range []string{"", "two"} {
+		chosen, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Addr: ip("203.0.113.1")})
+		if check(t, err); chosen.Name() != "two" || gid.Addr != ip("203.0.113.1") {
+			t.Errorf("OpenFor(%q) by address gave %s and %v", name, chosen, gid)
+		}
+		check(t, chosen.Close())
+	}
+	_, _, err := uverbs.OpenFor("rxe0", uverbs.GIDQuery{Addr: ip("203.0.113.1")})
+	wantError(t, err, uverbs.ErrNoGID, "203.0.113.1", "rxe0")
+	_, _, err = uverbs.OpenFor("", uverbs.GIDQuery{Peer: ip("198.51.100.9")})
 	wantError(t, err, uverbs.ErrNoGID, "198.51.100.9", "rxe0", "two")
 }
 

@@ -26,6 +26,9 @@ var drivers = map[sys.DriverID]provider.Driver{
 // counted will complete even so. It does not allocate, but for scratch space the first time that a
 // batch has a Bind, or more datagrams than 64 and than any before.
 func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
+	if qp == nil {
+		qp = unmadeQP
+	}
 	qp.sendMu.Lock()
 	var run int
 	var ok bool
@@ -77,6 +80,9 @@ func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref)
 // stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
 // kernel unless the QP has failed.
 func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
+	if qp == nil {
+		qp = unmadeQP
+	}
 	qp.recvMu.Lock()
 	if qp.noRecvs != nil {
 		return 0, qp.refuseRecvs()
@@ -135,4 +141,10 @@ func providerPoll(cq provider.CQ, dst []work.Completion) (n int, failed bool) {
 		return cq.Poll(dst)
 	}
 	return
+}
+
+// onlyReceives reports whether the provider knows that its last poll took nothing for an audit.
+func onlyReceives(cq provider.CQ) bool {
+	p, ok := cq.(*rxe.CQ)
+	return ok && p.OnlyReceives()
 }

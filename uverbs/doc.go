@@ -6,10 +6,14 @@
 //
 // Everything is safe for concurrent use. Every object has a Close, which can be called twice or
 // on nil, wakes whatever waits on the object, and fails with [ErrInUse] while another object needs it.
-// Only [Device.Close] cascades. An object that is never closed lives as long as its device.
+// Only [Device.Close] cascades. An object that is never closed lives as long as its device. A nil or
+// zero object refuses every call with [ErrInvalid].
 //
-// In a config, zero selects the usual choice, [None] selects none where zero cannot, and [Max]
-// selects as much as the device allows. Anything else beyond a limit is a [*LimitError].
+// In a config, zero selects the usual choice, and [None] selects none where zero cannot. For a
+// queue's sizes and the read depths, [Max] selects as much as the device allows. Anything else
+// beyond a limit is a [*LimitError].
+//
+// Structs here and in the other packages may gain fields, so name the fields in a literal.
 //
 // The package runs on Linux 6.1 or later, on amd64 and arm64. Elsewhere it compiles, and
 // opening a device fails with [errors.ErrUnsupported].

@@ -80,7 +80,7 @@ func (e Endpoint) MarshalText() ([]byte, error) {
 	return []byte(e.String()), nil
 }
 
-// UnmarshalText reads what MarshalText wrote, ignoring space around it.
+// UnmarshalText reads what MarshalText wrote, ignoring space around it. It refuses more than 160 bytes.
 func (e *Endpoint) UnmarshalText(text []byte) error {
 	return e.adopt(parseEndpoint(text))
 }
@@ -153,7 +153,7 @@ func (e Endpoint) MarshalBinary() ([]byte, error) {
 	return binary.Append(nil, binary.BigEndian, w)
 }
 
-// UnmarshalBinary reads what MarshalBinary wrote.
+// UnmarshalBinary reads what MarshalBinary wrote, and refuses any length but 37 bytes.
 func (e *Endpoint) UnmarshalBinary(b []byte) error { return e.adopt(decodeEndpoint(b)) }
 
 func decodeEndpoint(b []byte) (Endpoint, error) {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -77,7 +78,10 @@ func FuzzEndpoint(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
 		var e, again uverbs.Endpoint
-		if e.UnmarshalText(input) != nil && e.UnmarshalBinary(input) != nil {
+		textErr, binaryErr := e.UnmarshalText(input), e.UnmarshalBinary(input)
+		rdmatest.CheckRefusal(t, textErr)
+		rdmatest.CheckRefusal(t, binaryErr)
+		if textErr != nil && binaryErr != nil {
 			return
 		}
 		check(t, again.UnmarshalText(must(e.MarshalText())))

@@ -119,6 +119,14 @@ func explainMemlock(err error, size int) error {
 	}
 }
 
+// explainQuota adds the cause of EAGAIN from creating something, and the limit to look at.
+func explainQuota(err error, limit string) error {
+	if !errors.Is(err, syscall.EAGAIN) {
+		return err
+	}
+	return fmt.Errorf("%w: the process's cgroup allows no more on this device; close something, or raise %s in rdma.max", err, limit)
+}
+
 // enumName returns the name of an open-ended enumeration's value.
 func enumName[T ~uint8 | ~uint32](names map[T]string, kind string, v T) string {
 	if s, ok := names[v]; ok {

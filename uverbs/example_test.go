@@ -85,7 +85,7 @@ func Example_read() {
 
 	try(reader.PostSend([]work.Send{{Op: work.Read, SGL: []work.SGE{local.Slice(0, 5)}, Remote: value.Remote(0)}}))
 	await(cq)
-	fmt.Printf("%s, with %d reads served at once\n", local.Bytes(), owner.ReadDepths().Serve)
+	fmt.Printf("%s, with %d reads served at once\n", local.Bytes(), owner.ReadDepths().ResponderResources)
 }
 
 func Example_atomics() {

@@ -1,6 +1,11 @@
 package uverbs
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
+)
 
 const RecentAge = recentAge
 
@@ -12,9 +17,9 @@ func NeededAttrs(t Transport, from, to QPState) QPAttrMask {
 
 // DevicesWithoutNetlink is Devices for a process that may not use netlink.
 func DevicesWithoutNetlink() ([]DeviceInfo, error) {
-	infos, err := sysfs.list()
+	infos, err := newSysfs().list()
 	for i := range infos {
-		sysfs.describe(&infos[i])
+		newSysfs().describe(&infos[i])
 	}
 	return infos, err
 }
@@ -40,4 +45,43 @@ func (pd *PD) RetiringAHs() int {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
 	return len(pd.retiring)
+}
+
+type pausedQP struct {
+	provider.QP
+	provider.Auditor
+	pause func()
+}
+
+func (p pausedQP) Modify(cmd abi.ModifyQP) error {
+	p.pause()
+	return p.QP.Modify(cmd)
+}
+
+// ModifyAfter is Modify on Soft-RoCE, with a call of pause just before the kernel is told.
+func (qp *QP) ModifyAfter(pause func(), attr QPAttr, mask QPAttrMask) error {
+	inner := qp.provider
+	auditor, _ := inner.(provider.Auditor)
+	qp.provider = pausedQP{inner, auditor, pause}
+	defer func() { qp.provider = inner }()
+	return qp.Modify(attr, mask)
+}
+
+type pausedContext struct {
+	provider.Context
+	pause func()
+}
+
+func (p pausedContext) NewQP(spec provider.QPSpec) (provider.QP, error) {
+	defer p.pause()
+	return p.Context.NewQP(spec)
+}
+
+// NewQPAround is NewQP, with a call of pause between creating the QP and moving it to INIT.
+func (pd *PD) NewQPAround(pause func(), config QPConfig) (*QP, error) {
+	d := pd.obj.dev
+	inner := d.provider
+	d.provider = pausedContext{inner, pause}
+	defer func() { d.provider = inner }()
+	return pd.NewQP(config)
 }

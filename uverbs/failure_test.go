@@ -18,7 +18,7 @@ func TestFailedCompletions(t *testing.T) {
 		outOfBounds = work.LocalProtection
 	}
 	tests := map[string]struct {
-		options uverbs.ConnectOptions
+		options uverbs.ConnectConfig
 		request func(a, b *side) work.Send
 		status  work.Status
 		says    string
@@ -56,10 +56,10 @@ func TestFailedCompletions(t *testing.T) {
 		"invalidate of no window": {request: func(_, _ *side) work.Send {
 			return work.Send{Op: work.LocalInvalidate, Invalidate: 0xfffff00}
 		}, status: work.LocalOperation, says: "not bound"},
-		"RNR retries": {options: uverbs.ConnectOptions{RNRRetries: 2}, request: func(a, _ *side) work.Send {
+		"RNR retries": {options: uverbs.ConnectConfig{RNRRetries: 2}, request: func(a, _ *side) work.Send {
 			return work.Send{SGL: a.sgl(0, 8)}
 		}, status: work.RNRRetriesExceeded, says: "no receive posted"},
-		"transport retries": {options: uverbs.ConnectOptions{Retries: 1, ACKTimeout: 10 * time.Millisecond}, request: func(a, b *side) work.Send {
+		"transport retries": {options: uverbs.ConnectConfig{Retries: 1, ACKTimeout: 10 * time.Millisecond}, request: func(a, b *side) work.Send {
 			check(b.t, b.qp.Close())
 			return work.Send{SGL: a.sgl(0, 8)}
 		}, status: work.RetriesExceeded, says: "did not answer"},
@@ -137,7 +137,7 @@ func TestDefaultsOutlastALateReceive(t *testing.T) {
 	a.expect(1, work.KindSend)
 	b.expect(2, work.KindRecv)
 	b.wantBytes(0, want)
-	if got := must(b.qp.Query()); got.MinRNRTimer != 640*time.Microsecond || got.Retries != 7 || got.RNRRetries != 7 {
+	if got := must(b.qp.Query()); got.MinRNRTimer != 640*time.Microsecond || got.Retries != 6 || got.RNRRetries != 7 {
 		t.Errorf("the defaults are %+v", got)
 	}
 }
@@ -217,7 +217,7 @@ func TestRefusedPosts(t *testing.T) {
 func TestFullQueues(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	// The peer has no receives, so no send completes.
-	a, _ := pair(t, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8}, &uverbs.ConnectOptions{MinRNRTimer: 100 * time.Millisecond})
+	a, _ := pair(t, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8}, &uverbs.ConnectConfig{MinRNRTimer: 100 * time.Millisecond})
 	c := a.qp.Config()
 	for _, batch := range []struct{ offered, sends, recvs int }{{1, 1, 1}, {100, c.SendDepth - 1, c.RecvDepth - 1}, {1, 0, 0}} {
 		sends, sendErr := a.qp.PostSend(make([]work.Send, batch.offered))

@@ -54,12 +54,11 @@ func gidOf(e *abi.GIDEntry) GID {
 	return GID{Port: int(e.PortNum), Index: int(e.GIDIndex), Addr: netip.AddrFrom16(e.GID).Unmap(), Type: GIDType(e.GIDType)}
 }
 
-func namedGID(e *abi.GIDEntry) GID {
-	gid := gidOf(e)
-	if e.NetdevIfindex != 0 {
-		gid.Interface = sys.InterfaceName(e.NetdevIfindex)
+func namedGID(e *abi.GIDEntry) (gid GID, err error) {
+	if gid = gidOf(e); e.NetdevIfindex != 0 {
+		gid.Interface, err = sys.InterfaceName(e.NetdevIfindex)
 	}
-	return gid
+	return gid, err
 }
 
 // GIDs returns the entries in use of a port's GID table.
@@ -74,7 +73,7 @@ func (d *Device) GID(port, index int) (GID, error) {
 		if err != nil {
 			return GID{}, err
 		}
-		return namedGID(&entry), nil
+		return namedGID(&entry)
 	})
 }
 
@@ -86,7 +85,11 @@ func (d *Device) gids(port int) ([]GID, error) {
 	var gids []GID
 	for i := range entries {
 		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr) {
-			gids = append(gids, namedGID(&entries[i]))
+			gid, err := namedGID(&entries[i])
+			if err != nil {
+				return nil, err
+			}
+			gids = append(gids, gid)
 		}
 	}
 	return gids, err
@@ -103,7 +106,10 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 			return entry, err
 		}
 	}
-	gids, _ := d.gids(port)
+	gids, err := d.gids(port)
+	if err != nil {
+		return entry, explain(ErrNoGID, "port %d has no GID at index %d", port, index)
+	}
 	return entry, explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
 }
 

@@ -23,16 +23,33 @@ type GIDQuery struct {
 	Interface string
 }
 
-// SelectGID chooses the GID to send from. Among those that fit the query, it prefers RoCE v2, then
-// IPv4. It takes a link-local RoCE GID only if the query leads to one, because such a GID
-// usually makes connections time out. On InfiniBand, Peer makes no difference.
+// SelectGID chooses the GID to send from. Among those that fit the query, it prefers this network
+// namespace's, then RoCE v2, then IPv4. It takes a link-local RoCE GID only if the query leads to
+// one, because such a GID usually makes connections time out. On InfiniBand, Peer makes no difference.
 func (d *Device) SelectGID(q GIDQuery) (GID, error) {
 	return query(d, "select a GID on", func() (GID, error) { return d.selectGID(q, anyRoute) })
 }
 
-// OpenFor opens the device through which the kernel routes to peer, and returns the GID to send
-// from. If that route uses no RoCE device, it takes the first active device that does not route by IP.
-func OpenFor(peer netip.Addr) (*Device, GID, error) {
+// OpenFor opens a device, and chooses the GID to send from as [Device.SelectGID] does. With "" for a
+// name it takes the first active device that has such a GID. If the query names a Peer, that is the
+// device through which the kernel routes to it, or failing that one that does not route by IP.
+func OpenFor(deviceName string, q GIDQuery) (*Device, GID, error) {
+	if deviceName == "" {
+		return openAnyFor(q)
+	}
+	d, err := Open(deviceName)
+	if err != nil {
+		return nil, GID{}, err
+	}
+	gid, err := d.SelectGID(q)
+	if err != nil {
+		_ = d.Close() // It holds nothing yet.
+		return nil, GID{}, err
+	}
+	return d, gid, nil
+}
+
+func openAnyFor(q GIDQuery) (*Device, GID, error) {
 	var gid GID
 	try := func(routes routeKind) (*Device, error) {
 		return openFirst(func(d *Device) (err error) {
@@ -40,15 +57,19 @@ func OpenFor(peer netip.Addr) (*Device, GID, error) {
 				return err
 			}
 			defer d.leave()
-			gid, err = d.selectGID(GIDQuery{Peer: peer}, routes)
+			gid, err = d.selectGID(q, routes)
 			return err
 		})
 	}
+	if !q.Peer.IsValid() {
+		d, err := try(mainRouteOrNone)
+		return d, gid, fail("open", name("a device"), err)
+	}
 	d, err := try(mainRoute)
-	if err != nil {
+	if err != nil && !sys.IsShortage(err) {
 		d, err = try(mainRouteOrNone)
 	}
-	return d, gid, fail("open", name("a device for "+peer.String()), err)
+	return d, gid, fail("open", name("a device for "+q.Peer.String()), err)
 }
 
 // routeKind says which ways of reaching a peer count.
@@ -68,8 +89,8 @@ func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
 	var failure error
 	for port := first; port <= last; port++ {
 		gid, err := d.selectOnPort(port, q, routes)
-		if err == nil {
-			return gid, nil
+		if err == nil || sys.IsShortage(err) {
+			return gid, err
 		}
 		failure = firstError(failure, err)
 	}
@@ -84,7 +105,24 @@ func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, erro
 	if err != nil {
 		return GID{}, err
 	}
-	gid, lack := pickGID(all, q, routes, sys.SourceAddress)
+	if index, notNumber := strconv.ParseUint(q.Peer.Zone(), 10, 32); notNumber == nil {
+		zone, err := sys.InterfaceName(uint32(index))
+		if err != nil {
+			return GID{}, err
+		}
+		q.Peer = q.Peer.WithZone(cmp.Or(zone, q.Peer.Zone()))
+	}
+	var shortage error
+	gid, lack := pickGID(all, q, routes, func(peer netip.Addr, via string) (netip.Addr, error) {
+		source, err := sys.SourceAddress(peer, via)
+		if sys.IsShortage(err) {
+			shortage = fmt.Errorf("find the route to %s: %w", peer, err)
+		}
+		return source, err
+	})
+	if shortage != nil {
+		return GID{}, shortage
+	}
 	if lack != "" {
 		return GID{}, explain(ErrNoGID, "port %d has no GID %s; %s", port, lack, choices(all))
 	}
@@ -116,7 +154,21 @@ func pickGID(all []GID, q GIDQuery, routes routeKind, route router) (gid GID, la
 	case gids[0].Type == GIDInfiniBand || linkLocal(gids[0]) && q.Interface == "":
 		return GID{}, "with a routable address (give its network interface one)"
 	}
-	return gids[0], ""
+	return ownGID(gids, route), ""
+}
+
+// ownGID returns the first routable GID whose address is in this network namespace, or failing that
+// the first. A shared device has the GIDs of the host and of every container.
+func ownGID(gids []GID, route router) GID {
+	for _, g := range gids {
+		if linkLocal(g) {
+			break // They are ranked last.
+		}
+		if source, err := route(g.Addr, g.Interface); err == nil && source == g.Addr {
+			return g
+		}
+	}
+	return gids[0]
 }
 
 // linkLocal is true of the GID that every RoCE port has, whether or not it has an address.
@@ -138,9 +190,6 @@ func rank(g GID, wantIPv4 bool) (r int) {
 
 func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid GID, lack string) {
 	zone := peer.Zone()
-	if index, err := strconv.ParseUint(zone, 10, 32); err == nil {
-		zone = sys.InterfaceName(uint32(index))
-	}
 	peer = peer.WithZone("")
 	vias := []string{zone}
 	if zone == "" && (routes == anyRoute || peer.Is6() && peer.IsLinkLocalUnicast()) {

@@ -125,6 +125,7 @@ func TestAfterDroppingPrivileges(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	exchange(a, b, 1, 100)
 	check(t, syscall.Chroot("/dev/shm"))
+	check(t, os.Setenv("TMPDIR", "/")) // A build with coverage needs one as it exits.
 	check(t, syscall.Setgid(65534))
 	check(t, syscall.Setuid(65534))
 	for round := range uint64(20) {
@@ -145,14 +146,14 @@ func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	if os.Getenv(childEnv) == "" {
 		addDevice(t, "aaa", "1500", "203.0.113.1/24")
-		check(t, os.Chmod(device(t, "aaa").Node, 0o600))
-		check(t, os.Chmod(device(t, "rxe0").Node, 0o666))
+		check(t, os.Chmod(device(t, "aaa").DevicePath, 0o600))
+		check(t, os.Chmod(device(t, "rxe0").DevicePath, 0o666))
 	}
 	if !inChild(t) {
 		return
 	}
 	check(t, syscall.Setuid(65534))
-	wantError(t, errOf(uverbs.Open("aaa")), fs.ErrPermission, device(t, "aaa").Node, "udev")
+	wantError(t, errOf(uverbs.Open("aaa")), fs.ErrPermission, device(t, "aaa").DevicePath, "udev")
 	if got := open(t, "").Name(); got != "rxe0" {
 		t.Errorf("opened %s", got)
 	}

@@ -58,6 +58,7 @@ type region struct {
 // that is kept past Close stays valid. A large pool is better mapped outside the heap, where it
 // does not raise the collector's target, and given to Register.
 func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
+	pd = pd.made()
 	buf, err := allocate(size, config)
 	if err != nil {
 		return nil, fail("allocate a region in", pd, err)
@@ -117,6 +118,7 @@ func checkHeapRoom(size int) error {
 // Register makes a region of the caller's memory, from Go's heap or from mmap. Heap memory is kept
 // alive until Close. Mapped memory should stay mapped until then.
 func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
+	pd = pd.made()
 	d, mr := pd.obj.dev, new(MR)
 	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
 		r, err := pd.newRegion(buf, config)
@@ -199,10 +201,13 @@ func (mr *MR) adopt(r *region) {
 // Reregister changes the region's PD, memory or access in place, and may change its keys. A nil pd
 // or buf keeps the present one; config describes the region afresh. If it fails, the region is as it was.
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
-	return mr.obj.control("re-register", func() error {
+	return mr.made().obj.control("re-register", func() error {
 		old := mr.region.Load()
 		if old.buf == nil {
 			return explain(errors.ErrUnsupported, "a dma-buf's region cannot be changed; register a new one")
+		}
+		if err := mr.checkNotHeld(); err != nil {
+			return err
 		}
 		if pd == nil {
 			pd = old.pd
@@ -252,7 +257,7 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 }
 
 // Bytes returns the region's memory, or nil for a dma-buf.
-func (mr *MR) Bytes() []byte { return mr.region.Load().buf }
+func (mr *MR) Bytes() []byte { return mr.made().region.Load().buf }
 
 // outOfBounds is the length of an SGE that Slice has refused. No message is that long.
 const outOfBounds = math.MaxUint32
@@ -261,24 +266,30 @@ const outOfBounds = math.MaxUint32
 // lie within an open region, the result is refused at the post.
 func (mr *MR) Slice(offset, length int) work.SGE {
 	// This is written to stay within the compiler's budget for inlining.
-	r := mr.region.Load()
-	if uint64(offset)>>62|uint64(length)>>32 != 0 || offset+length > r.size {
-		return work.SGE{Length: outOfBounds}
+	if mr != nil && uint64(offset)>>62|uint64(length)>>32 == 0 {
+		if r := mr.region.Load(); r != nil && offset+length <= r.size {
+			return work.SGE{Addr: r.iova + uint64(offset), Length: uint32(length), Key: r.lkey}
+		}
 	}
-	return work.SGE{Addr: r.iova + uint64(offset), Length: uint32(length), Key: r.lkey}
+	return work.SGE{Length: outOfBounds}
 }
 
 func (r *region) closed() bool { return r.size < 0 }
 
 // Remote returns what a peer needs to reach the region's byte at offset.
 func (mr *MR) Remote(offset int) work.Remote {
-	r := mr.region.Load()
-	return work.Remote{Addr: r.iova, Key: r.rkey}.Add(offset)
+	if mr != nil {
+		if r := mr.region.Load(); r != nil {
+			return work.Remote{Addr: r.iova, Key: r.rkey}.Add(offset)
+		}
+	}
+	return work.Remote{}
 }
 
-func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.obj.id) }
+func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.made().obj.id) }
 
-// Close takes the memory back from the device. A request that still names it fails.
+// Close takes the memory back from the device. A request that still names it fails. On Soft-RoCE,
+// once a QP's CQ has overrun, a region that its peer could write is [ErrInUse] until that QP is closed.
 func (mr *MR) Close() error {
 	if mr == nil {
 		return nil
@@ -293,6 +304,11 @@ var stranded struct {
 }
 
 func (mr *MR) destroy(end ending) error {
+	if !end.final {
+		if err := mr.checkNotHeld(); err != nil {
+			return err
+		}
+	}
 	err := mr.kernel.Destroy()
 	switch {
 	case err == nil, end.final && errors.Is(err, syscall.EIO): // EIO: the kernel has taken the device away.

@@ -2,7 +2,10 @@ package uverbs
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
+	"sync"
+	"syscall"
 
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -18,19 +21,24 @@ type MulticastGroup struct {
 // MulticastQP is the QP number to which a datagram for a group is sent.
 const MulticastQP work.QPN = max24
 
-// Attach makes a UD QP receive a group's datagrams, until Detach or Close.
+// Attach makes a UD QP receive a group's datagrams, until Detach or Close. Attaching it again changes
+// nothing, and must name the same LID.
 func (qp *QP) Attach(group MulticastGroup) error {
-	return qp.obj.control("attach a multicast group to", func() error { return qp.setMulticast(group, true) })
+	return qp.made().obj.control("attach a multicast group to", func() error { return qp.setMulticast(group, true) })
 }
 
 // Detach undoes Attach.
 func (qp *QP) Detach(group MulticastGroup) error {
-	return qp.obj.control("detach a multicast group from", func() error { return qp.setMulticast(group, false) })
+	return qp.made().obj.control("detach a multicast group from", func() error { return qp.setMulticast(group, false) })
 }
+
+// multicastMu has this process's QPs join and leave groups in turn. Soft-RoCE can attach a QP to a
+// group that another's leaving has just destroyed, and that QP can never be closed.
+var multicastMu sync.Mutex
 
 func (qp *QP) setMulticast(group MulticastGroup, attach bool) error {
 	group.GID = group.GID.Unmap().WithZone("")
-	_, attached := qp.groups[group]
+	lid, attached := qp.groups[group.GID]
 	switch {
 	case qp.obj.dev.attr.MaxMulticastGroups == 0:
 		return explain(errors.ErrUnsupported, "the device has no multicast")
@@ -40,17 +48,26 @@ func (qp *QP) setMulticast(group MulticastGroup, attach bool) error {
 		return explain(ErrInvalid, "%s is not a multicast address", group.GID)
 	case !attach && !attached:
 		return explain(ErrInvalid, "it is not attached to %s", group.GID)
+	case attached && lid != group.LID: // The kernel would count two groups and the driver one, and then the QP could not be closed.
+		return explain(ErrInvalid, "it is attached to %s with LID %d, not %d", group.GID, lid, group.LID)
 	}
-	if err := qp.provider.SetMulticast(group.GID.As16(), uint16(group.LID), attach); err != nil {
+	multicastMu.Lock()
+	err := qp.provider.SetMulticast(group.GID.As16(), uint16(group.LID), attach)
+	multicastMu.Unlock()
+	if attach && errors.Is(err, syscall.ENOMEM) {
+		a := &qp.obj.dev.attr
+		return fmt.Errorf("%w: the device allows %d groups (MaxMulticastGroups), %d QPs in each (MaxMulticastQPs) and %d in all; detach one",
+			err, a.MaxMulticastGroups, a.MaxMulticastQPs, a.MaxTotalMulticastQPs)
+	} else if err != nil {
 		return err
 	}
 	if !attach {
-		delete(qp.groups, group)
+		delete(qp.groups, group.GID)
 		return nil
 	}
 	if qp.groups == nil {
-		qp.groups = map[MulticastGroup]struct{}{}
+		qp.groups = map[netip.Addr]LID{}
 	}
-	qp.groups[group] = struct{}{}
+	qp.groups[group.GID] = group.LID
 	return nil
 }

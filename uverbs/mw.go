@@ -39,9 +39,11 @@ type MW struct {
 	// next is the newest prepared binding. Its key moves on with each, so an older one is stale.
 	next     binding
 	prepared bool
-	// last is the binding posted most recently, for explaining why something cannot be closed.
-	last   binding
-	closed atomic.Bool
+	// last is the binding posted most recently, for explaining why something cannot be closed. If the
+	// window has been rebound, that one may have failed, and left an earlier one in force.
+	last    binding
+	rebound bool
+	closed  atomic.Bool
 }
 
 type binding struct {
@@ -52,6 +54,7 @@ type binding struct {
 
 // NewMW creates a memory window that is not yet bound.
 func (pd *PD) NewMW(windowType MWType) (*MW, error) {
+	pd = pd.made()
 	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType}
 	err := d.create(&mw.obj, mw, kindMW, []*object{&pd.obj}, func() (err error) {
 		needs, ok := map[MWType]uint64{
@@ -84,11 +87,12 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 // work.Bind; it can be posted once, and only until the next Bind. Keys repeat after 256 bindings.
 // If a posted binding fails or is flushed, close the window.
 func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, error) {
+	mw = mw.made()
 	if mr == nil || mr.region.Load() == nil {
 		return work.Binding{}, fail("bind", mw, explain(ErrInvalid, "the region is nil, or was not made by a PD"))
 	}
 	r := mr.region.Load()
-	err := mw.obj.dev.checkAccess(access, remoteAccess)
+	err := firstError(mw.usable(), mw.obj.dev.checkAccess(access, remoteAccess))
 	switch {
 	case err != nil:
 	case r.closed():
@@ -114,15 +118,26 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 
 // Unbind prepares to revoke a window of type 1. Post the result with work.Bind.
 func (mw *MW) Unbind() (work.Binding, error) {
-	if mw.windowType != MWType1 {
+	mw = mw.made()
+	if mw.windowType == MWType2 {
 		return work.Binding{}, fail("unbind", mw, explain(ErrInvalid, "a window of type 2 is revoked by work.LocalInvalidate"))
 	}
 	return mw.prepare(binding{})
 }
 
+func (mw *MW) usable() error {
+	switch {
+	case mw == unmadeMW:
+		return errUnmade
+	case mw.closed.Load():
+		return ErrClosed
+	}
+	return nil
+}
+
 func (mw *MW) prepare(b binding) (work.Binding, error) {
-	if mw.closed.Load() {
-		return work.Binding{}, fail("bind", mw, ErrClosed)
+	if err := mw.usable(); err != nil {
+		return work.Binding{}, fail("bind", mw, err)
 	}
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
@@ -143,6 +158,7 @@ func (mw *MW) claim(key work.RKey, qp *QP) (provider.Bind, error) {
 		return provider.Bind{}, fmt.Errorf("the Binding's region: %w", ErrClosed)
 	}
 	mw.next.CurrentKey, mw.next.qp = mw.key, qp
+	mw.rebound = mw.last.qp != nil
 	mw.key, mw.last, mw.prepared = key, mw.next, false
 	return mw.next.Bind, nil
 }
@@ -156,7 +172,7 @@ func (mw *MW) unclaim(b *provider.Bind) {
 	}
 }
 
-func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.obj.id) }
+func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.made().obj.id) }
 
 // Close revokes the window and destroys it.
 func (mw *MW) Close() error {
@@ -182,23 +198,30 @@ func (d *Device) explainWindows(err error, holds func(*binding) bool) error {
 		return err
 	}
 	var windows []*MW
+	everAny := false // A window that was in the way may have been closed since.
 	d.mu.Lock()
 	for _, o := range d.objects {
-		if mw, ok := o.self.(*MW); ok {
-			windows = append(windows, mw)
+		switch self := o.self.(type) {
+		case *MW:
+			windows = append(windows, self)
+		case *PD:
+			everAny = everAny || self.windows.slots.Load() != nil
 		}
 	}
 	d.mu.Unlock()
-	holders := map[*object]bool{}
+	if !everAny {
+		return err
+	}
+	holders, rebound := map[*object]bool{}, map[*object]bool{}
 	for _, mw := range windows {
 		mw.mu.Lock()
-		if holds(&mw.last) {
+		if rebound[&mw.obj] = mw.rebound; holds(&mw.last) {
 			holders[&mw.obj] = true
 		}
 		mw.mu.Unlock()
 	}
 	if len(holders) == 0 {
-		return err
+		holders = rebound
 	}
 	return explain(err, "%w", d.inUse(func(o *object) bool { return holders[o] }, "revoke or close those windows first"))
 }

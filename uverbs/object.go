@@ -71,7 +71,7 @@ func (d *Device) create(o *object, self resource, k kind, parents []*object, bui
 	}
 	if err := build(); err != nil {
 		o.forget()
-		return err
+		return explainQuota(err, "hca_object")
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/provider"
 )
@@ -14,6 +15,8 @@ type PD struct {
 	// The address handles and windows that requests may name.
 	ahs     handleTable[AH]
 	windows handleTable[MW]
+	// overrun is set once the CQ of one of its QPs has overrun.
+	overrun atomic.Bool
 
 	mu          sync.Mutex
 	datagramQPs map[*QP]struct{}
@@ -22,6 +25,7 @@ type PD struct {
 
 // NewPD creates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
+	d = d.made()
 	pd := &PD{datagramQPs: map[*QP]struct{}{}}
 	err := d.create(&pd.obj, pd, kindPD, nil, func() (err error) {
 		pd.provider, err = d.provider.NewPD()
@@ -34,9 +38,9 @@ func (d *Device) NewPD() (*PD, error) {
 }
 
 // Device returns the PD's device.
-func (pd *PD) Device() *Device { return pd.obj.dev }
+func (pd *PD) Device() *Device { return pd.made().obj.dev }
 
-func (pd *PD) String() string { return fmt.Sprintf("PD %d", pd.obj.id) }
+func (pd *PD) String() string { return fmt.Sprintf("PD %d", pd.made().obj.id) }
 
 // Close destroys the PD, once all that was created in it has been closed.
 func (pd *PD) Close() error {

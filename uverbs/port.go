@@ -1,11 +1,15 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
+	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/ibtime"
 )
 
 // LID is a port's address within an InfiniBand subnet. Ethernet ports have none.
@@ -108,13 +112,13 @@ type PortAttr struct {
 	Rate              Rate
 	Lanes             int
 	ActiveMTU, MaxMTU MTU
-	MaxMessageSize    uint32
+	MaxMessageSize    int
 	LID, SMLID        LID
 	// LMC is how many low bits of the LID select a path.
 	LMC            int
 	SMServiceLevel uint8
-	// SubnetTimeoutExponent gives the subnet's longest transit time, as 4.096 µs times a power of two.
-	SubnetTimeoutExponent int
+	// SubnetTimeout is the subnet's longest transit time: 4.096 µs times a power of two.
+	SubnetTimeout time.Duration
 	// DataLanes is how many virtual lanes the port has for data.
 	DataLanes                      int
 	GIDTableSize, PKeyTableSize    int
@@ -152,7 +156,9 @@ func (d *Device) port(number int) (PortAttr, error) {
 		return PortAttr{}, err
 	}
 	resp, err := command.QueryPort(d.node, uint8(number))
-	if err != nil {
+	if errors.Is(err, syscall.ENODEV) { // A software device's interface goes just before it does.
+		return PortAttr{}, fmt.Errorf("%w, with its network interface (%w)", ErrRemoved, err)
+	} else if err != nil {
 		return PortAttr{}, fmt.Errorf("query port %d: %w", number, err)
 	}
 	p := &resp.LegacyResp
@@ -160,9 +166,9 @@ func (d *Device) port(number int) (PortAttr, error) {
 	return PortAttr{
 		State: PortState(p.State), PhysicalState: PhysicalState(p.PhysState), LinkLayer: LinkLayer(p.LinkLayer),
 		Rate: Rate(lanes) * laneRates[max(resp.ActiveSpeedEx, uint32(p.ActiveSpeed))], Lanes: lanes,
-		ActiveMTU: mtuOf(p.ActiveMTU), MaxMTU: mtuOf(p.MaxMTU), MaxMessageSize: p.MaxMsgSz,
+		ActiveMTU: mtuOf(p.ActiveMTU), MaxMTU: mtuOf(p.MaxMTU), MaxMessageSize: int(p.MaxMsgSz),
 		LID: LID(p.LID), SMLID: LID(p.SMLID), LMC: int(p.LMC), SMServiceLevel: p.SMSL,
-		SubnetTimeoutExponent: int(p.SubnetTimeout), DataLanes: dataLanes[p.MaxVLNum],
+		SubnetTimeout: ibtime.Span(p.SubnetTimeout), DataLanes: dataLanes[p.MaxVLNum],
 		GIDTableSize: count(p.GIDTblLen), PKeyTableSize: int(p.PKeyTblLen),
 		PKeyViolations: p.BadPKeyCntr, QKeyViolations: p.QKeyViolCntr,
 		Capabilities: p.PortCapFlags, Capabilities2: resp.PortCapFlags2,
@@ -189,7 +195,7 @@ func (d *Device) portFacts(number int) (portFacts, error) {
 	if err != nil {
 		return facts, err
 	}
-	facts = portFacts{p.LinkLayer, p.MaxMessageSize, p.GIDTableSize, p.PKeyTableSize, p.NeedsGRH}
+	facts = portFacts{p.LinkLayer, uint32(p.MaxMessageSize), p.GIDTableSize, p.PKeyTableSize, p.NeedsGRH}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.ports[number] = facts

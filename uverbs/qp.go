@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 
@@ -60,13 +61,14 @@ type QP struct {
 	// markers counts Drain's requests that have not yet been seen in a CQ.
 	markers atomic.Int32
 
-	// hidden is guarded by the send CQ's lock.
+	// These are guarded by the send CQ's lock.
 	hidden hiddenFailure
+	audit  audit
 
 	// These are guarded by ctl.
 	psn    PSN
 	offer  *Endpoint
-	groups map[MulticastGroup]struct{}
+	groups map[netip.Addr]LID
 
 	obj object
 }
@@ -80,6 +82,7 @@ const max24 = 1<<24 - 1
 // NewQP creates a queue pair in the INIT state, where it takes receives but no peer can reach it.
 // Post receives first, then call Connect, or Activate for a UD or SRD QP.
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
+	pd = pd.made()
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
 	if config.SendCQ == nil {
 		return nil, fail("create a QP in", pd, explain(ErrInvalid, "SendCQ is nil"))
@@ -177,14 +180,15 @@ func (qp *QP) adopt(spec *command.QPSpec) error {
 }
 
 // Number returns the QP's number, by which peers address it.
-func (qp *QP) Number() work.QPN { return qp.number }
+func (qp *QP) Number() work.QPN { return qp.made().number }
 
 // PD returns the QP's protection domain.
-func (qp *QP) PD() *PD { return qp.pd }
+func (qp *QP) PD() *PD { return qp.made().pd }
 
 // Config returns the QP's config with its defaults filled in, and with the sizes that were
 // granted, which may be more than was asked for.
 func (qp *QP) Config() QPConfig {
+	qp = qp.made()
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	c := qp.granted
@@ -194,6 +198,7 @@ func (qp *QP) Config() QPConfig {
 
 // Negotiation returns what this side brings to the negotiation of read depths.
 func (qp *QP) Negotiation() negotiation.Local {
+	qp = qp.made()
 	if !qp.ops.Has(work.Read) || qp.datagram {
 		return negotiation.Local{}
 	}
@@ -207,15 +212,17 @@ func (qp *QP) Negotiation() negotiation.Local {
 // ReadDepths returns the depths in effect: how many reads and atomics the QP may have in flight,
 // and how many it serves. Both are zero until it is connected.
 func (qp *QP) ReadDepths() negotiation.Agreement {
+	qp = qp.made()
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	return qp.depths
 }
 
-func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.number) }
+func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.made().number) }
 
 // Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
-// outstanding get none; call Drain first to have them all back.
+// outstanding get none; call Drain first to have them all back. Either way their memory is the
+// caller's again once Close has returned nil.
 func (qp *QP) Close() error {
 	if qp == nil {
 		return nil
@@ -235,8 +242,8 @@ func (qp *QP) unlockPosts() {
 }
 
 func (qp *QP) destroy(end ending) error {
-	for group := range qp.groups {
-		if err := qp.setMulticast(group, false); end.survives(err) {
+	for gid, lid := range qp.groups {
+		if err := qp.setMulticast(MulticastGroup{gid, lid}, false); end.survives(err) {
 			return err
 		}
 	}

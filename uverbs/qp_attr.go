@@ -67,7 +67,7 @@ type QPAttr struct {
 	// ACKTimeout is how long to wait before sending again, rounded up to 4.096 µs times a power of
 	// two. Zero means for ever.
 	ACKTimeout time.Duration
-	// Retries and RNRRetries run from 0 to 7. Seven RNR retries means no limit.
+	// Retries and RNRRetries run from 0 to 7. Seven RNR retries means no limit, as do seven retries on Soft-RoCE.
 	Retries, RNRRetries int
 
 	// AltAddress, AltPKeyIndex and AltACKTimeout make up the alternate path.
@@ -210,14 +210,19 @@ func (a *QPAttr) command(mask QPAttrMask) abi.ModifyQP {
 	return cmd
 }
 
-func (d *Device) qpAttrOf(r *abi.QueryQPResp) QPAttr {
+func (d *Device) qpAttrOf(r *abi.QueryQPResp) (QPAttr, error) {
+	address, err := d.addressOf(&r.Dest)
+	alternate, altErr := d.addressOf(&r.AltDest)
+	if err = firstError(err, altErr); err != nil {
+		return QPAttr{}, err
+	}
 	return QPAttr{
 		State: QPState(r.QPState), CurrentState: QPState(r.QPState), Draining: r.SQDraining != 0, Access: Access(r.QPAccessFlags),
 		Port: int(r.PortNum), PKeyIndex: int(r.PKeyIndex), QKey: work.QKey(r.QKey),
-		Address: d.addressOf(&r.Dest), PathMTU: mtuOf(r.PathMTU), DestQP: work.QPN(r.DestQPNum), RecvPSN: PSN(r.RQPSN), SendPSN: PSN(r.SQPSN),
+		Address: address, PathMTU: mtuOf(r.PathMTU), DestQP: work.QPN(r.DestQPNum), RecvPSN: PSN(r.RQPSN), SendPSN: PSN(r.SQPSN),
 		InitiatorDepth: int(r.MaxRdAtomic), ResponderResources: int(r.MaxDestRdAtomic),
 		MinRNRTimer: ibtime.RNR(r.MinRNRTimer), ACKTimeout: ibtime.ACK(r.Timeout), Retries: int(r.RetryCnt), RNRRetries: int(r.RNRRetry),
-		AltAddress: d.addressOf(&r.AltDest), AltPKeyIndex: int(r.AltPKeyIndex), AltACKTimeout: ibtime.ACK(r.AltTimeout),
+		AltAddress: alternate, AltPKeyIndex: int(r.AltPKeyIndex), AltACKTimeout: ibtime.ACK(r.AltTimeout),
 		MigrationState: MigrationState(r.PathMigState),
-	}
+	}, nil
 }

@@ -74,7 +74,7 @@ func (d *Device) QPLimits(config QPConfig) (QPLimits, error) {
 		}
 		limits := d.provider.QPLimits(t.Type, want)
 		inline, err := d.inlineLimit(t.Type, want)
-		return QPLimits{count(limits.MaxSendWR), count(limits.MaxRecvWR), count(limits.MaxSendSGE), count(limits.MaxRecvSGE), inline}, err
+		return QPLimits{count(limits.MaxSendWR), count(limits.MaxRecvWR), count(limits.MaxSendSGE), count(limits.MaxRecvSGE), inline}, explainQuota(err, "hca_object")
 	})
 }
 

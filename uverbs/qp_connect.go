@@ -10,15 +10,16 @@ import (
 	"github.com/goverbs/goverbs/negotiation"
 )
 
-// ConnectOptions tunes a connection. The zero value suits most.
-type ConnectOptions struct {
+// ConnectConfig tunes a connection. The zero value suits most.
+type ConnectConfig struct {
 	// MinRNRTimer is how long the peer waits before sending again when no receive is posted here.
 	// It is 0.64 ms if zero, and is rounded up to a value that can be encoded.
 	MinRNRTimer time.Duration
 	// ACKTimeout is how long this side waits before sending again. It is 537 ms if zero, for ever
 	// if None, and is rounded up to 4.096 µs times a power of two.
 	ACKTimeout time.Duration
-	// Retries is how often this side sends again after ACKTimeout, from 1 to 7. It is 7 if zero, or None.
+	// Retries is how often this side sends again after ACKTimeout, from 1 to 7, or None. It is 6
+	// if zero, because Soft-RoCE takes 7 to mean no limit, and then never reports a peer that has gone.
 	Retries int
 	// RNRRetries is how often this side sends again when the peer has no receive, from 1 to 6.
 	// Zero or 7 means no limit, and None means never.
@@ -52,7 +53,7 @@ func setting[T int | time.Duration](value, usual T) T {
 
 // Endpoint returns what a peer needs to connect to this QP, or to send datagrams to it.
 func (qp *QP) Endpoint() (e Endpoint, err error) {
-	err = qp.obj.control("describe", func() error {
+	err = qp.made().obj.control("describe", func() error {
 		e, err = qp.endpoint(netip.Addr{})
 		return err
 	})
@@ -92,15 +93,20 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	return *qp.offer, nil
 }
 
+// defaultRetries is the most after which every device gives up.
+const defaultRetries = 6
+
 // Connect connects an RC or UC QP to its peer, which must do the same with this QP's Endpoint.
 // The smaller MTU is used, and the read depths are negotiated. Nothing crosses the network but
 // address resolution, so sends fail after their retries if the peer has not connected by then.
-// A nil options means the defaults. On iWARP this and Endpoint give errors.ErrUnsupported: use package rdmacm.
-func (qp *QP) Connect(peer Endpoint, options *ConnectOptions) error {
-	return qp.obj.control("connect", func() error { return qp.connect(peer, cmp.Or(options, &ConnectOptions{})) })
+// The Endpoint must be the peer's own and its newest: with a wrong PSN, the peer's sends and writes
+// may succeed and never arrive. A nil config means the defaults. On iWARP this and Endpoint give
+// errors.ErrUnsupported: use package rdmacm.
+func (qp *QP) Connect(peer Endpoint, config *ConnectConfig) error {
+	return qp.made().obj.control("connect", func() error { return qp.connect(peer, cmp.Or(config, &ConnectConfig{})) })
 }
 
-func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
+func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	d, transport := qp.obj.dev, qp.granted.Transport
 	switch {
 	case d.caps.IWARP:
@@ -141,9 +147,9 @@ func (qp *QP) connect(peer Endpoint, o *ConnectOptions) error {
 		},
 		InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),
 		MinRNRTimer: cmp.Or(o.MinRNRTimer, ibtime.DefaultRNR), ACKTimeout: setting(o.ACKTimeout, defaultACKTimeout),
-		Retries: setting(o.Retries, maxRetries), RNRRetries: setting(o.RNRRetries, maxRetries),
+		Retries: setting(o.Retries, defaultRetries), RNRRetries: setting(o.RNRRetries, maxRetries),
 	}
-	if agreed.Serve > 0 {
+	if agreed.ResponderResources > 0 {
 		attr.Access |= d.flushAccess()
 	}
 	if d.attr.Atomicity == AtomicNone { // mlx5 refuses the flag then.
@@ -172,7 +178,7 @@ func (qp *QP) makeReady(attr *QPAttr, toRTR, toRTS QPAttrMask) error {
 // Activate lets a UD or SRD QP send and receive. Where the device lets it be set, an SRD QP retries
 // without limit while its peer has no receive. For fewer, go to RTS by Modify, with AttrRNRRetries.
 func (qp *QP) Activate() error {
-	return qp.obj.control("activate", func() error {
+	return qp.made().obj.control("activate", func() error {
 		switch {
 		case !qp.datagram:
 			return explain(ErrInvalid, "an %s QP is made ready by Connect", qp.granted.Transport)

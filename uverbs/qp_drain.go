@@ -23,6 +23,7 @@ var markerID = rand.Uint64()
 // every completion stays in the CQ, and Drain can be called again. An EFA adapter does not flush, so
 // there Drain gives errors.ErrUnsupported. On iWARP, Drain also ends the connection.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
+	qp = qp.made()
 	wasReset := false
 	err := qp.obj.control("drain", func() error {
 		if qp.obj.dev.caps.NoFlush {

@@ -18,18 +18,18 @@ import (
 // On iWARP the kernel connects the QP, and a move to RTS only records that it has, with the two
 // read depths. Such a QP has no RTR, and cannot be reset.
 func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
-	return qp.obj.control("modify", func() error { return qp.modify(&attr, mask) })
+	return qp.made().obj.control("modify", func() error { return qp.modify(&attr, mask) })
 }
 
 // Query returns the QP's attributes as the driver reports them.
 func (qp *QP) Query() (attr QPAttr, err error) {
-	err = qp.obj.control("query", func() error {
+	err = qp.made().obj.control("query", func() error {
 		resp, err := qp.provider.Query(uint32(allAttrs))
 		if err != nil {
 			return err
 		}
-		attr = qp.obj.dev.qpAttrOf(&resp)
-		return nil
+		attr, err = qp.obj.dev.qpAttrOf(&resp)
+		return err
 	})
 	return attr, err
 }
@@ -55,6 +55,8 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 	qp.lockPosts()
 	if mask&AttrState != 0 && attr.State == StateReset {
 		_ = qp.sweepCQs() // A provider may need the QP's old state to decode its completions.
+		qp.doubtResults(checkTransition(qp.granted.Transport, qp.state, StateReset, mask) == nil)
+		defer qp.doubtResults(false)
 	}
 	if forKernel {
 		err = qp.provider.Modify(attr.command(mask))
@@ -125,10 +127,13 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 		qp.qkey = attr.QKey
 	}
 	if mask&AttrInitiatorDepth != 0 {
-		qp.depths.Issue = negotiation.Depth(attr.InitiatorDepth)
+		qp.depths.InitiatorDepth = negotiation.Depth(attr.InitiatorDepth)
+		if attr.InitiatorDepth > 0 {
+			qp.setAudit(true)
+		}
 	}
 	if mask&AttrResponderResources != 0 {
-		qp.depths.Serve = negotiation.Depth(attr.ResponderResources)
+		qp.depths.ResponderResources = negotiation.Depth(attr.ResponderResources)
 	}
 	if mask&AttrState == 0 {
 		return
@@ -157,6 +162,7 @@ func (qp *QP) forgetConnection() {
 	qp.granted.SendCQ.mu.Lock()
 	qp.hidden = hiddenFailure{}
 	qp.granted.SendCQ.mu.Unlock()
+	qp.setAudit(false)
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0
@@ -171,15 +177,25 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 	if stateErr != nil {
 		return err
 	}
-	to := from
+	to, number := from, qp.port
 	if mask&AttrState != 0 {
 		to = attr.State
+	}
+	if mask&AttrPort != 0 { // A new QP has no other.
+		number = attr.Port
+	}
+	if from == StateError && qp.state != StateError { // Soft-RoCE fails every QP, even a new one, when its link goes down.
+		// It marks the port down only later. A query waits for that, but tells the state from before.
+		_, _ = qp.obj.dev.livePort(number)
+		if _, down := qp.obj.dev.livePort(number); errors.Is(down, ErrPortDown) || errors.Is(down, ErrRemoved) {
+			return explain(err, "%w", down)
+		}
 	}
 	if errors.Is(err, syscall.EINVAL) {
 		if fault := checkTransition(qp.granted.Transport, from, to, mask); fault != nil {
 			return explain(err, "%w", fault)
 		}
-		if port, portErr := qp.obj.dev.port(qp.port); portErr == nil && mask&AttrPathMTU != 0 && attr.PathMTU > port.ActiveMTU {
+		if port, portErr := qp.obj.dev.port(number); portErr == nil && mask&AttrPathMTU != 0 && attr.PathMTU > port.ActiveMTU {
 			return explain(err, "%w", &LimitError{"PathMTU", int(attr.PathMTU), int(port.ActiveMTU)})
 		}
 	}

@@ -15,6 +15,10 @@ func (qp *QP) refuseRecvs() error {
 }
 
 func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
+	if qp.provider == nil {
+		qp.recvMu.Unlock()
+		return fail("post a receive on", unmadeQP, errUnmade)
+	}
 	if wasEmpty && !qp.suspected {
 		qp.suspect()
 	}

@@ -76,14 +76,14 @@ func (qp *QP) choosePlainOps() {
 	qp.plainOps = 0
 	if qp.noSends == nil && !qp.datagram && qp.obj.dev.caps.NoFlags == 0 {
 		qp.plainOps = qp.ops & payloadOps
-		if qp.depths.Issue > 0 {
+		if qp.depths.InitiatorDepth > 0 {
 			qp.plainOps |= qp.ops & provider.Ops(work.Read)
 		}
 	}
 }
 
 func (qp *QP) postSend(requests []work.Send) (int, error) {
-	if qp.noSends != nil {
+	if qp = qp.made(); qp.noSends != nil {
 		return 0, fail("post a send on", qp, qp.noSends)
 	}
 	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
@@ -250,7 +250,7 @@ func (qp *QP) checkOtherSend(s *work.Send) error {
 	switch {
 	case len(s.Inline) > 0:
 		return explain(ErrInvalid, "only a send or a write can have Inline data")
-	case fetchingOps.Has(s.Op) && qp.depths.Issue == 0:
+	case fetchingOps.Has(s.Op) && qp.depths.InitiatorDepth == 0:
 		if qp.granted.InitiatorDepth > 0 {
 			return explain(ErrInvalid, "the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", qp.granted.InitiatorDepth)
 		}

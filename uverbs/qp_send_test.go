@@ -20,7 +20,7 @@ func TestTheQuickCheckAcceptsNothingThatTheFullOneRefuses(t *testing.T) {
 			obj: object{dev: &Device{caps: caps, attr: DeviceAttr{MaxReadSGE: random.IntN(3)}}},
 			ops: ^provider.Ops(work.Op(rarely(8))) | provider.Ops(work.Op(random.IntN(2))), datagram: rarely(2) == 1,
 			granted: QPConfig{MaxSendSGE: 1 + random.IntN(2), MaxInline: 32 * random.IntN(3)}, maxLength: 256,
-			depths: negotiation.Agreement{Issue: negotiation.Depth(random.IntN(3))}, unsignaled: rarely(3),
+			depths: negotiation.Agreement{InitiatorDepth: negotiation.Depth(random.IntN(3))}, unsignaled: rarely(3),
 		}
 		if caps.Unsignaled {
 			qp.maxRun = 2

@@ -375,3 +375,16 @@ func TestPortEvents(t *testing.T) {
 		}
 	}
 }
+
+// 6.12 fails every QP when the link goes down, even one that is being made. 6.1 leaves them be.
+func TestALinkGoesDownUnderANewQP(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	addDevice(t, "sinking", "1500", "203.0.113.1/24")
+	old := newSide(t, open(t, "sinking"), uverbs.QPConfig{})
+	_, err := old.pd.NewQPAround(func() { rdmatest.Run(t, "ip", "link", "set", "sinking", "down") }, uverbs.QPConfig{SendCQ: old.cq})
+	if must(old.qp.Query()).State == uverbs.StateError {
+		wantError(t, err, uverbs.ErrPortDown, "bring its network interface up")
+	} else {
+		check(t, err)
+	}
+}

@@ -17,20 +17,22 @@ import (
 )
 
 // collectConstantly runs one collection after another, with a pause between, until the test ends.
-func collectConstantly(t *testing.T, pause time.Duration) {
+func collectConstantly(t *testing.T, pause func()) {
 	var collector sync.WaitGroup
 	collector.Go(func() {
-		for t.Context().Err() == nil {
+		n := 0
+		for ; t.Context().Err() == nil; n++ {
 			runtime.GC()
-			time.Sleep(pause)
+			pause()
 		}
+		t.Logf("%d collections", n)
 	})
 	t.Cleanup(collector.Wait)
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
 	rdmatest.NeedRace(t)
-	collectConstantly(t, 0)
+	collectConstantly(t, func() {})
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range 60 {
 		dev := open(t, "rxe0")
@@ -100,7 +102,17 @@ func TestTenThousandRoundsLeaveNothing(t *testing.T) {
 	rdmatest.NeedRace(t)
 	// Under emulation a collection costs as much as several rounds, and far more across two processors.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	collectConstantly(t, 50*time.Millisecond)
+	// A pause measured in time would leave a busy machine doing little but collect.
+	const roundsInPause = 9
+	ended := make(chan struct{})
+	collectConstantly(t, func() {
+		for range roundsInPause {
+			select {
+			case <-ended:
+			case <-t.Context().Done():
+			}
+		}
+	})
 	atStart := held(t)
 	dev := open(t, "rxe0")
 	whileOpen := held(t)
@@ -122,6 +134,11 @@ func TestTenThousandRoundsLeaveNothing(t *testing.T) {
 		}
 		for _, closer := range append(closers, cq, pd) {
 			check(t, closer.Close())
+		}
+		select {
+		case ended <- struct{}{}:
+			runtime.Gosched()
+		default: // A collection is under way.
 		}
 	}
 	wantHeld(t, whileOpen)

@@ -12,6 +12,7 @@ import (
 // ReplyAddress returns the address of a datagram's sender, for NewAH. buf is the receive's
 // buffer, which begins with the routing header.
 func (qp *QP) ReplyAddress(c *work.Completion, buf []byte) (Address, error) {
+	qp = qp.made()
 	return query(qp.obj.dev, "find a datagram's sender on", func() (Address, error) { return qp.replyAddress(c, buf) })
 }
 

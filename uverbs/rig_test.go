@@ -130,7 +130,7 @@ func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *side {
 	return s
 }
 
-func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectOptions) {
+func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectConfig) {
 	t.Helper()
 	if onSIW(t) {
 		connectByAddress(t, a, b)
@@ -141,7 +141,7 @@ func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectOptions) {
 }
 
 // pair returns two connected sides.
-func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectOptions) (a, b *side) {
+func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectConfig) (a, b *side) {
 	t.Helper()
 	dev := openSubject(t)
 	a, b = newSide(t, dev, config), newSide(t, dev, config)

@@ -11,8 +11,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// onSIW reports whether a test is running as part of TestSoftIWARP.
-func onSIW(t testing.TB) bool { return strings.HasPrefix(t.Name(), "TestSoftIWARP/") }
+// onSIW reports whether a test is running as part of TestSoftIWARP, or is named after it.
+func onSIW(t testing.TB) bool { return strings.HasPrefix(t.Name(), "TestSoftIWARP") }
 
 // openSubject opens the device that a test is about.
 func openSubject(t testing.TB) *uverbs.Device {

@@ -39,7 +39,6 @@ func TestSoftIWARP(t *testing.T) {
 	t.Run("FlagsThatTheKernelMishandles", testSIWFlags)
 	t.Run("Backlog", testSIWBacklog)
 	t.Run("DrainWithAnSRQ", testSIWDrainWithAnSRQ)
-	t.Run("AllocatesNothing", testSIWAllocatesNothing)
 }
 
 func testSIWRefusals(t *testing.T) {
@@ -191,8 +190,12 @@ func testSIWDrainWithAnSRQ(t *testing.T) {
 	}
 }
 
-func testSIWAllocatesNothing(t *testing.T) {
+func TestSoftIWARPAllocatesNothing(t *testing.T) {
+	rdmatest.NeedSIW(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1, Tag: 7}, nil)
+	if !a.dev.Attr().IWARP {
+		t.Fatalf("the test opened %s", a.dev)
+	}
 	srq := must(a.pd.NewSRQ(uverbs.SRQConfig{}))
 	wantNoAllocations(t, "post, poll and wait", func() {
 		var onStack [8]byte

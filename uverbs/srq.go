@@ -32,6 +32,7 @@ type SRQ struct {
 
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
+	pd = pd.made()
 	d, srq := pd.obj.dev, new(SRQ)
 	err := d.create(&srq.obj, srq, kindSRQ, []*object{&pd.obj}, func() error {
 		if d.attr.MaxSRQs == 0 {
@@ -57,10 +58,13 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 }
 
 // Config returns what was granted, which may be more than was asked for.
-func (srq *SRQ) Config() SRQConfig { return srq.config }
+func (srq *SRQ) Config() SRQConfig { return srq.made().config }
 
 // PostRecv is like [QP.PostRecv].
 func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
+	if srq == nil {
+		srq = unmadeSRQ
+	}
 	srq.mu.Lock()
 	if err := srq.closed; err != nil {
 		srq.mu.Unlock()
@@ -69,6 +73,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 	n, _ := providerPostSRQ(srq.provider, requests)
 	srq.mu.Unlock()
 	if n < len(requests) {
+		srq = srq.made()
 		return n, refusedRecv(srq, &requests[n], srq.config.MaxSGE, srq.full)
 	}
 	return n, nil
@@ -77,7 +82,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 // SetLimit asks for one EventSRQLimit when a message leaves fewer than limit receives in the queue.
 // Zero withdraws the request.
 func (srq *SRQ) SetLimit(limit int) error {
-	return srq.obj.control("set the limit of", func() error {
+	return srq.made().obj.control("set the limit of", func() error {
 		if err := bounded("the SRQ limit", limit, min(srq.config.Depth, srq.obj.dev.attr.MaxSRQDepth)); err != nil {
 			return err
 		}
@@ -87,7 +92,7 @@ func (srq *SRQ) SetLimit(limit int) error {
 
 // Limit returns the limit that is set, which goes back to zero when its event is raised, except on Soft-iWARP.
 func (srq *SRQ) Limit() (limit int, err error) {
-	err = srq.obj.control("query", func() error {
+	err = srq.made().obj.control("query", func() error {
 		n, err := srq.provider.Limit()
 		limit = count(n)
 		return err
@@ -95,7 +100,7 @@ func (srq *SRQ) Limit() (limit int, err error) {
 	return limit, err
 }
 
-func (srq *SRQ) String() string { return fmt.Sprintf("SRQ %d", srq.obj.id) }
+func (srq *SRQ) String() string { return fmt.Sprintf("SRQ %d", srq.made().obj.id) }
 
 // Close destroys the SRQ, once its QPs have been closed. Receives still in it get no completions.
 func (srq *SRQ) Close() error {

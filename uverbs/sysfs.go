@@ -14,39 +14,59 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// folder is a folder in sysfs. A file that is missing or unreadable reads as empty, because
-// which files exist depends on the driver.
-type folder string
+// sysfs reads the classes of device. A file that is missing, unreadable or above sys.MaxAttribute
+// reads as empty, because which files exist depends on the driver. But if the process lacked the
+// means to read one, what has been read is not to be trusted, and shortage says why.
+type sysfs struct {
+	root     string
+	shortage error
+}
 
-// sysfsRoot is where sysfs keeps its classes of device.
-type sysfsRoot folder
+func newSysfs() *sysfs { return &sysfs{root: "/sys/class"} }
 
-const sysfs sysfsRoot = "/sys/class"
+func (r *sysfs) note(err error) {
+	if r.shortage == nil && sys.IsShortage(err) {
+		r.shortage = err
+	}
+}
+
+// folder is a folder in sysfs.
+type folder struct {
+	sysfs *sysfs
+	path  string
+}
 
 func (f folder) in(names ...string) folder {
-	return folder(filepath.Join(string(f), filepath.Join(names...)))
+	return folder{f.sysfs, filepath.Join(f.path, filepath.Join(names...))}
 }
 
 func (f folder) text(names ...string) string {
-	b, _ := os.ReadFile(string(f.in(names...)))
-	return strings.TrimSpace(string(b))
+	text, err := sys.ReadAttribute(os.Open(f.in(names...).path))
+	f.sysfs.note(err)
+	return text
 }
 
-// number reads the number that a file such as "4: ACTIVE" or "0x12" begins with.
-func (f folder) number(names ...string) uint64 {
+// numberIn reads the number that a file such as "4: ACTIVE" or "0x12" begins with, or zero if T cannot hold it.
+func numberIn[T ~uint8 | ~uint16 | ~uint64](f folder, names ...string) T {
 	digits, _, _ := strings.Cut(f.text(names...), ":")
-	n, _ := strconv.ParseUint(digits, 0, 64)
-	return n
+	n, err := strconv.ParseUint(digits, 0, 64)
+	if err != nil || uint64(T(n)) != n {
+		return 0
+	}
+	return T(n)
 }
 
 func (f folder) guid(file string) GUID {
-	n, _ := strconv.ParseUint(strings.ReplaceAll(f.text(file), ":", ""), 16, 64)
+	n, err := strconv.ParseUint(strings.ReplaceAll(f.text(file), ":", ""), 16, 64)
+	if err != nil {
+		return 0
+	}
 	return GUID(n)
 }
 
 // link returns the last element of a symbolic link's target.
 func (f folder) link(names ...string) string {
-	target, err := os.Readlink(string(f.in(names...)))
+	target, err := os.Readlink(f.in(names...).path)
 	if err != nil {
 		return ""
 	}
@@ -54,7 +74,8 @@ func (f folder) link(names ...string) string {
 }
 
 func (f folder) names() ([]string, error) {
-	entries, err := os.ReadDir(string(f))
+	entries, err := os.ReadDir(f.path)
+	f.sysfs.note(err)
 	names := make([]string, len(entries))
 	for i, e := range entries {
 		names[i] = e.Name()
@@ -74,21 +95,21 @@ func (f folder) indices() (indices []int) {
 	return indices
 }
 
-func (r sysfsRoot) device(name string) folder { return folder(r).in("infiniband", name) }
-func (r sysfsRoot) node(name string) folder   { return folder(r).in("infiniband_verbs", name) }
-func (r sysfsRoot) port(device string, port int) folder {
+func (r *sysfs) device(name string) folder { return folder{r, r.root}.in("infiniband", name) }
+func (r *sysfs) node(name string) folder   { return folder{r, r.root}.in("infiniband_verbs", name) }
+func (r *sysfs) port(device string, port int) folder {
 	return r.device(device).in("ports", strconv.Itoa(port))
 }
 
 // uverbsLoaded is false only if sysfs shows RDMA devices but not the class of their nodes.
 func uverbsLoaded() bool {
-	_, devicesErr := os.Stat(string(sysfs.device("")))
-	_, nodesErr := os.Stat(string(sysfs.node("")))
+	_, devicesErr := os.Stat(newSysfs().device("").path)
+	_, nodesErr := os.Stat(newSysfs().node("").path)
 	return devicesErr != nil || nodesErr == nil
 }
 
 // list is listByNetlink for a process that may not use netlink.
-func (r sysfsRoot) list() ([]DeviceInfo, error) {
+func (r *sysfs) list() ([]DeviceInfo, error) {
 	names, err := r.device("").names()
 	if err != nil {
 		return nil, err
@@ -102,31 +123,31 @@ func (r sysfsRoot) list() ([]DeviceInfo, error) {
 	for i, name := range names {
 		f := r.device(name)
 		info := DeviceInfo{
-			Name: name, Type: NodeType(f.number("node_type")), Firmware: f.text("fw_ver"), NUMANode: None,
+			Name: name, Type: numberIn[NodeType](f, "node_type"), Firmware: f.text("fw_ver"), NUMANode: None,
 			NodeGUID: f.guid("node_guid"), SystemImageGUID: f.guid("sys_image_guid"), driver: r.guessDriver(name),
 		}
 		info.Driver = r.driverName(&info)
 		var major, minor uint32
 		if node, ok := nodes[name]; ok {
 			if _, err := fmt.Sscanf(r.node(node).text("dev"), "%d:%d", &major, &minor); err == nil {
-				info.Node, info.number, info.abi = filepath.Join(nodeFolder, node), sys.DeviceNumber(major, minor), r.node(node).number("abi_version")
+				info.DevicePath, info.number, info.abi = filepath.Join(nodeFolder, node), sys.DeviceNumber(major, minor), numberIn[uint64](r.node(node), "abi_version")
 			}
 		}
 		for _, n := range f.in("ports").indices() {
 			p := r.port(name, n)
 			info.Ports = append(info.Ports, PortInfo{
-				Device: name, Number: n, State: PortState(p.number("state")), PhysicalState: PhysicalState(p.number("phys_state")),
-				LID: LID(p.number("lid")), SMLID: LID(p.number("sm_lid")),
+				Device: name, Number: n, State: numberIn[PortState](p, "state"), PhysicalState: numberIn[PhysicalState](p, "phys_state"),
+				LID: numberIn[LID](p, "lid"), SMLID: numberIn[LID](p, "sm_lid"),
 			})
 		}
 		infos[i] = info
 	}
-	return infos, nil
+	return infos, r.shortage
 }
 
 // guessDriver finds what only netlink tells outright. A wrong guess is safe: the kernel refuses
 // every command that names the wrong driver.
-func (r sysfsRoot) guessDriver(device string) sys.DriverID {
+func (r *sysfs) guessDriver(device string) sys.DriverID {
 	f := r.device(device)
 	module := strings.TrimSuffix(f.link("device", "driver"), "_core")
 	switch {
@@ -143,7 +164,7 @@ func (r sysfsRoot) guessDriver(device string) sys.DriverID {
 	return abi.RDMA_DRIVER_UNKNOWN
 }
 
-func (r sysfsRoot) driverName(info *DeviceInfo) string {
+func (r *sysfs) driverName(info *DeviceInfo) string {
 	if name, ok := driverNames[info.driver]; ok && info.driver != abi.RDMA_DRIVER_UNKNOWN {
 		return name
 	}
@@ -154,7 +175,7 @@ func (r sysfsRoot) driverName(info *DeviceInfo) string {
 }
 
 // describe adds what only sysfs tells.
-func (r sysfsRoot) describe(info *DeviceInfo) {
+func (r *sysfs) describe(info *DeviceInfo) {
 	f := r.device(info.Name)
 	if f.link("device", "subsystem") == "pci" {
 		info.PCIAddress = f.link("device")
@@ -172,29 +193,36 @@ func describePort(f folder, p *PortInfo) {
 		p.LinkLayer = layer
 	}
 	gigabits, _, _ := strings.Cut(f.text("rate"), " ")
-	if n, err := strconv.ParseFloat(gigabits, 64); err == nil {
+	if n, err := strconv.ParseFloat(gigabits, 64); err == nil && n >= 0 && n*1e9 < math.MaxInt64 {
 		p.Rate = Rate(math.Round(n * 1e9))
 	}
-	for _, index := range f.in("gids").indices() {
-		file := strconv.Itoa(index)
-		addr, err := netip.ParseAddr(f.text("gids", file))
-		if err != nil || emptyGID(addr) {
-			continue
+	table := f.in("gids")
+	var files []string
+	for _, index := range table.indices() {
+		files = append(files, strconv.Itoa(index))
+	}
+	// Any entry may be in use, so all must be read, and there can be 1,024. A GID takes 40 bytes.
+	sys.ReadTable(table.path, files, make([]byte, 64), func(file string, text []byte, err error) {
+		f.sysfs.note(err)
+		addr, err := netip.ParseAddr(strings.TrimSpace(string(text)))
+		if err != nil || !addr.Is6() || addr.Zone() != "" || emptyGID(addr) {
+			return
 		}
+		index, _ := strconv.Atoi(file) // It was made from a number.
 		gid := GID{Port: p.Number, Index: index, Addr: addr.Unmap(), Interface: f.text("gid_attrs", "ndevs", file)}
 		switch kind := f.text("gid_attrs", "types", file); {
 		case kind == "RoCE v2":
 			gid.Type = GIDRoCEv2
-		case p.LinkLayer == Ethernet && NodeType(f.number("..", "..", "node_type")) != NodeIWARP:
+		case p.LinkLayer == Ethernet && numberIn[NodeType](f, "..", "..", "node_type") != NodeIWARP:
 			gid.Type = GIDRoCEv1
 		}
 		if p.Interface == "" {
 			p.Interface = gid.Interface
 		}
 		p.GIDs = append(p.GIDs, gid)
-	}
+	})
 	for _, index := range f.in("pkeys").indices() {
-		p.PKeys = append(p.PKeys, PKey(f.number("pkeys", strconv.Itoa(index))))
+		p.PKeys = append(p.PKeys, numberIn[PKey](f, "pkeys", strconv.Itoa(index)))
 	}
 	const partitionBits = 0x7fff
 	for len(p.PKeys) > 0 && p.PKeys[len(p.PKeys)-1]&partitionBits == 0 {
@@ -202,9 +230,9 @@ func describePort(f folder, p *PortInfo) {
 	}
 }
 
-func (r sysfsRoot) counters(device string, port int) (map[string]uint64, error) {
+func (r *sysfs) counters(device string, port int) (map[string]uint64, error) {
 	f := r.port(device, port)
-	if _, err := os.Stat(string(f)); err != nil {
+	if _, err := os.Stat(f.path); err != nil {
 		return nil, explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", err)
 	}
 	counters := map[string]uint64{}
@@ -216,6 +244,9 @@ func (r sysfsRoot) counters(device string, port int) (map[string]uint64, error) 
 				counters[name] = n
 			}
 		}
+	}
+	if r.shortage != nil {
+		return nil, r.shortage
 	}
 	return counters, nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -117,7 +118,7 @@ func TestParseGRH(t *testing.T) {
 }
 
 func TestUnreadEventsMakeWayForNewOnes(t *testing.T) {
-	d := &Device{events: make(chan Event, eventBacklog)}
+	d := &Device{node: new(sys.Device), events: make(chan Event, eventBacklog)}
 	const sent = 3 * eventBacklog
 	for i := range uint64(sent) {
 		d.handleEvent(abi.AsyncEventDesc{Element: i, EventType: abi.IB_EVENT_GID_CHANGE})
@@ -143,7 +144,7 @@ func TestDevicesSortByNumber(t *testing.T) {
 }
 
 func TestAMissingTransportNamesThoseOnOffer(t *testing.T) {
-	d := &Device{caps: &provider.Capabilities{Transports: []provider.Transport{{Type: abi.IB_UVERBS_QPT_UD, Ops: provider.Ops(work.SendMessage)}}}}
+	d := &Device{node: new(sys.Device), caps: &provider.Capabilities{Transports: []provider.Transport{{Type: abi.IB_UVERBS_QPT_UD, Ops: provider.Ops(work.SendMessage)}}}}
 	_, err := d.QPLimits(QPConfig{})
 	if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), "has no RC; it offers UD") || d.Supports(RC, work.SendMessage) || !d.Supports(UD, work.SendMessage) {
 		t.Errorf("got %v", err)

@@ -27,7 +27,7 @@ type removalCheck interface {
 }
 
 func newRemovalCheck(info *DeviceInfo) (removalCheck, error) {
-	file, err := os.Open(string(sysfs.node(path.Base(info.Node)).in("dev")))
+	file, err := os.Open(newSysfs().node(path.Base(info.DevicePath)).in("dev").path)
 	switch {
 	case err == nil:
 		return sysfsCheck{file}, nil

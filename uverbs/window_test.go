@@ -67,7 +67,8 @@ func TestWindowOfType2(t *testing.T) {
 		a, b, _, remote := windowRig(t, uverbs.MWType2)
 		b.recv(1, 0, 10)
 		a.do(work.Send{Op: work.SendInvalidate, Invalidate: remote.Key, Inline: []byte("done")}, work.KindSend)
-		if c := b.expect(1, work.KindRecv); c.Flags&work.HasInvalidate == 0 || work.RKey(c.Imm) != remote.Key {
+		c := b.expect(1, work.KindRecv)
+		if key, ok := c.Invalidated(); !ok || key != remote.Key {
 			t.Errorf("received %+v, want key %#x revoked", c, remote.Key)
 		}
 		b.wantBytes(0, []byte("done"))
@@ -93,7 +94,7 @@ func TestWindowOfType2(t *testing.T) {
 
 func TestRefusedBindings(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectOptions{MinRNRTimer: 10 * time.Millisecond})
+	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectConfig{MinRNRTimer: 10 * time.Millisecond})
 	mw := must(b.pd.NewMW(uverbs.MWType1))
 	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
 	wantError(t, errOf(mw.Bind(nil, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "nil")

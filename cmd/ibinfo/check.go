@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -124,7 +125,20 @@ func checkPort(p *uverbs.PortInfo) []finding {
 	if p.LinkLayer == uverbs.Ethernet && !slices.ContainsFunc(p.GIDs, routable) {
 		return []finding{{topicGID, subject + " has no routable GID", "give its interface an address: ip addr add ADDRESS/PREFIX dev " + link}}
 	}
+	if p.LinkLayer == uverbs.Ethernet && !slices.ContainsFunc(p.GIDs, func(g uverbs.GID) bool { return routable(g) && !foreign(g) }) {
+		return []finding{{topicGID, subject + " has no address in this network namespace",
+			"use the host's network (--network host, hostNetwork: true), or bring in an interface of the device"}}
+	}
 	return nil
+}
+
+// foreign reports whether a RoCE GID is known to be of another network namespace, as the host's are in most containers.
+func foreign(g uverbs.GID) bool {
+	addrs, err := net.InterfaceAddrs()
+	return err == nil && g.Type != uverbs.GIDInfiniBand && !slices.ContainsFunc(addrs, func(addr net.Addr) bool {
+		prefix, ok := addr.(*net.IPNet)
+		return ok && prefix.IP.Equal(g.Addr.AsSlice())
+	})
 }
 
 // writeFindings returns an error if there are any, for the exit status.

@@ -2,7 +2,9 @@ package main
 
 import (
 	"cmp"
+	"math/bits"
 	"slices"
+	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -12,7 +14,7 @@ func describe(info *uverbs.DeviceInfo) device {
 	d := device{
 		Name: info.Name, Driver: info.Driver, Type: info.Type.String(), Firmware: info.Firmware,
 		NodeGUID: info.NodeGUID.String(), SystemGUID: info.SystemImageGUID.String(),
-		PCIAddress: info.PCIAddress, Node: info.Node, HasProvider: info.HasProvider, Ports: []port{},
+		PCIAddress: info.PCIAddress, Node: info.DevicePath, HasProvider: info.HasProvider, Ports: []port{},
 	}
 	if info.NUMANode != uverbs.None {
 		d.NUMANode = &info.NUMANode
@@ -48,7 +50,7 @@ func queryLimits(dev *uverbs.Device) (*limits, error) {
 		MaxSRQs: a.MaxSRQs, MaxSRQDepth: a.MaxSRQDepth, MaxSRQSGE: a.MaxSRQSGE,
 		MaxIssued: a.MaxInitiatorDepth, MaxServed: a.MaxResponderResources, MaxServedInAll: a.MaxTotalResponderResources,
 		MaxGroups: a.MaxMulticastGroups, MaxGroupQPs: a.MaxMulticastQPs, MaxGroupQPsInAll: a.MaxTotalMulticastQPs,
-		MaxPKeys: a.MaxPKeys, ACKDelay: a.ACKDelayExponent,
+		MaxPKeys: a.MaxPKeys, ACKDelay: exponent(a.ACKDelay),
 	}
 	transports := dev.Transports()
 	for _, t := range transports {
@@ -77,7 +79,7 @@ func queryPort(dev *uverbs.Device, p *uverbs.PortInfo) (*portLimits, error) {
 	}
 	return &portLimits{
 		ActiveMTU: a.ActiveMTU, MaxMTU: a.MaxMTU, Lanes: a.Lanes, MaxMessageSize: a.MaxMessageSize, LMC: a.LMC,
-		SMServiceLevel: a.SMServiceLevel, SubnetTimeout: a.SubnetTimeoutExponent, DataLanes: a.DataLanes,
+		SMServiceLevel: a.SMServiceLevel, SubnetTimeout: exponent(a.SubnetTimeout), DataLanes: a.DataLanes,
 		GIDTableSize: a.GIDTableSize, PKeyTableSize: a.PKeyTableSize, PKeyViolations: a.PKeyViolations,
 		QKeyViolations: a.QKeyViolations, Capabilities: hex(a.Capabilities), Capabilities2: hex(a.Capabilities2),
 	}, err
@@ -95,3 +97,6 @@ func describePort(info uverbs.PortInfo, more *portLimits) port {
 	p.Counters, _ = info.Counters() // There are none where /sys is not mounted.
 	return p
 }
+
+// exponent returns a time as ibv_devinfo prints it: the power of two by which it exceeds 4.096 µs.
+func exponent(d time.Duration) int { return bits.Len64(uint64(d/(4096*time.Nanosecond))) - 1 }

@@ -96,7 +96,7 @@ func TestAgreesWithDevinfo(t *testing.T) {
 			if theirs["fw_ver"] == "0.0.0" {
 				theirs["fw_ver"] = ""
 			}
-			agree(t, d, theirs, "driver", "node_type", "node", "has_provider", "transports", "max_inline_data", "ports")
+			agree(t, d, theirs, "driver", "node_type", "device_path", "has_provider", "transports", "max_inline_data", "ports")
 
 			p := decode[[]object](t, d["ports"])[0]
 			theirs = devinfoFields("port:" + portPart)

@@ -17,7 +17,7 @@ type device struct {
 	SystemGUID  string `json:"sys_image_guid"`
 	PCIAddress  string `json:"pci_address,omitempty"`
 	NUMANode    *int   `json:"numa_node,omitempty"`
-	Node        string `json:"node,omitempty"`
+	Node        string `json:"device_path,omitempty"`
 	HasProvider bool   `json:"has_provider"`
 	// Error says why the device could not be opened, or else the first query that failed.
 	Error string `json:"error,omitempty"`
@@ -85,7 +85,7 @@ type portLimits struct {
 	ActiveMTU      uverbs.MTU `json:"active_mtu"`
 	MaxMTU         uverbs.MTU `json:"max_mtu"`
 	Lanes          int        `json:"active_width"`
-	MaxMessageSize uint32     `json:"max_msg_sz"`
+	MaxMessageSize int        `json:"max_msg_sz"`
 	LMC            int        `json:"port_lmc"`
 	SMServiceLevel uint8      `json:"sm_sl"`
 	SubnetTimeout  int        `json:"subnet_timeout"`

@@ -47,8 +47,8 @@ func TestSRD(t *testing.T) {
 	defer adapter.Install("efa_9")()
 	runCases(t, "-d efa_9 -c SRD", "127.0.0.1", map[string]string{
 		"send-lat -n 50 -e":              `"transport":"SRD" "inline":true`,
-		"send-bw -n 300 -e -a -q 2 -l 4": `"bytes":8192 "cq_mod":1 "completions":600}`,
-		"write-bw -n 300 -e -t 16":       `"bytes":65536 "completions":300}`,
+		"send-bw -n 300 -e -a -q 2 -l 4": `"size":8192 "cq_mod":1 "completions":600}`,
+		"write-bw -n 300 -e -t 16":       `"size":65536 "completions":300}`,
 		"read-lat -n 50":                 `"operation":"read"`,
 		"read-bw -D 0.05 -e -s 100 -q 3": `"qps":3 "cq_mod":1`,
 	})

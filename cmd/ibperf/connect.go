@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -69,7 +70,7 @@ func (s *side) swapEndpoints(ctx context.Context, c *control) error {
 
 func (s *side) join(l *lane, peer uverbs.Endpoint) error {
 	if !s.srd() {
-		return l.qp.Connect(peer, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
+		return l.qp.Connect(peer, &uverbs.ConnectConfig{Retries: reach.Retries, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
 	}
 	// The target of a read or a write needs a handle for its peer too.
 	ah, err := l.qp.PD().NewAH(uverbs.Address{GID: peer.GID, LID: peer.LID, Source: s.gid, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
@@ -112,7 +113,7 @@ func (s *side) acceptLanes(ctx context.Context, c *control) error {
 			_ = request.Reject(nil) // The reason follows over TCP.
 			return nil, err
 		}
-		return request.Accept(ctx, s.lanes[lane].qp, nil)
+		return request.Accept(ctx, s.lanes[lane].qp, &rdmacm.Params{Retries: reach.Retries})
 	})
 }
 
@@ -121,7 +122,7 @@ func (s *side) dialLanes(ctx context.Context, c *control) error {
 	if err := c.receive(ctx, &server); err != nil {
 		return err
 	}
-	config := &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: c.localIP()}, TOS: s.trafficClass}
+	config := &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: c.localIP()}, TrafficClass: s.trafficClass}
 	return s.eachConnection(ctx, c, func(ctx context.Context, lane int) (*rdmacm.Conn, error) {
 		route, err := rdmacm.ResolveAddr(ctx, rdmacm.Addr{IP: c.peerIP(), Port: server.Port}, config)
 		if err != nil {
@@ -131,7 +132,7 @@ func (s *side) dialLanes(ctx context.Context, c *control) error {
 		if err := s.buildOn(&route.Link); err != nil {
 			return nil, err
 		}
-		return route.Connect(ctx, s.lanes[lane].qp, nil)
+		return route.Connect(ctx, s.lanes[lane].qp, &rdmacm.Params{Retries: reach.Retries})
 	})
 }
 

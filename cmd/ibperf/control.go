@@ -146,6 +146,16 @@ func (c *control) agree(ctx context.Context, ours *plan) error {
 	return nil
 }
 
+// linger waits, after a whole run, until the peer has heard all of it and hung up. Once this end has
+// closed, a beat would reset the connection, and its last words, if lost, would not be sent again.
+// ctx is the one from newControl.
+func (c *control) linger(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(c.timeout):
+	}
+}
+
 // close tells the peer the reason, if there is one, and gives it a moment to hang up first: closing
 // with its words unread would reset the connection.
 func (c *control) close(reason error) {

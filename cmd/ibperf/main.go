@@ -24,14 +24,6 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if err != nil {
 		return err
 	}
-	// A server takes one client, so a missing device should show before they meet.
-	dev, err := uverbs.Open(o.device)
-	if err != nil {
-		return err
-	}
-	if err := dev.Close(); err != nil {
-		return err
-	}
 	conn, err := meet(ctx, o)
 	if err != nil {
 		return cmp.Or(ctx.Err(), err)
@@ -49,6 +41,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	}
 	if err != nil {
 		err = cmp.Or(ctx.Err(), blame(linked, err))
+	} else if !o.isClient() { // The server has the last word.
+		c.linger(linked)
 	}
 	c.close(err)
 	return err
@@ -56,7 +50,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 
 func peerEnded(err error) bool {
 	var rejected *rdmacm.RejectError
-	return errors.Is(err, work.Flushed) || errors.As(err, &rejected)
+	return errors.Is(err, work.Flushed) && !reach.IsOwnLoss(err) || errors.As(err, &rejected)
 }
 
 // blame returns why ctx ended, if err is no more than an effect of that.
@@ -68,14 +62,32 @@ func blame(ctx context.Context, err error) error {
 }
 
 // meet makes the TCP connection over which the two ends agree on the test.
-func meet(ctx context.Context, o *options) (net.Conn, error) {
+func meet(ctx context.Context, o *options) (conn net.Conn, err error) {
+	// A server takes one client, so a missing device should show before they meet.
+	dev, err := uverbs.Open(o.device)
+	if err != nil {
+		return nil, err
+	}
+	defer dev.Close()
 	if o.isClient() {
 		return reach.Dial(ctx, o.host, o.service, o.timeout)
 	}
-	return reach.AcceptOne(ctx, o.service)
+	fixedGID := o.gidIndex != automatic && !o.cm
+	if o.device == "" && !fixedGID { // The client's address decides which device serves.
+		return reach.AcceptOne(ctx, o.service)
+	}
+	var gid uverbs.GID
+	if fixedGID {
+		gid, _ = dev.GID(cmp.Or(o.port, 1), o.gidIndex) // If there is none, both ends are told once they have met.
+	}
+	err = reach.Watch(ctx, dev, gid, func(ctx context.Context) (err error) {
+		conn, err = reach.AcceptOne(ctx, o.service)
+		return err
+	})
+	return conn, err
 }
 
-// run connects the side, and measures each size in turn.
+// run connects the side, and measures.
 func (s *side) run(ctx context.Context, c *control, stdout, stderr io.Writer) error {
 	if err := c.agree(ctx, s.plan()); err != nil {
 		return err
@@ -83,6 +95,11 @@ func (s *side) run(ctx context.Context, c *control, stdout, stderr io.Writer) er
 	if err := s.connect(ctx, c); err != nil {
 		return err
 	}
+	err := reach.Watch(ctx, s.dev, s.gid, func(ctx context.Context) error { return s.eachSize(ctx, c, stdout, stderr) })
+	return reach.Blame(s.dev, s.gid, err)
+}
+
+func (s *side) eachSize(ctx context.Context, c *control, stdout, stderr io.Writer) error {
 	setup, err := s.describe()
 	if err != nil {
 		return err

@@ -122,6 +122,7 @@ func encode(m message) ([]byte, error) {
 	return append(binary.BigEndian.AppendUint16(header, uint16(len(body))), body...), nil
 }
 
+// readFrame refuses a message above maxBody before it reads or allocates any of that.
 func readFrame(r io.Reader) (frame, error) {
 	var header [headerSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {

@@ -25,7 +25,7 @@ type setup struct {
 	TrafficClass uint8      `json:"tclass"`
 	QPs          int        `json:"qps"`
 	RxDepth      int        `json:"rx_depth"`
-	MaxInline    int        `json:"inline_size"`
+	MaxInline    int        `json:"max_inline_data"`
 	Outstanding  int        `json:"outstanding_reads"`
 	Events       bool       `json:"events"`
 	CM           bool       `json:"rdma_cm"`
@@ -33,8 +33,8 @@ type setup struct {
 
 // A result is what the client measured for one size.
 type result struct {
-	Size        int        `json:"bytes"`
-	Iterations  int64      `json:"iterations"`
+	Size        int        `json:"size"`
+	Iterations  int64      `json:"iters"`
 	ServerCount int64      `json:"server_count,omitempty"`
 	Seconds     float64    `json:"seconds"`
 	Inline      bool       `json:"inline"`
@@ -84,9 +84,9 @@ func (s *side) describe() (setup, error) {
 		d.GID = s.conns[0].Local.IP
 	}
 	if depths := qp.ReadDepths(); s.fetches() && s.isClient() {
-		d.Outstanding = int(depths.Issue)
+		d.Outstanding = int(depths.InitiatorDepth)
 	} else if s.fetches() {
-		d.Outstanding = int(depths.Serve)
+		d.Outstanding = int(depths.ResponderResources)
 	}
 	return d, err
 }

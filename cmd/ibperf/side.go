@@ -115,7 +115,7 @@ func (s *side) suitDevice() error {
 		return err
 	case !s.dev.Supports(s.transport, s.op):
 		return fmt.Errorf("%s cannot run %s: it has no %s on %s QPs", s.dev.Name(), s.name, s.op, s.transport)
-	case uint32(s.largest()) > port.MaxMessageSize && (!s.srd() || s.op == work.SendMessage):
+	case s.largest() > port.MaxMessageSize && (!s.srd() || s.op == work.SendMessage):
 		return fmt.Errorf("%s carries messages of up to %d bytes, not %d; use a smaller -s", s.dev.Name(), port.MaxMessageSize, s.largest())
 	case s.signalAll && s.cqMod > 1:
 		return fmt.Errorf("%s signals every request on %s QPs; leave out -Q", s.dev.Name(), s.transport)

@@ -33,6 +33,7 @@ func (a address) appendRecord(b []byte) []byte {
 	return fmt.Appendf(b, "%04x:%06x:%06x:%x\x00", uint16(a.LID), uint32(a.QP), uint32(a.PSN), a.GID.As16())
 }
 
+// parseRecord takes exactly recordSize bytes.
 func parseRecord(record []byte) (address, error) {
 	fields := recordSyntax.FindStringSubmatch(string(record))
 	if fields == nil {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"syscall"
 
 	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -127,13 +128,15 @@ func serveCM(ctx context.Context, o *options, listener *rdmacm.Listener, out *pr
 }
 
 func (c *cmSide) accept(ctx context.Context, o *options, listener *rdmacm.Listener) error {
-	waiting := ctx
-	if len(c.conns) > 0 {
-		var cancel context.CancelFunc
-		waiting, cancel = o.patience(ctx)
-		defer cancel()
+	limit := o.timeout
+	if len(c.conns) == 0 {
+		limit = 0
 	}
-	request, err := listener.Next(waiting)
+	var request *rdmacm.Request
+	err := reach.Within(ctx, limit, func(ctx context.Context) (err error) {
+		request, err = listener.Next(ctx)
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("waiting for QP %d of %d: %w", len(c.conns)+1, o.qps, err)
 	}
@@ -146,13 +149,13 @@ func (c *cmSide) accept(ctx context.Context, o *options, listener *rdmacm.Listen
 		_ = request.Reject([]byte("the server failed; see what it printed"))
 		return err
 	}
-	ctx, cancel := o.patience(ctx)
-	defer cancel()
-	conn, err := request.Accept(ctx, qp, nil)
-	if err != nil {
-		return err
-	}
-	return c.add(conn)
+	return reach.Within(ctx, o.timeout, func(ctx context.Context) error {
+		conn, err := request.Accept(ctx, qp, &rdmacm.Params{Retries: reach.Retries})
+		if err != nil {
+			return err
+		}
+		return c.add(conn)
+	})
 }
 
 func runCMClient(ctx context.Context, o *options, out *printer) error {
@@ -192,7 +195,7 @@ func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdma
 	var c cmSide
 	defer c.Close()
 	for len(c.conns) < o.qps {
-		if err := c.dial(ctx, o, server, config); err != nil {
+		if err := reach.Within(ctx, o.timeout, func(ctx context.Context) error { return c.dial(ctx, o, server, config) }); err != nil {
 			return err
 		}
 	}
@@ -203,16 +206,15 @@ func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdma
 	// The run is whole, so a server that never signs off is only waited for.
 	ctx, cancel := o.patience(ctx)
 	defer cancel()
-	if r.surplus == 0 {
-		_, _ = c.next(ctx, make([]work.Completion, 1))
+	for last, signedOff := make([]work.Completion, 1), r.surplus > 0; !signedOff; {
+		_, err := c.next(ctx, last) // The last sends may still be completing.
+		signedOff = err != nil || last[0].Status != work.Success || last[0].Kind != work.KindSend
 	}
 	_ = c.conns[0].Disconnect(ctx)
 	return nil
 }
 
 func (c *cmSide) dial(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig) error {
-	ctx, cancel := o.patience(ctx)
-	defer cancel()
 	route, err := rdmacm.ResolveAddr(ctx, server, config)
 	if err != nil {
 		return err
@@ -222,9 +224,11 @@ func (c *cmSide) dial(ctx context.Context, o *options, server rdmacm.Addr, confi
 	if err != nil {
 		return err
 	}
-	conn, err := route.Connect(ctx, qp, &rdmacm.Params{PrivateData: greeting(o, len(c.conns))})
-	if err != nil {
+	conn, err := route.Connect(ctx, qp, &rdmacm.Params{PrivateData: greeting(o, len(c.conns)), Retries: reach.Retries})
+	if errors.Is(err, syscall.ECONNREFUSED) {
 		return fmt.Errorf("%w; start the server first, with -R and the same -p, --srq and -q", err)
+	} else if err != nil {
+		return err
 	}
 	return c.add(conn)
 }
@@ -233,12 +237,31 @@ func (c *cmSide) playAndPrint(ctx context.Context, as role, out *printer) (*resu
 	out.local(c.side)
 	out.remote(c.side)
 	r, err := c.play(ctx, as)
-	if errors.Is(err, work.Flushed) {
-		return nil, fmt.Errorf("the peer hung up; see what it printed (%w)", err)
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		return nil, c.explain(err)
 	}
 	return r, out.result(c.side, r)
+}
+
+// explain asks the connections why a request has failed, and closes them.
+func (c *cmSide) explain(err error) error {
+	if !errors.As(err, new(*work.Error)) {
+		return err
+	}
+	hungUp := c.dev.Attr().IWARP // There the flush comes before the news.
+	for _, conn := range c.conns {
+		_ = conn.Close() // The run has failed already.
+		switch why := conn.Err(); {
+		case errors.Is(why, rdmacm.ErrDisconnected):
+			hungUp = true
+		case errors.Is(why, uverbs.ErrRemoved), errors.Is(why, syscall.EADDRNOTAVAIL):
+			return why
+		}
+	}
+	if hungUp && errors.Is(err, work.Flushed) {
+		return fmt.Errorf("the peer hung up; see what it printed (%w)", err)
+	}
+	return err
 }
 
 func runCMLoopback(ctx context.Context, o *options, out *printer) error {

@@ -18,8 +18,8 @@ const (
 	// finished says that a side needs nothing more. The C tools have hung up by then.
 	finished = "over\x00"
 
-	// lingerTime covers three of the C tools' retransmissions, which are 67 ms apart.
-	lingerTime = 250 * time.Millisecond
+	// lingerTime outlasts the C tools' seven retransmissions, which are 67 ms apart or a little more.
+	lingerTime = time.Second
 
 	isItAPingpong = "check that it is ibpingpong or an ibv_*_pingpong, and that both ends or neither use an SRQ"
 )

@@ -84,7 +84,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Var("q,num-qp=N", cli.Int(&o.qps, 1, sharedRecords-1), "number of QPs, with --srq")
 	f.Var("inline=BYTES|max", cli.Parser(o.setInline), "inline data to ask for (default: the message, if the device can take it)")
 	f.Bool("lockstep", &o.lockstep, "signal every send, and wait for its completion before the next, as the C tools do")
-	f.Bool("R,rdma-cm", &o.cm, "connect through the RDMA connection manager, not over TCP")
+	f.Bool("R,rdma_cm", &o.cm, "connect through the RDMA connection manager, not over TCP")
 	f.Bool("loopback", &o.loopback, "run both ends in this process")
 	f.Var("timeout=TIME", cli.Duration(&o.timeout, 0, 24*time.Hour), "give up after this long without progress; 0 never does")
 	f.Bool("json", &o.json, "print the result as JSON, with latency percentiles")

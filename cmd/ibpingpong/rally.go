@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -37,7 +38,7 @@ type rally struct {
 	sge     [1]work.SGE
 }
 
-// play runs every exchange, and returns once the peer has acknowledged all that this side sent.
+// play runs every exchange, and returns once the peer is known to have all that this side sent.
 func (s *side) play(ctx context.Context, as role) (*result, error) {
 	// With several lanes, any send may turn out to be its lane's last, whose completion is needed.
 	attr := s.dev.Attr()
@@ -62,12 +63,15 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 		go r.guard(ctx, cancel)
 	}
 	start := time.Now()
-	if err := r.loop(ctx); err != nil {
-		if errors.Is(context.Cause(ctx), errStalled) {
+	if err := reach.Watch(ctx, s.dev, s.gid, r.loop); err != nil {
+		switch stalled := errors.Is(context.Cause(ctx), errStalled); {
+		case r.received >= s.iters && (stalled || errors.Is(err, work.RetriesExceeded)):
+			err = errors.New("the peer did not acknowledge the last echo; the C tools leave at once, so it may have had it all the same")
+		case stalled:
 			err = fmt.Errorf("%w for %v; check that the peer is running with the same -n, -s, -m and transport, and can reach %s",
 				errStalled, s.timeout, s.gid)
 		}
-		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, err)
+		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, reach.Blame(s.dev, s.gid, err))
 	}
 	return &result{
 		role: as, elapsed: time.Since(start), latency: r.watch.summary(), intervals: r.intervals.summary(), surplus: r.received - s.iters,
@@ -102,7 +106,8 @@ func (r *rally) loop(ctx context.Context) error {
 		}
 	}
 	completions := make([]work.Completion, 2*len(r.lanes))
-	for r.received < r.iters || r.unacknowledged > 0 {
+	// A client's echoes prove that it was heard, and a C server does not stay to repeat a lost acknowledgement.
+	for r.received < r.iters || r.echoes && r.unacknowledged > 0 {
 		n, err := r.next(ctx, completions)
 		if err != nil {
 			return err

@@ -125,7 +125,7 @@ func (s *side) checkSizes() error {
 		return fmt.Errorf("a datagram of %d bytes does not fit the MTU of %s port %d; use -s %d or less", s.size, s.dev, s.gid.Port, p.ActiveMTU)
 	case !s.datagrams() && s.mtu > p.ActiveMTU:
 		return fmt.Errorf("-m %d is above the MTU of %s port %d; use -m %d or less", s.mtu, s.dev, s.gid.Port, p.ActiveMTU)
-	case uint64(s.size) > uint64(p.MaxMessageSize):
+	case s.size > p.MaxMessageSize:
 		return fmt.Errorf("%s cannot carry a message of %d bytes; use -s %d or less", s.dev, s.size, p.MaxMessageSize)
 	}
 	return nil
@@ -197,7 +197,7 @@ func (s *side) connect(remote []address) error {
 func (s *side) connectLane(l *lane, a address) error {
 	if !s.datagrams() {
 		peer := uverbs.Endpoint{Transport: s.transport, QP: a.QP, PSN: a.PSN, GID: a.GID, LID: a.LID}
-		return l.qp.Connect(peer, &uverbs.ConnectOptions{ServiceLevel: s.serviceLevel, PeerMTU: s.mtu})
+		return l.qp.Connect(peer, &uverbs.ConnectConfig{Retries: reach.Retries, ServiceLevel: s.serviceLevel, PeerMTU: s.mtu})
 	}
 	ah, err := s.pd.NewAH(uverbs.Address{GID: a.GID, LID: a.LID, Source: s.gid, ServiceLevel: s.serviceLevel})
 	if err != nil {

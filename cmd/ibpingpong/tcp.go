@@ -17,10 +17,17 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	}
 	defer s.Close()
 	settled := o.gidIndex != automatic
+	var conn net.Conn
+	accept := func(ctx context.Context) (err error) {
+		conn, err = reach.AcceptOne(ctx, o.service)
+		return err
+	}
 	if settled {
 		out.local(s)
+		err = reach.Watch(ctx, s.dev, s.gid, accept)
+	} else { // The client decides which device and address serve.
+		err = accept(ctx)
 	}
-	conn, err := reach.AcceptOne(ctx, o.service)
 	if err != nil {
 		return err
 	}

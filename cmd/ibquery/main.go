@@ -117,7 +117,7 @@ func (o *options) parseOperands(operands []string) error {
 	o.query, operands = operands[0], operands[1:]
 	q, ok := queries[o.query]
 	if !ok {
-		return cli.Usagef("unknown query %q: %s", o.query, want)
+		return cli.Usagef("unknown query %.80q: %s", o.query, want)
 	}
 	if len(operands) < q.least || len(operands) > q.most {
 		return cli.Usagef("%s takes %s", o.query, q.operands)
@@ -125,7 +125,7 @@ func (o *options) parseOperands(operands []string) error {
 	if len(operands) == 2 && o.query != "path" {
 		port, err := cli.ParseInt[uint8](operands[1], 0, math.MaxUint8)
 		if err != nil {
-			return cli.Usagef("bad port %q: %v", operands[1], err)
+			return cli.Usagef("bad port %.80q: %v", operands[1], err)
 		}
 		o.targetPort, operands = &port, operands[:1]
 	}
@@ -135,7 +135,7 @@ func (o *options) parseOperands(operands []string) error {
 	for _, operand := range operands {
 		t, err := parseTarget(operand)
 		if err != nil {
-			return cli.Usagef("bad target %q: %v", operand, err)
+			return cli.Usagef("bad target %.80q: %v", operand, err)
 		}
 		o.targets = append(o.targets, t)
 	}

@@ -191,6 +191,15 @@ func TestRoCEHasNoSubnetManager(t *testing.T) {
 	}
 }
 
+func TestTargetSizeLimit(t *testing.T) {
+	if _, err := parseTarget("0" + strings.Repeat(",0xfe", smp.MaxHops)); err != nil {
+		t.Errorf("the longest route gave %v", err)
+	}
+	if _, err := parseTarget("0" + strings.Repeat(",", maxTarget)); err == nil || !strings.Contains(err.Error(), "513 bytes, and the limit is 512") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func FuzzParseTarget(f *testing.F) {
 	for _, s := range []string{"7", "0", "0,1,3", "fe80::1", "0x0002c90300001491"} {
 		f.Add(s)

@@ -22,8 +22,14 @@ type target struct {
 	route smp.Route
 }
 
+// maxTarget is longer than the longest directed route.
+const maxTarget = 512
+
+// parseTarget refuses more than maxTarget bytes.
 func parseTarget(s string) (target, error) {
 	switch {
+	case len(s) > maxTarget:
+		return target{}, fmt.Errorf("it has %d bytes, and the limit is %d", len(s), maxTarget)
 	case strings.Contains(s, ":"):
 		gid, err := netip.ParseAddr(s)
 		if err != nil || gid.Zone() != "" || gid.IsUnspecified() {
@@ -50,7 +56,7 @@ func parseRoute(hops []string) (t target, err error) {
 	for _, hop := range hops[1:] {
 		port, err := cli.ParseInt[uint8](hop, 1, 254)
 		if err != nil {
-			return t, fmt.Errorf("port %q: %w", hop, err)
+			return t, fmt.Errorf("port %.20q: %w", hop, err)
 		}
 		t.route.Ports = append(t.route.Ports, port)
 	}

@@ -13,7 +13,9 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"testing/fstest"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -263,6 +265,12 @@ func BenchmarkLoadRoutes(b *testing.B) {
 	}
 }
 
+func TestAttributeSizeLimit(t *testing.T) {
+	if got, err := readAttribute(fstest.MapFS{"rate": {Data: make([]byte, 1<<20)}}, "rate"); len(got) != maxAttribute || err != nil {
+		t.Errorf("got %d bytes and %v", len(got), err)
+	}
+}
+
 // The fuzz targets check that an error names the file, that what is kept is
 // valid, and that CRLF changes nothing.
 
@@ -274,6 +282,7 @@ func FuzzParseRoutes(f *testing.F) {
 			if !strings.HasPrefix(err.Error(), "file:") {
 				t.Errorf("the error does not name the file: %v", err)
 			}
+			rdmatest.CheckRefusal(t, err)
 			return
 		}
 		for guid, s := range got {
@@ -298,6 +307,7 @@ func FuzzParseHosts(f *testing.F) {
 			if !strings.HasPrefix(err.Error(), "file:") {
 				t.Errorf("the error does not name the file: %v", err)
 			}
+			rdmatest.CheckRefusal(t, err)
 			return
 		}
 		for ip, gid := range got {

@@ -19,6 +19,7 @@ var hostName = regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z][\w-]*\.?$`)
 
 // parseHosts reads ibacm's hosts format: an address or a name, and then a GID.
 // Lines with names are checked and dropped, because the kernel asks for none.
+// The file may have up to maxHostsSize bytes.
 func parseHosts(ctx context.Context, s source) (hosts, error) {
 	table, lines := hosts{}, map[netip.Addr]int{}
 	err := s.eachLine(ctx, func(line []byte, number int) error {

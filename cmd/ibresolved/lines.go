@@ -21,7 +21,8 @@ type source struct {
 var byteOrderMark = []byte("\ufeff")
 
 // eachLine calls parse with each line that is not blank or a comment, trimmed,
-// and puts the file and the line's number before any error.
+// and puts the file and the line's number before any error. It refuses a file
+// above maxSize, and a line above maxLineSize.
 func (s source) eachLine(ctx context.Context, parse func(line []byte, number int) error) error {
 	limited := &io.LimitedReader{R: s.r, N: s.maxSize + 1}
 	scanner := bufio.NewScanner(limited)

@@ -59,8 +59,8 @@ func portStates() string {
 	for _, dir := range dirs {
 		text.WriteString(dir)
 		for _, name := range []string{"state", "lid", "sm_lid", "gids/0"} {
-			value, _ := os.ReadFile(filepath.Join(dir, name)) // To fail is a state too.
-			text.Write(value)
+			value, _ := readAttribute(os.DirFS(dir), name) // To fail is a state too.
+			text.WriteString(value)
 		}
 	}
 	return text.String()

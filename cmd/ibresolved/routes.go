@@ -37,7 +37,8 @@ type route struct {
 }
 
 // parseRoutes reads the "full" format of opensm's dump_pr plugin, which ibacm
-// preloads. It checks every line, and keeps the paths from the local ports.
+// preloads. It checks every line, and keeps the paths from the local ports. The
+// file may have up to maxRoutesSize bytes.
 //
 //	Channel Adapter 0x0002c90300000001, base LID 2, "node1 HCA-1", port 1
 //	# LID  : SL : MTU : RATE

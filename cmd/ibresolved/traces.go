@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"io/fs"
 	"path"
 	"slices"
@@ -44,16 +45,30 @@ func (t *traces) changed() string {
 	return t.read(slices.Concat(traceFiles, batch))
 }
 
+// maxAttribute is as much as sysfs puts in a file, where pages have their usual size.
+const maxAttribute = 4096
+
+// readAttribute returns up to maxAttribute bytes, which are only ever compared.
+func readAttribute(sysfs fs.FS, name string) (string, error) {
+	file, err := sysfs.Open(name)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	b, err := io.ReadAll(io.LimitReader(file, maxAttribute))
+	return string(b), err
+}
+
 func (t *traces) read(files []string) (changed string) {
 	for _, name := range files {
-		b, err := fs.ReadFile(t.sysfs, path.Join(t.dir, name))
+		value, err := readAttribute(t.sysfs, path.Join(t.dir, name))
 		if err != nil {
 			continue // Not every driver has counters, and a busy firmware is no change.
 		}
-		if old, ok := t.values[name]; ok && old != string(b) {
+		if old, ok := t.values[name]; ok && old != value {
 			changed = cmp.Or(changed, name)
 		}
-		t.values[name] = string(b)
+		t.values[name] = value
 	}
 	return changed
 }

@@ -47,19 +47,19 @@ func runClient(ctx context.Context, o *options, out *log.Logger) error {
 		return err
 	}
 	defer s.close()
-	if err := s.start(route.Connect(ctx, s.qp, &o.params)); err != nil {
+	if err := s.open(ctx, route.Connect); err != nil {
 		return err
 	}
-	if s.conn.Agreed.Serve == 0 {
+	if s.conn.Agreed.ResponderResources == 0 {
 		return errors.New("the server has to read from the client, but no reads were agreed; " +
 			"see --responder-resources here and --initiator-depth there")
 	}
 	for n := 0; o.count == 0 || n < o.count; n++ {
-		if err := s.ping(ctx, n); err != nil {
+		if err := s.within(ctx, func(ctx context.Context) error { return s.ping(ctx, n) }); err != nil {
 			return fmt.Errorf("ping %d: %w", n, err)
 		}
 	}
-	return s.conn.Disconnect(ctx)
+	return s.within(ctx, s.conn.Disconnect)
 }
 
 func resolve(ctx context.Context, o *options) (route *rdmacm.Route, err error) {
@@ -111,15 +111,15 @@ func serve(ctx context.Context, o *options, out *log.Logger, req *rdmacm.Request
 		return cmp.Or(err, req.Reject(nil))
 	}
 	defer s.close()
-	if _, agreed := s.qp.Negotiation().Reply(req.Depths); agreed.Issue == 0 {
+	if _, agreed := s.qp.Negotiation().Reply(req.Depths); agreed.InitiatorDepth == 0 {
 		const why = "the server has to read from the client, but no reads can be agreed"
 		return cmp.Or(req.Reject([]byte(why)), errors.New(why+"; see --initiator-depth here and --responder-resources there"))
 	}
-	if err = s.start(req.Accept(ctx, s.qp, &o.params)); err != nil {
+	if err = s.open(ctx, req.Accept); err != nil {
 		return err
 	}
 	for err == nil {
-		err = s.pong(ctx)
+		err = s.within(ctx, s.pong)
 	}
 	if errors.Is(err, rdmacm.ErrDisconnected) {
 		return nil

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -25,13 +26,14 @@ type options struct {
 	port                               uint16
 	size, count                        int
 	initiatorDepth, responderResources int
+	timeout                            time.Duration
 	params                             rdmacm.Params
 }
 
 func (o *options) hostPort() string { return net.JoinHostPort(o.address, strconv.Itoa(int(o.port))) }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
-	o := &options{port: 7174, size: 64}
+	o := &options{port: 7174, size: 64, timeout: 30 * time.Second, params: rdmacm.Params{Retries: reach.Retries}}
 	flags := cli.NewFlags("ibrping -s|-c [OPTION]...",
 		"Connect by IP address, and have the server read a message from the client's memory and\n"+
 			"write it back. Either end can be rping.")
@@ -51,6 +53,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	flags.Var("responder-resources=N", cli.Int(&o.responderResources, 0, math.MaxInt32), "most reads that this side serves; what the peer asks for unless given")
 	flags.Var("min-rnr-timer=DURATION", cli.Duration(&o.params.MinRNRTimer, time.Nanosecond, 655360*time.Microsecond), "how long the peer waits when no receive is posted; 640us unless given")
 	flags.Var("ack-timeout=DURATION", cli.Duration(&o.params.ACKTimeout, time.Nanosecond, 2*time.Hour), "how long to wait before sending again; the path's unless given")
+	flags.Var("timeout=TIME", cli.Duration(&o.timeout, 0, 24*time.Hour), "give up on a peer after this long without progress; 0 never does")
 	operands, err := flags.Parse(args, stdout)
 	switch {
 	case err != nil:

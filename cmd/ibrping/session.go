@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"time"
 
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -24,14 +26,20 @@ type advert struct {
 
 const advertSize = 16
 
+// farewell is how long an end that leaves early waits to be heard. The kernel says it again after 5 to 7 s.
+const farewell = 15 * time.Second
+
 // session is one end of one connection.
 type session struct {
 	*options
 	out  *log.Logger
 	dev  *uverbs.Device
+	port int
 	cq   *uverbs.CQ
 	qp   *uverbs.QP
 	conn *rdmacm.Conn
+	// abandoned is set once the peer has been waited for in vain.
+	abandoned bool
 	// inbox takes the peer's messages. text is what the server reads, or where it keeps that,
 	// and echo is where it writes.
 	inbox, text, echo *uverbs.MR
@@ -42,15 +50,15 @@ func newSession(o *options, out *log.Logger, link *rdmacm.Link) (*session, error
 	if err != nil {
 		return nil, err
 	}
-	s := &session{options: o, out: out, dev: dev}
-	if err := s.build(link.Port); err != nil {
+	s := &session{options: o, out: out, dev: dev, port: link.Port}
+	if err := s.build(); err != nil {
 		s.close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *session) build(port int) error {
+func (s *session) build() error {
 	pd, err := s.dev.NewPD()
 	if err != nil {
 		return err
@@ -70,7 +78,7 @@ func (s *session) build(port int) error {
 		return err
 	}
 	s.qp, err = pd.NewQP(uverbs.QPConfig{
-		SendCQ: s.cq, Port: port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
+		SendCQ: s.cq, Port: s.port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
 	})
 	if err != nil {
 		return err
@@ -81,16 +89,32 @@ func (s *session) build(port int) error {
 // close has nothing to report: whatever mattered has succeeded or failed by now.
 func (s *session) close() {
 	if s.conn != nil {
+		// Close would tell the peer only once, and rping waits for ever if that is lost.
+		if !s.abandoned && s.conn.Err() == nil {
+			_ = reach.Within(context.Background(), farewell, s.conn.Disconnect)
+		}
 		_ = s.conn.Close()
 	}
 	_ = s.dev.Close()
 }
 
-// start takes the results of Connect or Accept.
-func (s *session) start(conn *rdmacm.Conn, err error) error {
-	if s.conn = conn; err != nil || !s.debug {
+// within bounds a step by --timeout.
+func (s *session) within(ctx context.Context, step func(context.Context) error) error {
+	err := reach.Blame(s.dev, uverbs.GID{Port: s.port}, reach.Within(ctx, s.timeout, step))
+	s.abandoned = errors.Is(err, reach.ErrSilent) || errors.Is(err, uverbs.ErrPortDown) || errors.Is(err, work.RetriesExceeded)
+	return err
+}
+
+// open makes the connection, with Connect or Accept.
+func (s *session) open(ctx context.Context, shake func(context.Context, *uverbs.QP, *rdmacm.Params) (*rdmacm.Conn, error)) error {
+	err := s.within(ctx, func(ctx context.Context) (err error) {
+		s.conn, err = shake(ctx, s.qp, &s.params)
+		return err
+	})
+	if err != nil || !s.debug {
 		return err
 	}
+	conn := s.conn
 	attr, err := s.qp.Query()
 	if err != nil {
 		return err
@@ -98,7 +122,7 @@ func (s *session) start(conn *rdmacm.Conn, err error) error {
 	s.out.Printf("connected %s to %s through port %d of %s, MTU %d\n"+
 		"agreed initiator depth %d (%d in effect), responder resources %d",
 		conn.Local, conn.Remote, conn.Port, conn.Device, attr.PathMTU,
-		conn.Agreed.Issue, s.qp.ReadDepths().Issue, conn.Agreed.Serve)
+		conn.Agreed.InitiatorDepth, s.qp.ReadDepths().InitiatorDepth, conn.Agreed.ResponderResources)
 	if !s.qp.PD().Device().Attr().IWARP { // iWARP leaves the timers to TCP.
 		s.out.Printf("min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d", attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
 	}
@@ -132,6 +156,9 @@ func (s *session) await(ctx context.Context, kind work.Kind) (work.Completion, e
 		case err != nil:
 			return c, err
 		case c.Status == work.Flushed:
+			if err := reach.Blame(s.dev, uverbs.GID{Port: s.port}, c.Err()); errors.Is(err, uverbs.ErrPortDown) {
+				return c, err // The connection does not end by itself.
+			}
 			select {
 			case <-s.conn.Done():
 				return c, s.conn.Err()
@@ -146,6 +173,7 @@ func (s *session) await(ctx context.Context, kind work.Kind) (work.Completion, e
 	}
 }
 
+// receive takes a message of exactly advertSize bytes. The device refuses a longer one.
 func (s *session) receive(ctx context.Context) (a advert, err error) {
 	c, err := s.await(ctx, work.KindRecv)
 	if err != nil {
@@ -176,6 +204,16 @@ func untilZero(buf []byte) []byte {
 	return text
 }
 
+// printable keeps a peer's message from driving the terminal. What rping sends is left as it is.
+func printable(text []byte) []byte {
+	return bytes.Map(func(r rune) rune {
+		if r < ' ' || r > '~' {
+			return '?'
+		}
+		return r
+	}, text)
+}
+
 // ping is the client's part.
 func (s *session) ping(ctx context.Context, n int) error {
 	fill(s.text.Bytes(), n)
@@ -191,7 +229,7 @@ func (s *session) ping(ctx context.Context, n int) error {
 		return errors.New("data mismatch: the message came back changed")
 	}
 	if s.verbose {
-		s.out.Printf("ping data: %s\n", untilZero(s.echo.Bytes()))
+		s.out.Printf("ping data: %s\n", printable(untilZero(s.echo.Bytes())))
 	}
 	return nil
 }
@@ -210,7 +248,7 @@ func (s *session) pong(ctx context.Context) error {
 	}
 	text := untilZero(s.text.Bytes()[:source.Size])
 	if s.verbose {
-		s.out.Printf("server ping data: %s\n", text)
+		s.out.Printf("server ping data: %s\n", printable(text))
 	}
 	if err := s.send(advert{}); err != nil {
 		return err

@@ -28,7 +28,7 @@ var mustPass = map[string][]string{
 	"internal/provider/siw":  nil,
 	"uverbs":                 nil,
 	// The C libraries stay native, in a child of the emulated test.
-	"integration/vendors": {"TestMLX5", "TestEFANewer", "TestOneWrongBitIsFound", "TestPostingAndPollingAllocateNothing"},
+	"integration/internal/vendors": {"TestMLX5", "TestEFANewer", "TestOneWrongBitIsFound", "TestPostingAndPollingAllocateNothing"},
 }
 
 func TestProviders(t *testing.T) {
@@ -36,7 +36,7 @@ func TestProviders(t *testing.T) {
 		t.Skip("takes minutes on linux/amd64, so only make test runs it")
 	}
 	// One release of each C library is enough here, and EFA's must be the one with writes.
-	args := []string{"test", "-json", "-short", "-count=1", "-vet=off", "-skip", "^(TestMLX5Newer|TestEFA)$", "-exec", rdmatest.NeedProgram(t, "qemu-aarch64")}
+	args := []string{"test", "-json", "-short", "-count=1", "-vet=off", "-ldflags=-w", "-skip", "^(TestMLX5Newer|TestEFA)$", "-exec", rdmatest.NeedProgram(t, "qemu-aarch64")}
 	for path := range mustPass {
 		args = append(args, module+path)
 	}

@@ -57,7 +57,7 @@ const includes = `
 type headers string
 
 func newHeaders(t *testing.T) headers {
-	if !guest.Cached(kernelSeries) && os.Getenv(rdmatest.DownloadEnv) == "" {
+	if os.Getenv(rdmatest.DownloadEnv) == "" {
 		t.Skip("needs Debian's headers for kernel " + kernelSeries + ", which make test downloads")
 	}
 	rdmatest.NeedProgram(t, "make")

@@ -15,7 +15,7 @@ import (
 )
 
 // These tests show that the fake objects to what is wrong. That it accepts what is right is shown by
-// libmlx5 and libefa, in integration/vendors.
+// libmlx5 and libefa, in integration/internal/vendors.
 
 // spoiler damages the driver data of a good provider's commands, or its mappings, on their way to the kernel.
 type spoiler struct {

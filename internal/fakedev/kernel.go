@@ -167,6 +167,13 @@ func (k *Kernel) Raise(event uint32, element uint64) {
 	}
 }
 
+// Unplug hangs up the file of asynchronous events, as the real kernel does when an adapter goes.
+func (k *Kernel) Unplug() error {
+	async := k.async
+	k.async = nil
+	return async.Close()
+}
+
 // Close implements [sys.Kernel]. No queue may be touched afterwards.
 func (k *Kernel) Close() (err error) {
 	k.Lock()

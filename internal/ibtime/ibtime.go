@@ -51,6 +51,9 @@ func ACK(code uint8) time.Duration {
 	return ackUnit << code
 }
 
+// Span returns the time that a code stands for where zero is the shortest, as in a packet lifetime.
+func Span(code uint8) time.Duration { return ackUnit << (code & lastCode) }
+
 // ACKCode returns the code of the shortest timeout that is at least d, or else of MaxACK.
 // Zero means no timeout.
 func ACKCode(d time.Duration) uint8 {

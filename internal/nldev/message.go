@@ -20,6 +20,8 @@ const (
 	flagDump       = 0x300
 	// maxDatagram is the most that the kernel puts in one datagram of a dump.
 	maxDatagram = 32 << 10
+	// maxReplies is the most that one request may get. A dump has one for each device.
+	maxReplies = 1 << 16
 )
 
 var (
@@ -50,7 +52,11 @@ func appendUint32(b []byte, id uint16, v uint32) []byte {
 }
 
 // parse returns the replies in a datagram that answer request seq, and whether they end a dump.
+// It refuses one above maxDatagram.
 func parse(datagram []byte, seq uint32) (replies []attrs, done bool, err error) {
+	if len(datagram) > maxDatagram {
+		return nil, false, syscall.EMSGSIZE
+	}
 	for len(datagram) > 0 {
 		if len(datagram) < headerSize {
 			return nil, false, errMalformed

@@ -125,18 +125,25 @@ func (c *Conn) ask(command, flags uint16, body []byte) ([]attrs, error) {
 	if err := c.socket.Send(request(command, flags, c.seq, body)); err != nil {
 		return nil, err
 	}
+	return collect(func() ([]byte, error) { return c.socket.Receive(c.buf) }, c.seq, flags&flagDump != 0)
+}
+
+// collect gathers the replies to request seq, up to maxReplies.
+func collect(receive func() ([]byte, error), seq uint32, dump bool) ([]attrs, error) {
 	var all []attrs
 	for {
-		datagram, err := c.socket.Receive(c.buf)
+		datagram, err := receive()
 		if err != nil {
 			return nil, err
 		}
-		replies, done, err := parse(datagram, c.seq)
+		replies, done, err := parse(datagram, seq)
 		if err != nil {
 			return nil, err
 		}
-		all = append(all, replies...)
-		if done || flags&flagDump == 0 && len(all) > 0 {
+		if all = append(all, replies...); len(all) > maxReplies {
+			return nil, fmt.Errorf("%w: more than %d replies", errMalformed, maxReplies)
+		}
+		if done || !dump && len(all) > 0 {
 			return all, nil
 		}
 	}

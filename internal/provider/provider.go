@@ -195,6 +195,15 @@ type QP interface {
 	HiddenFailure() (id uint64, status work.Status)
 }
 
+// An Auditor is a QP whose device may report success for a read or an atomic that has no result.
+type Auditor interface {
+	// SetAudit starts the audit, with no completion of a send in the CQ, or stops it. It excludes posts.
+	SetAudit(on bool)
+	// Vouch is called during the audit for each successful completion of a send, in order. It reports
+	// whether that request and all before it have their results. It may race with posts.
+	Vouch() bool
+}
+
 // Ref is what a send's handles stand for. The refs of a post are as many as its requests, or none
 // if no request has a handle.
 type Ref struct {

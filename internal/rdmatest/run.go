@@ -16,6 +16,9 @@ const (
 	ModulesEnv = "GOVERBS_MODULES"
 	// SIWEnv names siw.ko for the running kernel.
 	SIWEnv = "GOVERBS_SIW"
+	// KernelsEnv lists the kernels under test, for a test that boots guests itself. They are
+	// series or absolute paths, parted by commas.
+	KernelsEnv = "GOVERBS_KERNELS"
 	// DownloadEnv, when set, lets tests download Debian's packages.
 	DownloadEnv = "GOVERBS_DOWNLOAD"
 )

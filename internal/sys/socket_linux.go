@@ -78,20 +78,23 @@ func SourceAddress(peer netip.Addr, via string) (netip.Addr, error) {
 	return netip.Addr{}, errors.Join(err, unix.EAFNOSUPPORT)
 }
 
-// InterfaceName returns the name of a network interface, or "" if there is none with this index.
-func InterfaceName(index uint32) string {
+// InterfaceName returns the name of a network interface, or "" if there is none with this index or
+// the process may not ask. It fails only for a shortage.
+func InterfaceName(index uint32) (string, error) {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return ""
+	if IsShortage(err) {
+		return "", fmt.Errorf("find the name of interface %d: %w", index, err)
+	} else if err != nil {
+		return "", nil
 	}
 	defer func() { _ = unix.Close(fd) }()
 	req, err := unix.NewIfreq("")
 	if err != nil {
-		return ""
+		return "", nil
 	}
 	req.SetUint32(index)
 	if unix.IoctlIfreq(fd, unix.SIOCGIFNAME, req) != nil {
-		return ""
+		return "", nil
 	}
-	return req.Name()
+	return req.Name(), nil
 }

@@ -51,7 +51,7 @@ func (*Netlink) Close() error { return ErrPlatform }
 func SourceAddress(netip.Addr, string) (netip.Addr, error) { return netip.Addr{}, ErrPlatform }
 
 // InterfaceName finds nothing on this platform.
-func InterfaceName(uint32) string { return "" }
+func InterfaceName(uint32) (string, error) { return "", nil }
 
 func mapZeros([]byte) error                                  { return ErrPlatform }
 func munmap([]byte)                                          {}

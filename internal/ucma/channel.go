@@ -1,5 +1,6 @@
 // Package ucma speaks to the kernel's connection manager. All of a process's IDs share one file,
 // which is open while there are any, and one goroutine that sorts its events into a queue for each.
+// A socket and a goroutine beside them watch for the loss of the IDs' addresses.
 package ucma
 
 import (
@@ -9,10 +10,11 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Locks are taken in this order: ID.busy, a Limiter, channel.gate, table, ID.mu.
+// Locks are taken in this order: ID.busy, a Limiter, channel.gate, the address watcher's, table, ID.mu.
 var (
 	// table guards shared, lastUID and every channel's ids.
 	table   sync.Mutex
@@ -22,6 +24,9 @@ var (
 
 type channel struct {
 	ids map[uint64]*ID
+	// addresses watches for the loss of addresses, and losses counts its reports under the table's lock.
+	addresses *ifaddr.Watcher
+	losses    uint64
 
 	// gate is held for reading by every command, and for writing to change what follows.
 	gate sync.RWMutex
@@ -40,7 +45,12 @@ func enroll(datagram bool) (*ID, error) {
 		if err != nil {
 			return nil, err
 		}
-		shared = &channel{ids: map[uint64]*ID{}, file: f}
+		c := &channel{ids: map[uint64]*ID{}, file: f}
+		if c.addresses, err = ifaddr.Watch(c.endStranded); err != nil {
+			_ = f.Close() // It holds nothing yet.
+			return nil, err
+		}
+		shared = c
 		go shared.read(f)
 	}
 	return shared.add(datagram), nil
@@ -50,7 +60,7 @@ func enroll(datagram bool) (*ID, error) {
 // which is never reused and never zero.
 func (c *channel) add(datagram bool) *ID {
 	lastUID++
-	id := &ID{channel: c, uid: lastUID, datagram: datagram, wake: make(chan struct{}, 1), ended: make(chan struct{})}
+	id := &ID{channel: c, uid: lastUID, losses: c.losses, datagram: datagram, wake: make(chan struct{}, 1), ended: make(chan struct{})}
 	c.ids[id.uid] = id
 	return id
 }
@@ -77,7 +87,7 @@ func (c *channel) end(cause error) {
 		return
 	}
 	c.ended = cause
-	_ = c.file.Close() // The kernel's release cannot fail.
+	_, _ = c.file.Close(), c.addresses.Close() // The kernel's release cannot fail.
 	c.thread.stop()
 	table.Lock()
 	defer table.Unlock()

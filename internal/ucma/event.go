@@ -21,7 +21,8 @@ type Event struct {
 	Request *ID
 }
 
-// decodeEvent needs to be told which arm of the union the kernel has filled in.
+// decodeEvent needs to be told which arm of the union the kernel has filled in. An event has
+// a fixed size, with room for the longest private data that it can claim, 255 bytes.
 func decodeEvent(raw *abi.UCMEventResp, datagram bool) Event {
 	e := Event{Type: raw.Event, Status: raw.Status}
 	if datagram {

@@ -66,9 +66,9 @@ func (f *file) send(op uint32, body []byte, pointer *uint64, buf []byte) (err er
 	header := abi.UCMCmdHdr{Cmd: op, In: uint16(len(body)), Out: uint16(len(buf))}
 	s.command = append(append(s.command[:0], abi.Bytes(&header)...), body...)
 	if f.thread == nil {
-		err = write(f.fd, s.command, brief(op)) // This spares the closure.
+		err = write(f.fd, op, s.command) // This spares the closure.
 	} else {
-		err = f.thread.run(func() error { return write(f.fd, s.command, brief(op)) })
+		err = f.thread.run(func() error { return write(f.fd, op, s.command) })
 	}
 	copy(buf, s.buf)
 	return err

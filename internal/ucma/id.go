@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 	"syscall"
 
@@ -18,6 +19,10 @@ type ID struct {
 	datagram bool
 	// owner takes this ID's events, and twin is the reverse. Both are guarded by the table's lock.
 	owner, twin *ID
+	// local is the address without which the ID ends, and losses the channel's count when the ID
+	// was made. The table's lock guards them too.
+	local  netip.Addr
+	losses uint64
 
 	// busy is held by every command, so that none can use a number that Close has given back.
 	busy   sync.Mutex
@@ -83,6 +88,9 @@ func (id *ID) doWithin(limit Limiter, op uint32, body []byte, pointer *uint64, b
 	if id.closed {
 		return uverbs.ErrClosed
 	}
+	if sendsMessage(op) {
+		id.channel.addresses.CatchUp()
+	}
 	err := limit.Do(func() error {
 		return id.channel.run(func(f *file) error {
 			if !id.exists {
@@ -129,6 +137,15 @@ func (id *ID) end(cause error) {
 		close(id.ended)
 		id.rouse()
 	}
+}
+
+// Err says why no more events will come, or is nil while they may. It knows of any address that
+// has been removed by now.
+func (id *ID) Err() error {
+	id.channel.addresses.CatchUp()
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	return id.cause
 }
 
 // Next waits for the ID's next event. Each goes to one caller. After the last, the error says why
@@ -216,6 +233,7 @@ func (id *ID) Close() error {
 	id.rouse()
 	id.mu.Unlock()
 
+	id.channel.addresses.CatchUp() // Destroying an ID sends a message too.
 	var refused error
 	// The channel's own failure needs no report, because closing its file destroys the ID.
 	_ = commands.Do(func() error {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -27,8 +28,17 @@ func openNode() (int, error) {
 	return 0, err
 }
 
-func write(fd int, command []byte, brief bool) error {
-	if brief {
+// holdSignals keeps signals from the calling thread, which must be locked, until release is called.
+// It lets through the real-time ones, by which a change of credentials reaches every thread.
+func holdSignals() (release func()) {
+	var held, before unix.Sigset_t
+	held.Val[0] = 1<<31 - 1
+	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &held, &before) // Both fail only on a bad argument.
+	return func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }
+}
+
+func write(fd int, op uint32, command []byte) error {
+	if brief(op) {
 		switch _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&command[0])), uintptr(len(command))); errno {
 		case 0:
 			return nil
@@ -41,6 +51,11 @@ func write(fd int, command []byte, brief bool) error {
 	// Credentials belong to a thread, so the probe must run where the command did.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
+	if op == abi.RDMA_USER_CM_CMD_CONNECT {
+		// Any signal, and the runtime sends its own, makes Soft-iWARP drop its new TCP connection and
+		// start again. A connection dropped that early can destroy a Soft-iWARP peer's listener.
+		defer holdSignals()()
+	}
 	_, err := unix.Write(fd, command)
 	if errors.Is(err, unix.EACCES) {
 		// A command has its own reasons for EACCES, but a runt is refused for only one.

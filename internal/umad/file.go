@@ -85,7 +85,9 @@ func (f *File) Write(hdr abi.UserMADHdr, data []byte) error {
 	return f.control(func(fd uintptr) error { return write(fd, b) })
 }
 
-// Read waits for one message, of any length.
+// Read waits for one message, of any length. The kernel has reassembled it
+// already, and will neither drop it nor give the next until it has been read
+// whole. So a limit is the caller's to apply.
 func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err error) {
 	if err := ctx.Err(); err != nil {
 		return hdr, nil, err

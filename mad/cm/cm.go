@@ -8,9 +8,11 @@ package cm
 import (
 	"errors"
 	"fmt"
+	"reflect"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // ClassVersion is the version of the class that this package speaks.
@@ -62,8 +64,13 @@ func (m *DREP) codec() codec    { return drepCodec(m) }
 func (m *SIDRREQ) codec() codec { return sidrREQCodec(m) }
 func (m *SIDRREP) codec() codec { return sidrREPCodec(m) }
 
+var errNoMessage = fmt.Errorf("%w: the Message is nil", uverbs.ErrInvalid)
+
 // Encode wraps a message in a datagram with the given transaction ID.
 func Encode(tid uint64, m Message) (*mad.Message, error) {
+	if v := reflect.ValueOf(m); m == nil || v.Kind() == reflect.Pointer && v.IsNil() {
+		return nil, errNoMessage
+	}
 	if err := checkLengths(m); err != nil {
 		return nil, err
 	}
@@ -79,8 +86,12 @@ func Encode(tid uint64, m Message) (*mad.Message, error) {
 }
 
 // Decode returns the message in a datagram. For one of the class's other
-// attributes, the error matches errors.ErrUnsupported.
+// attributes, the error matches errors.ErrUnsupported. Data of any length but
+// a whole datagram's is refused.
 func Decode(d *mad.Message) (Message, error) {
+	if d == nil {
+		return nil, errNoMessage
+	}
 	if d.Class != mad.ClassCM || d.ClassVersion != ClassVersion {
 		return nil, fmt.Errorf("the datagram is %v version %d, want %v version %d", d.Class, d.ClassVersion, mad.ClassCM, ClassVersion)
 	}

@@ -52,17 +52,25 @@ func Open(device string, port int, config *mad.ClientConfig) (*Client, error) {
 // share and the caller closes.
 func NewClient(c *mad.Client) *Client { return &Client{client: c} }
 
+// made turns nil into a Client whose every query is refused.
+func (c *Client) made() *Client {
+	if c == nil {
+		return new(Client)
+	}
+	return c
+}
+
 // Close closes the port of a client from [Open], and fails its queries. It does
 // nothing to one from [NewClient].
 func (c *Client) Close() error {
-	if !c.ownsPort {
+	if !c.made().ownsPort {
 		return nil
 	}
 	return c.client.Close()
 }
 
 // Local describes the client's port as it is now.
-func (c *Client) Local() (mad.Local, error) { return c.client.Local() }
+func (c *Client) Local() (mad.Local, error) { return c.made().client.Local() }
 
 // Path returns the best path that matches. The query must name both ends.
 func (c *Client) Path(ctx context.Context, query mad.PathRecord, mask PathMask) (mad.PathRecord, error) {
@@ -144,6 +152,8 @@ func getTable[T any, P record[T]](ctx context.Context, c *Client, k kind, query 
 	return table, nil
 }
 
+// decodeTable is limited by the message, which has at most [mad.MaxMessageSize]
+// bytes. No count in it is trusted.
 func decodeTable[T any, P record[T]](resp *mad.Message, size int) ([]T, error) {
 	h, err := headerLayout.Prefix(resp.Data)
 	if err != nil {
@@ -183,6 +193,7 @@ func (c *Client) query(ctx context.Context, method mad.Method, k kind, query enc
 		Data:   append(header, template...),
 	}
 
+	c = c.made()
 	to := c.manager.Load()
 	if to == nil {
 		if to, err = c.findManager(); err != nil {

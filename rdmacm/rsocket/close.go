@@ -7,11 +7,14 @@ import (
 	"net"
 	"syscall"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/ucma"
 )
 
 // CloseWrite ends this side's stream: the peer reads what was written, and then io.EOF. Reading
 // goes on. Later writes, and any that are waiting, fail with syscall.EPIPE.
 func (c *Conn) CloseWrite() error {
+	c = c.made()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -34,8 +37,10 @@ func (c *Conn) CloseWrite() error {
 // second Close.
 //
 // It waits until all that was written is in the peer's memory, which does not depend on the peer's
-// reading it. If the peer does not answer, Config.Linger says what happens.
+// reading it. If the peer does not answer, Config.Linger says what happens. On iWARP with a C peer,
+// it knows only that TCP has taken the bytes.
 func (c *Conn) Close() error {
+	c = c.made()
 	c.mu.Lock()
 	if c.closed {
 		c.mu.Unlock()
@@ -65,6 +70,10 @@ const closeGrace = 500 * time.Millisecond
 // backgroundLinger is how long delivery goes on then. Tests replace it.
 var backgroundLinger = 10 * time.Second
 
+// lastWordLimit bounds the wait to tell a peer that has closed first, and may have gone unnoticed.
+// It has room for several tries, and for a short outage. Tests replace it.
+var lastWordLimit = 10 * time.Second
+
 // finish delivers what it can, frees the connection, and gives Close its result.
 func (c *Conn) finish(limit time.Duration, result chan<- error) {
 	c.mu.Lock()
@@ -87,12 +96,15 @@ func (c *Conn) finish(limit time.Duration, result chan<- error) {
 	_ = c.free() // There is nobody to tell.
 }
 
-// takeLeave tells the peer that the connection is closed, and waits until it has heard.
+// takeLeave tells the peer that the connection is closed, and waits until it has heard or has gone.
 func (c *Conn) takeLeave(linger *deadline, limit time.Duration) error {
 	c.poll()
 	c.owed.disconnect, c.owed.probe = true, c.readProbes
 	c.settle()
-	for !c.over() && (c.owed != owed{} || c.sends.delivered < c.sends.posted) {
+	for c.speaking() && (c.owed != owed{} || c.sends.delivered < c.sends.posted) {
+		if c.peerClosed && time.Until(linger.at) > lastWordLimit {
+			c.setDeadline(linger, time.Now().Add(lastWordLimit))
+		}
 		if linger.expired {
 			c.fail(fmt.Errorf("the peer did not answer within %v: %w", limit, syscall.ETIMEDOUT))
 		} else {
@@ -100,7 +112,8 @@ func (c *Conn) takeLeave(linger *deadline, limit time.Duration) error {
 		}
 	}
 	// As on TCP, it is no error that a peer which has closed or reset the connection missed something.
-	if !c.peerClosed && c.sends.delivered < c.sends.lastData && errors.Is(c.broken, syscall.ETIMEDOUT) {
+	cutOff := errors.Is(c.broken, syscall.ETIMEDOUT) || c.config.Linger > 0 && ucma.IsLocalLoss(c.broken)
+	if !c.peerClosed && c.sends.delivered < c.sends.lastData && cutOff {
 		return fmt.Errorf("some of what was written may be lost: %w", c.broken)
 	}
 	return nil

@@ -20,6 +20,7 @@ type Config struct {
 	HandshakeTimeout time.Duration
 	// KeepAlive is how often the connection is checked. If nothing has been heard from the peer
 	// since the last check, it is probed. It is 15 s if zero, and uverbs.None means never.
+	// On iWARP a C peer cannot be probed, and only TCP's time limit shows that it has gone.
 	KeepAlive time.Duration
 	// KeepAliveTimeout is how long a probe may go unanswered before the connection ends, 30 s if
 	// zero. The device may give up sooner.

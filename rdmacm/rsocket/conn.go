@@ -60,7 +60,7 @@ const longestMute = time.Second
 
 func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool) *Conn {
 	c := &Conn{
-		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.Issue > 0 && peer.beacon.length > 0,
+		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.InitiatorDepth > 0 && peer.beacon.length > 0,
 		in: newInflow(config.RecvBuffer, config.RecvDepth), out: newOutflow(peer),
 		blocks: newBlockPool(q.private.Bytes()[:config.SendBuffer]), muted: q.iwarp && passive,
 	}
@@ -102,10 +102,10 @@ func (c *Conn) knock() {
 }
 
 // LocalAddr returns this side's address, an rdmacm.Addr.
-func (c *Conn) LocalAddr() net.Addr { return c.cm.Local }
+func (c *Conn) LocalAddr() net.Addr { return c.made().cm.Local }
 
 // RemoteAddr returns the peer's address, an rdmacm.Addr.
-func (c *Conn) RemoteAddr() net.Addr { return c.cm.Remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.made().cm.Remote }
 
 func (c *Conn) opError(op string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // Only the end of the stream itself goes unwrapped.

@@ -35,7 +35,7 @@ func behaves(t *testing.T, on rdmatest.End) {
 		{"ends", testEnds}, {"both ways at once", testBothWays}, {"back-pressure", testBackPressure},
 		{"credits with no reader", testCreditsWithNoReader}, {"close delivers", testCloseDelivers},
 		{"close wakes", testCloseWakes}, {"writes do not mingle", testWritesDoNotMingle}, {"copy", testCopy},
-		{"blocked copy", testBlockedCopy}, {"no allocation", testNoAllocation}, {"keep-alives", testKeepAlivesPass},
+		{"blocked copy", testBlockedCopy}, {"keep-alives", testKeepAlivesPass},
 		{"listener", testListener}, {"bad handshakes", testBadHandshakes}, {"violations", testViolations},
 		{"failed accept", testFailedAccept},
 	} {
@@ -246,9 +246,17 @@ func testBlockedCopy(t *testing.T, on rdmatest.End) {
 	wantEOF(t, server)
 }
 
+func TestNoAllocationOnRoCE(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	testNoAllocation(t, rxe)
+}
+
+func TestNoAllocationOnIWARP(t *testing.T) { testNoAllocation(t, rdmatest.NeedSIW(t)) }
+
 // testNoAllocation counts every allocation in the process, over enough round trips to renew
 // credits and buffers, with both sides parking and a deadline moved each time.
 func testNoAllocation(t *testing.T, on rdmatest.End) {
+	noLeaks(t)
 	client, server := pair(t, on, usual)
 	const longest = 20_000
 	echoed := background(func() error {

@@ -50,10 +50,15 @@ func (c *Conn) sent(done *work.Completion) {
 // owed is the control messages that wait for room in the send queue, apart from credits.
 type owed struct{ shutdown, disconnect, probe bool }
 
+// speaking reports whether control messages may be sent. A peer that has closed is still told that
+// this side has: it waits for that or for an acknowledgement, which cannot be repeated once the QP is
+// gone, and librdmacm on Soft-RoCE would wait for ever. On iWARP, TCP does the repeating.
+func (c *Conn) speaking() bool { return !c.over() || c.broken == nil && c.closed && !c.q.iwarp }
+
 // settle sends the control messages that are due. If the send queue is full, a completion is on its
 // way, and whoever handles that calls this again.
 func (c *Conn) settle() {
-	for !c.over() && !c.muted && c.sends.pending() < c.config.SendDepth+spareSends {
+	for c.speaking() && !c.muted && c.sends.pending() < c.config.SendDepth+spareSends {
 		switch {
 		case c.in.due() && !c.closed:
 			c.sendCredits()

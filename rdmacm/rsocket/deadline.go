@@ -15,15 +15,22 @@ type deadline struct {
 
 // SetDeadline sets both the read and the write deadline.
 func (c *Conn) SetDeadline(t time.Time) error {
+	c = c.made()
 	return c.setDeadlines(t, &c.reading.deadline, &c.writing.deadline)
 }
 
 // SetReadDeadline sets the time after which Read and WriteTo fail, even if they are waiting already.
 // Zero means never. The connection stays usable.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading.deadline) }
+func (c *Conn) SetReadDeadline(t time.Time) error {
+	c = c.made()
+	return c.setDeadlines(t, &c.reading.deadline)
+}
 
 // SetWriteDeadline is SetReadDeadline for Write and ReadFrom, which may have written some bytes.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing.deadline) }
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	c = c.made()
+	return c.setDeadlines(t, &c.writing.deadline)
+}
 
 func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
 	c.mu.Lock()

@@ -17,8 +17,8 @@ type Dialer struct {
 	Config
 	// Source is the local address, which also chooses the device. Zero leaves it to the routing table.
 	Source rdmacm.Addr
-	// TOS is the IP header's DSCP and ECN byte, as in rdmacm.RouteConfig.
-	TOS uint8
+	// TrafficClass is the IP header's DSCP and ECN byte, as in rdmacm.RouteConfig.
+	TrafficClass uint8
 }
 
 // Dial connects to "host:port" with the defaults.
@@ -92,6 +92,7 @@ func share(left time.Duration, n int) time.Duration {
 }
 
 func (d *Dialer) dial(ctx context.Context, f family, address string) (*Conn, error) {
+	d = cmp.Or(d, &Dialer{})
 	config, err := d.resolve()
 	if err != nil {
 		return nil, err
@@ -121,7 +122,7 @@ var attemptContext = context.WithTimeout
 func (d *Dialer) dialOne(ctx context.Context, config Config, address string, limit time.Duration) (*Conn, error) {
 	ctx, cancel := attemptContext(ctx, limit)
 	defer cancel()
-	route, err := rdmacm.Resolve(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TOS: d.TOS})
+	route, err := rdmacm.Resolve(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TrafficClass: d.TrafficClass})
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil, err

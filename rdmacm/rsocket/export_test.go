@@ -27,4 +27,5 @@ var (
 	HandshakeContext = &handshakeContext
 	AcceptRequest    = &acceptRequest
 	BackgroundLinger = &backgroundLinger
+	LastWordLimit    = &lastWordLimit
 )

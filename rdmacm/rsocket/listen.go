@@ -9,6 +9,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -54,7 +55,7 @@ func Listen(address string) (*Listener, error) { return new(ListenConfig).Listen
 // Listen listens on "host:port". An empty host means every address of every device, and port 0 lets
 // the kernel choose.
 func (lc *ListenConfig) Listen(address string) (*Listener, error) {
-	l, err := lc.listen(address)
+	l, err := cmp.Or(lc, &ListenConfig{}).listen(address)
 	return l, opError("listen", nil, nil, err)
 }
 
@@ -104,7 +105,7 @@ func (l *Listener) serve() {
 					<-l.places
 				}
 			})
-		case l.ctx.Err() != nil, errors.Is(err, uverbs.ErrRemoved), errors.Is(err, uverbs.ErrClosed):
+		case l.ctx.Err() != nil, ucma.IsLocalLoss(err), errors.Is(err, uverbs.ErrClosed):
 			l.end(err)
 			return
 		default:
@@ -131,7 +132,7 @@ func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 	q, err := newQueues(ctx, &request.Link, &l.config)
 	if err != nil {
 		_ = request.Reject([]byte("the server could not set up the connection"))
-		if ctx.Err() != nil || errors.Is(err, uverbs.ErrRemoved) || errors.Is(err, uverbs.ErrNoDevice) {
+		if ctx.Err() != nil || ucma.IsLocalLoss(err) || errors.Is(err, uverbs.ErrNoDevice) {
 			return nil, nil
 		}
 		return nil, err
@@ -139,7 +140,7 @@ func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
 	l.keep(q.dev)
 	cm, err := acceptRequest(request, ctx, q.qp, q.params(&l.config))
 	if err != nil {
-		if ctx.Err() != nil || peerLeft(err, q.iwarp) || errors.Is(err, uverbs.ErrRemoved) {
+		if ctx.Err() != nil || peerLeft(err, q.iwarp) || ucma.IsLocalLoss(err) {
 			err = nil
 		}
 		return nil, cmp.Or(err, q.abandon(ctx))
@@ -183,8 +184,10 @@ func (l *Listener) Accept() (net.Conn, error) {
 
 // AcceptConn waits for a connection. Handshakes that the peer spoils or leaves are passed over.
 // If this side could not make or connect its buffers and queues, as when it may lock no more memory,
-// the peer is refused and the error is Temporary: the listener goes on.
+// the peer is refused and the error is Temporary: the listener goes on. Unlike TCP's, a listener on
+// one address ends for good if that is removed, with syscall.EADDRNOTAVAIL. A wildcard one does not.
 func (l *Listener) AcceptConn() (*Conn, error) {
+	l = l.made()
 	if l.ctx.Err() == nil {
 		select {
 		case o := <-l.outcomes:
@@ -199,11 +202,12 @@ func (l *Listener) AcceptConn() (*Conn, error) {
 }
 
 // Addr returns the listener's address, an rdmacm.Addr, with the port that the kernel chose.
-func (l *Listener) Addr() net.Addr { return l.cm.Addr() }
+func (l *Listener) Addr() net.Addr { return l.made().cm.Addr() }
 
 // Close stops listening, and resets the connections that Accept has not returned. Accept fails with
 // net.ErrClosed, and so does a second Close.
 func (l *Listener) Close() error {
+	l = l.made()
 	l.mu.Lock()
 	again := l.closed
 	l.closed = true

@@ -218,7 +218,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 		trespasses = append(trespasses, func(m *mock) {
 			m.post(work.Send{Op: work.Read, Remote: m.buffer, SGL: []work.SGE{m.mr.Slice(4096, 2)}})
 		})
-	} else if neighbour.conn.Agreed.Issue != 0 {
+	} else if neighbour.conn.Agreed.InitiatorDepth != 0 {
 		t.Error("the peer was granted reads")
 	}
 	for _, commit := range trespasses {

@@ -9,12 +9,10 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -24,31 +22,14 @@ import (
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
-// peerFolder holds the C peer, which is slow to compile in the guest and so is shared by the tests.
-var peerFolder string
-
-func TestMain(m *testing.M) {
-	m.Run()
-	if peerFolder != "" {
-		_ = os.RemoveAll(peerFolder)
-	}
-}
-
-var compilePeer = sync.OnceValues(func() (path string, err error) {
-	if peerFolder, err = os.MkdirTemp("", "rsocket"); err != nil {
-		return "", err
-	}
-	path = filepath.Join(peerFolder, "peer")
-	if out, err := exec.Command("gcc", "-o", path, "testdata/peer.c", "-lrdmacm").CombinedOutput(); err != nil {
-		return "", fmt.Errorf("gcc: %w\n%s", err, out)
-	}
-	return path, nil
-})
-
 // spawn starts a program, and returns its output and a function that waits for it to succeed.
 func spawn(t *testing.T, program string, args ...string) (*bufio.Reader, func() string) {
 	t.Helper()
-	cmd := exec.CommandContext(timely(t), program, args...)
+	return start(t, exec.CommandContext(timely(t), program, args...))
+}
+
+func start(t *testing.T, cmd *exec.Cmd) (*bufio.Reader, func() string) {
+	t.Helper()
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	pipe, err := cmd.StdoutPipe()
@@ -56,7 +37,7 @@ func spawn(t *testing.T, program string, args ...string) (*bufio.Reader, func() 
 	check(t, cmd.Start())
 	t.Cleanup(func() {
 		if _, _ = cmd.Process.Kill(), cmd.Wait(); t.Failed() {
-			t.Logf("%s said:\n%s", program, &stderr)
+			t.Logf("%s said:\n%s", cmd.Path, &stderr)
 		}
 	})
 	stdout := bufio.NewReader(pipe)
@@ -74,15 +55,27 @@ func portOf(ln net.Listener) string { return strconv.Itoa(int(ln.Addr().(rdmacm.
 // "drag", is a "send" that this side reads slowly.
 func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Config, script string) {
 	t.Helper()
-	rdmatest.NeedProgram(t, "gcc")
-	peer, err := compilePeer()
-	check(t, err)
-	theirs := strings.Fields(strings.ReplaceAll(script, "drag:", "send:"))
+	peer := rdmatest.CProgram(t, "peer")
+	theirs := strings.ReplaceAll(script, "drag:", "send:")
+	// On iWARP librdmacm closes its socket once TCP has its data. If a credit from here arrives then,
+	// TCP resets the connection and drops what it has not sent. So the peer is told when to close.
+	held := on != rxe
+	if held {
+		theirs = strings.ReplaceAll(theirs, "close", "hold close")
+	}
+	var release io.Writer
+	run := func(role, port string) (*bufio.Reader, func() string) {
+		cmd := exec.CommandContext(timely(t), peer, append([]string{role, on.Addr.String(), port}, strings.Fields(theirs)...)...)
+		var err error
+		release, err = cmd.StdinPipe()
+		check(t, err)
+		return start(t, cmd)
+	}
 	var open func() (*rsocket.Conn, error)
 	var wait func() string
 	if peerListens {
 		var stdout *bufio.Reader
-		stdout, wait = spawn(t, peer, append([]string{"listen", on.Addr.String(), "0"}, theirs...)...)
+		stdout, wait = run("listen", "0")
 		port, err := stdout.ReadString('\n')
 		check(t, err)
 		open = func() (*rsocket.Conn, error) {
@@ -91,15 +84,19 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 	} else {
 		ln := listen(t, on, rsocket.ListenConfig{Config: config})
 		defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
-		_, wait = spawn(t, peer, append([]string{"dial", on.Addr.String(), portOf(ln)}, theirs...)...)
+		_, wait = run("dial", portOf(ln))
 		open = ln.AcceptConn
 	}
 	var c *rsocket.Conn
+	var err error
 	steps := strings.Fields(script)
 	for i, step := range steps {
 		verb, numbers, _ := strings.Cut(step, ":")
 		var total, chunk int
 		_, _ = fmt.Sscanf(numbers, "%d:%d", &total, &chunk) // Some steps have fewer.
+		if held && (verb == "eof" && steps[i+1] == "close" || verb == "close" && steps[i-1] != "eof") {
+			check(t, errorOf(release.Write([]byte{0})))
+		}
 		switch verb {
 		case "open":
 			c = keep(t)(open())
@@ -204,7 +201,11 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 		}
 	}
 
-	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
+	config := usual
+	if on != rxe { // rstream cannot be told when to close, so it gets room enough to need no credit.
+		config.RecvBuffer = 1 << 20
+	}
+	ln := listen(t, on, rsocket.ListenConfig{Config: config})
 	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
 	_, wait := spawn(t, rstream, append(args, "-s", on.Addr.String(), "-p", portOf(ln))...)
 	play(keep(t)(ln.AcceptConn()), false)
@@ -216,7 +217,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 	var err error
 	eventually(t, "rstream listens", func() bool {
 		time.Sleep(50 * time.Millisecond)
-		c, err = rsocket.Dial(timely(t), net.JoinHostPort(on.Addr.String(), port))
+		c, err = (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), port))
 		return !errors.Is(err, syscall.ECONNREFUSED)
 	})
 	play(keep(t)(c, err), true)
@@ -226,14 +227,12 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 // TestAgainstPreload runs a plain TCP program under librspreload, in each role.
 func TestAgainstPreload(t *testing.T) {
 	rdmatest.NeedGuest(t)
-	gcc := rdmatest.NeedProgram(t, "gcc")
 	libraries, _ := filepath.Glob("/usr/lib/*/rsocket/librspreload.so.1")
 	if len(libraries) == 0 {
 		t.Skip("librspreload is not installed")
 	}
 	noLeaks(t)
-	echo, preload := filepath.Join(t.TempDir(), "echo"), "LD_PRELOAD="+libraries[0]
-	rdmatest.Run(t, gcc, "-o", echo, "testdata/echo.c")
+	echo, preload := rdmatest.CProgram(t, "echo"), "LD_PRELOAD="+libraries[0]
 	exchange := func(c *rsocket.Conn) {
 		const total = 500_000
 		wrote := background(func() error { return errors.Join(produce(c, total, 30_000), c.CloseWrite()) })

@@ -2,13 +2,11 @@ package rsocket
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"syscall"
 	"time"
 
-	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -90,7 +88,7 @@ func (c *Conn) poll() {
 	}
 }
 
-// over reports whether there is nothing more to send to the peer or to hear from it.
+// over reports whether there is no more data to send to the peer, and nothing more to hear from it.
 func (c *Conn) over() bool { return c.broken != nil || c.peerClosed }
 
 func (c *Conn) scheduleWatch() {
@@ -208,11 +206,6 @@ func (c *Conn) fail(cause error) {
 	}
 	_ = c.cm.Close() // Its error would add nothing to the cause.
 	// The QP stops before the connection manager says why, but by now it has.
-	if err := c.cm.Err(); errors.Is(err, uverbs.ErrRemoved) {
-		cause = err
-	} else if errors.Is(cause, uverbs.ErrState) {
-		cause = errReset
-	}
-	c.broken = cause
+	c.broken = c.blame(cause)
 	c.wake()
 }

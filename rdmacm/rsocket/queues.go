@@ -141,7 +141,11 @@ func (q *queues) params(config *Config) *rdmacm.Params {
 	if q.beacon != nil {
 		h.beacon = extent{q.beacon.Remote(0), 1}
 	}
-	return &rdmacm.Params{PrivateData: h.marshal()}
+	p := &rdmacm.Params{PrivateData: h.marshal()}
+	if config.KeepAlive != uverbs.None {
+		p.Retries = 7 // On Soft-RoCE that is no limit, which leaves it to keep-alives to tell an outage from the end.
+	}
+	return p
 }
 
 // postRecvs posts the receives that have completed.

@@ -8,6 +8,7 @@ import (
 // Read reads what has arrived, and waits if nothing has. It returns io.EOF once the peer has closed
 // its stream and all of it has been read. If the connection fails, what arrived before is read first.
 func (c *Conn) Read(p []byte) (n int, err error) {
+	c = c.made()
 	c.mu.Lock()
 	if err = c.takeTurn(&c.reading); err == nil {
 		n, err = c.read(p)
@@ -65,6 +66,9 @@ var errBadCount = errors.New("the reader or writer returned an impossible count"
 // breaks the protocol can change those bytes while w has them, so a w that checks bytes and then uses
 // them must copy them first. w's errors are returned as they are.
 func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	if c = c.made(); w == nil {
+		return 0, c.opError("writeto", invalid("the writer is nil"))
+	}
 	for err == nil {
 		var n int
 		var ended bool

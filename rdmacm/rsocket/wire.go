@@ -136,6 +136,7 @@ func (h hello) marshal() []byte {
 }
 
 // parseHello ignores padding, and the flag and the size with which librdmacm offers mapped buffers.
+// It looks at no more than the first 56 bytes.
 func parseHello(b []byte) (hello, error) {
 	if len(b) < helloSize {
 		return hello{}, violation("its handshake has %d bytes, not %d; is it an rsocket?", len(b), helloSize)

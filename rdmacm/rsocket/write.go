@@ -10,6 +10,7 @@ import (
 // Write sends p, waiting while the peer has no room for it. When it returns, the bytes are with the
 // device, and p can be reused. The bytes of concurrent writes do not mingle.
 func (c *Conn) Write(p []byte) (n int, err error) {
+	c = c.made()
 	c.mu.Lock()
 	if err = c.takeTurn(&c.writing); err == nil {
 		n, err = c.write(p)
@@ -122,6 +123,9 @@ func (c *Conn) sendData(write work.Send, n int) (int, error) {
 // ReadFrom sends what r yields until io.EOF, having it read straight into the send buffer. Other
 // writes can go on while r blocks. r's errors are returned as they are.
 func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	if c = c.made(); r == nil {
+		return 0, c.opError("readfrom", invalid("the reader is nil"))
+	}
 	c.mu.Lock()
 	if c.blocks.readingFrom {
 		c.mu.Unlock()

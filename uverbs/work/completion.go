@@ -6,7 +6,8 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 )
 
-// Completion reports the end of a request. If it failed, only ID, Status, VendorError, QP and Tag are valid.
+// Completion reports the end of a request. If it failed, only ID, Status, VendorError, QP and Tag
+// are valid. Kind is not, so a program that must tell failed sends from failed receives does it by ID.
 type Completion struct {
 	// The fields up to Port have the kernel's layout, so that a provider can copy them whole.
 
@@ -18,7 +19,7 @@ type Completion struct {
 	VendorError uint32
 	// Length is the size of a received message, including a datagram's GRH space, or of a read.
 	Length uint32
-	// Imm is the immediate data, if Flags has HasImm, or the key revoked, if it has HasInvalidate.
+	// Imm is the immediate data, if Flags has HasImm.
 	Imm uint32
 	// QP is the local queue pair. Its number may be reused once it is closed; see Tag.
 	QP QPN
@@ -50,6 +51,14 @@ func (c *Completion) HasGRH() bool {
 	return c.Flags&abi.IB_WC_GRH != 0 && c.SourceQP != 0
 }
 
+// Invalidated returns the key that the peer's SendInvalidate revoked, if this receive was one.
+func (c *Completion) Invalidated() (key RKey, ok bool) {
+	if c.Flags&HasInvalidate == 0 {
+		return 0, false
+	}
+	return RKey(c.Imm), true
+}
+
 // Err returns nil if the request succeeded, and otherwise an [*Error].
 func (c *Completion) Err() error {
 	if c.Status == Success {
@@ -61,7 +70,7 @@ func (c *Completion) Err() error {
 // CompletionFlags say what came with a received message.
 type CompletionFlags uint32
 
-// What Completion.Imm holds.
+// A message may come with Completion.Imm, or with a key to revoke: see [Completion.Invalidated].
 const (
 	HasImm        CompletionFlags = abi.IB_WC_WITH_IMM
 	HasInvalidate CompletionFlags = abi.IB_WC_WITH_INVALIDATE

@@ -93,6 +93,9 @@ type Op uint8
 
 // The operations. Atomics work on eight aligned bytes, and those that return the old value need
 // an SGL of one eight-byte piece.
+//
+// On Soft-RoCE over a network that loses or reorders packets, give reads and atomics a QP that
+// carries no sends or writes. Otherwise the kernel may lose one's result, which gives [BadResponse].
 const (
 	SendMessage     Op = iota // a message for the peer's next receive
 	SendImm                   // the same, with Imm
@@ -127,9 +130,11 @@ type Flags uint8
 const (
 	// Unsignaled asks for no completion unless the request fails. Its memory and its place in the
 	// queue are free once a later, signalled request has completed; but on Soft-iWARP, a read has
-	// landed only once a later read or a fenced request has.
+	// landed only once a later read or a fenced request has. On Soft-RoCE, a read or an atomic can
+	// fail with no completion, so only a later request's success shows that it has its result.
 	Unsignaled Flags = 1 << iota
-	// Fence holds the request back until earlier reads and atomics have finished.
+	// Fence holds the request back until earlier reads and atomics have finished. Soft-RoCE also
+	// lets it go after one that has lost its result, so there poll a result before forwarding it.
 	Fence
 	// Solicited wakes a receiver whose CQ waits only for solicited messages.
 	Solicited

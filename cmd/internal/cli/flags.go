@@ -86,7 +86,14 @@ func (f *Flags) Given(name string) bool {
 // Parse reads args as getopt_long does, and returns the operands. For --help,
 // and for -h unless that is declared, it writes the help to stdout and returns
 // [ErrHelp], as it does with the version for --version. A mistake in args is a [UsageError].
+//
+// It refuses an argument of more than 4096 bytes.
 func (f *Flags) Parse(args []string, stdout io.Writer) ([]string, error) {
+	for _, arg := range args {
+		if len(arg) > maxArgument {
+			return nil, Usagef("the argument %.40q... has %d bytes, and the limit is %d", arg, len(arg), maxArgument)
+		}
+	}
 	help := &flag{long: "help", help: "show this help"}
 	if f.find("h") == nil {
 		help.short = "h"
@@ -125,6 +132,9 @@ func (f *Flags) Parse(args []string, stdout io.Writer) ([]string, error) {
 	return operands, nil
 }
 
+// maxArgument has room for the longest path.
+const maxArgument = 4096
+
 type parser struct {
 	Flags
 	args []string
@@ -150,14 +160,14 @@ func (p *parser) long(arg string) error {
 		matches = append(matches, fl.long)
 	}
 	if len(matches) == 0 {
-		return Usagef("unknown flag %q; try --help", "--"+name)
+		return Usagef("unknown flag %.80q; try --help", "--"+name)
 	}
 	if len(matches) > 1 {
 		return Usagef("flag --%s is ambiguous: it could be --%s", name, strings.Join(matches, " or --"))
 	}
 	fl := p.find(matches[0])
 	if attached && fl.arg == "" {
-		return Usagef("flag --%s takes no value, but was given %q", fl.long, value)
+		return Usagef("flag --%s takes no value, but was given %.80q", fl.long, value)
 	}
 	return p.set(fl, "--"+fl.long, value, attached)
 }
@@ -190,7 +200,7 @@ func (p *parser) set(fl *flag, name, value string, attached bool) error {
 	}
 	fl.given = true
 	if err := fl.value.set(value); err != nil {
-		return Usagef("bad value %q for %s: %v", value, name, err)
+		return Usagef("bad value %.80q for %s: %v", value, name, err)
 	}
 	return nil
 }

@@ -58,8 +58,13 @@ func Int[T Integer](p *T, lo, hi T) Value {
 }
 
 // ParseInt parses an integer from lo to hi, written as for C's strtol in base
-// 0: hexadecimal after 0x, octal after 0, and otherwise decimal.
+// 0: hexadecimal after 0x, octal after 0, and otherwise decimal. It refuses
+// more than 64 bytes.
 func ParseInt[T Integer](s string, lo, hi T) (T, error) {
+	const longest = 64
+	if len(s) > longest {
+		s = ""
+	}
 	// Go's own base 0 is C's, with the addition of 0b, 0o and underscores.
 	lower := strings.ToLower(s)
 	goOnly := strings.ContainsAny(lower, "_o") || strings.HasPrefix(strings.TrimLeft(lower, "+-"), "0b")

@@ -27,22 +27,20 @@ type Choice struct {
 // Open opens the chosen device, or else the one that leads to peer, and picks the GID to send from.
 // If peer is the zero Addr, the first device that has a usable GID serves.
 func (c Choice) Open(peer netip.Addr) (*uverbs.Device, uverbs.GID, error) {
-	if c.GIDIndex != AnyGID {
-		return open(c.Device, func(dev *uverbs.Device) (uverbs.GID, error) { return dev.GID(cmp.Or(c.Port, 1), c.GIDIndex) })
-	}
-	anyDevice := c.Device == "" && c.Port == 0
-	if anyDevice && peer.IsValid() {
-		dev, gid, err := uverbs.OpenFor(peer)
+	if c.GIDIndex == AnyGID {
+		dev, gid, err := uverbs.OpenFor(c.Device, uverbs.GIDQuery{Port: c.Port, Peer: peer})
 		return dev, gid, c.advise(err)
 	}
-	dev, gid, err := openSelected(c.Device, uverbs.GIDQuery{Port: c.Port, Peer: peer})
-	if anyDevice && errors.Is(err, uverbs.ErrNoGID) {
-		// The first device is up but has no address. Any that has one leads to this machine.
-		if dev, gid, err := uverbs.OpenFor(netip.AddrFrom4([4]byte{127, 0, 0, 1})); err == nil {
-			return dev, gid, nil
-		}
+	dev, err := uverbs.Open(c.Device)
+	if err != nil {
+		return nil, uverbs.GID{}, err
 	}
-	return dev, gid, c.advise(err)
+	gid, err := dev.GID(cmp.Or(c.Port, 1), c.GIDIndex)
+	if err != nil {
+		_ = dev.Close() // It holds nothing yet.
+		return nil, uverbs.GID{}, err
+	}
+	return dev, gid, nil
 }
 
 // OpenLink opens the device that the connection manager chose, unless the flags name another.
@@ -51,7 +49,7 @@ func (c Choice) OpenLink(link *rdmacm.Link) (*uverbs.Device, uverbs.GID, error) 
 		return nil, uverbs.GID{}, fmt.Errorf("-R reaches %s through %s port %d; leave out -d and -i, or use another address",
 			link.Remote.IP, link.Device, link.Port)
 	}
-	return openSelected(link.Device, uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
+	return uverbs.OpenFor(link.Device, uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
 }
 
 func (c Choice) advise(err error) error {
@@ -62,21 +60,4 @@ func (c Choice) advise(err error) error {
 		return fmt.Errorf("%w; to choose one yourself, use -d and %s", err, c.GIDFlag)
 	}
 	return fmt.Errorf("%w; to choose one yourself, use %s", err, c.GIDFlag)
-}
-
-func openSelected(name string, query uverbs.GIDQuery) (*uverbs.Device, uverbs.GID, error) {
-	return open(name, func(dev *uverbs.Device) (uverbs.GID, error) { return dev.SelectGID(query) })
-}
-
-func open(name string, pick func(*uverbs.Device) (uverbs.GID, error)) (*uverbs.Device, uverbs.GID, error) {
-	dev, err := uverbs.Open(name)
-	if err != nil {
-		return nil, uverbs.GID{}, err
-	}
-	gid, err := pick(dev)
-	if err != nil {
-		_ = dev.Close() // It holds nothing yet.
-		return nil, uverbs.GID{}, err
-	}
-	return dev, gid, nil
 }

@@ -121,7 +121,7 @@ func (r *rig) pair(p plan) {
 			peer.GID = netip.Addr{}
 		}
 		if !datagram(r.transport) {
-			ok(e.qp.Connect(peer, &uverbs.ConnectOptions{ACKTimeout: r.ackTimeout()}))
+			ok(e.qp.Connect(peer, &uverbs.ConnectConfig{ACKTimeout: r.ackTimeout()}))
 			continue
 		}
 		ok(e.qp.Activate())

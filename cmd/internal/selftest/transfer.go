@@ -28,7 +28,7 @@ func (r *rig) longestMessage() int {
 	if r.transport == uverbs.UD {
 		return int(r.port.ActiveMTU)
 	}
-	return int(min(longest, r.port.MaxMessageSize))
+	return min(longest, r.port.MaxMessageSize)
 }
 
 // sizes straddle the sizes of a cache line and of a packet, and end with most.

@@ -17,7 +17,7 @@ import (
 	"runtime/pprof"
 	"slices"
 
-	"github.com/goverbs/goverbs/integration/vendors"
+	"github.com/goverbs/goverbs/integration/internal/vendors"
 	"github.com/goverbs/goverbs/internal/fakedev"
 )
 

@@ -59,9 +59,12 @@ func encode(h header, key string) []byte {
 	return append(b, key...)
 }
 
+// decode refuses a message above maxRequest, and one that names a value above maxValue.
 func decode(message []byte) (h header, key string, err error) {
 	n, err := binary.Decode(message, binary.BigEndian, &h)
 	switch {
+	case len(message) > maxRequest:
+		return h, "", fmt.Errorf("%w: a message of %d bytes, and the limit is %d", errProtocol, len(message), maxRequest)
 	case err != nil:
 		return h, "", fmt.Errorf("%w: a message of only %d bytes", errProtocol, len(message))
 	case h.Length > maxValue:

@@ -14,6 +14,9 @@ import (
 // processes on an adapter may have only a few hundred between them.
 const maxFlames = 32
 
+// largestPage is the largest that Linux has on amd64 or arm64. A UAR page above it is refused.
+const largestPage = 64 << 10
+
 // uarPage is one system page of the adapter's memory. It holds one UAR, or with pages above 4 KiB
 // perhaps several, whose numbers follow on from the first.
 type uarPage struct {
@@ -74,9 +77,12 @@ func (ds *doorbells) addPage(kind uint64) (page uarPage, err error) {
 	if err != nil {
 		return page, err
 	}
-	if length/abi.MLX5_ADAPTER_PAGE_SIZE < ds.uarsPerPage {
+	switch {
+	case length > largestPage:
+		err = fmt.Errorf("the kernel gave a page of %d bytes, and the limit is %d", length, largestPage)
+	case length/abi.MLX5_ADAPTER_PAGE_SIZE < ds.uarsPerPage:
 		err = fmt.Errorf("the kernel gave a page of %d bytes, which cannot hold %d UARs", length, ds.uarsPerPage)
-	} else {
+	default:
 		page.Registers, err = ds.dev.MapRegisters(offset, int(length))
 	}
 	if err != nil {

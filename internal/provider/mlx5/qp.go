@@ -1,7 +1,6 @@
 package mlx5
 
 import (
-	"fmt"
 	"sync/atomic"
 	"unsafe"
 
@@ -64,8 +63,9 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		qp.Release()
 		return nil, err
 	}
-	if qp.number = qp.Number(); qp.number > max24 {
-		return nil, provider.Abandon(qp, fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", qp.number))
+	qp.number = qp.Number()
+	if err := provider.CheckQPNumber(qp.number); err != nil {
+		return nil, provider.Abandon(qp, err)
 	}
 	qp.Granted, qp.sq.qpn = shape.granted, qp.number
 	d.qps.set(qp.index, qp)

@@ -8,9 +8,11 @@ import (
 )
 
 // copyPortably fills dst from consecutive slots, which are stride bytes apart. It returns all their
-// statuses and all their flags, each ORed together, so that the caller can skip the rare work.
-func copyPortably(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (statuses work.Status, flags work.CompletionFlags) {
+// statuses and all their flags, each ORed together, and their kinds ANDed, so that the caller can
+// skip work that none of them needs.
+func copyPortably(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (statuses work.Status, flags work.CompletionFlags, kinds work.Kind) {
 	type words = [unsafe.Sizeof(abi.WC{}) / 8]uint64
+	kinds = ^kinds
 	for i := range dst {
 		c := &dst[i]
 		to, from := (*words)(unsafe.Pointer(c)), (*words)(unsafe.Add(slots, uintptr(i)*stride))
@@ -19,6 +21,7 @@ func copyPortably(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (
 		c.Tag, c.Timestamp = 0, 0
 		statuses |= c.Status
 		flags |= c.Flags
+		kinds &= c.Kind
 	}
-	return statuses, flags
+	return statuses, flags, kinds
 }

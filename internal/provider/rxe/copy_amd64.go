@@ -9,4 +9,4 @@ import (
 // copyCompletions is copyPortably in half the instructions. dst must not be empty.
 //
 //go:noescape
-func copyCompletions(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (statuses work.Status, flags work.CompletionFlags)
+func copyCompletions(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (statuses work.Status, flags work.CompletionFlags, kinds work.Kind)

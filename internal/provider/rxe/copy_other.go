@@ -8,6 +8,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-func copyCompletions(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (work.Status, work.CompletionFlags) {
+func copyCompletions(dst []work.Completion, slots unsafe.Pointer, stride uintptr) (work.Status, work.CompletionFlags, work.Kind) {
 	return copyPortably(dst, slots, stride)
 }

@@ -14,6 +14,8 @@ import (
 // CQ is a completion queue.
 type CQ struct {
 	ring *cqRing
+	// kinds is those of the last poll's completions, ANDed.
+	kinds work.Kind
 	command.CQ
 }
 
@@ -30,14 +32,14 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 		return nil, err
 	}
 	cq := &CQ{CQ: core}
-	if err := cq.adopt(resp.MI); err != nil {
+	if err := cq.adopt(resp.MI, spec.Depth); err != nil {
 		return nil, provider.Abandon(cq, err)
 	}
 	return cq, nil
 }
 
 // adopt maps the kernel's current ring in place of any earlier one.
-func (cq *CQ) adopt(info abi.RxeMmapInfo) error {
+func (cq *CQ) adopt(info abi.RxeMmapInfo, asked uint32) error {
 	r, err := mapRing(cq.Device, info, uint32(cq.Depth()), unsafe.Sizeof(abi.WC{}))
 	cq.Release()
 	if err != nil {
@@ -45,7 +47,7 @@ func (cq *CQ) adopt(info abi.RxeMmapInfo) error {
 	}
 	cq.ring = &cqRing{ring: r}
 	cq.ring.peek.Watch(&r.head.ProducerIndex, r.head.ConsumerIndex&r.mask)
-	return nil
+	return provider.CheckGranted("the CQ's depth", cq.Depth(), asked)
 }
 
 // Resize gives the CQ a new ring, into which the kernel moves what the old one held.
@@ -54,7 +56,7 @@ func (cq *CQ) Resize(depth uint32) error {
 	if err := cq.ResizeWith(depth, command.Driver{Out: abi.Bytes(&resp)}); err != nil {
 		return err
 	}
-	if err := cq.adopt(resp.MI); err != nil {
+	if err := cq.adopt(resp.MI, depth); err != nil {
 		return &provider.BrokenError{Err: err}
 	}
 	return nil
@@ -94,7 +96,8 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	if toEnd := int(r.mask + 1 - index); n > toEnd {
 		return cq.pollAround(dst[:toEnd], dst[toEnd:n])
 	}
-	statuses, flags := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
+	statuses, flags, kinds := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
+	cq.kinds = kinds
 	index = (index + uint32(n)) & r.mask
 	r.peek.See(index)
 	atomic.StoreUint32(&r.head.ConsumerIndex, index)
@@ -107,9 +110,14 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 // pollAround takes the completions before the ring's end, and those after it.
 func (cq *CQ) pollAround(before, after []work.Completion) (int, bool) {
 	n, failed := cq.Poll(before)
+	kinds := cq.kinds
 	m, alsoFailed := cq.Poll(after)
+	cq.kinds &= kinds
 	return n + m, failed || alsoFailed
 }
+
+// OnlyReceives reports whether the last poll that took any completions took none of a send.
+func (cq *CQ) OnlyReceives() bool { return cq.kinds&work.KindRecv != 0 }
 
 // fixImmediates turns immediate data to host order. The kernel also flags the sender's completion,
 // which carries none.

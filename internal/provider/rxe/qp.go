@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"cmp"
 	"math/bits"
 	"sync/atomic"
 	"unsafe"
@@ -28,6 +29,7 @@ type QP struct {
 	sq        ring
 	command.QP
 	failure atomic.Pointer[work.Completion]
+	audit   audit
 }
 
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
@@ -45,7 +47,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err == nil && spec.SRQ == nil {
 		qp.recvQueue, err = mapRecvQueue(d.dev, resp.RQMI, int(granted.MaxRecvWR), int(granted.MaxRecvSGE))
 	}
-	if err != nil {
+	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
 	return qp, nil
@@ -97,6 +99,9 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	n := qp.sq.room(len(requests))
 	if n == 0 {
 		return 0, nil
+	}
+	if qp.audit.on {
+		qp.audit.catchUp(&qp.sq) // This must follow the count of free slots.
 	}
 	index := qp.sq.head.ProducerIndex
 	cost := uint64(0)

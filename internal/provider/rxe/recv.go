@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"cmp"
 	"sync/atomic"
 	"unsafe"
 
@@ -100,7 +101,9 @@ func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
 	}
 	srq := &SRQ{SRQ: core}
 	depth, maxSGE := core.Cap()
-	if srq.recvQueue, err = mapRecvQueue(d.dev, resp.MI, depth, maxSGE); err != nil {
+	srq.recvQueue, err = mapRecvQueue(d.dev, resp.MI, depth, maxSGE)
+	err = cmp.Or(err, provider.CheckGranted("the SRQ's depth", depth, spec.Depth), provider.CheckGranted("the SRQ's MaxSGE", maxSGE, spec.MaxSGE))
+	if err != nil {
 		return nil, provider.Abandon(srq, err)
 	}
 	return srq, nil

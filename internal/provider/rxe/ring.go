@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -21,7 +22,8 @@ type ring struct {
 	mapping *sys.Mapping
 }
 
-// mapRing maps a ring, and checks that it holds depth slots of slotSize bytes.
+// mapRing maps a ring, and checks that it holds depth slots of slotSize bytes. It refuses more than
+// provider.MaxEntries slots, and slots above 64 KiB.
 func mapRing(dev *sys.Device, info abi.RxeMmapInfo, depth uint32, slotSize uintptr) (ring, error) {
 	if uintptr(info.Size) < ringHeadSize {
 		return ring{}, fmt.Errorf("the kernel offered a ring of only %d bytes", info.Size)
@@ -32,7 +34,7 @@ func mapRing(dev *sys.Device, info abi.RxeMmapInfo, depth uint32, slotSize uintp
 	}
 	head := (*abi.RxeQueueBuf)(unsafe.Pointer(&mapping.Bytes[0]))
 	r := ring{head: head, mask: head.IndexMask, shift: head.Log2ElemSize, depth: depth, mapping: mapping}
-	if r.shift > 16 || 1<<r.shift < slotSize || r.mask&(r.mask+1) != 0 || r.mask < depth ||
+	if r.shift > 16 || 1<<r.shift < slotSize || r.mask&(r.mask+1) != 0 || r.mask < depth || r.mask >= provider.MaxEntries ||
 		(uint64(r.mask)+1)<<r.shift > uint64(info.Size)-uint64(ringHeadSize) {
 		mapping.Unmap()
 		return ring{}, fmt.Errorf("the kernel's ring (%d bytes, mask %#x, slots of 2^%d) cannot hold %d entries of %d bytes",

@@ -38,7 +38,10 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 		return nil, err
 	}
 	cq := &CQ{CQ: core}
-	r, err := mapRing(d.dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
+	if err := provider.CheckGranted("the CQ's depth", cq.Depth(), spec.Depth); err != nil {
+		return nil, provider.Abandon(cq, err)
+	}
+	r, err := mapRing(d.dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), provider.MaxEntries, cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
 	if err != nil {
 		return nil, provider.Abandon(cq, err)
 	}

@@ -1,6 +1,7 @@
 package siw
 
 import (
+	"cmp"
 	"errors"
 	"sync/atomic"
 	"syscall"
@@ -44,13 +45,13 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	}
 	qp, want := &QP{QP: core, flushed: spec.Flushed}, spec.Command.Cap
 	qp.senders = &spec.SendCQ.(*CQ).senders
-	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
+	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, maxSendDepth, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
 	qp.sq.spare = spareEntries
 	if err == nil && spec.SRQ == nil {
 		qp.rq, err = mapRecvQueue(d.dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
 		qp.rq.spare = spareEntries
 	}
-	if err != nil {
+	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
 	qp.aliases = aliases{work.QPN(qp.Number()), make([]atomic.Uint64, aliasLaps*qp.sq.size)}

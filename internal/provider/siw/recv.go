@@ -17,7 +17,7 @@ type recvQueue struct {
 }
 
 func mapRecvQueue(dev *sys.Device, key uint64, size, atLeast, maxSGE uint32) (recvQueue, error) {
-	r, err := mapRing(dev, key, size, atLeast, unsafe.Sizeof(abi.SIWRecvWQE{}), 0)
+	r, err := mapRing(dev, key, size, atLeast, provider.MaxEntries, unsafe.Sizeof(abi.SIWRecvWQE{}), 0)
 	return recvQueue{r, int(min(maxSGE, abi.SIW_MAX_SGE))}, err
 }
 

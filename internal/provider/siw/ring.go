@@ -36,8 +36,12 @@ type ring struct {
 	mapping *sys.Mapping
 }
 
-// mapRing maps size entries of stride bytes, and the trailer after them.
-func mapRing(dev *sys.Device, key uint64, size, atLeast uint32, stride, trailer uintptr) (ring, error) {
+// mapRing maps size entries of stride bytes, and the trailer after them. A send queue may have
+// maxSendDepth at most, and any other provider.MaxEntries.
+func mapRing(dev *sys.Device, key uint64, size, atLeast, atMost uint32, stride, trailer uintptr) (ring, error) {
+	if size > atMost {
+		return ring{}, fmt.Errorf("the kernel offered a ring of %d entries, and the limit is %d", size, atMost)
+	}
 	if size == 0 || size&(size-1) != 0 || size < atLeast {
 		return ring{}, fmt.Errorf("the kernel offered a ring of %d entries, not a power of two that holds %d", size, atLeast)
 	}

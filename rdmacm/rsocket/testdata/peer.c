@@ -8,6 +8,7 @@
  *	recv:TOTAL:CHUNK read it and check it
  *	slow:TOTAL:CHUNK the same, with a pause before each read
  *	both:TOTAL:CHUNK send and recv at once
+ *	hold             wait for a byte on standard input
  *	shut, eof, close shut down writing, expect the stream's end, close
  */
 #include <arpa/inet.h>
@@ -121,6 +122,8 @@ int main(int argc, char **argv)
 			}
 		} else if (!strcmp(verb, "both")) {
 			both(total, chunk);
+		} else if (!strcmp(verb, "hold")) {
+			must(read(STDIN_FILENO, got, 1) == 1, "read");
 		} else if (!strcmp(verb, "shut")) {
 			must(!rshutdown(fd, SHUT_WR), "rshutdown");
 		} else if (!strcmp(verb, "eof")) {

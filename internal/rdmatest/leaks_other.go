@@ -1,0 +1,5 @@
+//go:build !linux
+
+package rdmatest
+
+func countKernelObjects(Holdings) error { return nil }
