@@ -1,0 +1,106 @@
+package removal
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// A cause is what an error must match, and what it must say.
+type cause struct {
+	is    error
+	words string
+}
+
+func (c cause) explains(err error) bool {
+	return errors.Is(err, c.is) && strings.Contains(err.Error(), c.words)
+}
+
+// A kind is a set of calls that depend on the same things.
+type kind int
+
+const (
+	onDevice  kind = iota // a wait for the device's events, or on an idle QP that no peer manages
+	onAddress             // a listener, a route or a membership
+	byHand                // traffic on a QP that was connected by hand
+	idleConn
+	busyConn
+	handshake // one that the peer has yet to answer, or one after another
+	stream
+	parting // a disconnection that the peer has yet to answer
+)
+
+// A verdict is what a fault must do to a kind of call.
+type verdict struct {
+	// causes are the errors that are true. With none, the call must go on.
+	causes []cause
+	// slow is set if the kernel may take minutes to give up, which only a soak waits for.
+	slow bool
+	// succeeds is set if the fault brings what the call was waiting for.
+	succeeds bool
+}
+
+var (
+	removed  = cause{uverbs.ErrRemoved, "the device was removed"}
+	portDown = cause{uverbs.ErrPortDown, "down"}
+	lost     = cause{syscall.EADDRNOTAVAIL, "198.51.100.1 was removed"}
+
+	// A call that begins after the fault finds only that something is missing.
+	noDevice  = cause{uverbs.ErrNoDevice, "no such RDMA device"}
+	noAdapter = cause{syscall.ENODEV, "no RDMA device has the address 198.51.100.1"}
+	notOurs   = cause{syscall.EADDRNOTAVAIL, "198.51.100.1 is this machine's"}
+
+	hungUp     = cause{rdmacm.ErrDisconnected, "the peer disconnected"}
+	refused    = cause{syscall.ECONNREFUSED, "the peer refused"}
+	gaveUp     = cause{syscall.ECONNABORTED, "the peer gave up or exited"}
+	reset      = cause{syscall.ECONNRESET, "the peer went away"}
+	unanswered = cause{work.RetriesExceeded, "the peer did not answer"}
+	timedOut   = cause{syscall.ETIMEDOUT, "answer"}
+	unreached  = cause{syscall.EHOSTUNREACH, ""}
+
+	// A bare QP has only its completions to tell with.
+	unsendable = cause{work.LocalOperation, "address was removed"}
+	flushed    = cause{work.Flushed, "the link went down"}
+)
+
+func (f fault) verdict(k kind) verdict {
+	noMore := []cause{removed, noDevice, noAdapter}
+	switch {
+	case f == deviceDeleted:
+		return verdict{causes: noMore}
+	case f == interfaceDeleted && (k == onDevice || k == byHand):
+		return verdict{causes: append(noMore, portDown, flushed, unsendable)}
+	case f == interfaceDeleted: // The kernel takes the link down, then its address, and then the device.
+		return verdict{causes: append(noMore, portDown, lost, notOurs)}
+	case k == onDevice:
+		return verdict{}
+	case f == addressRemoved && k == byHand:
+		return verdict{causes: []cause{unsendable, unanswered}}
+	case f == addressRemoved:
+		return verdict{causes: []cause{lost, notOurs, noAdapter}}
+	case k == onAddress:
+		return verdict{}
+	case k == byHand:
+		return verdict{causes: []cause{unanswered}}
+	case f == peerKilled && k == parting: // Its kernel answers for it.
+		return verdict{succeeds: true}
+	case f == peerKilled:
+		return verdict{causes: map[kind][]cause{
+			idleConn: {hungUp}, busyConn: {hungUp, unanswered}, stream: {reset}, handshake: {hungUp, refused, gaveUp, reset},
+		}[k]}
+	}
+	return map[kind]verdict{
+		busyConn: {causes: []cause{unanswered}}, stream: {causes: []cause{timedOut}},
+		handshake: {causes: []cause{timedOut, unanswered, unreached}, slow: true},
+		parting:   {causes: []cause{timedOut}, slow: true},
+	}[k]
+}
+
+func (v verdict) allows(err error) bool {
+	return slices.ContainsFunc(v.causes, func(c cause) bool { return c.explains(err) })
+}

@@ -1,0 +1,187 @@
+package removal
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+// A program is one end of a command.
+type program struct {
+	cmd    *exec.Cmd
+	stderr bytes.Buffer
+	ended  chan struct{}
+}
+
+func launch(t *testing.T, path, args string) *program {
+	t.Helper()
+	p := &program{cmd: exec.Command(path, strings.Fields(args)...), ended: make(chan struct{})}
+	p.cmd.Stderr = &p.stderr
+	check(t, p.cmd.Start())
+	go func() {
+		_ = p.cmd.Wait() // The status tells.
+		close(p.ended)
+	}()
+	t.Cleanup(p.kill)
+	return p
+}
+
+func (p *program) kill() {
+	_ = p.cmd.Process.Kill()
+	<-p.ended
+}
+
+func (p *program) exited() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *program) wantComplaint(t *testing.T, what fault) {
+	t.Helper()
+	line, status := p.stderr.String(), p.cmd.ProcessState.ExitCode()
+	if status != 1 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, filepath.Base(p.cmd.Path)+": ") || !complaints[what].MatchString(line) {
+		t.Errorf("%s does not name the cause in one line, with status 1: status %d: %s", p.cmd, status, line)
+	} else if !soaking() {
+		t.Log(line)
+	}
+}
+
+// A pairing is a way to run a command. In its arguments DEVICE, GID and OWN stand for its own end's, and OTHER for the other's address.
+type pairing struct {
+	name, command, server, client string
+	// overTCP is set if the ends exchange their addresses themselves.
+	overTCP bool
+}
+
+const rally = " -d DEVICE -e -c -n 2000000000 -r 8 --timeout 4s"
+
+var pairings = []pairing{
+	{name: "ibpingpong", command: "ibpingpong", server: "-g GID" + rally, client: "-g GID" + rally + " 127.0.0.1", overTCP: true},
+	{name: "ibpingpong -R", command: "ibpingpong", server: "-R -g GID" + rally, client: "-R -g GID" + rally + " OTHER"},
+	{name: "ibrping", command: "ibrping", server: "-s -a OWN --timeout 4s", client: "-c -V -I OWN -a OTHER --timeout 4s"},
+}
+
+const measure = " -d DEVICE -x GID -e -s 2000 -n 2000000000 --timeout 4s"
+
+// The server of a test of writes makes no request, and so has none that would fail.
+var measurements = []pairing{
+	{name: "ibperf write-bw", command: "ibperf", server: "write-bw -t 4" + measure, client: "write-bw -t 4" + measure + " 127.0.0.1", overTCP: true},
+	{name: "ibperf send-lat", command: "ibperf", server: "send-lat" + measure, client: "send-lat" + measure + " 127.0.0.1", overTCP: true},
+}
+
+// complaints holds what the near end's one line may say of each fault.
+var complaints = map[fault]*regexp.Regexp{
+	peerKilled:         regexp.MustCompile(`peer (disconnected|hung up|did not answer)|check that the peer is running`),
+	deviceDeleted:      regexp.MustCompile(`the device was removed`),
+	interfaceDeleted:   regexp.MustCompile(`was removed|link went down`),
+	addressRemoved:     regexp.MustCompile(`address (198.51.100.1 )?was removed`),
+	peerAddressRemoved: regexp.MustCompile(`peer (did not answer|sent nothing|failed: .*address (198.51.100.2 )?was removed)|check that the peer is running`),
+}
+
+// The short form gives each fault one of the pairings, in one role, and two faults ibperf's idle server
+// too. Six rounds give each fault them all.
+func TestCommands(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	f := newFabric(t)
+	for i, what := range faults {
+		t.Run(string(what), func(t *testing.T) {
+			for round, random := range rdmatest.Rounds(t, 1, 18*time.Second) {
+				before, turn := rdmatest.Held(t), round+i
+				f.interrupt(t, what, pairings[turn%len(pairings)], turn%2 == 0, random)
+				if soaking() || what == deviceDeleted || what == addressRemoved {
+					f.interrupt(t, what, measurements[(round+3)/2%2], round%2 == 1, random)
+				}
+				before.WantRestored(t)
+			}
+		})
+	}
+}
+
+func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, random *rand.Rand) {
+	start := func(own, other rdmatest.End, args string) *program {
+		return launch(t, rdmatest.Command(t, p.command), strings.NewReplacer(
+			"DEVICE", own.Device, "GID", strconv.Itoa(gidIndex(t, own)), "OWN", own.Addr.String(), "OTHER", other.Addr.String()).Replace(args))
+	}
+	serving, calling := f.far, f.near
+	if nearServes {
+		serving, calling = calling, serving
+	}
+	serve := func(own rdmatest.End, args string) *program {
+		before := p.listeners(t, own)
+		server := start(own, own, p.server+args)
+		eventually(t, "the server listens", func() bool { return server.exited() || p.listeners(t, own) > before })
+		return server
+	}
+	// A fault at the near end also meets a server that is still waiting for its client.
+	var lonely *program
+	if what != peerKilled && what != peerAddressRemoved {
+		lonely = serve(f.near, " -p 7100")
+	}
+	server := serve(serving, "")
+	client := start(calling, serving, p.client)
+	near, far := client, server
+	if nearServes {
+		near, far = far, near
+	}
+	sent := packets(t, f.near)
+	eventually(t, "there is traffic", func() bool { return near.exited() || far.exited() || packets(t, f.near) > sent+100 })
+	time.Sleep(time.Duration(random.Int64N(int64(50 * time.Millisecond))))
+	if near.exited() || far.exited() {
+		near.kill()
+		far.kill()
+		t.Fatalf("%s ended before the fault:\n%s%s", p.name, &near.stderr, &far.stderr)
+	}
+
+	if what == peerKilled {
+		far.kill()
+	}
+	f.inflict(t, what, func() {})
+	await(t, p.name, near.ended)
+	far.kill()
+	// As with rping, a client ends its run by going.
+	if quiet := near.cmd.ProcessState.Success() && near.stderr.Len() == 0; !quiet || what != peerKilled || p.command != "ibrping" || !nearServes {
+		near.wantComplaint(t, what)
+	}
+	if lonely != nil {
+		await(t, p.name+" with no client", lonely.ended)
+		lonely.wantComplaint(t, what)
+	}
+	f.mend(t)
+	if end, ok := f.stripped(what); ok {
+		f.revive(t, end)
+	}
+}
+
+func packets(t *testing.T, end rdmatest.End) uint64 { return link(t, end).Attrs().Statistics.TxPackets }
+
+// listeners returns a count that rises when a server starts to listen.
+func (p pairing) listeners(t *testing.T, end rdmatest.End) int {
+	if p.overTCP {
+		sockets, err := os.ReadFile("/proc/net/tcp6")
+		check(t, err)
+		return bytes.Count(sockets, []byte(":0000 0A "))
+	}
+	devices, err := netlink.RdmaResourceList()
+	check(t, err)
+	for _, d := range devices {
+		if d.Name == end.Device {
+			return int(d.RdmaResourceSummaryEntries["cm_id"])
+		}
+	}
+	return 0
+}

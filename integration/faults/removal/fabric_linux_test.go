@@ -1,0 +1,166 @@
+package removal
+
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// patience is how long anything may take on a heavily loaded machine. It is less than the
+// connection manager takes to give up by itself.
+const patience = 45 * time.Second
+
+// A fault is something that befalls the near end, which is under test, or the far end, its peer.
+type fault string
+
+const (
+	peerKilled         fault = "PeerKilled"
+	deviceDeleted      fault = "DeviceDeleted"
+	interfaceDeleted   fault = "InterfaceDeleted"
+	addressRemoved     fault = "AddressRemoved"
+	peerAddressRemoved fault = "PeerAddressRemoved"
+)
+
+var faults = []fault{peerKilled, deviceDeleted, interfaceDeleted, addressRemoved, peerAddressRemoved}
+
+// A fabric is rdmatest.Wire, which it breaks and mends through netlink, since ip and rdma are slow to start.
+type fabric struct{ near, far rdmatest.End }
+
+func newFabric(t *testing.T) fabric {
+	near, far := rdmatest.Wire(t)
+	f := fabric{near, far}
+	f.mend(t)
+	return f
+}
+
+// inflict returns once the kernel has finished, which for a device means that every user has let go.
+// Killing is left to the caller. The far device goes with the near interface, so thaw is called
+// to have the peer let go of that.
+func (f fabric) inflict(t *testing.T, what fault, thaw func()) {
+	t.Helper()
+	switch what {
+	case deviceDeleted:
+		f.delete(t, f.near)
+	case interfaceDeleted:
+		deleted := make(chan error, 1)
+		go func(l netlink.Link) { deleted <- netlink.LinkDel(l) }(link(t, f.near))
+		eventually(t, "the device goes with its interface", func() bool { return !present(f.near) })
+		thaw()
+		check(t, await(t, "the deletion of the interface", deleted))
+	case addressRemoved:
+		check(t, netlink.AddrDel(link(t, f.near), subnet(f.near)))
+	case peerAddressRemoved:
+		check(t, netlink.AddrDel(link(t, f.far), subnet(f.far)))
+	}
+}
+
+// mend puts back whatever is missing, and waits until it works.
+func (f fabric) mend(t *testing.T) {
+	t.Helper()
+	ends := []rdmatest.End{f.near, f.far}
+	if _, err := netlink.LinkByName(f.near.Link); err != nil {
+		eventually(t, "both devices go with the veth pair", func() bool { return !present(f.near) && !present(f.far) })
+		attrs := netlink.NewLinkAttrs()
+		attrs.Name, attrs.MTU = f.near.Link, 4200
+		check(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: attrs, PeerName: f.far.Link}))
+	}
+	for i, end := range ends {
+		l, other := link(t, end), ends[1-i].Addr
+		check(t, os.WriteFile("/proc/sys/net/ipv4/conf/"+end.Link+"/accept_local", []byte("1"), 0))
+		check(t, netlink.AddrReplace(l, subnet(end)))
+		check(t, netlink.LinkSetUp(l))
+		check(t, netlink.RouteReplace(&netlink.Route{
+			LinkIndex: l.Attrs().Index, Dst: netlink.NewIPNet(other.AsSlice()), Scope: netlink.SCOPE_LINK, Table: 101 + i,
+		}))
+	}
+	for _, end := range ends {
+		if !present(end) {
+			check(t, netlink.RdmaLinkAdd(end.Device, "rxe", end.Link))
+		}
+		eventually(t, end.Device+" is active, with its address", func() bool { return usable(end) })
+	}
+}
+
+// stripped returns the end that loses its address, if either does.
+func (f fabric) stripped(what fault) (end rdmatest.End, ok bool) {
+	end, ok = map[fault]rdmatest.End{addressRemoved: f.near, peerAddressRemoved: f.far}[what]
+	return end, ok
+}
+
+// nobody returns an address on the link that is never found.
+func (f fabric) nobody() netip.Addr { return f.far.Addr.Next() }
+
+func (fabric) delete(t *testing.T, end rdmatest.End) {
+	t.Helper()
+	deleted := make(chan error, 1)
+	go func() { deleted <- netlink.RdmaLinkDel(end.Device) }()
+	check(t, await(t, "the deletion of "+end.Device, deleted))
+}
+
+func link(t *testing.T, end rdmatest.End) netlink.Link {
+	t.Helper()
+	l, err := netlink.LinkByName(end.Link)
+	check(t, err)
+	return l
+}
+
+func subnet(end rdmatest.End) *netlink.Addr {
+	return &netlink.Addr{IPNet: &net.IPNet{IP: end.Addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}
+}
+
+func present(end rdmatest.End) bool {
+	_, err := os.Stat("/sys/class/infiniband/" + end.Device)
+	return err == nil
+}
+
+func usable(end rdmatest.End) bool {
+	_, err := activeGID(end)
+	return err == nil
+}
+
+func gidIndex(t *testing.T, end rdmatest.End) int {
+	t.Helper()
+	gid, err := activeGID(end)
+	check(t, err)
+	return gid.Index
+}
+
+func activeGID(end rdmatest.End) (uverbs.GID, error) {
+	dev, gid, err := uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: end.Addr})
+	return gid, cmp.Or(err, dev.Close())
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); !done(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s\n%s", what, rdmatest.Stacks())
+		}
+	}
+}
+
+func await[T any](t *testing.T, what string, c <-chan T) T {
+	t.Helper()
+	select {
+	case v := <-c:
+		return v
+	case <-time.After(patience):
+		t.Fatalf("%s hangs\n%s", what, rdmatest.Stacks())
+		panic("unreachable")
+	}
+}

@@ -1,0 +1,260 @@
+package removal
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// A round is one fault, and the calls that it meets.
+type round struct {
+	fabric
+	t     *testing.T
+	fault fault
+	peer  *peer
+	// ctx ends when the calls that the fault spares have been seen to go on.
+	ctx    context.Context
+	cancel context.CancelFunc
+	struck atomic.Bool
+	// patient rounds wait for the slow verdicts too.
+	patient bool
+
+	calls   []*call
+	running sync.WaitGroup
+	closers []func()
+	tally   *tally
+}
+
+type tally struct {
+	failures atomic.Int64
+	revived  int
+}
+
+type call struct {
+	name string
+	verdict
+	ended chan struct{}
+}
+
+// eachFault runs rounds of each fault. play must call strike. Each round ends by proving that the same
+// process can move data again, and has leaked nothing.
+func eachFault(t *testing.T, short int, share time.Duration, play func(*round, *rand.Rand)) {
+	f := newFabric(t)
+	for _, what := range faults {
+		t.Run(string(what), func(t *testing.T) {
+			var sum tally
+			for _, random := range rdmatest.Rounds(t, short, share/time.Duration(len(faults))) {
+				(&round{fabric: f, t: t, fault: what, tally: &sum}).run(func(r *round) { play(r, random) })
+			}
+			t.Logf("count: %d calls failed with the true cause", sum.failures.Load())
+			if _, ok := f.stripped(what); ok {
+				t.Logf("count: %d devices whose management QP the kernel failed", sum.revived)
+			}
+		})
+	}
+}
+
+func (r *round) run(play func(*round)) {
+	before := rdmatest.Held(r.t)
+	r.ctx, r.cancel = context.WithCancel(context.Background())
+	r.peer = startPeer(r.t, r.fabric)
+	defer func() {
+		if r.t.Failed() {
+			r.peer.kill()
+			r.release()
+			r.mend(r.t)
+		}
+	}()
+	play(r)
+	r.judge()
+	if r.fault == peerAddressRemoved {
+		r.peer.kill() // Otherwise it could refuse a lookup from its old address at any time; see revive.
+	}
+	r.mend(r.t)
+	if r.fault == peerKilled || r.fault == peerAddressRemoved {
+		r.peer = startPeer(r.t, r.fabric)
+	}
+	r.prove()
+	r.peer.kill()
+	before.WantRestored(r.t)
+}
+
+// closing has something closed once the calls that should end have done so, which must not wait for it.
+func (r *round) closing(f func()) { r.closers = append(r.closers, f) }
+
+func (r *round) release() {
+	r.cancel()
+	closers, done := r.closers, make(chan struct{})
+	r.closers = nil
+	go func() {
+		for _, f := range closers {
+			f()
+		}
+		r.running.Wait()
+		close(done)
+	}()
+	await(r.t, "closing", done)
+}
+
+// start runs a call that lasts until something goes wrong.
+func (r *round) start(name string, k kind, f func() error) {
+	c := &call{name, r.fault.verdict(k), make(chan struct{})}
+	r.calls = append(r.calls, c)
+	r.running.Go(func() {
+		defer close(c.ended)
+		if err := f(); err != nil {
+			r.blame(name, k, err)
+		} else if !c.succeeds || !r.struck.Load() {
+			r.t.Errorf("%s returned no error", name)
+		}
+	})
+}
+
+// blame checks that a call had the right to fail, and has named the cause.
+func (r *round) blame(name string, k kind, err error) {
+	switch {
+	case err == nil:
+	case r.ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, net.ErrClosed) || errors.Is(err, uverbs.ErrClosed)):
+	case !r.struck.Load():
+		r.t.Errorf("%s failed before the fault: %v", name, err)
+	case !r.fault.verdict(k).allows(err):
+		r.t.Errorf("%s does not name the cause: %v", name, err)
+	default:
+		r.tally.failures.Add(1)
+		if !soaking() {
+			r.t.Logf("%s: %v", name, err)
+		}
+	}
+}
+
+func (r *round) strike() {
+	r.struck.Store(true)
+	if r.fault == peerKilled {
+		r.peer.kill()
+	}
+	r.inflict(r.t, r.fault, r.peer.thaw)
+}
+
+// judge waits for every call that the fault must end, and sees that the rest go on.
+func (r *round) judge() {
+	limit := patience
+	if r.patient {
+		limit = 3 * time.Minute
+	}
+	overdue, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	for _, c := range r.calls {
+		if len(c.causes) == 0 && !c.succeeds || c.slow && !r.patient {
+			continue
+		}
+		select {
+		case <-c.ended:
+		case <-overdue.Done():
+			select {
+			case <-c.ended:
+			default:
+				r.t.Errorf("%s hangs", c.name)
+			}
+		}
+	}
+	r.cancel()
+	if r.fault != peerKilled {
+		defer func() {
+			r.peer.thaw()
+			r.peer.order("calm")
+		}()
+	}
+	r.release()
+}
+
+// wantQuiet fails if the process keeps using the processor. A loaded host inflates one measure, but not all.
+func (r *round) wantQuiet(when string) {
+	r.t.Helper()
+	used := func() time.Duration {
+		var u syscall.Rusage
+		check(r.t, syscall.Getrusage(syscall.RUSAGE_SELF, &u))
+		return time.Duration(u.Utime.Nano() + u.Stime.Nano())
+	}
+	eventually(r.t, "the process is idle "+when, func() bool {
+		const window = 100 * time.Millisecond
+		before := used()
+		time.Sleep(window)
+		return used()-before < window/10
+	})
+}
+
+// prove moves checked data in both roles, through connections and through streams.
+func (r *round) prove() {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	l := r.keep(r.peer.connectByHand(r.fabric), nil)
+	check(r.t, l.transfer(ctx))
+	if end, ok := r.stripped(r.fault); ok && r.revive(r.t, end) {
+		r.tally.revived++
+	}
+	r.peer.order("listen")
+	check(r.t, visit(ctx, r.near.Addr, r.far.Addr))
+	check(r.t, visitStream(ctx, r.near.Addr, r.far.Addr))
+	conns, streams := r.listen()
+	defer r.release()
+	// What the peer began before the fault may still arrive, and fail.
+	ignore := func(error) {}
+	r.running.Go(func() { _ = r.serveConns(ctx, conns, ignore) })
+	r.running.Go(func() { _ = r.serveStreams(ctx, streams, ignore) })
+	r.peer.order("visit")
+	cancel()
+}
+
+func (r *round) listen() (*rdmacm.Listener, *rsocket.Listener) {
+	conns, err := rdmacm.ListenAddr(at(r.near.Addr, connPort), nil)
+	check(r.t, err)
+	r.closing(func() { conns.Close() })
+	streams, err := listenForStreams(r.near.Addr)
+	check(r.t, err)
+	r.closing(func() { streams.Close() })
+	return conns, streams
+}
+
+// serveConns reports how each of its connections fails, and returns its listener's error.
+func (r *round) serveConns(ctx context.Context, ln *rdmacm.Listener, report func(error)) error {
+	for {
+		request, err := ln.Next(ctx)
+		if err != nil {
+			return err
+		}
+		r.running.Go(func() {
+			l, err := accept(ctx, request)
+			if err == nil {
+				defer l.close()
+				if err = l.ended(ctx); errors.Is(err, rdmacm.ErrDisconnected) {
+					err = nil
+				}
+			}
+			report(err)
+		})
+	}
+}
+
+func (r *round) serveStreams(ctx context.Context, ln *rsocket.Listener, report func(error)) error {
+	for {
+		c, err := ln.AcceptConn()
+		if err != nil {
+			return err
+		}
+		r.running.Go(func() {
+			defer context.AfterFunc(ctx, func() { c.Close() })()
+			report(echo(c))
+		})
+	}
+}

@@ -1,0 +1,47 @@
+//go:build linux
+
+package shortage
+
+import (
+	"bytes"
+	"context"
+	"errors"
+
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/netlinkls"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// madClass is a vendor's, with no header of its own.
+const madClass mad.Class = 0x0a
+
+func management(s *scene) {
+	serving := create(s, "mad's Open", func() (*mad.Port, error) { return mad.Open(deviceName, 1) })
+	asking := create(s, "mad's Open of any port", func() (*mad.Port, error) { return mad.Open("", 0) })
+	ask(s, "Local", asking.Local)
+	index := ask(s, "GIDIndex", func() (int, error) { return asking.GIDIndex(ownIPv6) })
+	s.do("mad's Listen", func() error { return serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: 1}) })
+	s.echo(serving, asking, mad.Addr{GID: ownIPv6, GIDIndex: index}, s.do)
+}
+
+// echo has one port answer a request from another.
+func (s *scene) echo(serving, asking *mad.Port, to mad.Addr, do func(string, func() error)) {
+	server := mad.Server{Handler: func(_ context.Context, _ mad.Addr, req *mad.Message) (*mad.Message, error) {
+		return req.Reply(req.Data), nil
+	}}
+	go func() { _ = server.Serve(s.ctx, serving) }() // Closing the port ends it.
+	client := keep(s, must(mad.NewClient(asking, &mad.ClientConfig{Timeout: patience, Retries: uverbs.None})))
+	do("Do", func() error {
+		req := &mad.Message{Header: mad.Header{Class: madClass, ClassVersion: 1, Method: mad.MethodGet}, Data: s.noise(mad.Size - 24)}
+		resp, err := client.Do(s.ctx, to, req)
+		if err == nil && !bytes.Equal(resp.Data, req.Data) {
+			return errors.New("the response is wrong")
+		}
+		return err
+	})
+}
+
+func localService(s *scene) {
+	s.do("SetKernelTimeout", func() error { return netlinkls.SetKernelTimeout(netlinkls.DefaultKernelTimeout) })
+	create(s, "netlinkls's Listen", netlinkls.Listen)
+}

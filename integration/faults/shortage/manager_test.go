@@ -1,0 +1,170 @@
+//go:build linux
+
+package shortage
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// forget outlasts the connection manager's list of devices, so that the next call must make one.
+func forget() { time.Sleep(110 * time.Millisecond) }
+
+func (s *scene) listen(address string, config *rdmacm.ListenConfig) (l *rdmacm.Listener) {
+	s.sweep("Listen on "+address, func(tightly tight) error {
+		forget()
+		return tightly(func() (err error) {
+			l, err = rdmacm.Listen(address, config)
+			return err
+		})
+	})
+	return keep(s, l)
+}
+
+func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.Route) {
+	s.sweep("Resolve "+address, func(tightly tight) error {
+		forget()
+		return tightly(func() (err error) {
+			r, err = rdmacm.Resolve(s.ctx, address, config)
+			return err
+		})
+	})
+	if r.Device != deviceName {
+		s.Errorf("the route to %s is through %q", address, r.Device)
+	}
+	return keep(s, r)
+}
+
+// nextRequest sweeps Next. A request that it fails to take must be refused, and the listener must go on.
+func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
+) (request *rdmacm.Request, outcome func() (T, error)) {
+	s.sweep("Next", func(tightly tight) error {
+		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
+		outcome = background(func() (T, error) { return call(route) })
+		forget()
+		err := tightly(func() (err error) {
+			request, err = l.Next(s.ctx)
+			return err
+		})
+		if err != nil {
+			if _, peerErr := outcome(); !errors.Is(peerErr, syscall.ECONNREFUSED) {
+				s.Errorf("Next gave %q, and its peer got %v", err, peerErr)
+			}
+		}
+		return err
+	})
+	return request, outcome
+}
+
+func throughTheManager(s *scene) {
+	check(s.T, s.listen(":0", nil).Close())
+	check(s.T, s.resolve("192.0.2.1:7", nil).Close())
+	linkLocal := must(uverbs.Open(deviceName))
+	address := net.JoinHostPort(must(linkLocal.GID(1, 0)).Addr.String()+"%rdma0", "0")
+	check(s.T, linkLocal.Close())
+	s.listen(address, nil)
+
+	r, l := s.newRig(), s.listen("192.0.2.1:0", nil)
+	newQP := func() *uverbs.QP { return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
+	client, server := newQP(), newQP()
+	request, connected := nextRequest(s, l, nil, func(route *rdmacm.Route) (*rdmacm.Conn, error) { return route.Connect(s.ctx, client, nil) })
+	create(s, "Accept", func() (*rdmacm.Conn, error) { return request.Accept(s.ctx, server, nil) })
+	conn := keep(s, must(connected()))
+	s.do("the first message", func() error { return r.carry(client, work.Dest{}, server.PostRecv) })
+	s.do("Disconnect", func() error { return conn.Disconnect(s.ctx) })
+
+	// With an ACKTimeout, Connect makes its route again.
+	client, server = newQP(), newQP()
+	accepted := background(func() (*rdmacm.Conn, error) {
+		request, err := l.Next(s.ctx)
+		if err != nil {
+			return nil, err
+		}
+		return request.Accept(s.ctx, server, nil)
+	})
+	s.sweep("Connect", func(tightly tight) error {
+		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
+		forget()
+		return tightly(func() (err error) {
+			conn, err = route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
+			return err
+		})
+	})
+	keep(s, conn)
+	keep(s, must(accepted()))
+	check(s.T, r.carry(server, work.Dest{}, client.PostRecv))
+}
+
+func datagrams(s *scene) {
+	r, l := s.newRig(), s.listen("192.0.2.1:0", &rdmacm.ListenConfig{Transport: uverbs.UD})
+	qp := must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, QKey: rdmacm.DatagramQKey}))
+	check(s.T, qp.Activate())
+	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ownIPv4}}
+	request, answered := nextRequest(s, l, config, func(route *rdmacm.Route) (*rdmacm.Service, error) { return route.Lookup(s.ctx, nil) })
+	s.do("Answer", func() error { return request.Answer(qp, nil) })
+	service := must(answered())
+	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(service.Address) })
+	s.do("the first datagram", func() error { return r.carry(qp, ah.Dest(service.QP, service.QKey), qp.PostRecv) })
+
+	route := s.resolve("239.1.2.3:0", config)
+	group := create(s, "Join", func() (*rdmacm.Membership, error) { return route.Join(s.ctx, qp, nil) })
+	create(s, "NewAH for a group", func() (*uverbs.AH, error) { return r.pd.NewAH(group.Address) })
+}
+
+func sockets(s *scene) {
+	config := rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096 << s.IntN(2)}
+	l := create(s, "rsocket's Listen", func() (*rsocket.Listener, error) {
+		return (&rsocket.ListenConfig{Config: config}).Listen("192.0.2.1:0")
+	})
+	var client, server *rsocket.Conn
+	refusals := 0
+	// One limit covers both sides. The client is the first to need anything.
+	dial := func(tightly tight) error {
+		return tightly(func() (err error) {
+			client, err = (&rsocket.Dialer{Config: config}).Dial(s.ctx, l.Addr().String())
+			if err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
+				return err
+			}
+			var acceptErr error
+			server, acceptErr = l.AcceptConn()
+			if opErr, _ := errors.AsType[*net.OpError](acceptErr); (err == nil) != (acceptErr == nil) || err != nil && !opErr.Temporary() {
+				s.Fatalf("Dial gave %v, and Accept gave %v, which should be temporary", err, acceptErr)
+			}
+			if err != nil {
+				refusals++
+			}
+			return acceptErr
+		})
+	}
+	for _, which := range []string{"the first", "a second"} {
+		s.sweep("Dial and Accept of "+which+" connection", dial)
+		keep(s, client)
+		keep(s, server)
+		s.lateGoroutines += 2 // One watches each end, once that is idle.
+	}
+	if refusals == 0 && s.words != "hca_handle" { // The two sides share one open device.
+		s.Error("the server never ran short")
+	}
+	s.do("a transfer", func() error {
+		data := s.noise(20000)
+		written := background(func() (int, error) {
+			n, err := client.Write(data)
+			return n, errors.Join(err, client.CloseWrite())
+		})
+		got, err := io.ReadAll(server)
+		if _, writeErr := written(); err != nil || writeErr != nil || !bytes.Equal(got, data) {
+			return fmt.Errorf("%d bytes of %d arrived, or they changed: %w", len(got), len(data), errors.Join(err, writeErr))
+		}
+		return nil
+	})
+}

@@ -1,0 +1,127 @@
+//go:build linux
+
+package shortage
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+)
+
+// A resource is something that can run short.
+type resource struct {
+	// squeeze leaves room for only n more, until lift is called.
+	squeeze func(t *testing.T, n int) (lift func())
+	// A failure must match one of the errnos, and contain the words.
+	errnos []syscall.Errno
+	words  string
+	// least is how many failures a round must have, or else the limit is not biting.
+	least int
+}
+
+func TestOutOfFiles(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", 30},
+		byHand, describing, throughTheManager, datagrams, sockets, management, localService)
+}
+
+func TestOutOfMemlock(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	if inChildWithoutIPCLock(t) {
+		// The kernel gives EPERM if the limit is zero.
+		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", 10}, byHand, sockets)
+	}
+}
+
+func TestOutOfObjects(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	enterCgroup(t)
+	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", 20}, byHand, sockets)
+}
+
+func TestOutOfContexts(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	enterCgroup(t)
+	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", 3}, byHand, sockets)
+}
+
+func setLimit(t *testing.T, which int, value uint64) (lift func()) {
+	var usual syscall.Rlimit
+	check(t, syscall.Getrlimit(which, &usual))
+	check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: usual.Max}))
+	return func() { check(t, syscall.Setrlimit(which, &usual)) }
+}
+
+// squeezeFiles counts the gaps, because the limit is on a descriptor's number.
+func squeezeFiles(t *testing.T, n int) func() {
+	for fd := uintptr(0); ; fd++ {
+		if _, err := unix.FcntlInt(fd, unix.F_GETFD, 0); err != nil {
+			if n--; n < 0 {
+				return setLimit(t, syscall.RLIMIT_NOFILE, uint64(fd))
+			}
+		}
+	}
+}
+
+func squeezeMemlock(t *testing.T, pages int) func() {
+	return setLimit(t, unix.RLIMIT_MEMLOCK, uint64(rdmatest.Held(t)["pinned KiB"]<<10+pages*os.Getpagesize()))
+}
+
+// inChildWithoutIPCLock reports whether this process lacks the capability. If not, it runs the
+// test in one that does.
+func inChildWithoutIPCLock(t *testing.T) bool {
+	runtime.LockOSThread() // In the parent, the thread ends with the test, and its loss with it.
+	// The child must not drop it again: that would give one thread credentials of its own.
+	if must(unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_IPC_LOCK, 0, 0, 0)) != 0 {
+		check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
+	}
+	if !rdmatest.InChild(t) {
+		return false
+	}
+	runtime.UnlockOSThread()
+	return true
+}
+
+const (
+	cgroups = "/sys/fs/cgroup"
+	cgroup  = cgroups + "/shortage"
+)
+
+func writeFile(t *testing.T, path, text string) {
+	t.Helper()
+	check(t, os.WriteFile(path, []byte(text), 0))
+}
+
+func enterCgroup(t *testing.T) {
+	own, err := os.ReadFile("/proc/self/cgroup")
+	check(t, err)
+	writeFile(t, cgroups+"/cgroup.subtree_control", "+rdma")
+	check(t, os.Mkdir(cgroup, 0o755))
+	writeFile(t, cgroup+"/cgroup.procs", "0")
+	t.Cleanup(func() {
+		writeFile(t, cgroups+strings.TrimPrefix(strings.TrimSpace(string(own)), "0::")+"/cgroup.procs", "0")
+		check(t, os.Remove(cgroup))
+		writeFile(t, cgroups+"/cgroup.subtree_control", "-rdma")
+	})
+}
+
+func squeezeCgroup(limit string) func(*testing.T, int) func() {
+	current := regexp.MustCompile(deviceName + ` .*` + limit + `=(\d+)`)
+	return func(t *testing.T, n int) func() {
+		text, err := os.ReadFile(cgroup + "/rdma.current")
+		check(t, err)
+		used, err := strconv.Atoi(string(current.FindSubmatch(text)[1]))
+		check(t, err)
+		writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", deviceName, limit, used+n))
+		return func() { writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=max", deviceName, limit)) }
+	}
+}

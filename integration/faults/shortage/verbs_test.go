@@ -1,0 +1,122 @@
+//go:build linux
+
+package shortage
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// The guest's own addresses.
+var ownIPv4, ownIPv6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
+
+// A rig is what QPs need. Messages go from the first half of its region to the second.
+type rig struct {
+	*scene
+	dev *uverbs.Device
+	pd  *uverbs.PD
+	cq  *uverbs.CQ
+	mr  *uverbs.MR
+}
+
+const half = 4096
+
+func (s *scene) newRig() *rig {
+	r := &rig{scene: s, dev: keep(s, must(uverbs.Open(deviceName)))}
+	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{}))
+	r.mr = must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
+	return r
+}
+
+// carry sends one message, and checks it.
+func (r *rig) carry(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) (int, error)) error {
+	data, offset := r.noise(1+r.IntN(1000)), half
+	if dest.AH != 0 {
+		offset += work.GRHSize
+	}
+	copy(r.mr.Bytes(), data)
+	_, err := postRecv([]work.Recv{{SGL: []work.SGE{r.mr.Slice(half, half)}}})
+	if err == nil {
+		_, err = from.PostSend([]work.Send{{SGL: []work.SGE{r.mr.Slice(0, len(data))}, To: dest}})
+	}
+	for i, c := 0, make([]work.Completion, 1); i < 2 && err == nil; i++ {
+		if _, err = r.cq.Wait(r.ctx, c); err == nil {
+			err = c[0].Err()
+		}
+	}
+	if err == nil && !bytes.Equal(r.mr.Bytes()[offset:][:len(data)], data) {
+		return errors.New("the message arrived changed")
+	}
+	return err
+}
+
+// byHand goes from opening a device to the first messages, with one object of every kind.
+func byHand(s *scene) {
+	r := &rig{scene: s}
+	create(s, "Open of any device", func() (*uverbs.Device, error) { return uverbs.Open("") })
+	r.dev = create(s, "Open", func() (*uverbs.Device, error) { return uverbs.Open(deviceName) })
+	r.pd = create(s, "NewPD", r.dev.NewPD)
+	r.cq = create(s, "NewCQ", func() (*uverbs.CQ, error) { return r.dev.NewCQ(uverbs.CQConfig{Depth: 16}) })
+	s.do("Resize", func() error { return r.cq.Resize(64) })
+	r.mr = create(s, "Alloc", func() (*uverbs.MR, error) { return r.pd.Alloc(2*half, uverbs.MRConfig{}) })
+	buf := make([]byte, 1+s.IntN(4*half))
+	create(s, "Register", func() (*uverbs.MR, error) { return r.pd.Register(buf, uverbs.MRConfig{}) })
+	create(s, "NewMW", func() (*uverbs.MW, error) { return r.pd.NewMW(uverbs.MWType2) })
+	srq := create(s, "NewSRQ", func() (*uverbs.SRQ, error) { return r.pd.NewSRQ(uverbs.SRQConfig{}) })
+	newQP := func(name string, config uverbs.QPConfig) *uverbs.QP {
+		config.SendCQ = r.cq
+		return create(s, name, func() (*uverbs.QP, error) { return r.pd.NewQP(config) })
+	}
+	// The inline limit is found by making objects.
+	ask(s, "QPLimits", func() (uverbs.QPLimits, error) { return r.dev.QPLimits(uverbs.QPConfig{MaxSendSGE: 2}) })
+	a := newQP("NewQP with the most inline data", uverbs.QPConfig{MaxInline: uverbs.Max})
+	b := newQP("NewQP on an SRQ", uverbs.QPConfig{SRQ: srq})
+	first := ask(s, "Endpoint", a.Endpoint)
+	s.do("Connect, choosing a GID", func() error { return b.Connect(first, nil) })
+	second := ask(s, "Endpoint after Connect", b.Endpoint)
+	s.do("Connect", func() error { return a.Connect(second, nil) })
+	ask(s, "Query", a.Query)
+	s.do("the first message", func() error { return r.carry(a, work.Dest{}, srq.PostRecv) })
+	s.do("Drain", func() error { _, err := a.Drain(s.ctx); return err })
+
+	ud := newQP("NewQP for datagrams", uverbs.QPConfig{Transport: uverbs.UD, QKey: 7})
+	s.do("Activate", ud.Activate)
+	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(uverbs.Address{GID: ownIPv6}) })
+	if source := ah.Address().Source; source.Addr != ownIPv6 || source.Interface != "rdma0" {
+		s.Errorf("the address handle's source is %+v", source)
+	}
+	s.do("the first datagram", func() error { return r.carry(ud, ah.Dest(ud.Number(), 7), ud.PostRecv) })
+	ask(s, "ReplyAddress", func() (uverbs.Address, error) {
+		return ud.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: ud.Number(), SourceQP: ud.Number(), Flags: 1}, r.mr.Bytes()[half:])
+	})
+}
+
+// describing asks all that there is to ask of the devices.
+func describing(s *scene) {
+	port := ask(s, "Devices", uverbs.Devices)[0].Ports[0]
+	ask(s, "Counters", func() ([]string, error) {
+		counters, err := port.Counters()
+		return slices.Sorted(maps.Keys(counters)), err
+	})
+	dev := keep(s, must(uverbs.Open(deviceName)))
+	ask(s, "GIDs", func() ([]uverbs.GID, error) { return dev.GIDs(1) })
+	ask(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, 1) })
+	numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(must(net.InterfaceByName(port.Interface)).Index))
+	for _, q := range []uverbs.GIDQuery{{}, {Peer: ownIPv6.Next()}, {Interface: port.Interface}, {Peer: numbered}} {
+		ask(s, fmt.Sprintf("SelectGID(%+v)", q), func() (uverbs.GID, error) { return dev.SelectGID(q) })
+	}
+	for _, name := range []string{"", deviceName} {
+		ask(s, "OpenFor "+name, func() (uverbs.GID, error) {
+			dev, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Peer: ownIPv4.Next()})
+			return gid, errors.Join(err, dev.Close())
+		})
+	}
+}

@@ -1,0 +1,367 @@
+//go:build linux
+
+package walk
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"math"
+
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+var dataSteps = []step{
+	{50, func(w *walker) { w.postSends(w.workingQP(nil)) }, "PostSend Slice Remote Dest"},
+	{8, func(w *walker) { w.postRecvs(w.anyQP(), nil) }, "QP.PostRecv"},
+	{4, func(w *walker) { w.postRecvs(nil, w.srqs.pick(w, nil, nil)) }, "SRQ.PostRecv"},
+	{8, (*walker).bind, "Bind Unbind"},
+	{16, func(w *walker) { w.poll(w.cqs.pick(w, nil, nil)) }, "Poll"},
+	{8, (*walker).wait, "Wait"},
+	{4, (*walker).drain, "Drain"},
+	{4, (*walker).reply, "ReplyAddress"},
+	{2, (*walker).converse, ""},
+}
+
+const (
+	mostInline = 32
+	recvSize   = 3000
+)
+
+// A slot is memory that one request has to itself.
+type slot struct {
+	mr     *region
+	offset int
+	bytes  []byte
+	sgl    []work.SGE
+	remote work.Remote
+}
+
+// slot returns memory in a PD. A slip may give another PD's, or some that is no longer registered.
+func (w *walker) slot(pd *domain, size, pieces int) (s slot) {
+	doom, room := w.doom, int64(size+7)&^7
+	s.mr = w.mrs.pick(w, func(mr *region) bool { return mr.pd == pd && !mr.spoilt.Load() && mr.used.Load()+room <= regionSize },
+		func(w *walker) *region {
+			if pd == nil {
+				return nil
+			}
+			return w.newMR(pd)
+		})
+	mr := s.mr.v
+	s.offset = int(s.mr.used.Add(room) - room)
+	cut := size / pieces
+	s.sgl = []work.SGE{mr.Slice(s.offset, cut), mr.Slice(s.offset+cut, size-cut)}[:pieces]
+	memory := mr.Bytes()
+	s.remote = mr.Remote(s.offset)
+	w.counts.call("uverbs.MR.Slice", nil)
+	w.counts.call("uverbs.MR.Remote", nil)
+	if s.mr.spoilt.Load() || s.offset+size > len(memory) {
+		s.sgl[0] = mr.Slice(oneOf(w, -1, math.MaxInt, 2*regionSize, math.MinInt), oneOf(w, 8, -1, math.MaxInt))
+		s.remote, s.bytes, w.doom = work.Remote{Addr: 1 << 60, Key: s.remote.Key}, make([]byte, size), "an SGE outside its region"
+		return s
+	}
+	s.bytes = memory[s.offset:][:size]
+	if w.slips() {
+		s.sgl[0].Key, s.remote.Key = 0x7fffff00, 0x7fffff00
+	}
+	if doom != "" {
+		w.doom = doom
+	}
+	return s
+}
+
+// farSlot is a slot that only the peer judges.
+func (w *walker) farSlot(pd *domain, size int) slot {
+	defer func(doom string) { w.doom = doom }(w.doom)
+	return w.slot(pd, size, 1)
+}
+
+func (w *walker) workingQP(transport *uverbs.Transport) *pair {
+	return w.qps.pick(w, func(qp *pair) bool {
+		peer := qp.peer.Load()
+		return qp.ready.Load() && !qp.spoilt.Load() && (transport == nil || qp.transport == *transport) &&
+			(peer == nil || !peer.over() && !peer.spoilt.Load())
+	}, func(w *walker) *pair { return w.readyQP(transport) })
+}
+
+// postRecvs posts to a QP, or to its SRQ, or to the SRQ that is given.
+func (w *walker) postRecvs(qp *pair, srq *shared) {
+	if qp != nil && qp.srq != nil && !w.slips() {
+		qp, srq, w.doom = nil, qp.srq, ""
+	}
+	var post func([]work.Recv) (int, error)
+	var pd *domain
+	call := "uverbs.SRQ.PostRecv"
+	if qp != nil {
+		call, post, pd = "uverbs.QP.PostRecv", qp.v.PostRecv, qp.pd
+	} else {
+		post, pd = srq.v.PostRecv, srq.pd
+	}
+	batch := make([]work.Recv, mayBe(w, 1+w.IntN(2), 20))
+	ids := make([]uint64, len(batch))
+	for i := range batch {
+		s := w.slot(pd, mayBe(w, recvSize, 16), 1+w.IntN(2))
+		ids[i] = w.lastID.Add(1)
+		batch[i] = work.Recv{ID: ids[i], SGL: orBad(w, "SGL", s.sgl, make([]work.SGE, 999))}
+		w.entries.Store(ids[i], &entry{qp: qp, receive: true, local: s.bytes})
+	}
+	if qp != nil && qp.recvCQ != nil {
+		qp.recvCQ.used.Add(int64(len(batch)))
+	}
+	n, err := post(batch)
+	w.posted(call, ids, n, err)
+}
+
+func (w *walker) posted(call string, ids []uint64, n int, err error) {
+	if w.did(call, err); n < 0 || n > len(ids) || n < len(ids) && err == nil {
+		w.fail("%s of %d requests returned %d and %v", call, len(ids), n, err)
+		return
+	}
+	for _, id := range ids[n:] {
+		if e := w.entry(id); e.completed.Load() {
+			w.fail("%s refused a request that then completed: %v", call, err)
+		}
+		w.entries.Delete(id)
+	}
+}
+
+func (w *walker) postSends(qp *pair) {
+	peer := qp.peer.Load()
+	if qp.datagram() {
+		peer = w.careful().workingQP(&qp.transport)
+	}
+	if peer == nil {
+		peer = qp
+	}
+	entries := make([]*entry, mayBe(w, 1+w.IntN(2), 20))
+	for i := range entries {
+		entries[i] = w.newSend(qp, peer)
+		if op := entries[i].send.Op; (op <= work.SendInvalidate || op == work.WriteImm) && !w.slips() {
+			w.careful().postRecvs(peer, nil)
+		}
+	}
+	w.post(qp, entries...)
+	for _, cq := range []*queue{qp.sendCQ, peer.recvCQ} {
+		if cq != nil && w.chance(2) {
+			w.poll(cq)
+		}
+	}
+}
+
+func (w *walker) post(qp *pair, entries ...*entry) {
+	batch, ids := make([]work.Send, len(entries)), make([]uint64, len(entries))
+	for i, e := range entries {
+		batch[i], ids[i], e.qp = e.send, e.send.ID, qp
+		w.entries.Store(ids[i], e)
+	}
+	if qp.sendCQ != nil {
+		qp.sendCQ.used.Add(int64(len(batch)))
+	}
+	n, err := qp.v.PostSend(batch)
+	w.posted("uverbs.QP.PostSend", ids, n, err)
+}
+
+func (w *walker) chooseOp(qp *pair) work.Op {
+	op := oneOf(w, work.SendMessage, work.SendMessage, work.SendImm, work.Write, work.WriteImm, work.Read, work.Read,
+		work.CompareSwap, work.FetchAdd, work.AtomicWrite, work.Flush)
+	if op == work.WriteImm && w.smallCQs {
+		op = work.Write
+	}
+	if op = mayBe(w, op, work.SendInvalidate, work.LocalInvalidate, work.FlushPersistent, work.Bind, 13, 64, 255); qp.v.PD().Device().Supports(qp.transport, op) {
+		return op
+	}
+	return orBad(w, "Op", work.SendMessage, op)
+}
+
+func (w *walker) newSend(qp, peer *pair) *entry {
+	e := &entry{size: oneOf(w, idSize, mostInline, idSize+w.IntN(200), idSize+w.IntN(2900))}
+	s := &e.send
+	s.ID, s.Op = w.lastID.Add(1), w.chooseOp(qp)
+	s.Flags = orBad(w, "Flags", mayBe(w, 0, work.Unsignaled, work.Fence, work.Solicited), 8, 255)
+	pieces := 1 + w.IntN(2)
+	switch s.Op {
+	case work.SendImm, work.WriteImm:
+		s.Imm = uint32(s.ID)
+	case work.SendInvalidate, work.LocalInvalidate:
+		s.Invalidate = w.staleBinding().Remote.Key
+	case work.Bind:
+		s.Binding = w.staleBinding()
+	case work.CompareSwap, work.FetchAdd, work.AtomicWrite:
+		e.size, pieces, s.Value = 8, 1, w.Uint64()
+		s.Compare = binary.NativeEndian.Uint64(content(s.ID, 8)) + uint64(w.IntN(2))
+	}
+	if qp.transport == uverbs.SRD && s.Op > work.SendInvalidate {
+		pieces = 1
+	}
+	data, fetches := content(s.ID, e.size), s.Op >= work.Read
+	switch {
+	case s.Op > work.FetchAdd:
+	case !fetches && e.size <= mostInline && qp.transport != uverbs.SRD:
+		s.Inline = orBad(w, "Inline", data, noise)
+	default:
+		local := w.slot(qp.pd, e.size, pieces)
+		if s.SGL, e.local = orBad(w, "SGL", local.sgl, make([]work.SGE, 999)), local.bytes; !fetches {
+			copy(e.local, data)
+		}
+	}
+	if s.Op >= work.Write && s.Op <= work.FlushPersistent {
+		far := w.farSlot(peer.pd, e.size)
+		if s.Remote, e.remote = far.remote, far.bytes; fetches {
+			copy(e.remote, data)
+		}
+		if w.slips() && e.size <= windowSize {
+			s.Remote, e.remote = w.staleBinding().Remote, nil
+		}
+	}
+	if qp.datagram() {
+		ah := w.ahs.pick(w, of[uverbs.AH](qp.pd), func(w *walker) *handle { return w.newAH(qp.pd) })
+		if ah.pd != qp.pd {
+			w.doom = "another PD's address handle"
+		}
+		s.To = ah.v.Dest(orBad(w, "To.QP", mayBe(w, peer.v.Number(), 0xfff0), 1<<24), mayBe(w, qkey, 7))
+		w.counts.call("uverbs.AH.Dest", nil)
+	} else {
+		s.To.AH = orBad[work.Handle](w, "To", 0, 1)
+	}
+	return e
+}
+
+const windowSize = 256
+
+// staleBinding returns any that there has been, or one that never was.
+func (w *walker) staleBinding() work.Binding {
+	if b := w.bindings.find(w, nil); b != nil {
+		return *b.v
+	}
+	return work.Binding{Window: 1, Remote: work.Remote{Addr: 1 << 60, Key: 0x7fffff00}}
+}
+
+func (w *walker) bind() {
+	qp := w.careful().workingQP(new(uverbs.RC))
+	mw := w.mws.pick(w, of[uverbs.MW](qp.pd), func(w *walker) *window {
+		if qp.pd == nil {
+			return nil
+		}
+		return w.newMW(qp.pd)
+	})
+	var b work.Binding
+	var err error
+	call := "uverbs.MW.Unbind"
+	if w.chance(3) {
+		b, err = mw.v.Unbind()
+	} else {
+		s := w.farSlot(mw.pd, windowSize)
+		call = "uverbs.MW.Bind"
+		b, err = mw.v.Bind(s.mr.v, w.number("offset", s.offset), w.number("length", windowSize), orBad(w, "Access", uverbs.RemoteRead|uverbs.RemoteWrite, uverbs.BindWindows))
+		if s.mr.spoilt.Load() { // The window may lie over other slots.
+			w.did(call, err)
+			return
+		}
+	}
+	if !w.did(call, err) {
+		return
+	}
+	if call == "uverbs.MW.Bind" {
+		w.bindings.add(&item[work.Binding]{v: &b})
+	}
+	if !w.slips() {
+		w.post(qp, &entry{send: work.Send{ID: w.lastID.Add(1), Op: work.Bind, Binding: b}})
+	}
+}
+
+func (w *walker) poll(cq *queue) {
+	buf := make([]work.Completion, mayBe(w, 16, 0, 1))
+	n, err := cq.v.Poll(buf)
+	w.did("uverbs.CQ.Poll", err)
+	w.settle(buf[:n])
+}
+
+func (w *walker) wait() {
+	cq := w.cqs.pick(w, func(cq *queue) bool { return cq.used.Load() > 0 }, func(w *walker) *queue { return w.newCQ(w.device()) })
+	ctx, buf := w.context(context.Background()), make([]work.Completion, orBad(w, "room", 4, 0))
+	w.aside(func(w *walker) {
+		n, err := cq.v.Wait(ctx, buf)
+		if w.did("uverbs.CQ.Wait", err) != (n > 0) {
+			w.fail("Wait returned %d and %v", n, err)
+		}
+		w.settle(buf[:n])
+	})
+}
+
+func (w *walker) drain() {
+	qp := w.anyQP()
+	qp.spoilt.Store(true)
+	completions, err := qp.v.Drain(w.context(context.Background()))
+	w.did("uverbs.QP.Drain", err)
+	w.settle(completions)
+}
+
+func (w *walker) reply() {
+	d := w.datagrams.Load()
+	if d == nil || d.qp.over() {
+		w.careful().postSends(w.careful().workingQP(new(uverbs.UD)))
+		d = &datagram{qp: w.anyQP()}
+	}
+	c := d.c
+	_, err := d.qp.v.ReplyAddress(mayBe(w, &c, nil, new(work.Completion)), mayBe(w, d.buf, nil, noise))
+	w.tried("uverbs.QP.ReplyAddress", err)
+}
+
+// converse uses objects of its own in a shared PD, so nothing but a Close of that may disturb it.
+func (w *walker) converse() {
+	pd := w.careful().domain().v
+	if !pd.Device().Supports(uverbs.RC, work.SendMessage) {
+		return
+	}
+	switch err := exchange(pd, content(w.Uint64(), 2000)); {
+	case err == nil:
+		w.counts.add("undisturbed exchanges", 1)
+	case !errors.Is(err, uverbs.ErrClosed):
+		w.fail("objects that nobody else has touched failed: %v", err)
+	}
+}
+
+func exchange(pd *uverbs.PD, data []byte) error {
+	cq, err := pd.Device().NewCQ(uverbs.CQConfig{})
+	if err != nil {
+		return err
+	}
+	defer cq.Close()
+	mr, err := pd.Alloc(2*len(data), uverbs.MRConfig{})
+	if err != nil {
+		return err
+	}
+	defer mr.Close()
+	qp, err := pd.NewQP(uverbs.QPConfig{SendCQ: cq})
+	if err != nil {
+		return err
+	}
+	defer qp.Close()
+	self, err := qp.Endpoint()
+	if err == nil {
+		err = qp.Connect(self, nil)
+	}
+	if err != nil {
+		return err
+	}
+	copy(mr.Bytes(), data)
+	recv, send := work.Recv{SGL: []work.SGE{mr.Slice(len(data), len(data))}}, work.Send{SGL: []work.SGE{mr.Slice(0, len(data))}}
+	if _, err = qp.PostRecv([]work.Recv{recv}); err == nil {
+		_, err = qp.PostSend([]work.Send{send})
+	}
+	for i, c := 0, make([]work.Completion, 1); i < 2 && err == nil; i++ {
+		if _, err = cq.Wait(context.Background(), c); err == nil {
+			err = c[0].Err()
+		}
+	}
+	if err == nil && !bytes.Equal(mr.Bytes()[len(data):], data) {
+		return errors.New("the message is wrong")
+	}
+	// A device that is being closed has closed the QP before the region. This waits for the rest.
+	if _, closing := pd.Device().Port(1); closing != nil {
+		return closing
+	}
+	return err
+}

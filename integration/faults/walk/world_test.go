@@ -1,0 +1,210 @@
+//go:build linux
+
+package walk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"regexp"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const (
+	goroutines = 4
+	// patience is how long a call may take before it counts as hung.
+	patience = 2 * time.Minute
+)
+
+type (
+	device   = item[uverbs.Device]
+	domain   = item[uverbs.PD]
+	region   = item[uverbs.MR]
+	window   = item[uverbs.MW]
+	queue    = item[uverbs.CQ]
+	pair     = item[uverbs.QP]
+	shared   = item[uverbs.SRQ]
+	handle   = item[uverbs.AH]
+	listener = item[rdmacm.Listener]
+	route    = item[rdmacm.Route]
+	request  = item[rdmacm.Request]
+	conn     = item[rdmacm.Conn]
+	group    = item[rdmacm.Membership]
+	door     = item[rsocket.Listener]
+	socket   = item[rsocket.Conn]
+	madPort  = item[mad.Port]
+	client   = item[mad.Client]
+)
+
+// facts is what the walk knows of an object. Each kind uses a few.
+type facts struct {
+	life
+	dev       *device
+	pd        *domain
+	transport uverbs.Transport
+	// used is how many bytes of a region have been handed out, or how many requests a CQ has had.
+	used atomic.Int64
+	// spoilt is set for a region that may have moved, a QP that may have failed, and a CQ that may be small.
+	spoilt atomic.Bool
+
+	// These are a QP's. It is claimed by the first step that connects it.
+	sendCQ, recvCQ           *queue
+	srq                      *shared
+	peer                     atomic.Pointer[pair]
+	claimed, ready, wasReset atomic.Bool
+	// misheard is set if its peer was given a wrong PSN, and so may take its requests for repeats.
+	misheard atomic.Bool
+
+	multicast bool
+	stream    *stream
+}
+
+// world is all that one round's goroutines share.
+type world struct {
+	*terrain
+	t      *testing.T
+	counts *tally
+	// ctx ends with the round. It is for handshakes, which may have nobody to end them.
+	ctx context.Context
+	// waiters counts the calls that closing their object must end, and watchers those that closing a device must.
+	waiters, watchers atomic.Int32
+	complaints        sync.Map
+	// smallCQs is set in the rounds whose CQs may overrun. Those have no WriteImm: if its completion does
+	// not fit, Soft-RoCE's QP keeps hold of the region, and closing that stalls and makes the kernel warn.
+	smallCQs bool
+	ledger
+
+	devs      pool[uverbs.Device]
+	pds       pool[uverbs.PD]
+	mrs       pool[uverbs.MR]
+	mws       pool[uverbs.MW]
+	cqs       pool[uverbs.CQ]
+	qps       pool[uverbs.QP]
+	srqs      pool[uverbs.SRQ]
+	ahs       pool[uverbs.AH]
+	listeners pool[rdmacm.Listener]
+	routes    pool[rdmacm.Route]
+	requests  pool[rdmacm.Request]
+	conns     pool[rdmacm.Conn]
+	groups    pool[rdmacm.Membership]
+	doors     pool[rsocket.Listener]
+	sockets   pool[rsocket.Conn]
+	madPorts  pool[mad.Port]
+	clients   pool[mad.Client]
+}
+
+var digits = regexp.MustCompile(`(0x)?[0-9a-f]*\d[0-9a-f]*`)
+
+// fail reports a fault, unless it has reported one that differs only in its numbers.
+func (w *world) fail(format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	if _, again := w.complaints.LoadOrStore(digits.ReplaceAllString(text, ""), true); !again {
+		w.t.Error(text)
+	}
+}
+
+// playRound walks from nothing, closes all that there is, and looks for what is left.
+func playRound(t *testing.T, ground *terrain, counts *tally, seed uint64, favoured []string) {
+	before := rdmatest.Held(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	w := &world{terrain: ground, t: t, counts: counts, ctx: ctx, smallCQs: ground.real && seed%2 == 0}
+	var usual, wanted []step
+	for _, s := range ground.steps {
+		usual = append(usual, slices.Repeat([]step{s}, s.weight)...)
+		if slices.ContainsFunc(favoured, s.makes) {
+			wanted = append(wanted, s)
+		}
+	}
+	length := ground.length
+	if wanted != nil {
+		length = min(length, often*len(wanted)+12)
+	}
+	var walkers sync.WaitGroup
+	for i := range uint64(goroutines) {
+		walkers.Go(func() {
+			random := rand.New(rand.NewPCG(seed, i))
+			for range length {
+				next, steps := &walker{world: w, Rand: random}, usual
+				next.slipRate = oneOf(next, 0, 0, 0, 0, 12, 5, 2)
+				if wanted != nil && !next.chance(8) {
+					steps, next.slipRate = wanted, oneOf(next, 0, 2)
+				}
+				next.take(oneOf(next, steps...).do)
+			}
+		})
+	}
+	w.within("a step", walkers.Wait)
+	last := &walker{world: w, Rand: rand.New(rand.NewPCG(seed, goroutines))}
+	var drained []*pair
+	w.within("Drain", func() { drained = last.drainAll() })
+	w.within("Close, or a call that Close should have ended,", func() { last.closeAll(cancel) })
+	w.audit(drained)
+	w.auditStreams()
+	if !t.Failed() {
+		before.WantRestored(t)
+	}
+}
+
+// within ends the process if f hangs, because what hangs would go on using the test.
+func (w *world) within(what string, f func()) {
+	timer := time.AfterFunc(patience, func() { panic(what + " hangs\n" + rdmatest.Stacks()) })
+	defer timer.Stop()
+	f()
+}
+
+// closeAll closes the objects one by one, or leaves that to their devices.
+func (w *walker) closeAll(endHandshakes func()) {
+	if w.chance(2) {
+		closeEach(w, &w.devs, (*uverbs.Device).Close)
+	}
+	for waiting := true; waiting; time.Sleep(time.Millisecond) {
+		waiting = w.waiters.Load() > 0 // One that ends may add an object.
+		closeEach(w, &w.doors, (*rsocket.Listener).Close)
+		closeEach(w, &w.sockets, (*rsocket.Conn).Close)
+		closeEach(w, &w.clients, (*mad.Client).Close)
+		closeEach(w, &w.madPorts, (*mad.Port).Close)
+		closeEach(w, &w.listeners, (*rdmacm.Listener).Close)
+		closeEach(w, &w.requests, func(r *rdmacm.Request) error { return r.Reject(nil) })
+		closeEach(w, &w.routes, (*rdmacm.Route).Close)
+		closeEach(w, &w.mws, (*uverbs.MW).Close)
+		closeEach(w, &w.qps, (*uverbs.QP).Close)
+		closeEach(w, &w.conns, (*rdmacm.Conn).Close)
+		closeEach(w, &w.groups, (*rdmacm.Membership).Close)
+		closeEach(w, &w.ahs, (*uverbs.AH).Close)
+		closeEach(w, &w.srqs, (*uverbs.SRQ).Close)
+		closeEach(w, &w.mrs, (*uverbs.MR).Close)
+		closeEach(w, &w.cqs, (*uverbs.CQ).Close)
+		closeEach(w, &w.pds, (*uverbs.PD).Close)
+		endHandshakes()
+	}
+	closeEach(w, &w.devs, (*uverbs.Device).Close)
+	for w.watchers.Load() > 0 {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func closeEach[T any](w *walker, p *pool[T], closeIt func(*T) error) {
+	for _, it := range p.all() {
+		if it.closed.Load() {
+			continue
+		}
+		// A call that is still under way may have closed it, or used it up.
+		if err := closeIt(it.v); err != nil && !errors.Is(err, net.ErrClosed) && !errors.Is(err, uverbs.ErrClosed) {
+			w.fail("closing a %T at the end: %v", it.v, err)
+		}
+		it.closed.Store(true)
+	}
+}
