@@ -2,21 +2,26 @@
 # Installs the Debian packages that `make demo` or `make test` lacks. On other
 # systems it only lists them.
 #
-#   setup.sh demo|test
+#   setup.sh build|demo|test
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
 guest="qemu-system-x86 busybox-static kmod iproute2 xz-utils zstd"
 # Go needs the certificates to download modules.
-compilers="ca-certificates git make gcc libc6-dev libelf-dev"
+certificates=ca-certificates
+compilers="git make gcc libc6-dev libelf-dev"
 peers="ibverbs-providers ibverbs-utils rdmacm-utils libibverbs-dev librdmacm-dev libibumad-dev libibmad-dev
 	perftest infiniband-diags ibsim-utils opensm tshark strace qemu-user"
 
 case ${1-} in
+build)
+	[ ! -s /etc/ssl/certs/ca-certificates.crt ] && command -v apt-get >/dev/null || exit 0
+	packages=$certificates
+	;;
 demo) packages=$guest ;;
-test) packages="$guest $compilers $peers" ;;
+test) packages="$guest $certificates $compilers $peers" ;;
 *)
-	echo "usage: $0 demo|test" >&2
+	echo "usage: $0 build|demo|test" >&2
 	exit 2
 	;;
 esac
@@ -29,7 +34,7 @@ if [ "$(release ID)" != debian ]; then
 	echo "This is not Debian, so nothing is installed. Install your system's equivalents of:" >&2
 	# shellcheck disable=SC2086
 	printf '  %s\n' $packages >&2
-	echo "and give the guest a kernel by path (see docs/testing.md)." >&2
+	echo "and give the guest a kernel by path (see docs/guest.md)." >&2
 	exit 0
 fi
 
@@ -53,9 +58,14 @@ for package in $packages; do
 done
 
 # The guest's kernels are found through apt's lists, which an image may lack.
-if [ -n "$missing" ] || ! apt-cache show linux-image-amd64 >/dev/null 2>&1; then
+kernel=linux-image-amd64
+[ "$(release VERSION_ID)" != 12 ] || kernel=linux-image-6.12-amd64
+known() { apt-cache show "$kernel" >/dev/null 2>&1; }
+if [ -n "$missing" ] || ! known; then
 	# One broken source fails the update, although Debian's own lists have come.
 	as_root apt-get -qq update || echo "apt-get update failed; going on with the lists that there are." >&2
+	[ "$1" = build ] || known ||
+		echo "apt knows no $kernel. Debian 12 has it in bookworm-security, which apt's sources must name." >&2
 fi
 
 if [ -n "$missing" ]; then

@@ -88,7 +88,7 @@ func TestAnOutsideModuleMovesData(t *testing.T) {
 	checkCommands(t, bin, elf.EM_X86_64)
 
 	var out bytes.Buffer
-	status, err := guest.Run(t.Context(), guest.Config{Dir: bin, Stdout: &out, Stderr: &out}, "sh", "-ec", "./hello; ./ibpingpong --loopback -c -e -n 10")
+	status, err := guest.Run(t.Context(), guest.Config{CPUs: 1, Dir: bin, Stdout: &out, Stderr: &out}, "sh", "-ec", "./hello; ./ibpingpong --loopback -c -e -n 10")
 	if err != nil || status != 0 || !strings.HasPrefix(out.String(), "hello\n") || !strings.Contains(out.String(), "10 iters") {
 		t.Errorf("status %d, %v:\n%s", status, err, &out)
 	}

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
+	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
@@ -22,17 +24,32 @@ type pkg struct {
 	module string // its module's folder
 }
 
-// goCommand builds statically unless the race detector is wanted.
-func goCommand(ctx context.Context, dir string, race bool, verb string, args ...string) *exec.Cmd {
-	cgo := "CGO_ENABLED=0"
-	if race {
-		cgo, args = "CGO_ENABLED=1", append([]string{"-race"}, args...)
-	}
-	cmd := exec.CommandContext(ctx, "go", append([]string{verb}, args...)...)
+// goCommand builds statically.
+func goCommand(ctx context.Context, dir string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, "go", args...)
 	cmd.Dir = dir
-	cmd.Env = append(cmd.Environ(), cgo)
+	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0")
 	return cmd
 }
+
+// goTest leaves vet to make lint, and leaves out what only a debugger reads.
+func (d *driver) goTest(ctx context.Context, module string, how build, args ...string) *exec.Cmd {
+	flags := []string{"test", "-vet=off", "-ldflags=-w"}
+	switch {
+	case how == raced:
+		flags = append(flags, "-race")
+	case d.counts(how):
+		flags = append(flags, "-covermode=set", "-coverpkg="+d.module+"/...")
+	}
+	cmd := goCommand(ctx, module, append(flags, args...)...)
+	if how == raced {
+		cmd.Env = append(cmd.Env, "CGO_ENABLED=1")
+	}
+	return cmd
+}
+
+// counts reports whether a build has coverage counters.
+func (d *driver) counts(how build) bool { return how == usual && d.profile != "" }
 
 func output(cmd *exec.Cmd) (string, error) {
 	var stderr bytes.Buffer
@@ -74,7 +91,7 @@ func (d *driver) findPackages(ctx context.Context, patterns []string) error {
 				pattern = "./..."
 			}
 		}
-		out, err := output(goCommand(ctx, dir, false, "list", "-e", "-f", format, pattern))
+		out, err := output(goCommand(ctx, dir, "list", "-e", "-f", format, pattern))
 		if err != nil {
 			return err
 		}
@@ -89,24 +106,34 @@ func (d *driver) findPackages(ctx context.Context, patterns []string) error {
 	return nil
 }
 
-// testOnHost runs go test for the packages that choose picks.
-func (d *driver) testOnHost(ctx context.Context, race bool, choose func(pkg) bool) error {
+// testOnHost runs go test for the packages.
+func (d *driver) testOnHost(ctx context.Context, how build, pattern string, packages ...pkg) error {
 	byModule := map[string][]string{}
-	for _, p := range d.packages {
-		if choose(p) {
-			byModule[p.module] = append(byModule[p.module], p.path)
-		}
+	for _, p := range packages {
+		byModule[p.module] = append(byModule[p.module], p.path)
 	}
-	where := place{race: race}
-	for module, paths := range byModule {
-		fmt.Printf("%s: %d packages\n", where, len(paths))
-		cmd := goCommand(ctx, module, race, "test",
-			append([]string{"-json", "-count=1", "-timeout", d.timeout.String(), "-run", d.pattern}, paths...)...)
-		cmd.Env = append(cmd.Env, rdmatest.DownloadEnv+"=1")
-		if d.commands != "" {
-			cmd.Env = append(cmd.Env, rdmatest.CommandsEnv+"="+d.commands)
+	where := place{build: how}
+	for _, module := range slices.Sorted(maps.Keys(byModule)) {
+		paths := byModule[module]
+		if len(paths) == 1 {
+			fmt.Printf("%s: %s\n", where, d.short(paths[0]))
+		} else {
+			fmt.Printf("%s: %d packages\n", where, len(paths))
 		}
-		if err := d.recordFrom(cmd, where, paths); err != nil {
+		out, err := os.MkdirTemp(d.work, "host-")
+		if err != nil {
+			return err
+		}
+		args, profile := []string{"-json", "-count=1", "-timeout", d.timeout.String(), "-run", pattern}, filepath.Join(out, "cover")
+		if d.counts(how) {
+			args = append(args, "-coverprofile", profile)
+		}
+		cmd := d.goTest(ctx, module, how, append(args, paths...)...)
+		cmd.Env = append(cmd.Env, rdmatest.DownloadEnv+"=1", rdmatest.KernelsEnv+"="+strings.Join(d.kernelNames, ","), "GOROOT="+d.goroot)
+		if d.whole {
+			cmd.Env = append(cmd.Env, rdmatest.CommandsEnv+"="+d.commands())
+		}
+		if err := errors.Join(d.recordFrom(cmd, where, paths), d.mergeProfile(profile)); err != nil {
 			return err
 		}
 	}
@@ -124,45 +151,46 @@ func (d *driver) recordFrom(cmd *exec.Cmd, where place, paths []string) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	recordErr := d.ledger.record(events, where, d.echo)
+	// The events gather apart, so that no plan is made from half of a run.
+	run := newLedger(nil, nil)
+	recordErr := run.record(events, where, d.echo)
 	_, drainErr := io.Copy(io.Discard, events)
 	waitErr := cmd.Wait()
 	explained := false
 	for _, path := range paths {
-		if r := d.ledger.at(testID{pkg: path}, where); r.status == failed || r.status == unfinished {
+		if r := run.at(testID{pkg: path}, where); r.status == failed || r.status == unfinished {
 			explained = true
 			r.output += stderr.String()
 		}
 	}
+	d.update(func(l *ledger) { l.merge(run) })
 	if waitErr != nil && !explained {
 		return fmt.Errorf("%s: %w\n%s", strings.Join(cmd.Args, " "), waitErr, &stderr)
 	}
 	return errors.Join(recordErr, drainErr)
 }
 
-// cheapLibrary picks the packages worth a second run under the race detector.
-func (d *driver) cheapLibrary(p pkg) bool {
-	const cheap = 20 * time.Second
-	name := strings.TrimPrefix(p.dir, d.root)
-	r := d.ledger.at(testID{pkg: p.path}, place{})
-	return r.status == passed && r.elapsed < cheap && !strings.HasPrefix(name, "/cmd/") && !strings.HasPrefix(name, "/integration")
-}
+// commands returns the folder that buildCommands fills.
+func (d *driver) commands() string { return filepath.Join(d.work, "bin") }
 
-// buildCommands builds cmd/*, once. A command that fails to build is a failure
-// of its own, and does not keep the others' tests from running.
+// buildCommands builds cmd/*, once, and never with counters: tests run what
+// users get. A command that fails to build is a failure of its own, and does
+// not keep the others' tests from running.
 func (d *driver) buildCommands(ctx context.Context) error {
-	if d.commands != "" {
-		return nil
-	}
-	d.commands = filepath.Join(d.work, "bin")
-	out, err := output(goCommand(ctx, d.root, false, "list", "-e", "-f", `{{if eq .Name "main"}}{{.ImportPath}}{{end}}`, "./cmd/..."))
-	if err != nil {
-		return err
-	}
-	for _, path := range strings.Fields(out) {
-		if _, err := output(goCommand(ctx, d.root, false, "build", "-buildvcs=false", "-o", d.commands+"/", path)); err != nil {
-			d.ledger.fail(testID{path, "[build]"}, place{}, err.Error())
+	return d.once(d.commands(), func() error {
+		compile := func(pattern string) error {
+			_, err := output(goCommand(ctx, d.root, "build", "-buildvcs=false", "-o", d.commands()+"/", pattern))
+			return err
 		}
-	}
-	return nil
+		if compile("./cmd/...") == nil {
+			return nil
+		}
+		out, err := output(goCommand(ctx, d.root, "list", "-e", "-f", `{{if eq .Name "main"}}{{.ImportPath}}{{end}}`, "./cmd/..."))
+		for _, path := range strings.Fields(out) {
+			if err := compile(path); err != nil {
+				d.fail(testID{path, "[build]"}, place{}, err.Error())
+			}
+		}
+		return err
+	})
 }

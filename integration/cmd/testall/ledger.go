@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -11,18 +12,23 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
+// A build is a way to compile tests.
+type build int
+
+const (
+	usual    build = iota // with coverage counters, if the run measures coverage
+	raced                 // with the race detector, and no counters
+	ordinary              // with neither, as users build
+)
+
 // A place is where and how a test runs.
 type place struct {
 	kernel string // the guest's release; empty on the host
-	race   bool
+	build  build
 }
 
 func (p place) String() string {
-	name := cmp.Or(p.kernel, "the host")
-	if p.race {
-		name += " with -race"
-	}
-	return name
+	return cmp.Or(p.kernel, "the host") + map[build]string{raced: " with -race", ordinary: " without -cover"}[p.build]
 }
 
 // A testID names a test or a subtest. With no name, it stands for the package.
@@ -52,6 +58,7 @@ type result struct {
 
 // A ledger collects results, and says what is left to run and what failed.
 type ledger struct {
+	covered bool     // whether the usual build has coverage counters
 	kernels []string // the releases that this run boots
 	absent  []string // the series that the user chose to leave out
 	results map[testID]map[place]*result
@@ -59,7 +66,7 @@ type ledger struct {
 }
 
 func newLedger(kernels, absent []string) *ledger {
-	return &ledger{kernels, absent, map[testID]map[place]*result{}, map[testID][]place{}}
+	return &ledger{kernels: kernels, absent: absent, results: map[testID]map[place]*result{}, asked: map[testID][]place{}}
 }
 
 // at returns the result of a test in a place, starting one if there is none.
@@ -77,6 +84,21 @@ func (l *ledger) fail(id testID, where place, output string) {
 	r := l.at(id, where)
 	r.status = failed
 	r.output += output
+}
+
+// merge adds another ledger's results. No later run undoes a failure, or a run that did not finish.
+func (l *ledger) merge(other *ledger) {
+	for id, results := range other.results {
+		for where, later := range results {
+			_, again := l.results[id][where]
+			r := l.at(id, where)
+			if !again || r.status == passed || r.status == skipped || later.status == failed {
+				r.status = later.status
+			}
+			r.output += later.output
+			r.elapsed += later.elapsed
+		}
+	}
 }
 
 func (l *ledger) ids() []testID {
@@ -105,12 +127,18 @@ func (l *ledger) need(id testID) rdmatest.Need {
 	return all
 }
 
-// guests returns the guests that meet a need.
-func (l *ledger) guests(need rdmatest.Need) []place {
+// guests returns the guests that meet a test's need.
+func (l *ledger) guests(id testID, need rdmatest.Need) []place {
 	var places []place
+	how := usual
+	if top, _, _ := strings.Cut(id.name, "/"); need.Race {
+		how = raced
+	} else if l.covered && measuresCost.MatchString(top) {
+		how = ordinary
+	}
 	for _, release := range l.kernels {
 		if need.Kernel == "" || rdmatest.InSeries(release, need.Kernel) {
-			places = append(places, place{release, need.Race})
+			places = append(places, place{release, how})
 		}
 	}
 	return places
@@ -125,18 +153,47 @@ func (l *ledger) has(id testID, want status) bool {
 	return false
 }
 
-// plan returns the tests to run next in each guest, and notes them as sent.
-// A run can reveal a further need, so call it until it returns nothing.
-func (l *ledger) plan() map[place][]testID {
+// measuresCost matches the names of tests that count allocations or system calls.
+var measuresCost = regexp.MustCompile(`(?i)allocat|system_?calls`)
+
+// wanted returns the places where a test must run, going by the results so far.
+func (l *ledger) wanted(id testID) []place {
+	var places []place
+	// The guest has the host's programs, so a missing one is missing there too.
+	if need := l.need(id); l.has(id, skipped) && need.Program == "" && (need.Guest || !l.has(id, passed)) {
+		places = l.guests(id, need)
+	}
+	return append(places, l.repeats(id)...)
+}
+
+// repeats returns the places where a test of cost must pass again, because
+// what it showed there was the cost of code with counters in it. In a guest
+// that happens only to subtests, which were unknown until they ran.
+func (l *ledger) repeats(id testID) []place {
+	parent, _ := id.parent()
+	if !l.covered || !measuresCost.MatchString(id.name) || measuresCost.MatchString(parent.name) {
+		return nil
+	}
+	var places []place
+	for _, kernel := range append([]string{""}, l.kernels...) {
+		if r := l.results[id][place{kernel, usual}]; r != nil && r.status == passed {
+			places = append(places, place{kernel, ordinary})
+		}
+	}
+	return places
+}
+
+// plan returns the tests to run next on a kernel, or with none on the host, and
+// notes them as sent. A run can reveal a further need, so call it until it
+// returns nothing.
+func (l *ledger) plan(kernel string) map[place][]testID {
 	todo := map[place][]testID{}
 	for _, id := range l.ids() {
-		need := l.need(id)
-		// The guest has the host's programs, so a missing one is missing there too.
-		if id.name == "" || !l.has(id, skipped) || need.Program != "" || !need.Guest && l.has(id, passed) {
+		if id.name == "" {
 			continue
 		}
-		for _, where := range l.guests(need) {
-			if l.results[id][where] == nil && !slices.Contains(l.asked[id], where) {
+		for _, where := range l.wanted(id) {
+			if where.kernel == kernel && l.results[id][where] == nil && !slices.Contains(l.asked[id], where) {
 				l.asked[id] = append(l.asked[id], where)
 				todo[where] = append(todo[where], id)
 			}
@@ -190,6 +247,9 @@ func (l *ledger) failures(id testID) []failure {
 			reason = r.output
 		}
 	}
+	if len(found) == 0 {
+		found = l.unmet(id, l.repeats(id))
+	}
 	if len(found) > 0 || id.name == "" || !l.has(id, skipped) {
 		return found
 	}
@@ -202,10 +262,16 @@ func (l *ledger) failures(id testID) []failure {
 		return nil
 	case !need.Guest:
 		return []failure{{id, "passed nowhere", reason}}
-	case len(l.guests(need)) == 0:
+	case len(l.guests(id, need)) == 0:
 		return []failure{{id, "needs kernel " + need.Kernel + ", which no guest has", ""}}
 	}
-	for _, where := range l.guests(need) {
+	return l.unmet(id, l.guests(id, need))
+}
+
+// unmet returns a failure for each of the places where the test did not run, or skipped.
+func (l *ledger) unmet(id testID, places []place) []failure {
+	var found []failure
+	for _, where := range places {
 		if r := l.results[id][where]; r == nil {
 			found = append(found, failure{id, fmt.Sprint("did not run on ", where), ""})
 		} else if r.status != passed {

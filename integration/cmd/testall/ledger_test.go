@@ -2,6 +2,7 @@ package main
 
 import (
 	"io"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +23,7 @@ func skip(need rdmatest.Need) result { return result{status: skipped, output: ne
 func needing(needs ...rdmatest.Need) func(place) *result {
 	return func(p place) *result {
 		for _, n := range needs {
-			if p.kernel == "" || n.Program != "" || n.Race && !p.race || n.Kernel != "" && !rdmatest.InSeries(p.kernel, n.Kernel) {
+			if p.kernel == "" || n.Program != "" || n.Race && p.build != raced || n.Kernel != "" && !rdmatest.InSeries(p.kernel, n.Kernel) {
 				return new(skip(n))
 			}
 		}
@@ -38,6 +39,14 @@ func exceptOn(kernel string, r *result) func(place) *result {
 		}
 		return needing(rdmatest.Need{Guest: true})(p)
 	}
+}
+
+func planGuests(l *ledger) map[place][]testID {
+	todo := map[place][]testID{}
+	for _, kernel := range l.kernels {
+		maps.Copy(todo, l.plan(kernel))
+	}
+	return todo
 }
 
 func TestVerdicts(t *testing.T) {
@@ -76,7 +85,7 @@ func TestVerdicts(t *testing.T) {
 			id := testID{"p", "TestX"}
 			*l.at(id, place{}) = *c.behave(place{})
 			var ran []string
-			for todo := l.plan(); len(todo) > 0; todo = l.plan() {
+			for todo := planGuests(l); len(todo) > 0; todo = planGuests(l) {
 				for where := range todo {
 					ran = append(ran, where.String())
 					if r := c.behave(where); r != nil {
@@ -103,8 +112,33 @@ func TestSubtestKeepsToItsParentsKernel(t *testing.T) {
 	*l.at(parent, place{}) = skip(rdmatest.Need{Guest: true, Kernel: "6.1"})
 	*l.at(parent, place{kernel: oldKernel}) = pass
 	*l.at(child, place{kernel: oldKernel}) = skip(rdmatest.Need{Guest: true, Race: true})
-	if todo := l.plan(); len(todo) != 1 || !slices.Equal(todo[place{oldKernel, true}], []testID{child}) {
+	if todo := planGuests(l); len(todo) != 1 || !slices.Equal(todo[place{oldKernel, raced}], []testID{child}) {
 		t.Errorf("plan = %v", todo)
+	}
+}
+
+func TestCostsAreMeasuredAgainWithoutCounters(t *testing.T) {
+	l := newLedger([]string{newKernel, oldKernel}, nil)
+	onHost, below := testID{"p", "TestAllocatesNothing"}, testID{"p", "TestAllocatesNothing/post"}
+	parent, inGuest := testID{"p", "TestX"}, testID{"p", "TestX/system_calls"}
+	*l.at(onHost, place{}), *l.at(below, place{}) = pass, pass
+	*l.at(parent, place{kernel: newKernel}), *l.at(inGuest, place{kernel: newKernel}) = pass, pass
+	if len(l.plan("")) > 0 || len(planGuests(l)) > 0 || l.judge().failed > 0 {
+		t.Fatal("a run with no counters has something to repeat")
+	}
+
+	l.covered = true
+	known := testID{"p", "TestSystemCalls"}
+	*l.at(known, place{}) = skip(rdmatest.Need{Guest: true, Kernel: "6.1"})
+	todo := planGuests(l)
+	maps.Copy(todo, l.plan(""))
+	if want := (map[place][]testID{{"", ordinary}: {onHost}, {newKernel, ordinary}: {inGuest}, {oldKernel, ordinary}: {known}}); !maps.EqualFunc(todo, want, slices.Equal) {
+		t.Errorf("plan = %v, want %v", todo, want)
+	}
+	*l.at(onHost, place{"", ordinary}), *l.at(known, place{oldKernel, ordinary}) = fail, pass
+	want := []failure{{onHost, "failed on the host without -cover", ""}, {inGuest, "did not run on 6.12.1 without -cover", ""}}
+	if v := l.judge(); !slices.Equal(v.failures, want) {
+		t.Errorf("failures = %v, want %v", v.failures, want)
 	}
 }
 
