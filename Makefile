@@ -5,22 +5,36 @@ MODULES := . $(shell find integration -name testdata -prune -o -name go.mod -exe
 
 # Stamping fails where git does not trust the checkout, as when a container mounts it.
 export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
+# The archives need -trimpath. If the tests have it too, they share what is compiled.
+demo test soak: GOFLAGS += -trimpath
 
-.PHONY: demo test lint bench dist
+SOAK := 30m
+SEED :=
 
+.PHONY: demo test soak fuzz lint api bench dist
+
+# Only a device that cannot be used sends the demo to the guest. One that fails in use fails the demo.
+demo: export CGO_ENABLED := 0
 demo:
-	CGO_ENABLED=0 go build -o build/ibpingpong ./cmd/ibpingpong
-ifneq ($(wildcard /sys/class/infiniband/*),)
-	build/ibpingpong --loopback -c
-else
-	@echo "This machine has no RDMA device, so the demo runs in a guest with a software one."
-	@integration/setup.sh demo
-	go run ./integration/cmd/rdmaguest -cpus 1 build/ibpingpong --loopback -c -e
-endif
+	@integration/setup.sh build
+	go build -o build/ ./cmd/ibpingpong ./integration/cmd/probe ./integration/cmd/rdmaguest
+	@if flags=$$(build/probe); then \
+		set -x; build/ibpingpong --loopback -c $$flags; \
+	else \
+		echo "So the demo runs in a guest, on a software device."; \
+		integration/setup.sh demo && set -x && build/rdmaguest -cpus 1 build/ibpingpong --loopback -c -e; \
+	fi
 
 test:
 	@integration/setup.sh test
-	@go run ./integration/cmd/testall -race $(TESTFLAGS)
+	@go run ./integration/cmd/testall -race -cover build/coverage.out $(TESTFLAGS)
+
+soak:
+	@integration/setup.sh test
+	@integration/soak.sh "$(SOAK)" "$(SEED)" $(TESTFLAGS)
+
+fuzz:
+	go run ./integration/cmd/fuzz $(FUZZFLAGS)
 
 bench:
 	@integration/setup.sh test
@@ -39,4 +53,7 @@ lint:
 			(cd $$module && export CGO_ENABLED=0 GOOS=$$os GOARCH=arm64 && go build -o /dev/null ./... && go vet ./...) || \
 				{ echo "$$module fails for $$os/arm64"; status=1; }; \
 		done; \
-	done; exit $$status
+	done; go run ./integration/cmd/apicheck || status=1; exit $$status
+
+api:
+	go run ./integration/cmd/apicheck -record
