@@ -1,0 +1,2 @@
+// Package manual holds the README and docs/ to the code. It has only tests.
+package manual
