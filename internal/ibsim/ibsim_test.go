@@ -45,3 +45,17 @@ func TestCloseFreesTheSlot(t *testing.T) {
 		}
 	}
 }
+
+func TestAFailedSendIsNotCounted(t *testing.T) {
+	tr := Start(t).Transport(t, "hca2")
+	data, err := (&mad.Message{Header: mad.Header{Class: mad.ClassSA, ClassVersion: 2, Method: mad.MethodGet}}).MarshalBinary()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := tr.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if err := tr.Send(mad.Packet{Addr: mad.Addr{LID: 1}, Data: data}); !errors.Is(err, uverbs.ErrClosed) || tr.Sent(mad.ClassSA) != 0 {
+		t.Errorf("Send after Close gave %v, and counted %d datagrams", err, tr.Sent(mad.ClassSA))
+	}
+}

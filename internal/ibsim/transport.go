@@ -178,14 +178,17 @@ func (t *Transport) Send(p mad.Packet) error {
 	if err != nil {
 		return err
 	}
+	// The lock spans the write, so that whoever has the answer sees the count.
 	t.sentMu.Lock()
-	t.sent[m.Class]++
-	t.sentMu.Unlock()
-	_, err = t.data.WriteToUnix(b, t.out)
-	if errors.Is(err, net.ErrClosed) {
+	defer t.sentMu.Unlock()
+	switch _, err := t.data.WriteToUnix(b, t.out); {
+	case errors.Is(err, net.ErrClosed):
 		return uverbs.ErrClosed
+	case err != nil:
+		return err
 	}
-	return err
+	t.sent[m.Class]++
+	return nil
 }
 
 func (t *Transport) read() {
