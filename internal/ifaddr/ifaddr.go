@@ -20,7 +20,16 @@ type Test func(netip.Addr) bool
 // Missing looks at the machine's addresses now. If it cannot, none is missing.
 func Missing() Test {
 	have, err := list()
-	return func(addr netip.Addr) bool { return err == nil && !holds(have, addr, 0) }
+	if err != nil {
+		return noneLost
+	}
+	return notAmong(have)
+}
+
+func noneLost(netip.Addr) bool { return false }
+
+func notAmong(have []assignment) Test {
+	return func(addr netip.Addr) bool { return !holds(have, addr, 0) }
 }
 
 // lost is the Test for one removal. The address counts as lost even if it is back already, but not

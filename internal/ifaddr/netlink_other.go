@@ -9,6 +9,7 @@ type Watcher struct{}
 
 func Watch(func(Test)) (*Watcher, error) { return nil, sys.ErrPlatform }
 func (*Watcher) CatchUp()                {}
+func (*Watcher) Missing() Test           { return noneLost }
 func (*Watcher) Close() error            { return nil }
 
 func list() ([]assignment, error) { return nil, sys.ErrPlatform }

@@ -26,7 +26,7 @@ func (id *ID) DependOn(local netip.Addr) {
 	id.local = local
 	missedOne := id.losses != id.channel.losses
 	table.Unlock()
-	if missedOne && local.IsValid() && ifaddr.Missing()(local) {
+	if missedOne && local.IsValid() && id.channel.addresses.Missing()(local) {
 		id.end(&ifaddr.Error{Addr: local})
 	}
 }
