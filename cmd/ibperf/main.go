@@ -40,7 +40,10 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		}
 	}
 	if err != nil {
-		err = cmp.Or(ctx.Err(), blame(linked, err))
+		// What befalls this end can make the peer fail first.
+		if err = cmp.Or(ctx.Err(), blame(linked, err)); s.dev != nil {
+			err = reach.Blame(s.dev, s.gid, err)
+		}
 	} else if !o.isClient() { // The server has the last word.
 		c.linger(linked)
 	}

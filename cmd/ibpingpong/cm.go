@@ -245,7 +245,7 @@ func (c *cmSide) playAndPrint(ctx context.Context, as role, out *printer) (*resu
 
 // explain asks the connections why a request has failed, and closes them.
 func (c *cmSide) explain(err error) error {
-	if !errors.As(err, new(*work.Error)) {
+	if !errors.As(err, new(*work.Error)) || reach.IsOwnLoss(err) {
 		return err
 	}
 	hungUp := c.dev.Attr().IWARP // There the flush comes before the news.
@@ -254,7 +254,7 @@ func (c *cmSide) explain(err error) error {
 		switch why := conn.Err(); {
 		case errors.Is(why, rdmacm.ErrDisconnected):
 			hungUp = true
-		case errors.Is(why, uverbs.ErrRemoved), errors.Is(why, syscall.EADDRNOTAVAIL):
+		case reach.IsOwnLoss(why):
 			return why
 		}
 	}

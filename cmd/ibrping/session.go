@@ -34,7 +34,7 @@ type session struct {
 	*options
 	out  *log.Logger
 	dev  *uverbs.Device
-	port int
+	gid  uverbs.GID
 	cq   *uverbs.CQ
 	qp   *uverbs.QP
 	conn *rdmacm.Conn
@@ -46,11 +46,11 @@ type session struct {
 }
 
 func newSession(o *options, out *log.Logger, link *rdmacm.Link) (*session, error) {
-	dev, err := uverbs.Open(link.Device)
+	dev, gid, err := reach.Choice{}.OpenLink(link)
 	if err != nil {
 		return nil, err
 	}
-	s := &session{options: o, out: out, dev: dev, port: link.Port}
+	s := &session{options: o, out: out, dev: dev, gid: gid}
 	if err := s.build(); err != nil {
 		s.close()
 		return nil, err
@@ -78,7 +78,7 @@ func (s *session) build() error {
 		return err
 	}
 	s.qp, err = pd.NewQP(uverbs.QPConfig{
-		SendCQ: s.cq, Port: s.port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
+		SendCQ: s.cq, Port: s.gid.Port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
 	})
 	if err != nil {
 		return err
@@ -100,8 +100,8 @@ func (s *session) close() {
 
 // within bounds a step by --timeout.
 func (s *session) within(ctx context.Context, step func(context.Context) error) error {
-	err := reach.Blame(s.dev, uverbs.GID{Port: s.port}, reach.Within(ctx, s.timeout, step))
-	s.abandoned = errors.Is(err, reach.ErrSilent) || errors.Is(err, uverbs.ErrPortDown) || errors.Is(err, work.RetriesExceeded)
+	err := reach.Blame(s.dev, s.gid, reach.Within(ctx, s.timeout, step))
+	s.abandoned = errors.Is(err, reach.ErrSilent) || reach.IsOwnLoss(err) || errors.Is(err, work.RetriesExceeded)
 	return err
 }
 
@@ -156,8 +156,8 @@ func (s *session) await(ctx context.Context, kind work.Kind) (work.Completion, e
 		case err != nil:
 			return c, err
 		case c.Status == work.Flushed:
-			if err := reach.Blame(s.dev, uverbs.GID{Port: s.port}, c.Err()); errors.Is(err, uverbs.ErrPortDown) {
-				return c, err // The connection does not end by itself.
+			if err := reach.Blame(s.dev, s.gid, c.Err()); reach.IsOwnLoss(err) {
+				return c, err // A link that goes down does not end the connection.
 			}
 			select {
 			case <-s.conn.Done():

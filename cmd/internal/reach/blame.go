@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -17,23 +18,30 @@ func addressRemoved(gid uverbs.GID) error {
 	return fmt.Errorf("the local address %s %w", gid.Addr, errAddressRemoved)
 }
 
-// IsOwnLoss reports whether an error says that this end's link is down, or that its address has gone.
+// IsOwnLoss reports whether an error says that this end has lost its device, its link or its address.
 func IsOwnLoss(err error) bool {
-	return errors.Is(err, uverbs.ErrPortDown) || errors.Is(err, errAddressRemoved)
+	return lostPort(err) || errors.Is(err, errAddressRemoved) || errors.Is(err, syscall.EADDRNOTAVAIL)
 }
 
-// Blame names this end's link or address as the cause of an error if it is down or gone, since all
-// that shows of that may be silence or a flush. The result still matches err. gid may have only a port.
+func lostPort(err error) bool {
+	return errors.Is(err, uverbs.ErrRemoved) || errors.Is(err, uverbs.ErrPortDown)
+}
+
+// Blame names this end's device, link or address as the cause of an error if it is down or gone,
+// since all that shows of that may be silence, a flush or the peer's failure. The link comes before
+// the address, because one that goes down loses its IPv6 addresses. The result still matches err.
 func Blame(dev *uverbs.Device, gid uverbs.GID, err error) error {
-	if err == nil || errors.Is(err, context.Canceled) || IsOwnLoss(err) {
+	if err == nil || errors.Is(err, context.Canceled) || lostPort(err) {
 		return err
 	}
 	// A query waits for a change to the interface to finish, but tells the state from before it.
 	_, _ = dev.Port(gid.Port)
-	if now, portErr := dev.Port(gid.Port); portErr == nil && now.State == uverbs.PortDown {
+	switch now, portErr := dev.Port(gid.Port); {
+	case errors.Is(portErr, uverbs.ErrRemoved):
+		return fmt.Errorf("%s: %w (%w)", dev, uverbs.ErrRemoved, err)
+	case portErr == nil && now.State == uverbs.PortDown:
 		return fmt.Errorf("%w: the link of %s went down (%w)", uverbs.ErrPortDown, dev, err)
-	}
-	if stripped(gid) {
+	case !IsOwnLoss(err) && stripped(gid):
 		return fmt.Errorf("%w (%w)", addressRemoved(gid), err)
 	}
 	return err

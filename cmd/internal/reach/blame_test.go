@@ -3,9 +3,12 @@
 package reach
 
 import (
+	"context"
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -27,10 +30,37 @@ func TestAFlushIsBlamedOnWhatHasGone(t *testing.T) {
 	for _, step := range []struct{ command, words string }{
 		{"addr flush dev " + end.Link, "the local address " + end.Addr.String() + " was removed"},
 		{"link set " + end.Link + " down", "went down"},
+		{"link del " + end.Link, "the device was removed"},
 	} {
 		rdmatest.Run(t, "ip", strings.Fields(step.command)...)
 		if err := Blame(dev, gid, work.Flushed); !IsOwnLoss(err) || !errors.Is(err, work.Flushed) || !strings.Contains(err.Error(), step.words) {
 			t.Errorf("after ip %s, got %v", step.command, err)
 		}
+	}
+}
+
+// An interface that goes down loses its IPv6 addresses, which is the effect and not the cause.
+func TestWatchNamesTheLinkBeforeTheAddress(t *testing.T) {
+	rdmatest.NeedGuest(t)
+	end, _ := rdmatest.Wire(t)
+	addr := netip.MustParseAddr("2001:db8:1::77")
+	rdmatest.Run(t, "ip", "addr", "add", addr.String()+"/64", "dev", end.Link, "nodad")
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	dev, gid, err := uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: addr})
+	for ; errors.Is(err, uverbs.ErrNoGID) && ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+		dev, gid, err = uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: addr})
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer dev.Close()
+	err = Watch(ctx, dev, gid, func(ctx context.Context) error {
+		rdmatest.Run(t, "ip", "link", "set", end.Link, "down")
+		<-ctx.Done()
+		return work.Flushed
+	})
+	if !errors.Is(err, uverbs.ErrPortDown) || !errors.Is(err, work.Flushed) {
+		t.Errorf("got %v", err)
 	}
 }

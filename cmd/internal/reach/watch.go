@@ -3,6 +3,7 @@ package reach
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -19,10 +20,14 @@ func Watch(ctx context.Context, dev *uverbs.Device, gid uverbs.GID, step func(co
 	}()
 	err := step(ctx)
 	cancel()
-	if loss := <-lost; loss != nil && errors.Is(err, context.Canceled) {
+	switch loss := <-lost; {
+	case loss == nil || err == nil || IsOwnLoss(err):
+		return err
+	case errors.Is(err, context.Canceled):
 		return loss
+	default:
+		return fmt.Errorf("%w (%w)", loss, err)
 	}
-	return err
 }
 
 // awaitLoss returns nil when ctx ends.
@@ -38,7 +43,7 @@ func awaitLoss(ctx context.Context, dev *uverbs.Device, gid uverbs.GID) error {
 			continue
 		}
 		if now, err := dev.GID(gid.Port, gid.Index); errors.Is(err, uverbs.ErrNoGID) || err == nil && now.Addr != gid.Addr {
-			return addressRemoved(gid)
+			return Blame(dev, gid, addressRemoved(gid))
 		}
 	}
 }

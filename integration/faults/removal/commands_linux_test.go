@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A program is one end of a command.
@@ -54,7 +55,7 @@ func (p *program) exited() bool {
 func (p *program) wantComplaint(t *testing.T, what fault) {
 	t.Helper()
 	line, status := p.stderr.String(), p.cmd.ProcessState.ExitCode()
-	if status != 1 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, filepath.Base(p.cmd.Path)+": ") || !complaints[what].MatchString(line) {
+	if status != 1 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, filepath.Base(p.cmd.Path)+": ") || !names(line, what) {
 		t.Errorf("%s does not name the cause in one line, with status 1: status %d: %s", p.cmd, status, line)
 	} else if !soaking() {
 		t.Log(line)
@@ -88,13 +89,38 @@ var measurements = []pairing{
 var complaints = map[fault]*regexp.Regexp{
 	peerKilled:         regexp.MustCompile(`peer (disconnected|hung up|did not answer)|check that the peer is running`),
 	deviceDeleted:      regexp.MustCompile(`the device was removed`),
-	interfaceDeleted:   regexp.MustCompile(`was removed|link went down`),
-	addressRemoved:     regexp.MustCompile(`address (198.51.100.1 )?was removed`),
-	peerAddressRemoved: regexp.MustCompile(`peer (did not answer|sent nothing|failed: .*address (198.51.100.2 )?was removed)|check that the peer is running`),
+	interfaceDeleted:   regexp.MustCompile(`the device was removed|the link of \S+ went down|port 1 of \S+ is down|address 198.51.100.1 was removed`),
+	addressRemoved:     regexp.MustCompile(`address 198.51.100.1 was removed`),
+	peerAddressRemoved: regexp.MustCompile(`peer (did not answer|sent nothing|failed: .*address 198.51.100.2 was removed)|check that the peer is running`),
 }
 
-// The short form gives each fault one of the pairings, in one role, and two faults ibperf's idle server
-// too. Six rounds give each fault them all.
+func (f fault) isLocal() bool { return f != peerKilled && f != peerAddressRemoved }
+
+// names reports whether a complaint names the fault. For one at its own end, that must come before any word of the peer.
+func names(complaint string, what fault) bool {
+	if what.isLocal() {
+		complaint, _, _ = strings.Cut(complaint, "the peer")
+	}
+	return complaints[what].MatchString(complaint)
+}
+
+// A status lists every cause that it can have, which is not to name one.
+func TestAGuessNamesNoFault(t *testing.T) {
+	guesses := []string{"the peer failed: the device was removed"}
+	for status := range work.General + 1 {
+		guesses = append(guesses, (&work.Error{Status: status}).Error())
+	}
+	for _, what := range faults {
+		for _, guess := range guesses {
+			if what.isLocal() && names(guess, what) {
+				t.Errorf("%q passes for %s", guess, what)
+			}
+		}
+	}
+}
+
+// The short form gives each fault one of the pairings, in one role, and the local faults ibperf's idle
+// server too. Six rounds give each fault them all.
 func TestCommands(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	f := newFabric(t)
@@ -103,7 +129,7 @@ func TestCommands(t *testing.T) {
 			for round, random := range rdmatest.Rounds(t, 1, 18*time.Second) {
 				before, turn := rdmatest.Held(t), round+i
 				f.interrupt(t, what, pairings[turn%len(pairings)], turn%2 == 0, random)
-				if soaking() || what == deviceDeleted || what == addressRemoved {
+				if soaking() || what.isLocal() {
 					f.interrupt(t, what, measurements[(round+3)/2%2], round%2 == 1, random)
 				}
 				before.WantRestored(t)
@@ -129,7 +155,7 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 	}
 	// A fault at the near end also meets a server that is still waiting for its client.
 	var lonely *program
-	if what != peerKilled && what != peerAddressRemoved {
+	if what.isLocal() {
 		lonely = serve(f.near, " -p 7100")
 	}
 	server := serve(serving, "")
