@@ -4,6 +4,7 @@ package main
 
 import (
 	"io"
+	"net/netip"
 	"regexp"
 	"strings"
 	"testing"
@@ -77,4 +78,31 @@ func TestSoftIWARP(t *testing.T) {
 		}
 	}
 	us.run(t, end.Addr.String()).Fails(1, "iWARP", "add -R")
+}
+
+// The kernel destroys a killed process's objects newest first. A QP that outlived its memory would
+// refuse the peer's next message, which would not look like a peer that has gone.
+func TestMemoryIsOlderThanTheQPs(t *testing.T) {
+	k := fakedev.New(fakedev.MLX5{})
+	defer k.Install("mlx5_9")()
+	qps := 0
+	k.Called = func(c fakedev.Call) {
+		if c.Name != "create QP" {
+			return
+		}
+		if qps++; len(k.Regions) != 2 {
+			t.Errorf("QP %d was made with %d of the 2 regions registered", qps, len(k.Regions))
+		}
+	}
+	o, err := parseOptions(strings.Fields("-d mlx5_9 --srq -q 3 --inline 0"), io.Discard)
+	if err != nil {
+		t.Fatal(err)
+	}
+	s, err := openSide(o, netip.Addr{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := s.Close(); err != nil || qps != 3 {
+		t.Errorf("made %d QPs, want 3; Close gave %v", qps, err)
+	}
 }

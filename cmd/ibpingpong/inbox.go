@@ -20,10 +20,10 @@ type inbox struct {
 	owed, batch int
 }
 
-func newInbox(o *options, pd *uverbs.PD, post func([]work.Recv) (int, error)) (in *inbox, err error) {
+func newInbox(o *options, pd *uverbs.PD) (in *inbox, err error) {
 	const maxBatch = 32
 	// Every lane's next message must find a receive, because UC and UD drop it otherwise.
-	in = &inbox{post: post, slots: o.qps, size: o.size, batch: min(maxBatch, o.rxDepth-o.qps+1)}
+	in = &inbox{slots: o.qps, size: o.size, batch: min(maxBatch, o.rxDepth-o.qps+1)}
 	if o.transport == uverbs.UD {
 		in.header = work.GRHSize
 	}
@@ -35,10 +35,16 @@ func newInbox(o *options, pd *uverbs.PD, post func([]work.Recv) (int, error)) (i
 		slot := i % in.slots
 		in.requests = append(in.requests, work.Recv{ID: uint64(slot), SGL: []work.SGE{in.mr.Slice(slot*stride, stride)}})
 	}
-	for left := o.rxDepth; left > 0 && err == nil; left -= in.batch {
+	return in, nil
+}
+
+// open fills a queue of the given depth, through which all later receives go too.
+func (in *inbox) open(post func([]work.Recv) (int, error), depth int) (err error) {
+	in.post = post
+	for left := depth; left > 0 && err == nil; left -= in.batch {
 		err = in.refill(min(left, in.batch))
 	}
-	return in, err
+	return err
 }
 
 func (in *inbox) refill(n int) error {

@@ -82,6 +82,13 @@ func (s *side) build() (err error) {
 	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{Depth: s.rxDepth + s.qps*sendDepth, Timestamps: s.stamps}); err != nil {
 		return fmt.Errorf("with -r %d: %w", s.rxDepth, err)
 	}
+	// Memory comes before the QPs, so that it outlasts them if the process is killed.
+	if s.outbox, err = s.pd.Alloc(s.size, uverbs.MRConfig{}); err != nil {
+		return err
+	}
+	if s.inbox, err = newInbox(s.options, s.pd); err != nil {
+		return err
+	}
 	config, err := s.qpConfig()
 	if err != nil {
 		return err
@@ -96,15 +103,11 @@ func (s *side) build() (err error) {
 	if s.inline == 0 {
 		s.maxInline = 0 // A device may grant some that was not asked for.
 	}
-	if s.outbox, err = s.pd.Alloc(s.size, uverbs.MRConfig{}); err != nil {
-		return err
-	}
 	post := s.lanes[0].qp.PostRecv
 	if config.SRQ != nil {
 		post = config.SRQ.PostRecv
 	}
-	s.inbox, err = newInbox(s.options, s.pd, post)
-	return err
+	return s.inbox.open(post, s.rxDepth)
 }
 
 func (s *side) checkDevice() error {
