@@ -91,6 +91,18 @@ func TestCountingClockAndCrashConsole(t *testing.T) {
 	}
 }
 
+// No signal ends a write to a frozen filesystem.
+func TestAStuckTaskStopsTheGuest(t *testing.T) {
+	const script = `echo 1 >/proc/sys/kernel/hung_task_timeout_secs
+		truncate -s 4M /scratch/disk; mkfs.ext4 -q /scratch/disk; mkdir /scratch/frozen
+		modprobe -a loop crc32c_generic ext4; mount -o loop /scratch/disk /scratch/frozen
+		fsfreeze -f /scratch/frozen; touch /scratch/frozen/file`
+	status, err := Run(t.Context(), Config{Kernel: debianKernel(t, "6.1"), CPUs: 1}, "sh", "-ec", script)
+	if status != -1 || !errors.Is(err, ErrCrash) || !strings.Contains(err.Error(), "task touch:") {
+		t.Errorf("Run = %d, %v; want ErrCrash, naming the task", status, err)
+	}
+}
+
 // On the way, the kernel patches hot code often enough that two emulated CPUs
 // would crash it without int3fix.
 func TestKernelWarningFailsASuccessfulProgram(t *testing.T) {

@@ -34,6 +34,15 @@ var commandLine = strings.Join([]string{
 	"initcall_blacklist=ftrace_check_for_weak_functions",
 }, " ")
 
+// commandLine has a task that is stuck in the kernel stop the guest, since no signal would end it.
+// The counting clock leaps while the guest waits for the host, so it cannot tell what is stuck.
+func (c *Config) commandLine() string {
+	if c.CountInstructions {
+		return commandLine
+	}
+	return commandLine + " sysctl.kernel.hung_task_panic=1"
+}
+
 var virtualisationFlag = regexp.MustCompile(`(?m)^flags\s*:.* (vmx|svm)( |$)`)
 
 // haveKVM asks the CPU too, because /dev/kvm can exist where it cannot work.
@@ -51,7 +60,7 @@ func (c *Config) qemuArgs(job, image, initrd string, kvm bool) []string {
 	args := []string{
 		"-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot",
 		"-smp", strconv.Itoa(c.CPUs), "-m", strconv.Itoa(c.MemoryMiB),
-		"-kernel", image, "-initrd", initrd, "-append", commandLine,
+		"-kernel", image, "-initrd", initrd, "-append", c.commandLine(),
 		"-chardev", "file,id=console,path=" + escape(filepath.Join(job, "console")), "-serial", "chardev:console",
 	}
 	for _, share := range []struct{ tag, path, options string }{
