@@ -4,6 +4,7 @@ package nldev
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -54,7 +55,34 @@ func Dial() (*Conn, error) {
 func (c *Conn) Close() error { return c.socket.Close() }
 
 // Devices lists the devices.
-func (c *Conn) Devices() ([]Device, error) {
+func (c *Conn) Devices() ([]Device, error) { return whole(c.dumpDevices) }
+
+// maxDumps is how many lists may be spoiled in a row.
+const maxDumps = 32
+
+var errUnsettled = errors.New("list devices over netlink: they kept being removed")
+
+// whole returns a list that has skipped no device. The kernel sends one at a time and keeps its
+// place by counting, so it skips one if another that it has sent is removed. The next list shows that.
+func whole(dump func() ([]Device, error)) ([]Device, error) {
+	devices, err := dump()
+	if err != nil {
+		return nil, err
+	}
+	for range maxDumps {
+		next, err := dump()
+		if err != nil {
+			return nil, err
+		}
+		if slices.EqualFunc(devices, next, func(a, b Device) bool { return a.Index == b.Index }) {
+			return next, nil
+		}
+		devices = next
+	}
+	return nil, errUnsettled
+}
+
+func (c *Conn) dumpDevices() ([]Device, error) {
 	replies, err := c.ask(abi.RDMA_NLDEV_CMD_GET, flagDump, nil)
 	if err != nil {
 		return nil, fmt.Errorf("list devices over netlink: %w", err)
