@@ -47,8 +47,8 @@ func Listen() (*Conn, error) {
 	return &Conn{s}, nil
 }
 
-// Close ends the subscription. It may be called twice, and during Serve, which
-// then fails.
+// Close ends the subscription, and fails the requests that have not been read.
+// It may be called twice, and during Serve, which then fails.
 func (c *Conn) Close() error {
 	if c.made() {
 		c.socket.close()

@@ -241,6 +241,29 @@ func TestKernelHearsOfClose(t *testing.T) {
 	}
 }
 
+func TestCloseFailsUnreadRequests(t *testing.T) {
+	c := listenOnFakePort(t)
+	socket, ok := c.socket.(*netlinkSocket)
+	if !ok {
+		t.Fatalf("the socket is a %T", c.socket)
+	}
+	result := make(chan error)
+	go func() {
+		_, err := route(t, 1)
+		result <- err
+	}()
+	queue := []unix.PollFd{{Fd: int32(socket.nl.GetFd()), Events: unix.POLLIN}}
+	for start := time.Now(); queue[0].Revents == 0 && time.Since(start) < patience; {
+		_, _ = unix.Poll(queue, 100) // A signal may interrupt it.
+	}
+	if err := c.Close(); err != nil || queue[0].Revents == 0 {
+		t.Errorf("Close gave %v, with events %#x", err, queue[0].Revents)
+	}
+	if err := <-result; err == nil || queriesToAdministrator(t) != "1" {
+		t.Errorf("got %v, after %s queries to the administrator", err, queriesToAdministrator(t))
+	}
+}
+
 func TestKernelRefusalsAreExplained(t *testing.T) {
 	rdmatest.NeedGuest(t)
 	for want, confine := range map[string]func() error{

@@ -1,9 +1,11 @@
 package netlinkls
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 
 	"github.com/vishvananda/netlink/nl"
@@ -18,6 +20,9 @@ const receiveBuffer = 4 << 20
 type netlinkSocket struct {
 	nl     *nl.NetlinkSocket
 	closed atomic.Bool // nl reports a closed socket as a timeout
+	// subscribed is set if the kernel's requests come here.
+	subscribed bool
+	closing    sync.Once
 }
 
 func dial() (*netlinkSocket, error) {
@@ -45,6 +50,7 @@ func subscribe() (socket, error) {
 		s.close()
 		return nil, fmt.Errorf("join the local service's group: %w", err)
 	}
+	s.subscribed = true
 	return s, nil
 }
 
@@ -76,7 +82,35 @@ func (s *netlinkSocket) receive() ([]message, uint32, error) {
 	return messages, from.Pid, nil
 }
 
+// close returns to every caller only once the kernel has stopped waiting for this socket.
 func (s *netlinkSocket) close() {
-	s.closed.Store(true)
-	s.nl.Close()
+	s.closing.Do(func() {
+		if s.subscribed {
+			s.unsubscribe()
+		}
+		s.closed.Store(true)
+		s.nl.Close()
+	})
+}
+
+// unsubscribe fails the requests that have not been read, for which the kernel would wait out its
+// timeout. That is also all that an error here can cost.
+func (s *netlinkSocket) unsubscribe() {
+	fd := s.nl.GetFd()
+	if unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_DROP_MEMBERSHIP, abi.RDMA_NL_GROUP_LS) != nil {
+		return
+	}
+	for raw := make([]byte, unix.SizeofNlMsghdr); ; { // The kernel sends each request alone.
+		n, from, err := unix.Recvfrom(fd, raw, unix.MSG_DONTWAIT)
+		if errors.Is(err, unix.ENOBUFS) {
+			continue
+		} else if err != nil {
+			return
+		}
+		var h unix.NlMsghdr
+		_, err = binary.Decode(raw[:n], native, &h)
+		if sender, _ := from.(*unix.SockaddrNetlink); err == nil && sender != nil && sender.Pid == kernelID && h.Flags&flagRequest != 0 {
+			_ = s.send(message{kind: h.Type, seq: h.Seq}.failure())
+		}
+	}
 }
