@@ -79,20 +79,20 @@ func portDown(id *ucma.ID) error {
 
 // awaitPeer is await for an answer from the peer. It gives up if it finds the port down.
 func awaitPeer(ctx context.Context, id *ucma.ID, want uint32) (*ucma.Event, error) {
-	for {
+	for ctx.Err() == nil {
 		interval, cancel := context.WithTimeout(ctx, portCheckInterval)
 		e, err := await(interval, id, want)
 		cancel()
 		if !errors.Is(err, context.DeadlineExceeded) {
 			return e, err
 		}
-		if err := ctx.Err(); err != nil {
-			return e, err
-		}
-		if err := portDown(id); err != nil {
-			return e, err
+		if ctx.Err() == nil {
+			if err := portDown(id); err != nil {
+				return e, err
+			}
 		}
 	}
+	return new(ucma.Event), ctx.Err()
 }
 
 func portLoss(index uint32, number int) error {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"runtime"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -73,6 +74,8 @@ type fuse struct {
 	context.Context
 	cancel context.CancelFunc
 	left   atomic.Int32
+	// places holds the stacks that have looked. How often a wait looks depends on timing, but these do not.
+	places sync.Map
 }
 
 func newFuse(ctx context.Context, t *testing.T, n int) *fuse {
@@ -84,6 +87,9 @@ func newFuse(ctx context.Context, t *testing.T, n int) *fuse {
 }
 
 func (f *fuse) Err() error {
+	var stack [32]uintptr
+	runtime.Callers(2, stack[:])
+	f.places.Store(stack, true)
 	if f.left.Add(-1) < 0 {
 		f.cancel()
 	}
@@ -94,14 +100,19 @@ func (f *fuse) Err() error {
 func everyStep(ctx context.Context, t *testing.T, name string, atLeast int, op func(context.Context) error) {
 	t.Helper()
 	for n := 0; ; n++ {
-		err := op(newFuse(ctx, t, n))
-		if err == nil && n < atLeast {
-			t.Errorf("%s could be cancelled at only %d points", name, n)
+		f := newFuse(ctx, t, n)
+		if err := op(f); err != nil {
+			wantError(t, err, context.Canceled, "rdmacm: ")
+			continue
 		}
-		if err == nil {
-			return
+		places := 0
+		for range f.places.Range {
+			places++
 		}
-		wantError(t, err, context.Canceled, "rdmacm: ")
+		if places < atLeast {
+			t.Errorf("%s could be cancelled at only %d places", name, places)
+		}
+		return
 	}
 }
 
