@@ -11,7 +11,7 @@ import (
 // The kernel keeps a message until it has been read whole, so one over the
 // limit must not block those behind it.
 func TestPortSurvivesAnOversizedMessage(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	check := func(err error) {
 		t.Helper()
 		if err != nil {

@@ -106,7 +106,7 @@ func invert(b []byte) []byte {
 }
 
 func TestPortRequestAndReply(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	serveEcho(t)
 	c, to := dial(t, patient)
 	var wg sync.WaitGroup
@@ -137,7 +137,7 @@ func TestPortRequestAndReply(t *testing.T) {
 }
 
 func TestPortRMPP(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	serveEcho(t)
 	c, to := dial(t, patient)
 	for _, method := range []mad.Method{mad.MethodGet, mad.MethodSet} {
@@ -156,7 +156,7 @@ func TestPortRMPP(t *testing.T) {
 
 // TestPortTable sends a table through the kernel's RMPP, which ibsim lacks.
 func TestPortTable(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	p := open(t, "rxe0")
 	if err := p.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGetTable}}); err != nil {
 		t.Fatal(err)
@@ -207,7 +207,7 @@ func (m managed) Send(p mad.Packet) error {
 }
 
 func TestPortTimeout(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	mute := open(t, "rxe0")
 	if err := mute.Listen(vendorService); err != nil {
 		t.Fatal(err)
@@ -254,7 +254,7 @@ func receive(ctx context.Context, p *mad.Port) <-chan error {
 }
 
 func TestPortWaitsOnThePoller(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	threads := pprof.Lookup("threadcreate").Count()
 	waits := make(map[*mad.Port]<-chan error)
@@ -286,7 +286,7 @@ func TestPortWaitsOnThePoller(t *testing.T) {
 }
 
 func TestPortRemoval(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Run(t, "ip", "link", "add", "madgone", "type", "dummy")
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "del", "madgone") })
 	rdmatest.Run(t, "rdma", "link", "add", "rxegone", "type", "rxe", "netdev", "madgone")
@@ -303,7 +303,7 @@ func TestPortRemoval(t *testing.T) {
 }
 
 func TestPortOnEthernet(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	c, to := dial(t, nil)
 	if l, err := c.Local(); err != nil || !l.Ethernet || !l.Active || l.String() != "rxe0 port 1" {
 		t.Errorf("got %#v, %v", l, err)

@@ -280,7 +280,7 @@ func TestCloseFailsUnreadRequests(t *testing.T) {
 }
 
 func TestKernelRefusalsAreExplained(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for want, confine := range map[string]func() error{
 		"CAP_NET_ADMIN": func() error {
 			return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &new([2]unix.CapUserData)[0])

@@ -62,7 +62,7 @@ func eventually(t testing.TB, what string, done func() bool) {
 // start begins a guest test. At its end nothing of the connection manager may be left: its file
 // is closed only once every ID has been.
 func start(t *testing.T) context.Context {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			return

@@ -23,7 +23,7 @@ var (
 )
 
 func TestConnectNegotiatesDepths(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	for _, test := range []struct {
 		a, b uverbs.QPConfig
@@ -57,7 +57,7 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 }
 
 func TestReadAtDepthZeroIsRefused(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := newSide(t, dev, uverbs.QPConfig{InitiatorDepth: 4}), newSide(t, dev, uverbs.QPConfig{ResponderResources: uverbs.None})
 	connect(t, a.qp, b.qp, nil)
@@ -68,7 +68,7 @@ func TestReadAtDepthZeroIsRefused(t *testing.T) {
 }
 
 func TestConnectUsesTheSmallerMTU(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{MTU: 512})
 	connect(t, a.qp, b.qp, nil)
@@ -86,7 +86,7 @@ func TestConnectUsesTheSmallerMTU(t *testing.T) {
 }
 
 func TestConnectOptionsReadBack(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	source := must(dev.SelectGID(uverbs.GIDQuery{Addr: addr6}))
 	config := uverbs.QPConfig{Source: source, InitiatorDepth: 16}
@@ -117,7 +117,7 @@ func TestConnectOptionsReadBack(t *testing.T) {
 }
 
 func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: addr6}))}), newSide(t, dev, uverbs.QPConfig{})
 	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: addr4}, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
@@ -129,7 +129,7 @@ func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
 }
 
 func TestConnectErrors(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
 	good := must(s.qp.Endpoint())
 	with := func(change func(*uverbs.Endpoint)) error {
@@ -150,7 +150,7 @@ func TestConnectErrors(t *testing.T) {
 }
 
 func TestModifyExplains(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
 	rtr := uverbs.QPAttr{State: uverbs.StateRTR, Address: uverbs.Address{GID: addr4}, PathMTU: 1024, DestQP: s.qp.Number()}
 	const mask = uverbs.AttrState | uverbs.AttrAddress | uverbs.AttrPathMTU | uverbs.AttrDestQP | uverbs.AttrRecvPSN |
@@ -169,7 +169,7 @@ func TestModifyExplains(t *testing.T) {
 
 // The explanations come from a table of our own, which must agree with the kernel's.
 func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
 	address := uverbs.Address{GID: addr4, Source: must(dev.SelectGID(uverbs.GIDQuery{}))}
@@ -201,7 +201,7 @@ func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
 }
 
 func TestReconnectAfterReset(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 3, RecvDepth: 3}, nil)
 	for round := range uint64(5) {
 		exchange(a, b, round, 100)
@@ -218,7 +218,7 @@ func TestReconnectAfterReset(t *testing.T) {
 }
 
 func TestAcrossALink(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	x, y := rdmatest.Wire(t)
 	a, b := newSide(t, open(t, x.Device), uverbs.QPConfig{InitiatorDepth: 2}), newSide(t, open(t, y.Device), uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, nil)
@@ -237,7 +237,7 @@ func TestAcrossALink(t *testing.T) {
 
 // The peer takes a request from before the PSN that it expects for a repeat, as the protocol says.
 func TestAWrongPSNLosesWritesInSilence(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
 	stale := must(a.qp.Endpoint())

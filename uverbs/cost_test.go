@@ -32,7 +32,7 @@ func wantNoAllocations(t *testing.T, what string, f func()) {
 }
 
 func TestDataPathAllocatesNothing(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: 64, InitiatorDepth: 1, Tag: 7}, nil)
 	await := func(ctx context.Context, cq *uverbs.CQ) {
 		var c [1]work.Completion
@@ -87,7 +87,7 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 }
 
 func TestSeparateQueuesShareNoLock(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	other := must(a.pd.NewQP(uverbs.QPConfig{SendCQ: must(a.dev.NewCQ(uverbs.CQConfig{}))}))
 	release := other.HoldAllLocks()
@@ -102,7 +102,7 @@ func TestSeparateQueuesShareNoLock(t *testing.T) {
 }
 
 func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
 	before := len(must(os.ReadDir("/proc/self/task")))
 	var waiters sync.WaitGroup
@@ -124,7 +124,7 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 
 // TestSystemCalls has strace show what each step of the data path asks of the kernel.
 func TestSystemCalls(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	trace := filepath.Join(t.TempDir(), "trace")
 	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-y", "-o", trace) {
 		traceDataPath(t)

@@ -19,7 +19,7 @@ func datagramSide(t testing.TB, dev *uverbs.Device) *side {
 }
 
 func TestDatagramsAndReplies(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
 	for _, addr := range []netip.Addr{addr4, addr6} {
@@ -52,7 +52,7 @@ func TestDatagramsAndReplies(t *testing.T) {
 }
 
 func TestRefusedDatagrams(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
 	address := must(b.qp.Endpoint()).Address()
@@ -70,7 +70,7 @@ func TestRefusedDatagrams(t *testing.T) {
 }
 
 func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
 	// In SQD the sends wait in the queue, so they are certain to be outstanding at the Close.
@@ -100,7 +100,7 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 }
 
 func TestMulticast(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	x, y := rdmatest.Wire(t)
 	group := uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
 	// Soft-RoCE joins only the link-layer group. The IP stack must be told to accept the address.

@@ -17,7 +17,7 @@ import (
 )
 
 func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	info, dev := device(t, "rxe0"), open(t, "rxe0")
 	port, attr := must(dev.Port(1)), dev.Attr()
 	want := uverbs.DeviceInfo{
@@ -47,7 +47,7 @@ func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 }
 
 func TestCounters(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	port := device(t, "rxe0").Ports[0]
 	before := must(port.Counters())
@@ -58,7 +58,7 @@ func TestCounters(t *testing.T) {
 }
 
 func TestDeviceWithNoProvider(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.LoadModule(t, "fakeib")
 	info := device(t, "fakeib0")
 	if p := info.Ports[0]; info.HasProvider || p.LinkLayer != uverbs.InfiniBand || p.State != uverbs.PortActive ||
@@ -87,7 +87,7 @@ func TestOpenSaysWhyItCannot(t *testing.T) {
 }
 
 func TestSelectGID(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addDevice(t, "two", "1500", "203.0.113.1/25", "203.0.113.129/25", "2001:db8:2::1/64")
 	dev := open(t, "two")
 	ip := netip.MustParseAddr
@@ -140,7 +140,7 @@ func TestSelectGID(t *testing.T) {
 }
 
 func TestStaleAndMissingGIDs(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addDevice(t, "moving", "1500", "203.0.113.1/24")
 	dev := open(t, "moving")
 	endpoint := func(source uverbs.GID) (uverbs.Endpoint, error) {
@@ -167,7 +167,7 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 }
 
 func TestManyGIDs(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addDevice(t, "many", "1500")
 	rdmatest.Run(t, "sh", "-c", "for i in $(seq 40); do echo addr add 203.0.113.$i/24 dev many; done | ip -batch -")
 	dev := open(t, "many")

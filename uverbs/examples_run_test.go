@@ -8,7 +8,7 @@ import (
 
 // The examples have no Output comments, because go test would then run them where there is no device.
 func TestExamples(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for want, example := range map[string]func(){
 		"hello\n":                                Example_sendReceive,
 		"block 7\n":                              Example_write,

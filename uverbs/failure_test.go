@@ -12,7 +12,7 @@ import (
 )
 
 func TestFailedCompletions(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	outOfBounds := work.LocalOperation
 	if rdmatest.OnKernel("6.1") {
 		outOfBounds = work.LocalProtection
@@ -91,7 +91,7 @@ func TestFailedCompletions(t *testing.T) {
 
 // A peer's bad write fails the QP. With nothing outstanding, the kernel gives no sign of that.
 func TestAReceiveOnASilentlyFailedQPIsFlushed(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	wantDenied(a, work.Remote{Key: 1})
 	eventually(t, "the QP has failed", func() bool { return must(b.qp.Query()).State == uverbs.StateError })
@@ -101,7 +101,7 @@ func TestAReceiveOnASilentlyFailedQPIsFlushed(t *testing.T) {
 }
 
 func TestALocalFailureSurvivesALapOfTheRing(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, _ := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
 	check(t, a.post(work.Send{ID: 1, SGL: []work.SGE{{Length: 1, Key: 1}}}))
 	for range 10 {
@@ -112,7 +112,7 @@ func TestALocalFailureSurvivesALapOfTheRing(t *testing.T) {
 }
 
 func TestReceiveTooShort(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	a.fill(1, 0, 101)
 	b.recv(1, 0, 100)
@@ -130,7 +130,7 @@ func TestReceiveTooShort(t *testing.T) {
 }
 
 func TestDefaultsOutlastALateReceive(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	rnrs := func() uint64 { return must(device(t, "rxe0").Ports[0].Counters())["rcvd_rnr_err"] }
 	before := rnrs()
@@ -147,7 +147,7 @@ func TestDefaultsOutlastALateReceive(t *testing.T) {
 }
 
 func TestCQOverrun(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 3}))}), newSide(t, dev, uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, nil)
@@ -170,7 +170,7 @@ func TestCQOverrun(t *testing.T) {
 }
 
 func TestRefusedPosts(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	closed := must(a.pd.Alloc(8, uverbs.MRConfig{}))
 	check(t, closed.Close())
@@ -219,7 +219,7 @@ func TestRefusedPosts(t *testing.T) {
 }
 
 func TestFullQueues(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	// The peer has no receives, so no send completes.
 	a, _ := pair(t, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8}, &uverbs.ConnectConfig{MinRNRTimer: 100 * time.Millisecond})
 	c := a.qp.Config()
@@ -260,7 +260,7 @@ func TestLeavingSQDTooSoon(t *testing.T) {
 }
 
 func TestAnIdleQPDrainsAfterALapOfItsRing(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
 	for i := range uint64(20) {
 		exchange(a, b, i, 8)
@@ -271,7 +271,7 @@ func TestAnIdleQPDrainsAfterALapOfItsRing(t *testing.T) {
 }
 
 func TestASendPostedInSQDGoesOnceItIsLeft(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
 	eventually(t, "it has drained", func() bool { return !must(a.qp.Query()).Draining })

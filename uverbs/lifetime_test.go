@@ -62,7 +62,7 @@ func (e *everything) wantEnded(cause error) {
 }
 
 func TestCloseInOrder(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	e := newEverything(t, open(t, "rxe0"))
 	wantError(t, e.cq.Close(), uverbs.ErrInUse, e.cq.String(), e.qp.String())
 	wantError(t, e.pd.Close(), uverbs.ErrInUse, e.ah.String(), e.mr.String(), "1 more")
@@ -76,7 +76,7 @@ func TestCloseInOrder(t *testing.T) {
 }
 
 func TestDeviceCloseCascades(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	before := held(t)
 	e := newEverything(t, open(t, "rxe0"))
 	waiter, events := park(e.side), make(chan error)
@@ -108,7 +108,7 @@ func testRemoval(t *testing.T, prepare func()) {
 }
 
 func TestRemoval(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	testRemoval(t, func() {})
 }
 
@@ -143,7 +143,7 @@ func TestAfterDroppingPrivileges(t *testing.T) {
 }
 
 func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	if os.Getenv(childEnv) == "" {
 		addDevice(t, "aaa", "1500", "203.0.113.1/24")
 		check(t, os.Chmod(device(t, "aaa").DevicePath, 0o600))
@@ -160,7 +160,7 @@ func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
 }
 
 func TestExecDuringTraffic(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	done := make(chan struct{})
 	var children sync.WaitGroup

@@ -32,7 +32,7 @@ func wantWritable(a *side, mr *uverbs.MR, seed uint64) {
 }
 
 func TestRegisterOwnMemory(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	mapped := must(syscall.Mmap(-1, 0, 16384, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
 	defer func() { check(t, syscall.Munmap(mapped)) }()
@@ -61,7 +61,7 @@ func TestRegisterOwnMemory(t *testing.T) {
 }
 
 func TestChosenIOVA(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for iova, want := range map[uint64]uint64{uverbs.ZeroIOVA: 0, 0x7000_0000_0123: 0x7000_0000_0123} {
 		mr := must(b.pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RelaxedOrdering, IOVA: iova}))
@@ -77,7 +77,7 @@ func TestChosenIOVA(t *testing.T) {
 }
 
 func TestAllocAlignment(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for align, config := range map[uint64]uverbs.MRConfig{4096: {}, 1 << 16: {Alignment: 1 << 16}, 2 << 20: {HugePages: true}} {
 		config.Access = uverbs.RemoteWrite
@@ -98,7 +98,7 @@ func TestAllocAlignment(t *testing.T) {
 }
 
 func TestReregister(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	first := must(b.dev.NewPD())
 	mr := must(first.Alloc(8192, uverbs.MRConfig{}))

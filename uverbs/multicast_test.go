@@ -17,7 +17,7 @@ var someGroup = netip.MustParseAddr("239.1.2.9")
 // Soft-RoCE can attach a QP to a group that another's leaving has just destroyed. That QP can then
 // be neither detached nor closed.
 func TestQPsComeAndGoInOneGroup(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	group := uverbs.MulticastGroup{GID: someGroup}
 	var all sync.WaitGroup
 	for range 2 {
@@ -36,7 +36,7 @@ func TestQPsComeAndGoInOneGroup(t *testing.T) {
 
 // The kernel would count these as two groups, and the driver as one.
 func TestAGroupHasOneLID(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	qp := datagramSide(t, openSubject(t)).qp
 	first, second := uverbs.MulticastGroup{GID: someGroup}, uverbs.MulticastGroup{GID: someGroup, LID: 0xc001}
 	check(t, qp.Attach(first))

@@ -16,7 +16,7 @@ import (
 var sizes = []int{0, 1, 64, 4095, 4096, 4097, 70001}
 
 func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
 		if transport == uverbs.UC && onSIW(t) {
 			continue
@@ -96,7 +96,7 @@ func TestScatterGather(t *testing.T) {
 }
 
 func TestRead(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 4, MaxSendSGE: 2}, nil)
 	for i, size := range sizes {
 		want := b.fill(uint64(i), 11, size)
@@ -116,7 +116,7 @@ func TestRead(t *testing.T) {
 }
 
 func TestAtomics(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	word := func(s *side) uint64 { return binary.NativeEndian.Uint64(s.mr.Bytes()[16:]) }
 	const start = 0x0102030405060708
@@ -139,7 +139,7 @@ func TestAtomics(t *testing.T) {
 }
 
 func TestAtomicWriteAndFlush(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	flushable, err := b.pd.Alloc(4096, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RemoteFlush})
 	if rdmatest.OnKernel("6.1") {
@@ -169,7 +169,7 @@ func TestAtomicWriteAndFlush(t *testing.T) {
 }
 
 func TestFenceHoldsASendUntilAReadHasLanded(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	want := b.fill(1, 0, 50000)
 	b.recv(1, 100000, 50000)
@@ -182,7 +182,7 @@ func TestFenceHoldsASendUntilAReadHasLanded(t *testing.T) {
 }
 
 func TestUnsignaledSends(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 7}, nil)
 	depth := a.qp.Config().SendDepth
 	for lap := range 3 {
@@ -207,7 +207,7 @@ func TestUnsignaledSends(t *testing.T) {
 }
 
 func TestRingsWrapWithBatches(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := openSubject(t)
 	small := func() *side {
 		return newSide(t, dev, uverbs.QPConfig{SendDepth: 5, RecvDepth: 5, MaxInline: 32, SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 5}))})
@@ -238,7 +238,7 @@ func TestRingsWrapWithBatches(t *testing.T) {
 }
 
 func TestInlineLimit(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: uverbs.Max}, nil)
 	limit := 512
 	if onSIW(t) {
@@ -268,7 +268,7 @@ func TestInlineLimit(t *testing.T) {
 }
 
 func TestSizeLimits(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max})
 	attr, limits := s.dev.Attr(), must(s.dev.QPLimits(uverbs.QPConfig{}))
 	if c := s.qp.Config(); c.MaxSendSGE != limits.MaxSendSGE || c.MaxRecvSGE != limits.MaxRecvSGE || c.MaxSendSGE != 32 || c.SendDepth < 64 {

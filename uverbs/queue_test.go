@@ -40,7 +40,7 @@ func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
 }
 
 func TestSRQ(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newServer(t, 8)
 	check(t, s.srq.SetLimit(4))
 	if got := must(s.srq.Limit()); got != 4 {
@@ -80,7 +80,7 @@ func TestSRQ(t *testing.T) {
 }
 
 func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newServer(t, 8)
 	leaving, drained := s.accept(1)
 	staying, _ := s.accept(2)
@@ -110,7 +110,7 @@ func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
 }
 
 func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newServer(t, 1)
 	client, qp := s.accept(1)
 	client.do(work.Send{}, work.KindSend)
@@ -133,7 +133,7 @@ func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
 }
 
 func TestDrainInEachStateAndTransport(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := openSubject(t)
 	for _, transport := range dev.Transports() {
 		for _, ready := range []bool{false, true} {
@@ -163,7 +163,7 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 }
 
 func TestDrainOverrunsNoCQ(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := openSubject(t)
 	s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
 	s.recv(1, 0, 1)
@@ -175,7 +175,7 @@ func TestDrainOverrunsNoCQ(t *testing.T) {
 
 // A waiter that found a completion, only for a poller to take it, must still be woken by the next.
 func TestAPollerCannotStrandAWaiter(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	var taken atomic.Int32
 	go func() {
@@ -199,7 +199,7 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 
 // Each request comes back exactly once, to Drain or to the goroutine that serves the CQ.
 func TestDrainBesideAWaiter(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := newSide(t, openSubject(t), uverbs.QPConfig{})
 	const rounds, each = 50, 20
 	var seen [rounds * each]atomic.Int32
@@ -246,7 +246,7 @@ func TestDrainBesideAWaiter(t *testing.T) {
 }
 
 func TestResizeKeepsCompletions(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))})
 	connect(t, a.qp, b.qp, nil)
@@ -278,7 +278,7 @@ func TestResizeKeepsCompletions(t *testing.T) {
 }
 
 func TestSolicitedOnly(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
 	connect(t, a.qp, b.qp, nil)
@@ -297,7 +297,7 @@ func TestSolicitedOnly(t *testing.T) {
 }
 
 func TestWaitObeysItsContext(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	spinning := must(a.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
 	var c [1]work.Completion
@@ -325,7 +325,7 @@ func TestWaitObeysItsContext(t *testing.T) {
 }
 
 func TestEachCompletionGoesToOneWaiter(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	const waiters, each = 5, 40
 	ids := make(chan uint64, waiters*each)
@@ -358,7 +358,7 @@ func TestEachCompletionGoesToOneWaiter(t *testing.T) {
 }
 
 func TestPortEvents(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addDevice(t, "flappy", "1500", "203.0.113.1/24")
 	dev, ctx := open(t, "flappy"), deadline(t)
 	for _, step := range []struct {
@@ -378,7 +378,7 @@ func TestPortEvents(t *testing.T) {
 
 // 6.12 fails every QP when the link goes down, even one that is being made. 6.1 leaves them be.
 func TestALinkGoesDownUnderANewQP(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addDevice(t, "sinking", "1500", "203.0.113.1/24")
 	old := newSide(t, open(t, "sinking"), uverbs.QPConfig{})
 	_, err := old.pd.NewQPAround(func() { rdmatest.Run(t, "ip", "link", "set", "sinking", "down") }, uverbs.QPConfig{SendCQ: old.cq})

@@ -92,7 +92,7 @@ func open(t testing.TB, name string) *uverbs.Device {
 
 // addDevice adds a Soft-RoCE device on a dummy link of the same name, with these addresses.
 func addDevice(t testing.TB, name string, mtu string, addresses ...string) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Run(t, "ip", "link", "add", name, "mtu", mtu, "up", "type", "dummy")
 	t.Cleanup(func() {
 		_ = exec.Command("rdma", "link", "delete", name).Run() // The test may have deleted it.
@@ -234,7 +234,7 @@ const childEnv = "UVERBS_TEST_CHILD"
 // the wrapper command if there is one, and fails the test if that fails.
 func inChild(t *testing.T, wrapper ...string) bool {
 	t.Helper()
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	if os.Getenv(childEnv) == t.Name() {
 		return true
 	}

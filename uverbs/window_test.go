@@ -37,7 +37,7 @@ func wantDenied(a *side, remote work.Remote) {
 }
 
 func TestWindowOfType1(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	t.Run("access", func(t *testing.T) {
 		a, b, mw, _ := windowRig(t, uverbs.MWType1)
 		readOnly := must(mw.Bind(b.mr, 0, 100, uverbs.RemoteRead))
@@ -59,7 +59,7 @@ func TestWindowOfType1(t *testing.T) {
 }
 
 func TestWindowOfType2(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	t.Run("local invalidate", func(t *testing.T) {
 		a, b, mw, remote := windowRig(t, uverbs.MWType2)
 		b.do(work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}, work.KindLocalInvalidate)
@@ -137,7 +137,7 @@ func TestWindowOfType2(t *testing.T) {
 }
 
 func TestRefusedBindings(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectConfig{MinRNRTimer: 10 * time.Millisecond})
 	mw := must(b.pd.NewMW(uverbs.MWType1))
 	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
@@ -169,7 +169,7 @@ func TestRefusedBindings(t *testing.T) {
 // Soft-RoCE looks for bound windows before it stops a QP. One that is bound just after that keeps
 // hold of the QP, whose destruction then stalls and makes the kernel warn.
 func TestCloseOvertakesABinding(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	dev := open(t, "rxe0")
 	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
 	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
@@ -187,7 +187,7 @@ func TestCloseOvertakesABinding(t *testing.T) {
 
 // The same goes for a binding's region.
 func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	_, b := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
 	check(t, b.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState)) // Requests now stay in the queue.
 	bind := func(want error) (*uverbs.MR, *uverbs.MW) {
@@ -214,7 +214,7 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 
 // Of a Close and a binding of one region that race, exactly one succeeds.
 func TestCloseOfARegionRacesItsBinding(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	_, b := pair(t, uverbs.QPConfig{}, nil)
 	for round := range 400 {
 		mr, mw := must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), must(b.pd.NewMW(uverbs.MWType1))
@@ -236,7 +236,7 @@ func TestCloseOfARegionRacesItsBinding(t *testing.T) {
 }
 
 func TestARefusedCloseDisturbsNoBinding(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	_, b, mw, _ := windowRig(t, uverbs.MWType1)
 	pin := must(b.pd.NewMW(uverbs.MWType1)) // This one is never let go, so every Close is refused.
 	b.do(work.Send{Op: work.Bind, Binding: must(pin.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)

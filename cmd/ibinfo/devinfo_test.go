@@ -80,7 +80,7 @@ func agree(t *testing.T, ours object, theirs map[string]string, onlyOurs ...stri
 }
 
 func TestAgreesWithDevinfo(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	devinfo := rdmatest.NeedProgram(t, "ibv_devinfo")
 	cmdtest.AddDevice(t, "rxe9") // down, and with another MTU
 	devices := ibinfoJSON(t)

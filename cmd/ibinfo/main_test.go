@@ -34,7 +34,7 @@ func wantFields(t *testing.T, o object, want map[string]string) {
 }
 
 func TestShowsEveryDevice(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.LoadModule(t, "fakeib")
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	table := cmdtest.Run(t, ibinfo).Succeeds()
@@ -67,7 +67,7 @@ func TestShowsEveryDevice(t *testing.T) {
 }
 
 func TestShowsDeviceThatWillNotOpen(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
 	table := cmdtest.RunAsNobody(t, rdmatest.Command(t, "ibinfo")).Succeeds()
 	wantRows(t, table, "rxe0", "driver|rxe", "GID 1|192.0.2.1, RoCE v2, rdma0")
@@ -77,7 +77,7 @@ func TestShowsDeviceThatWillNotOpen(t *testing.T) {
 }
 
 func TestEmptyRoot(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	root := cmdtest.EmptyRoot(t, rdmatest.Command(t, "ibinfo"))
 	wantRows(t, cmdtest.Run(t, "chroot", root, "/ibinfo").Succeeds(), "rxe0", "max inline data|512", "GID 1|192.0.2.1, RoCE v2, rdma0")
 	cmdtest.Run(t, "chroot", root, "/ibinfo", "--check").Succeeds()
@@ -94,7 +94,7 @@ func wantFindings(t *testing.T, r cmdtest.Result, patterns ...string) {
 }
 
 func TestCheck(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	check := func(t *testing.T) cmdtest.Result { return cmdtest.Run(t, ibinfo, "--check") }
 	const nodes = " /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm"

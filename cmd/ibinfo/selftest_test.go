@@ -9,7 +9,7 @@ import (
 )
 
 func TestSelfTest(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	rdmatest.LoadModule(t, "fakeib")
 	cmdtest.AddDevice(t, "rxe9")

@@ -71,7 +71,7 @@ func checkFigures(t *testing.T, o *options, r record) {
 }
 
 func TestEveryOperation(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct{ args, host, want string }{
 		{"send-lat -n 20", guestIP, `"operation":"send" "inline":true "rx_depth":512 "events":false`},
 		{"send-lat -D 0.2 -e -r 1 -I 0 -s 5000 -F", "localhost", `"inline":false "rx_depth":1, "events":true "size":5000`},
@@ -115,7 +115,7 @@ func TestEveryOperation(t *testing.T) {
 }
 
 func TestAllSizes(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, args := range []string{"send-bw -a -n 1 -e -I 64", "write-lat -a -n 1 -I 64"} {
 		o, kernel := parse(t, args), countersOf(t, "rxe0")
 		server, client := bothHere(t, args, args+" --json "+guestIP)
@@ -134,7 +134,7 @@ func TestAllSizes(t *testing.T) {
 }
 
 func TestTwoDevicesWithProgress(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := rdmatest.Wire(t)
 	sender, receiver := countersOf(t, a.Device), countersOf(t, b.Device)
 	const args = "send-bw -D 0.5 -e -s 64 -t 4 --report_gbits --progress 50ms -d "
@@ -155,7 +155,7 @@ func TestTwoDevicesWithProgress(t *testing.T) {
 }
 
 func TestBothEndsSayWhy(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct{ server, client, want string }{
 		{"write-bw", "read-bw", "the settings differ"},
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
@@ -173,7 +173,7 @@ func TestBothEndsSayWhy(t *testing.T) {
 }
 
 func TestStrangerAtThePort(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	server := serve(t, "send-bw")
 	conn, err := net.Dial("tcp", guestIP+":18515")
 	must(t, err)
@@ -189,7 +189,7 @@ func TestStrangerAtThePort(t *testing.T) {
 }
 
 func TestPeerEndsMidRun(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct {
 		args       string
 		serverEnds bool
@@ -234,7 +234,7 @@ func dial(t *testing.T) net.Conn {
 }
 
 func TestServerThatNeverAnswers(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	listener, err := net.Listen("tcp", guestIP+":18515")
 	must(t, err)
 	defer listener.Close()
@@ -248,7 +248,7 @@ func TestServerThatNeverAnswers(t *testing.T) {
 }
 
 func TestClientThatMiscounts(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct {
 		args string
 		size int
@@ -274,7 +274,7 @@ func TestClientThatMiscounts(t *testing.T) {
 }
 
 func TestLoopsDoNotAllocate(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	// A few allocations come before and after the loops.
 	const iters, few = 100, 50
 	for _, test := range []string{"send-lat -e", "send-bw -e -s 64 -t 1", "write-bw -s 64 -Q 1", "atomic-lat"} {

@@ -28,7 +28,7 @@ func must(t *testing.T, err error) {
 
 // Each run is a server's, which would wait for ever if it got as far as listening.
 func TestUnusableDevice(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	us := ours(t)
 	t.Run("flags", func(t *testing.T) {
 		us.run(t, "-d mlx5_0").Fails(1, "mlx5_0: no such RDMA device", "those present: rxe0")
@@ -73,7 +73,7 @@ func listen(t *testing.T) *net.TCPListener {
 }
 
 func TestBadPeer(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	us := ours(t)
 	for _, c := range []struct {
 		name, flags, says string
@@ -175,7 +175,7 @@ func (p *puppet) echo(t *testing.T, n int, tamper func(i int, message []byte)) {
 func untouched(int, []byte) {}
 
 func TestBadEchoIsCaught(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	t.Run("one bit", func(t *testing.T) {
 		p := newPuppet(t, "-ec")
 		p.echo(t, 4, func(i int, message []byte) {
@@ -204,7 +204,7 @@ func TestBadEchoIsCaught(t *testing.T) {
 }
 
 func TestTimeout(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	var clients []*cmdtest.Process
 	for _, flags := range []string{"-e", ""} {
 		p := newPuppet(t, flags+" --timeout 3s")
@@ -218,7 +218,7 @@ func TestTimeout(t *testing.T) {
 
 // The puppet acts as if the client's last acknowledgement had been lost: it sends that message again.
 func TestStaysForLastAcknowledgement(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	p := newPuppet(t, "-e -n 1")
 	p.echo(t, 1, untouched)
 	must(t, p.x.expect(t.Context(), finished))

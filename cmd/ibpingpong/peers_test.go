@@ -56,7 +56,7 @@ func meet(t *testing.T, us, them tool, host, args string) {
 }
 
 func TestAgainstRCPingpong(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	us, them := ours(t), peer(t, "rc")
 	// The rings hold at most 128 entries here, so the long runs wrap them. Those use events, because
 	// two pollers leave the device's workers no CPU, and each exchange then takes a time slice.
@@ -73,7 +73,7 @@ func TestAgainstRCPingpong(t *testing.T) {
 }
 
 func TestAgainstOtherPingpongs(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct {
 		kind, flags     string
 		polling, events string
@@ -91,7 +91,7 @@ func TestAgainstOtherPingpongs(t *testing.T) {
 }
 
 func TestIsStatic(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	file, err := elf.Open(ours(t).path)
 	if err != nil {
 		t.Fatal(err)
@@ -103,7 +103,7 @@ func TestIsStatic(t *testing.T) {
 }
 
 func TestEmptyRoot(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	us := ours(t)
 	jailed := tool{"chroot", cmdtest.EmptyRoot(t, us.path) + " /ibpingpong " + us.args}
 	server, client := pair(t, jailed, jailed, here6, "-ec -n 20")
@@ -115,7 +115,7 @@ func TestEmptyRoot(t *testing.T) {
 }
 
 func TestChoosesDeviceByRoute(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := rdmatest.Wire(t)
 	us := ours(t).with("--json")
 	// The server's first device is rxe0, so it must move to the one that faces the client.
@@ -136,7 +136,7 @@ func TestChoosesDeviceByRoute(t *testing.T) {
 
 // So it is with a two-port adapter that has two cables and one address.
 func TestPassesOverDeviceWithNoAddress(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	cmdtest.Activate(t, "idle0", cmdtest.AddDevice(t, "idle0")) // It sorts before rxe0.
 	us := ours(t).with("--json -ec -n 2")
 	server, client := pair(t, us, us, here4, "")
@@ -149,7 +149,7 @@ func TestPassesOverDeviceWithNoAddress(t *testing.T) {
 }
 
 func TestLoopback(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, c := range []struct {
 		args, transport      string
 		qps, size, maxInline int
@@ -176,7 +176,7 @@ func TestLoopback(t *testing.T) {
 }
 
 func TestConnectionManager(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	us := ours(t).with("-R")
 	for host, args := range map[string]string{here4: "-c -n 20", here6: "-ec --srq -q 3 -n 100"} {
 		server, client := pair(t, us, us, host, args)

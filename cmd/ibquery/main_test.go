@@ -177,7 +177,7 @@ func TestDescriptionsAreEscaped(t *testing.T) {
 }
 
 func TestRoCEHasNoSubnetManager(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	const ethernet = "ibquery: rxe0 port 1 is an Ethernet port, and RoCE has no subnet manager: use an InfiniBand port\n"
 	for line, want := range map[string]string{
 		"topology":          ethernet,

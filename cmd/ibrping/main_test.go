@@ -87,7 +87,7 @@ func (p *process) exits(t *testing.T, status int, texts ...string) string {
 }
 
 func TestAgainstRping(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	playRping(t, strings.NewReplacer())
 }
 
@@ -128,7 +128,7 @@ func playRping(t *testing.T, adapt *strings.Replacer) {
 }
 
 func TestPrintsWhatWasAgreed(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ours := rdmatest.Command(t, "ibrping")
 	server := startServer(t, ours, "-d --initiator-depth 5 --responder-resources 3 --min-rnr-timer 1ms")
 	start(t, ours, "-c -dV -C 2 -S 4000 -a 192.0.2.1 --initiator-depth 16 --ack-timeout 2s").exits(t, 0,
@@ -139,7 +139,7 @@ func TestPrintsWhatWasAgreed(t *testing.T) {
 }
 
 func TestPersistentServer(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
 	const client = "-c -V -C 5 -a 192.0.2.1"
 	start(t, ours, client).exits(t, 1, "nothing listens")

@@ -20,7 +20,7 @@ const qemu = "qemu-system-x86_64"
 
 var commandLine = strings.Join([]string{
 	// Tells tests where they are.
-	"rdmaguest=1",
+	"rdmaguest=rxe",
 	// The console shows warnings and worse. An oops resets the machine, which ends QEMU.
 	"console=ttyS0 loglevel=5 oops=panic panic=-1 reboot=t",
 	// Reports of faults are found by their time stamps.

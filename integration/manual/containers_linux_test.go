@@ -31,7 +31,7 @@ func expect(t *testing.T, script string, success bool, phrases ...string) {
 const pingPong = " --loopback -ec -n 5 --timeout 2m"
 
 func TestAnImageFromScratch(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	image := t.TempDir()
 	rdmatest.Run(t, "cp", rdmatest.Command(t, "ibpingpong"), rdmatest.Command(t, "ibquery"), image)
 	rdmatest.Run(t, "sh", "-ec", "cd "+image+"; mkdir dev sys proc; cp -a /dev/infiniband dev; chmod -R a+rX .")
@@ -54,14 +54,14 @@ func TestAnImageFromScratch(t *testing.T) {
 }
 
 func TestOnlyTheHostsCapabilityLiftsMemlock(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	large := rdmatest.Command(t, "ibpingpong") + " -s 70000" + pingPong
 	expect(t, "prlimit --memlock=65536 "+large, true, "5 iters")
 	expect(t, "prlimit --memlock=65536 unshare --map-root-user "+large, false, "RLIMIT_MEMLOCK is 65536 bytes")
 }
 
 func TestANetworkNamespace(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Run(t, "ip", "netns", "add", "pod")
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "netns", "delete", "pod") })
 	const inPod = "ip netns exec pod "

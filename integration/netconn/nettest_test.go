@@ -21,7 +21,7 @@ import (
 const rxe = "192.0.2.1"
 
 func TestConn(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	nettest.TestConn(t, pipes(t, rxe, rsocket.Config{}))
 }
 

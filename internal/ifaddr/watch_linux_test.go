@@ -59,7 +59,7 @@ func TestALookThatFailsIsRepeated(t *testing.T) {
 }
 
 func TestARemovalOutlivesItsDroppedNotice(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	addr := netip.MustParseAddr("203.0.113.1")
 	rdmatest.Run(t, "ip", "addr", "add", addr.String()+"/32", "dev", "lo")
 	w, await := watchFor(t, addr)

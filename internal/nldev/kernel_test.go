@@ -13,7 +13,7 @@ import (
 
 // The devices go oldest first, so those that are left are always the newest.
 func TestRemovalHidesNoOtherDevice(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	var names []string
 	var links, add, remove string
 	for i := range 24 {

@@ -18,7 +18,7 @@ const CProgramsEnv = "GOVERBS_C_PROGRAMS"
 // so the test driver does it beforehand.
 func CProgram(t testing.TB, name string) string {
 	t.Helper()
-	NeedGuest(t)
+	NeedDevice(t)
 	NeedProgram(t, "gcc")
 	path, err := CompileC(filepath.Join("testdata", name+".c"), cmp.Or(os.Getenv(CProgramsEnv), os.TempDir()))
 	if err != nil {

@@ -8,7 +8,7 @@ import (
 )
 
 func TestHeldSeesEachKindOfLeak(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	before := rdmatest.Held(t)
 	dev, err := uverbs.Open("rxe0")
 	if err != nil {

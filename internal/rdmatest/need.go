@@ -11,7 +11,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -59,27 +58,10 @@ func InSeries(release, series string) bool {
 	return release == series || strings.HasPrefix(release, series+".") || strings.HasPrefix(release, series+"-")
 }
 
-// inGuest goes by the kernel's command line, which no stray environment
-// variable can imitate: guest tests rearrange the network.
-func inGuest() bool {
-	cmdline, err := os.ReadFile("/proc/cmdline")
-	return err == nil && os.Geteuid() == 0 && slices.Contains(strings.Fields(string(cmdline)), "rdmaguest=1")
-}
-
-// NeedGuest skips the test unless it runs as root in the throw-away guest,
-// which has rxe0 on the dummy link rdma0 (192.0.2.1/24, 2001:db8::1/64, MTU
-// 9000). The test may add and delete links and devices, and must clean up.
-func NeedGuest(t testing.TB) {
-	t.Helper()
-	if !inGuest() {
-		t.Skip(Need{Guest: true})
-	}
-}
-
-// NeedKernel is [NeedGuest] for one kernel series, such as "6.12".
+// NeedKernel is [NeedSoftRoCE] for one kernel series, such as "6.12".
 func NeedKernel(t testing.TB, series string) {
 	t.Helper()
-	if !inGuest() || !OnKernel(series) {
+	if !On(SoftRoCE) || !OnKernel(series) {
 		t.Skip(Need{Guest: true, Kernel: series})
 	}
 }
@@ -91,7 +73,7 @@ func OnKernel(series string) bool {
 	return err == nil && InSeries(strings.TrimSpace(string(release)), series)
 }
 
-// NeedRace is [NeedGuest] in a build with the race detector.
+// NeedRace skips the test unless it runs in a guest, in a build with the race detector.
 func NeedRace(t testing.TB) {
 	t.Helper()
 	if !inGuest() || !Race {
@@ -110,4 +92,20 @@ func NeedProgram(t testing.TB, name string) string {
 	}
 	t.Skip(Need{Program: name})
 	return ""
+}
+
+// NeedNoCover skips a test of cost in a build with coverage counters, which change what it measures.
+func NeedNoCover(t testing.TB) {
+	t.Helper()
+	if testing.CoverMode() != "" {
+		t.Skip("needs a build without coverage")
+	}
+}
+
+// Slow marks a test that the quick tier leaves out.
+func Slow(t testing.TB) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("is slow, and left to make test-all")
+	}
 }

@@ -39,7 +39,7 @@ func TestNeedKernel(t *testing.T) {
 }
 
 func TestWireCarriesTrafficAndIsUndone(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	pingpong := rdmatest.NeedProgram(t, "ibv_rc_pingpong")
 	state := func() string {
 		return rdmatest.Run(t, "sh", "-c", "ip rule; ls /sys/class/net /sys/class/infiniband")

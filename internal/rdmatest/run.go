@@ -58,7 +58,7 @@ func Command(t testing.TB, name string) string {
 // parameters of the form "name=value", and unloads it at clean-up.
 func LoadModule(t testing.TB, name string, params ...string) {
 	t.Helper()
-	NeedGuest(t)
+	NeedSoftRoCE(t)
 	dir := os.Getenv(ModulesEnv)
 	if dir == "" {
 		t.Fatalf("module %s was not built: run this test through integration/cmd/testall", name)

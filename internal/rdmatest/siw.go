@@ -20,7 +20,7 @@ const SIWAddr6 = "2001:db8:18::1"
 func NeedSIW(t testing.TB) End {
 	t.Helper()
 	NeedKernel(t, SIWKernel)
-	end := End{"siw0", "iwarp0", netip.MustParseAddr("198.18.0.1")}
+	end := End{"siw0", "iwarp0", netip.MustParseAddr("198.18.0.1"), netip.MustParseAddr(SIWAddr6)}
 	present := func() bool { return read("/sys/class/infiniband", end.Device, "node_type") != "" }
 	if present() {
 		return end

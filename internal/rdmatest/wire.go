@@ -11,13 +11,6 @@ import (
 	"time"
 )
 
-// An End is one of the two devices that [Wire] makes.
-type End struct {
-	Device string // the RDMA device
-	Link   string // its network interface
-	Addr   netip.Addr
-}
-
 // Wire adds rxea (198.51.100.1, link wa) and rxeb (198.51.100.2, link wb) on
 // the two ends of a veth pair with MTU 4200, and removes them at clean-up. It
 // returns once both ports are active and have a GID for their address.
@@ -27,9 +20,9 @@ type End struct {
 // bind its source address.
 func Wire(t testing.TB) (a, b End) {
 	t.Helper()
-	NeedGuest(t)
-	a = End{"rxea", "wa", netip.MustParseAddr("198.51.100.1")}
-	b = End{"rxeb", "wb", netip.MustParseAddr("198.51.100.2")}
+	NeedSoftRoCE(t)
+	a = End{Device: "rxea", Link: "wa", Addr: netip.MustParseAddr("198.51.100.1")}
+	b = End{Device: "rxeb", Link: "wb", Addr: netip.MustParseAddr("198.51.100.2")}
 
 	// Both addresses are local, so the local table must yield to the rules
 	// that send each one's traffic over the link.

@@ -51,7 +51,7 @@ func sniff(t *testing.T, link string) func() cm.Message {
 }
 
 func TestKernelAnswers(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	a, b := rdmatest.Wire(t)
 	next := sniff(t, a.Link)
 	port, err := mad.Open(a.Device, 1)

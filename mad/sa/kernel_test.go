@@ -15,7 +15,7 @@ import (
 // TestOpenOnInfiniBand queries by LID through a real umad device. The fake
 // port loops its sends back, as if from its own LID, so it is its own manager.
 func TestOpenOnInfiniBand(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	rdmatest.LoadModule(t, "fakeib", "loopback=1")
 	check := func(err error) {
 		t.Helper()

@@ -13,7 +13,7 @@ import (
 )
 
 func TestClosingAfterThePeer(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	dev, ln := openDevice(t, rxe), listen(t, rxe, rsocket.ListenConfig{Config: rsocket.Config{Linger: time.Hour}})
 	farewell := func() (*mock, *rsocket.Conn) {

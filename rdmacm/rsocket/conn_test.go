@@ -22,7 +22,7 @@ import (
 )
 
 func TestOnRoCE(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	behaves(t, rxe)
 }
 
@@ -247,7 +247,7 @@ func testBlockedCopy(t *testing.T, on rdmatest.End) {
 }
 
 func TestNoAllocationOnRoCE(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	testNoAllocation(t, rxe)
 }
 

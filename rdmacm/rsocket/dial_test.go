@@ -16,7 +16,7 @@ import (
 )
 
 func TestDialTriesEachAddress(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	const v4, v6 = "192.0.2.1", "2001:db8::1"
 	replace(t, rsocket.LookupHost, func(_ context.Context, host string) ([]string, error) {

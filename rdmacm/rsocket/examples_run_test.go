@@ -10,7 +10,7 @@ import (
 
 // The examples have no Output comments, because go test would then run them where there is no device.
 func TestExamples(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	for want, example := range map[string]func(){
 		"echo\n": Example,

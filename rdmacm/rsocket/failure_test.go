@@ -53,7 +53,7 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link strin
 }
 
 func TestDeviceRemoval(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	ln, err := rsocket.Listen(":0")
 	check(t, err)
@@ -95,7 +95,7 @@ func TestDeviceRemoval(t *testing.T) {
 
 // A server that cannot set up a connection says why, and goes on.
 func TestAcceptReportsALocalFailure(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny})
 	dev := openDevice(t, rxe)
@@ -148,7 +148,7 @@ func testFailedAccept(t *testing.T, on rdmatest.End) {
 }
 
 func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	dialing, giveUp := context.WithCancel(timely(t))
 	defer giveUp()
@@ -167,7 +167,7 @@ func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 
 // With no Linger, what was written reaches a peer that takes nothing until Close has returned.
 func TestCloseGoesOn(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	const total = 4096
 	m := newDeafMock(t, openDevice(t, rxe))

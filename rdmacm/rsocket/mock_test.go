@@ -282,7 +282,7 @@ func shortly(t *testing.T) context.Context {
 }
 
 func TestPeersMemory(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	dev, ln := openDevice(t, rxe), listen(t, rxe, rsocket.ListenConfig{Config: tiny})
 
@@ -324,7 +324,7 @@ func TestPeersMemory(t *testing.T) {
 const stallEnv = "RSOCKET_TEST_STALL"
 
 func TestStalledHandshake(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	if address := os.Getenv(stallEnv); address != "" {
 		m := newMock(t, openDevice(t, rxe))
 		t.Fatal(m.dial(address, m.hello()))

@@ -139,7 +139,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 }
 
 func TestAgainstCOnRoCE(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	againstC(t, rxe)
 }
 
@@ -234,7 +234,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 
 // TestAgainstPreload runs a plain TCP program under librspreload, in each role.
 func TestAgainstPreload(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	libraries, _ := filepath.Glob("/usr/lib/*/rsocket/librspreload.so.1")
 	if len(libraries) == 0 {
 		t.Skip("librspreload is not installed")

@@ -76,7 +76,7 @@ func TestEveryOperationHasACheck(t *testing.T) {
 }
 
 func TestSoftRoCE(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	absent := []string{"RC timestamps", "UC local invalidate", "SRD QPs"}
 	if rdmatest.OnKernel("6.1") {
 		wantAll(t, "rxe0", 48, map[outcome][]string{notOffered: append(absent, "RC atomic write", "RC flush", "RC persistent flush", "RC reregister")})
@@ -137,7 +137,7 @@ func faults(t *testing.T) []fault {
 }
 
 func TestFaultsAreCaught(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	for _, f := range faults(t) {
 		t.Run(f.name, func(t *testing.T) {
 			config := Config{Device: "rxe0", Timeout: cmdtest.Patience}
@@ -171,7 +171,7 @@ func TestFaultsAreCaught(t *testing.T) {
 
 // If the process died in a post, the report would end with the name of the check.
 func TestReportsAsItGoes(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	var out strings.Builder
 	atPost := make(chan string, 1)

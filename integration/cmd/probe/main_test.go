@@ -35,7 +35,7 @@ func removeRxe(t *testing.T) {
 }
 
 func TestOnlyAUsableDeviceIsChosen(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	wantDemo(t, "-d rxe0")
 	removeRxe(t)
 	wantRefusal(t, "there is no RDMA device")

@@ -18,7 +18,7 @@ func (r *rig) send(c *client, message []byte) {
 }
 
 func TestNonsenseHarmsNobodyElse(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
 	good := r.dial()
 	r.check(good.put(r.ctx, "a", valueOf("a", 1)))
@@ -89,7 +89,7 @@ func (r *rig) wantAllReceives() {
 }
 
 func TestAVanishedClientLosesItsPlace(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: 3 * time.Second})
 	idle, gone := r.dial(), r.dial()
 	r.check(idle.put(r.ctx, "a", valueOf("a", 1)))

@@ -18,7 +18,7 @@ import (
 )
 
 func TestManyClients(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	crowd(t, anyPort, receives+4, 14)
 }
 
@@ -87,7 +87,7 @@ func crowd(t *testing.T, address string, clients, steps int) {
 }
 
 func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
 	reader, writer := r.dial(), r.dial()
 	for name, lose := range map[string]func() error{
@@ -109,7 +109,7 @@ func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 1, patience: time.Minute})
 	c := r.dial()
 	longKey, longValue := strings.Repeat("k", maxKey), bytes.Repeat([]byte("goverbs!"), maxValue/8)
@@ -137,7 +137,7 @@ func TestLimits(t *testing.T) {
 }
 
 func TestACancelledCallEndsTheConnection(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
 	c := r.dial()
 	ctx, cancel := context.WithCancel(r.ctx)
@@ -158,7 +158,7 @@ func TestACancelledCallEndsTheConnection(t *testing.T) {
 }
 
 func TestShutdownUnderLoad(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	round := func(t *testing.T) {
 		r := start(t, "192.0.2.1:7471", limits{keys: 1, clients: 5, patience: time.Minute})
 		idle := r.dial()

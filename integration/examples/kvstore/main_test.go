@@ -67,7 +67,7 @@ func TestUsage(t *testing.T) {
 }
 
 func TestTheCommand(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	server, line := spawn(t, "command", "serve", ":7472")
 	if !strings.Contains(line, ":7472 on rxe0") {
 		t.Fatalf("the server said %q", line)
@@ -97,7 +97,7 @@ func TestTheCommand(t *testing.T) {
 }
 
 func TestAKilledClientHarmsNobodyElse(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
 	good := r.dial()
 	for version := range uint64(2) {

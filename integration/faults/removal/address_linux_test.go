@@ -141,7 +141,7 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 
 // The kernel overlooks an ARP reply that comes at once, until its time is up.
 func TestResolveFindsANewNeighbourPromptly(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	f := newFabric(t)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()

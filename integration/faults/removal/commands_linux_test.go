@@ -122,7 +122,7 @@ func TestAGuessNamesNoFault(t *testing.T) {
 // The short form gives each fault one of the pairings, in one role, and the local faults ibperf's idle
 // server too. Six rounds give each fault them all.
 func TestCommands(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	f := newFabric(t)
 	for i, what := range faults {
 		t.Run(string(what), func(t *testing.T) {

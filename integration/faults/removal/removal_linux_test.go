@@ -24,7 +24,7 @@ func soaking() bool { return os.Getenv(rdmatest.SoakVariable) != "" }
 
 // Every kind of call is waiting when the fault comes, and every handshake is half done.
 func TestWhileBlocked(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	waitedOut := false
 	eachFault(t, 1, 30*time.Second, func(r *round, _ *rand.Rand) {
 		if r.fault == peerAddressRemoved && soaking() && !waitedOut {
@@ -186,7 +186,7 @@ func (r *round) closeAfterFault(c *rsocket.Conn) {
 
 // The fault comes at a seeded moment, while there is traffic of every kind, and everything is being set up over and over.
 func TestWhileBusy(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	eachFault(t, 1, 3*time.Minute, func(r *round, random *rand.Rand) {
 		var warm sync.WaitGroup
 		loop := func(name string, k kind, step func() error) {

@@ -20,7 +20,7 @@ import (
 
 // fill plays a scenario in which a queue of its own runs out.
 func fill(t *testing.T, scenario func(*scene)) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	s := &scene{T: t, resource: resource{squeeze: func(*testing.T, int) func() { return func() {} }}}
 	for _, random := range rdmatest.Rounds(t, 1, 4*time.Second) {
 		s.play(random, scenario)

@@ -29,13 +29,13 @@ type resource struct {
 }
 
 func TestOutOfFiles(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", 30},
 		byHand, describing, throughTheManager, datagrams, sockets, management, localService)
 }
 
 func TestOutOfMemlock(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	if inChildWithoutIPCLock(t) {
 		// The kernel gives EPERM if the limit is zero.
 		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", 10}, byHand, sockets)
@@ -43,13 +43,13 @@ func TestOutOfMemlock(t *testing.T) {
 }
 
 func TestOutOfObjects(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	enterCgroup(t)
 	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", 20}, byHand, sockets)
 }
 
 func TestOutOfContexts(t *testing.T) {
-	rdmatest.NeedGuest(t)
+	rdmatest.NeedSoftRoCE(t)
 	enterCgroup(t)
 	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", 3}, byHand, sockets)
 }
