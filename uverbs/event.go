@@ -37,7 +37,7 @@ func (e Event) String() string {
 // EventType is a kind of event. More may be added.
 type EventType uint32
 
-// The kinds of event.
+// The kinds of event. EventDeviceFatal is a device's last: it ends the device, with [ErrRemoved].
 const (
 	EventCQError          EventType = abi.IB_EVENT_CQ_ERR
 	EventQPFatal          EventType = abi.IB_EVENT_QP_FATAL

@@ -61,7 +61,7 @@ func (c netlinkCheck) removed() bool {
 	return errors.Is(err, nldev.ErrNoNode)
 }
 
-// watch reads the device's events until it is closed, and ends it if it is removed.
+// watch reads the device's events until it is closed, and ends it if it fails or is removed.
 func (d *Device) watch(gone removalCheck) {
 	defer gone.Close()
 	var (
@@ -93,5 +93,17 @@ func (d *Device) watch(gone removalCheck) {
 		if got {
 			d.handleEvent(raw)
 		}
+		// The kernel sends this after a fatal error (mlx5_ib_handle_sys_error_event) and on removal
+		// (uverbs_async_event_destroy_uobj). Either way nothing more will complete, or be flushed.
+		if got && EventType(raw.EventType) == EventDeviceFatal {
+			cause := errFatal
+			if gone.removed() {
+				cause = ErrRemoved
+			}
+			_ = d.end(cause)
+			return
+		}
 	}
 }
+
+var errFatal = explain(ErrRemoved, "the device had a fatal error, and counts as removed; see the kernel's log, and open it again once its driver has recovered it")
