@@ -2,6 +2,7 @@ package uverbs_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -90,6 +91,58 @@ func open(t testing.TB, name string) *uverbs.Device {
 	return dev
 }
 
+// onMLX5 reports whether the guest's devices are mlx5 adapters, on either link layer.
+func onMLX5() bool { return rdmatest.On(rdmatest.MLX5, rdmatest.MLX5RoCE) }
+
+func onEFA() bool { return rdmatest.On(rdmatest.EFA) }
+
+// subjects holds the two devices on which [pair] puts its sides, while a test has chosen others
+// than the guest's first.
+var subjects []rdmatest.End
+
+// useSubjects has the test's subtests run on these devices.
+func useSubjects(t *testing.T, near, far rdmatest.End) {
+	subjects = []rdmatest.End{near, far}
+	t.Cleanup(func() { subjects = nil })
+}
+
+// openSubject opens the device that a test is about.
+func openSubject(t testing.TB) *uverbs.Device {
+	t.Helper()
+	switch {
+	case onSIW(t):
+		return open(t, rdmatest.NeedSIW(t).Device)
+	case subjects != nil:
+		return open(t, subjects[0].Device)
+	}
+	return open(t, rdmatest.NeedDevice(t).Device)
+}
+
+// openSubjects opens a device for each side. Unless [useSubjects] has named two, they are the same.
+func openSubjects(t testing.TB) (near, far *uverbs.Device) {
+	t.Helper()
+	if near = openSubject(t); subjects == nil {
+		return near, near
+	}
+	return near, open(t, subjects[1].Device)
+}
+
+// accessOf returns all the access that the device can give a region.
+func accessOf(dev *uverbs.Device) uverbs.Access {
+	if reliable(dev) == uverbs.SRD {
+		return everyAccess &^ (uverbs.RemoteAtomic | uverbs.BindWindows)
+	}
+	return everyAccess
+}
+
+// reliable returns the device's reliable transport.
+func reliable(dev *uverbs.Device) uverbs.Transport {
+	if dev.Supports(uverbs.SRD, work.SendMessage) {
+		return uverbs.SRD
+	}
+	return uverbs.RC
+}
+
 // addDevice adds a Soft-RoCE device on a dummy link of the same name, with these addresses.
 func addDevice(t testing.TB, name string, mtu string, addresses ...string) {
 	rdmatest.NeedSoftRoCE(t)
@@ -113,15 +166,21 @@ type side struct {
 	cq  *uverbs.CQ
 	mr  *uverbs.MR
 	qp  *uverbs.QP
+	// to is where requests go that name no destination, once a datagram side has met its peer.
+	to work.Dest
 }
 
+// newSide makes a side whose QP is in INIT. Where the device has SRD, that stands in for RC.
 func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *side {
 	t.Helper()
 	s := &side{t: t, ctx: deadline(t), dev: dev, pd: must(dev.NewPD()), cq: config.SendCQ}
 	if s.cq == nil {
 		s.cq = must(dev.NewCQ(uverbs.CQConfig{}))
 	}
-	s.mr = must(s.pd.Alloc(regionSize, uverbs.MRConfig{Access: everyAccess}))
+	s.mr = must(s.pd.Alloc(regionSize, uverbs.MRConfig{Access: accessOf(dev)}))
+	if config.Transport == uverbs.RC {
+		config.Transport = reliable(dev)
+	}
 	config.SendCQ = s.cq
 	var err error
 	s.qp, err = s.pd.NewQP(config)
@@ -139,14 +198,35 @@ func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectConfig) {
 	check(t, b.Connect(must(a.Endpoint()), options))
 }
 
-// pair returns two connected sides.
+// meet has two sides send to each other, or one to itself: it connects them, or else activates
+// them and gives each an address handle for the other.
+func meet(a, b *side, options *uverbs.ConnectConfig) {
+	a.t.Helper()
+	switch transport := a.qp.Config().Transport; {
+	case transport == uverbs.UD || transport == uverbs.SRD:
+		for from, to := range map[*side]*side{a: b, b: a} {
+			check(a.t, from.qp.Activate())
+			peer := must(to.qp.Endpoint())
+			from.to = must(from.pd.NewAH(peer.Address())).Dest(peer.QP, peer.QKey)
+		}
+	case a == b:
+		check(a.t, a.qp.Connect(must(a.qp.Endpoint()), options))
+	default:
+		connect(a.t, a.qp, b.qp, options)
+	}
+}
+
+// pair returns two sides that have met.
 func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectConfig) (a, b *side) {
 	t.Helper()
-	dev := openSubject(t)
-	a, b = newSide(t, dev, config), newSide(t, dev, config)
-	connect(t, a.qp, b.qp, options)
+	near, far := openSubjects(t)
+	a, b = newSide(t, near, config), newSide(t, far, config)
+	meet(a, b, options)
 	return a, b
 }
+
+// address returns the address at which others reach the side.
+func (s *side) address() uverbs.Address { return must(s.qp.Endpoint()).Address() }
 
 func (s *side) sgl(offset, length int) []work.SGE { return []work.SGE{s.mr.Slice(offset, length)} }
 
@@ -155,7 +235,12 @@ func (s *side) recv(id uint64, offset, length int) {
 	check(s.t, errOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
 }
 
-func (s *side) post(requests ...work.Send) error { return errOf(s.qp.PostSend(requests)) }
+func (s *side) post(requests ...work.Send) error {
+	for i := range requests {
+		requests[i].To = cmp.Or(requests[i].To, s.to)
+	}
+	return errOf(s.qp.PostSend(requests))
+}
 
 func (s *side) next() work.Completion {
 	s.t.Helper()
@@ -234,7 +319,7 @@ const childEnv = "UVERBS_TEST_CHILD"
 // the wrapper command if there is one, and fails the test if that fails.
 func inChild(t *testing.T, wrapper ...string) bool {
 	t.Helper()
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	if os.Getenv(childEnv) == t.Name() {
 		return true
 	}

@@ -14,15 +14,6 @@ import (
 // onSIW reports whether a test is running as part of TestSoftIWARP, or is named after it.
 func onSIW(t testing.TB) bool { return strings.HasPrefix(t.Name(), "TestSoftIWARP") }
 
-// openSubject opens the device that a test is about.
-func openSubject(t testing.TB) *uverbs.Device {
-	t.Helper()
-	if onSIW(t) {
-		return open(t, rdmatest.NeedSIW(t).Device)
-	}
-	return open(t, "rxe0")
-}
-
 // connectByAddress connects two QPs of siw0 through the connection manager.
 func connectByAddress(t testing.TB, client, server *uverbs.QP) {
 	t.Helper()
