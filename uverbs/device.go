@@ -39,6 +39,8 @@ type Device struct {
 	ended  error
 	lastID atomic.Uint64
 
+	// portEvents counts the events that say that a port has changed.
+	portEvents atomic.Uint64
 	livePorts  recent[int, PortAttr]
 	gidEntries recent[[2]int, abi.GIDEntry]
 

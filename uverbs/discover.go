@@ -47,7 +47,7 @@ type PortInfo struct {
 	LinkLayer     LinkLayer
 	Rate          Rate
 	LID, SMLID    LID
-	// Interface is the port's network interface, if it has one.
+	// Interface is the port's network interface, if it has one. On InfiniBand that is IPoIB's.
 	Interface string
 	// GIDs holds the entries in use of the GID table.
 	GIDs []GID

@@ -19,7 +19,8 @@ type GID struct {
 	// Addr is an IPv4 address if the entry is IPv4-mapped.
 	Addr netip.Addr
 	Type GIDType
-	// Interface is the network interface that the entry comes from, if any.
+	// Interface is the network interface that the entry comes from, if any. On InfiniBand, where
+	// several may share an entry, only [Device.SelectGID] sets it.
 	Interface string
 }
 

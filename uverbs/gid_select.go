@@ -17,7 +17,7 @@ type GIDQuery struct {
 	// Peer selects the GID from which the kernel would route to this address through the port's
 	// own interfaces. A loopback address stands for a peer on this machine.
 	Peer netip.Addr
-	// Addr selects the GID with this local address.
+	// Addr selects the GID with this local address, which on InfiniBand may be an IPoIB interface's.
 	Addr netip.Addr
 	// Interface selects among the GIDs of this network interface.
 	Interface string
@@ -25,14 +25,24 @@ type GIDQuery struct {
 
 // SelectGID chooses the GID to send from. Among those that fit the query, it prefers this network
 // namespace's, then RoCE v2, then IPv4. It takes a link-local RoCE GID only if the query leads to
-// one, because such a GID usually makes connections time out. On InfiniBand, Peer makes no difference.
+// one, because such a GID usually makes connections time out.
+//
+// On InfiniBand, IP addresses and interfaces are those of IPoIB, and the GID's Interface is the one
+// that the query led to. A Peer that none leads to makes no difference, since it needs no IP route.
 func (d *Device) SelectGID(q GIDQuery) (GID, error) {
-	return query(d, "select a GID on", func() (GID, error) { return d.selectGID(q, anyRoute) })
+	return query(d, "select a GID on", func() (GID, error) {
+		if q.Peer.IsValid() && q.Port == 0 && d.attr.Ports > 1 { // The route's own port comes before the first.
+			if gid, err := d.selectGID(q, mainRoute); err == nil || sys.IsShortage(err) {
+				return gid, err
+			}
+		}
+		return d.selectGID(q, anyRoute)
+	})
 }
 
 // OpenFor opens a device, and chooses the GID to send from as [Device.SelectGID] does. With "" for a
 // name it takes the first active device that has such a GID. If the query names a Peer, that is the
-// device through which the kernel routes to it, or failing that one that does not route by IP.
+// device through which the kernel routes to it, or failing that one that needs no IP route.
 func OpenFor(deviceName string, q GIDQuery) (*Device, GID, error) {
 	if deviceName == "" {
 		return openAnyFor(q)
@@ -98,13 +108,19 @@ func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
 }
 
 func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, error) {
-	if _, err := d.livePort(port); err != nil {
+	attr, err := d.livePort(port)
+	if err != nil {
 		return GID{}, err
 	}
 	all, err := d.gids(port)
 	if err != nil {
 		return GID{}, err
 	}
+	return chooseGID(port, all, q, routes, attr.LinkLayer == InfiniBand)
+}
+
+// chooseGID is pickGID with the kernel's routes, and if asked with its IPoIB interfaces.
+func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (GID, error) {
 	if index, notNumber := strconv.ParseUint(q.Peer.Zone(), 10, 32); notNumber == nil {
 		zone, err := sys.InterfaceName(uint32(index))
 		if err != nil {
@@ -113,13 +129,19 @@ func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, erro
 		q.Peer = q.Peer.WithZone(cmp.Or(zone, q.Peer.Zone()))
 	}
 	var shortage error
-	gid, lack := pickGID(all, q, routes, func(peer netip.Addr, via string) (netip.Addr, error) {
+	route := func(peer netip.Addr, via string) (netip.Addr, error) {
 		source, err := sys.SourceAddress(peer, via)
 		if sys.IsShortage(err) {
 			shortage = fmt.Errorf("find the route to %s: %w", peer, err)
 		}
 		return source, err
-	})
+	}
+	if ipoib {
+		if gid, err := pickByIPoIB(all, q, route); gid.Port != 0 || err != nil {
+			return gid, firstError(err, shortage)
+		}
+	}
+	gid, lack := pickGID(all, q, routes, route)
 	if shortage != nil {
 		return GID{}, shortage
 	}
@@ -226,7 +248,14 @@ func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
 	case given != GID{}:
 		return GID{}, errSourceHasNoPort
 	case peer.IsValid():
-		return d.selectOnPort(port, GIDQuery{Peer: peer}, anyRoute)
+		if _, err := d.livePort(port); err != nil {
+			return GID{}, err
+		}
+		all, err := d.gids(port)
+		if err != nil {
+			return GID{}, err
+		}
+		return chooseGID(port, all, GIDQuery{Peer: peer}, anyRoute, false)
 	}
 	d.mu.Lock()
 	gid, ok := d.defaultGIDs[port]

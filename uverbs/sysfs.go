@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"encoding/hex"
 	"fmt"
 	"math"
 	"net/netip"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -221,6 +223,9 @@ func describePort(f folder, p *PortInfo) {
 		}
 		p.GIDs = append(p.GIDs, gid)
 	})
+	if p.LinkLayer == InfiniBand && p.Interface == "" {
+		p.Interface = ipoibParent(f.in("..", "..", "device", "net"), p.GIDs)
+	}
 	for _, index := range f.in("pkeys").indices() {
 		p.PKeys = append(p.PKeys, numberIn[PKey](f, "pkeys", strconv.Itoa(index)))
 	}
@@ -228,6 +233,21 @@ func describePort(f folder, p *PortInfo) {
 	for len(p.PKeys) > 0 && p.PKeys[len(p.PKeys)-1]&partitionBits == 0 {
 		p.PKeys = p.PKeys[:len(p.PKeys)-1]
 	}
+}
+
+// ipoibParent returns the oldest of an adapter's interfaces whose hardware address ends in one of
+// the GIDs. The others are its P_Key children.
+func ipoibParent(links folder, gids []GID) (parent string) {
+	names, _ := links.names()
+	oldest := uint64(math.MaxUint64)
+	for _, name := range names {
+		hw, _ := hex.DecodeString(strings.ReplaceAll(links.text(name, "address"), ":", "")) // What is malformed is too short.
+		link := []ifaddr.Link{{Name: name, Hardware: hw}}
+		if index := numberIn[uint64](links, name, "ifindex"); index < oldest && ipAliases(gids, link, false) != nil {
+			parent, oldest = name, index
+		}
+	}
+	return parent
 }
 
 func (r *sysfs) counters(device string, port int) (map[string]uint64, error) {

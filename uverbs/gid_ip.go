@@ -1,0 +1,108 @@
+package uverbs
+
+import (
+	"bytes"
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/ifaddr"
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// IPAddrs returns the IP addresses by which the connection manager knows a GID, the best first:
+// routable ones, then IPv4. A link-local one has its zone. On RoCE there is just the GID's own.
+// On InfiniBand and iWARP they are those of the GID's Interface, or if it names none, of each of
+// the port's interfaces that is up. An EFA has none, nor has an InfiniBand port without IPoIB.
+func (d *Device) IPAddrs(gid GID) ([]netip.Addr, error) {
+	return query(d, "list the IP addresses of", func() ([]netip.Addr, error) { return d.ipAddrs(gid) })
+}
+
+func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
+	if given.Port == 0 {
+		return nil, explain(ErrInvalid, "the GID has no Port; take it from SelectGID or GID")
+	}
+	gid, err := d.currentGID(given)
+	if err != nil {
+		return nil, err
+	}
+	aliases := []GID{gid}
+	if gid.Type == GIDInfiniBand {
+		links, err := ifaddr.Links()
+		if err != nil {
+			return nil, err
+		}
+		aliases = ipAliases(aliases, slices.DeleteFunc(links, func(l ifaddr.Link) bool {
+			return !l.Up || gid.Interface != "" && l.Name != gid.Interface
+		}), d.caps.IWARP)
+	}
+	slices.SortStableFunc(aliases, func(a, b GID) int { return cmp.Compare(rank(a, true), rank(b, true)) })
+	for _, a := range aliases {
+		if linkLocal(a) {
+			a.Addr = a.Addr.WithZone(a.Interface)
+		}
+		if a.Addr.IsValid() {
+			addrs = append(addrs, a.Addr)
+		}
+	}
+	return addrs, nil
+}
+
+// ipoibAddressSize is the length of an IPoIB interface's hardware address: flags, a QP number and
+// the port's GID (ipoib_parent_init). A P_Key child has its parent's GID, and a bond its active link's.
+const ipoibAddressSize = 20
+
+// ipAliases describes the interfaces of GIDs that are not IP addresses as RoCE would: with an entry
+// for each address of each, at the index of its GID. One that has no address gets an entry with none.
+func ipAliases(gids []GID, links []ifaddr.Link, iwarp bool) (aliases []GID) {
+	for _, gid := range gids {
+		raw := gid.Addr.As16()
+		for _, link := range links {
+			hw := link.Hardware
+			ours := len(hw) == ipoibAddressSize && bytes.HasSuffix(hw, raw[:])
+			if iwarp { // Its GID begins with its Ethernet address. Linux 6.1 does not name the interface.
+				ours = link.Name == gid.Interface || bytes.Equal(hw, raw[:6])
+			}
+			if !ours {
+				continue
+			}
+			if link.Addrs == nil {
+				link.Addrs = []netip.Addr{{}}
+			}
+			for _, addr := range link.Addrs {
+				aliases = append(aliases, GID{Port: gid.Port, Index: gid.Index, Addr: addr, Type: GIDRoCEv2, Interface: link.Name})
+			}
+		}
+	}
+	return aliases
+}
+
+// pickByIPoIB chooses among an InfiniBand port's GIDs by the IPoIB interface that the query leads
+// to. It returns the zero GID if there is none.
+func pickByIPoIB(gids []GID, q GIDQuery, route router) (GID, error) {
+	if q.Peer.IsLoopback() {
+		q.Peer = netip.Addr{}
+	}
+	isGID := slices.ContainsFunc(gids, func(g GID) bool { return g.Addr == q.Addr.WithZone("") })
+	if isGID {
+		gids = slices.DeleteFunc(slices.Clone(gids), func(g GID) bool { return g.Addr != q.Addr.WithZone("") })
+		q.Addr, q.Peer = netip.Addr{}, netip.Addr{}
+	}
+	if !q.Peer.IsValid() && !q.Addr.IsValid() && q.Interface == "" {
+		return GID{}, nil
+	}
+	links, err := ifaddr.Links()
+	if sys.IsShortage(err) { // Where netlink is forbidden, the port is as one without IPoIB.
+		return GID{}, err
+	}
+	if q.Interface = cmp.Or(q.Interface, q.Addr.Zone()); q.Interface != "" {
+		q.Peer = netip.Addr{} // Every address of an interface has the same GID.
+	}
+	alias, lack := pickGID(ipAliases(gids, links, false), q, mainRoute, route)
+	if lack != "" {
+		return GID{}, nil
+	}
+	gid := gids[slices.IndexFunc(gids, func(g GID) bool { return g.Index == alias.Index })]
+	gid.Interface = alias.Interface
+	return gid, nil
+}
