@@ -47,17 +47,23 @@ func blame(id *ucma.ID, err error) error {
 
 // localLoss returns nil if the ID's device, port and address are all there, or if it cannot tell.
 func localLoss(id *ucma.ID) error {
-	if err := id.Err(); ucma.IsLocalLoss(err) {
-		return err
+	ended := id.Err()
+	if !ucma.IsLocalLoss(ended) {
+		ended = nil
 	}
 	found, err := id.Addresses()
-	if errors.Is(err, uverbs.ErrRemoved) {
+	if errors.Is(ended, uverbs.ErrRemoved) || errors.Is(err, uverbs.ErrRemoved) {
 		return uverbs.ErrRemoved
 	} else if err != nil || found.PortNum == 0 {
-		return nil //nolint:nilerr // It has no device yet.
+		return ended // It has no device yet.
 	}
-	if err := kernel.Do(func() error { return portLoss(found.IBDevIndex, int(found.PortNum)) }); ucma.IsLocalLoss(err) {
+	// An IPoIB interface is part of its device, and may lose its address before the ID hears of a removal.
+	err = kernel.Do(func() error { return portLoss(found.IBDevIndex, int(found.PortNum)) })
+	if errors.Is(err, uverbs.ErrRemoved) || ended == nil && ucma.IsLocalLoss(err) {
 		return err
+	}
+	if device, _ := deviceAt(found.IBDevIndex); ended != nil || device.Protocol == "ib" {
+		return ended // A path on InfiniBand outlives the address that led to it.
 	}
 	if local := addrOf(&found.SrcAddr).assigned(); local.IsValid() && ifaddr.Missing()(local) {
 		return &ifaddr.Error{Addr: local}
@@ -113,6 +119,8 @@ func portLoss(index uint32, number int) error {
 		return uverbs.ErrRemoved
 	case portErr == nil && port.State == abi.IB_PORT_DOWN:
 		return explain(uverbs.ErrPortDown, "port %d of %s is down", number, devices[i].Name)
+	case portErr == nil && port.State < abi.IB_PORT_ACTIVE:
+		return explain(uverbs.ErrPortDown, "port %d of %s has a link, but is not active; start a subnet manager, such as opensm", number, devices[i].Name)
 	}
 	return portErr
 }

@@ -142,7 +142,7 @@ func (m *Membership) watch() {
 	for err == nil {
 		_, err = await(context.Background(), m.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
 	}
-	m.end(err)
+	m.end(blame(m.id, err))
 }
 
 func (m *Membership) end(cause error) { m.ending.end(fail("membership of", m.name, cause), m.detach) }

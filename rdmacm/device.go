@@ -1,10 +1,13 @@
 package rdmacm
 
 import (
+	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -46,4 +49,22 @@ func listDevices() ([]nldev.Device, error) {
 	}
 	defer conn.Close()
 	return conn.Devices()
+}
+
+// checkSomeManaged fails if there are devices and the connection manager serves none of them. It
+// passes over such a device (cma_supported), so it would find no route, or would listen in vain.
+func checkSomeManaged() error {
+	devices, _ := listDevices() // Whatever stops this is the connection manager's to report.
+	var names []string
+	for _, d := range devices {
+		if d.NodeType <= abi.RDMA_NODE_RNIC {
+			return nil
+		}
+		names = append(names, d.Name)
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	return explain(errors.ErrUnsupported, "rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
+		"on EFA, use UD or SRD and exchange uverbs.Endpoint values", strings.Join(names, ", "))
 }

@@ -52,6 +52,9 @@ func listen(local Addr, config *ListenConfig) (l *Listener, err error) {
 	if c.Backlog < 0 {
 		return nil, invalid("Backlog is %d, and must not be negative", c.Backlog)
 	}
+	if err := checkSomeManaged(); err != nil {
+		return nil, err
+	}
 	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
 	for range portTries {
 		if l, err = listenOnce(local, c); local.Port != 0 || !errors.Is(err, syscall.EADDRINUSE) {
@@ -131,7 +134,7 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	for {
 		event, err := l.id.Next(ctx)
 		if err != nil {
-			return nil, fail("wait for a request on", l.addr.String(), err)
+			return nil, fail("wait for a request on", l.addr.String(), blame(l.id, err))
 		}
 		if event.Type != abi.RDMA_CM_EVENT_CONNECT_REQUEST {
 			continue

@@ -59,6 +59,9 @@ func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, er
 	c := *cmp.Or(config, &RouteConfig{})
 	e, err := resolve(ctx, remote, &c, nil)
 	if err != nil {
+		if ctx.Err() == nil && !errors.Is(err, uverbs.ErrInvalid) && !ucma.IsLocalLoss(err) {
+			err = cmp.Or(checkSomeManaged(), err)
+		}
 		return nil, err
 	}
 	return &Route{Link: e.link, config: c, once: newOnce(e)}, nil

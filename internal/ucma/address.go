@@ -8,6 +8,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ifaddr"
+	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -71,12 +72,8 @@ func sendsMessage(op uint32) bool {
 func awaitGIDRemoval(addr netip.Addr) {
 	const limit = 2 * time.Second
 	deadline := time.Now().Add(limit)
-	infos, _ := uverbs.Devices()
-	for _, info := range infos {
-		if info.Driver != "rxe" {
-			continue
-		}
-		dev, err := uverbs.Open(info.Name)
+	for _, name := range softRoCEDevices() {
+		dev, err := uverbs.Open(name)
 		if err != nil {
 			continue
 		}
@@ -89,4 +86,20 @@ func awaitGIDRemoval(addr netip.Addr) {
 		}
 		_ = dev.Close() // It holds nothing.
 	}
+}
+
+// softRoCEDevices asks about no port, which would take an adapter's firmware many commands.
+func softRoCEDevices() (names []string) {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	devices, _ := conn.Devices()
+	for _, d := range devices {
+		if node, err := conn.Node(d.Index); err == nil && node.Driver == abi.RDMA_DRIVER_RXE {
+			names = append(names, d.Name)
+		}
+	}
+	return names
 }

@@ -37,7 +37,7 @@ func (c *Conn) blame(sign error) error {
 		switch local := c.cm.Local.IP; {
 		case errors.Is(err, uverbs.ErrRemoved):
 			sign = err
-		case err == nil && port.State == uverbs.PortDown:
+		case err == nil && port.State < uverbs.PortActive:
 			sign = fmt.Errorf("%w: the link of %s went down (%w)", uverbs.ErrPortDown, c.q.dev, errno)
 		case err == nil && port.LinkLayer == uverbs.Ethernet && !local.IsLoopback() && ifaddr.Missing()(local):
 			sign = &ifaddr.Error{Addr: local}

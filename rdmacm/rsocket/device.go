@@ -2,9 +2,6 @@ package rsocket
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -32,10 +29,6 @@ func holdDevice(name string) (*device, error) {
 		if err != nil {
 			return nil, err
 		}
-		if offered := opened.Transports(); !slices.Contains(offered, uverbs.RC) {
-			_ = opened.Close() // It holds nothing.
-			return nil, &noRCError{name, offered}
-		}
 		d = &device{Device: opened}
 		devices.byName[name] = d
 	}
@@ -60,50 +53,6 @@ func (d *device) release() error {
 		delete(devices.byName, d.Name())
 	}
 	return d.Close()
-}
-
-type noRCError struct {
-	device  string
-	offered []uverbs.Transport
-}
-
-func (e *noRCError) Error() string {
-	return fmt.Sprintf("rsockets need the RC transport, and %s offers only %v", e.device, e.offered)
-}
-
-func (*noRCError) Unwrap() error { return errors.ErrUnsupported }
-
-// listDevices lists the devices, unless the first shows that there is RC, which is much quicker to
-// find out. Tests replace it.
-var listDevices = func() ([]uverbs.DeviceInfo, error) {
-	if first, err := uverbs.Open(""); err == nil {
-		defer first.Close()
-		if slices.Contains(first.Transports(), uverbs.RC) {
-			return nil, nil
-		}
-	}
-	return uverbs.Devices()
-}
-
-// checkSomeRC fails if there are devices and none has RC. The connection manager passes over such
-// a device, so it would report only that it has no route, or would listen in vain.
-func checkSomeRC() error {
-	infos, _ := listDevices() // Whatever stops this is the connection manager's to report.
-	var lacking []error
-	for _, info := range infos {
-		if info.Type != uverbs.NodeUnspecified {
-			return nil
-		}
-		d, err := holdDevice(info.Name)
-		if err == nil {
-			return d.release()
-		}
-		if _, ok := errors.AsType[*noRCError](err); !ok {
-			return nil
-		}
-		lacking = append(lacking, err)
-	}
-	return errors.Join(lacking...)
 }
 
 // kernelTurns bounds the goroutines that are creating or destroying objects. Each blocks a thread,

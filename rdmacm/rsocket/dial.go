@@ -124,10 +124,7 @@ func (d *Dialer) dialOne(ctx context.Context, config Config, address string, lim
 	defer cancel()
 	route, err := rdmacm.Resolve(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TrafficClass: d.TrafficClass})
 	if err != nil {
-		if ctx.Err() != nil {
-			return nil, err
-		}
-		return nil, cmp.Or(inKernel(ctx, checkSomeRC), err)
+		return nil, err
 	}
 	defer route.Close()
 	q, err := newQueues(ctx, &route.Link, &config)

@@ -7,9 +7,6 @@ func (c *Conn) Delivered() uint64 {
 	return c.sends.delivered
 }
 
-// ListDevices lets a test supply the list of devices.
-var ListDevices = &listDevices
-
 // KernelTurnsTaken counts the goroutines that are creating or destroying objects.
 func KernelTurnsTaken() int { return len(kernelTurns) }
 

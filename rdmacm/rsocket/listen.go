@@ -71,9 +71,6 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	} else if backlog > maxBacklog {
 		return nil, &uverbs.LimitError{Field: "Backlog", Value: backlog, Limit: maxBacklog}
 	}
-	if err := checkSomeRC(); err != nil {
-		return nil, err
-	}
 	cm, err := rdmacm.Listen(address, nil)
 	if err != nil {
 		return nil, err

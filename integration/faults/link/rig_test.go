@@ -49,11 +49,12 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
+	rdmatest.Slow(t)
 	for _, program := range []string{"qemu-system-x86_64", "gcc", "rping", "ibv_rc_pingpong"} {
 		rdmatest.NeedProgram(t, program)
 	}
 	if os.Getenv(rdmatest.KernelsEnv) == "" {
-		t.Skip("needs two guests, whose kernels make test provides")
+		t.Skip("needs two guests, whose kernels make test-all provides")
 	}
 	r := &rig{test: t, free: make(chan *lane, lanes), port: 20000, path: t.TempDir()}
 	r.link.Carry = r.relay.carry
