@@ -18,33 +18,38 @@ var initScript string
 
 // bootModules go into the initial file system unpacked, which is much quicker
 // than modprobe under emulation. The kernel loads others on demand.
-var bootModules = []string{"virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "rdma_rxe", "rdma_ucm", "ib_umad"}
+var bootModules = []string{"virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "rdma_ucm", "ib_umad"}
 
 // crcModule is what rdma_rxe needs without depending on it, in the kernels
 // that have it.
 const crcModule = "crc32_generic"
 
-// bootFiles returns the kernel image and the initial file system to boot.
-func (k *Kernel) bootFiles(ctx context.Context) (image, initrd string, err error) {
-	sum := sha256.Sum256(fmt.Append(nil, k.identity(), initScript, bootModules))
-	dir, err := cached(ctx, fmt.Sprintf("boot-%x", sum[:8]), func(dir string) error {
-		archive, err := k.initrd(ctx)
-		if err != nil {
-			return err
-		}
+// bootFiles returns the kernel image and the initial file system to boot, which also loads these drivers.
+func (k *Kernel) bootFiles(ctx context.Context, drivers []string) (image, initrd string, err error) {
+	sum := sha256.Sum256([]byte(k.identity()))
+	dir, err := cached(ctx, fmt.Sprintf("image-%x", sum[:8]), func(dir string) error {
 		if vmlinux := k.uncompressed(ctx); vmlinux != nil {
 			if err := os.WriteFile(filepath.Join(dir, "vmlinux"), vmlinux, 0o644); err != nil {
 				return err
 			}
 		}
-		if err := ctx.Err(); err != nil {
-			return err // It may be why there is no vmlinux, and the cache would keep it so.
-		}
-		return os.WriteFile(filepath.Join(dir, "initrd"), archive, 0o644)
+		return ctx.Err() // It may be why there is no vmlinux, and the cache would keep it so.
 	})
+	if err != nil {
+		return "", "", err
+	}
 	if image = filepath.Join(dir, "vmlinux"); !exists(image) {
 		image = k.image
 	}
+	modules := slices.Concat(bootModules, drivers)
+	sum = sha256.Sum256(fmt.Append(nil, k.identity(), initScript, modules))
+	dir, err = cached(ctx, fmt.Sprintf("initrd-%x", sum[:8]), func(dir string) error {
+		archive, err := k.initrd(ctx, modules)
+		if err != nil {
+			return err
+		}
+		return os.WriteFile(filepath.Join(dir, "initrd"), archive, 0o644)
+	})
 	return image, filepath.Join(dir, "initrd"), err
 }
 
@@ -80,7 +85,7 @@ func decompress(ctx context.Context, data []byte) ([]byte, error) {
 	return data, nil
 }
 
-func (k *Kernel) initrd(ctx context.Context) ([]byte, error) {
+func (k *Kernel) initrd(ctx context.Context, modules []string) ([]byte, error) {
 	busybox, err := staticBusybox()
 	if err != nil {
 		return nil, err
@@ -94,9 +99,9 @@ func (k *Kernel) initrd(ctx context.Context) ([]byte, error) {
 			return output(ctx, "", nil, "modprobe",
 				append([]string{"-C", os.DevNull, "-d", k.root, "-S", k.release, "--show-depends", "-a"}, modules...)...)
 		}
-		out, err := list(append([]string{crcModule}, bootModules...)...)
+		out, err := list(append([]string{crcModule}, modules...)...)
 		if err != nil {
-			out, err = list(bootModules...)
+			out, err = list(modules...)
 		}
 		if err != nil {
 			return nil, err

@@ -85,7 +85,7 @@ func exists(path string) bool {
 // packageOf names the Debian package of each program that is not in a package
 // of its own name.
 var packageOf = map[string]string{
-	"apt-cache": "apt", "apt-get": "apt", "busybox": "busybox-static", "depmod": "kmod", "dpkg-deb": "dpkg",
+	"apt-cache": "apt", "apt-get": "apt", "busybox": "busybox-static", "depmod": "kmod", "devlink": "iproute2", "dpkg-deb": "dpkg",
 	"ip": "iproute2", "modprobe": "kmod", qemu: "qemu-system-x86", "rdma": "iproute2", "xz": "xz-utils",
 }
 

@@ -6,7 +6,8 @@
 // /sys. What it writes is thrown away, except under /out (see [Config.OutDir]).
 // Its Soft-RoCE device, rxe0, sits on the interface rdma0 (192.0.2.1/24,
 // 2001:db8::1/64, MTU 9000). That is a dummy, or the guest's only network card
-// if a [Link] joins it to a second guest.
+// if a [Link] joins it to a second guest. A guest with emulated adapters (see
+// [Config.Adapters]) has those instead.
 //
 // The host must be linux/amd64 with QEMU, a static BusyBox, kmod, xz and
 // iproute2. KVM is used where the CPU offers it. Any number of guests may run
@@ -22,6 +23,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -31,7 +33,13 @@ import (
 type Config struct {
 	// Kernel is the kernel to boot; nil means [FindKernel]'s default.
 	Kernel *Kernel
-	// CPUs defaults to 2, or to 1 with CountInstructions.
+	// Adapters replaces the Soft-RoCE device with up to 8 emulated adapters.
+	// Those of one kind reach each other. The guest's command rdmaadapter stages
+	// faults on them. KVM is not used, and several CPUs take turns on one thread.
+	Adapters []Adapter
+	// Trace, if not nil, gets a line for each command and request that an adapter takes.
+	Trace io.Writer
+	// CPUs defaults to 2, or to 1 with Adapters or CountInstructions.
 	CPUs int
 	// MemoryMiB defaults to 2048.
 	MemoryMiB int
@@ -68,11 +76,12 @@ var (
 	ErrTimeout = errors.New("the time limit passed")
 	ErrCrash   = errors.New("the kernel stopped before the program ended")
 	ErrOops    = errors.New("the kernel reported an oops, a BUG or a WARNING")
+	ErrAdapter = errors.New("software broke an emulated adapter's rules")
 )
 
 // An Error tells that the guest failed, as opposed to the program in it.
 type Error struct {
-	Err     error  // ErrTimeout, ErrCrash or ErrOops
+	Err     error  // ErrTimeout, ErrCrash or ErrOops, or one that wraps ErrAdapter and lists the rules
 	Console string // all that the kernel printed
 }
 
@@ -126,10 +135,17 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 	// Without the cures the guest still boots, and nearly always survives.
 	var extra extraModules
 	var int3Err, madErr error
-	if config.CPUs > 1 && !haveKVM() {
-		extra.int3fix, int3Err = config.Kernel.buildCure(ctx, int3fix)
+	if len(config.Adapters) == 0 {
+		if config.CPUs > 1 && !haveKVM() {
+			extra.int3fix, int3Err = config.Kernel.buildCure(ctx, int3fix)
+		}
+		extra.madfix, madErr = config.Kernel.buildCure(ctx, madfix)
 	}
-	extra.madfix, madErr = config.Kernel.buildCure(ctx, madfix)
+	if slices.Contains(config.Adapters, EFA) {
+		if extra.efa, err = config.Kernel.driver(ctx, efaDriver, nil); err != nil {
+			return -1, err
+		}
+	}
 	if config.SoftIWARP {
 		if extra.siw, err = config.Kernel.SoftIWARP(ctx); err != nil {
 			return -1, err
@@ -138,15 +154,16 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 	if err := config.writeJob(job, extra, append([]string{program}, args...)); err != nil {
 		return -1, fmt.Errorf("guest: %w", err)
 	}
-	timedOut, err := config.boot(ctx, job, card)
+	end, err := config.boot(ctx, job, card)
 	if err != nil {
 		err = fmt.Errorf("guest: %w", err)
-		if _, oops := outcome(job, false); errors.Is(oops, ErrOops) { // A guest that is cancelled must not hide one.
-			err = errors.Join(err, oops)
+		// A guest that is cancelled must not hide a fault.
+		if _, fault := outcome(job, end); errors.Is(fault, ErrOops) || errors.Is(fault, ErrAdapter) {
+			err = errors.Join(err, fault)
 		}
 		return -1, err
 	}
-	status, err = outcome(job, timedOut)
+	status, err = outcome(job, end)
 	switch failed, ok := errors.AsType[*Error](err); {
 	case ok && int3Err != nil && strings.Contains(failed.Console, "int3: "):
 		err = fmt.Errorf("%w\nAn int3 oops comes from emulating several CPUs. Use one, or let the cure be built: %w", err, int3Err)
@@ -164,8 +181,11 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 		return fmt.Errorf("guest: CPUs is %d, but counting instructions allows only 1", c.CPUs)
 	case c.CountInstructions && c.Link != nil:
 		return errors.New("guest: CountInstructions cannot go with a Link, because the clock would leap while the guest waits for the other")
-	case c.CountInstructions:
-		c.CPUs = 1
+	case c.CountInstructions, len(c.Adapters) > 0:
+		c.CPUs = cmp.Or(c.CPUs, 1)
+	}
+	if err := c.checkAdapters(); err != nil {
+		return err
 	}
 	for _, entry := range c.Env {
 		if strings.Index(entry, "=") < 1 {
@@ -188,7 +208,7 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 }
 
 // extraModules has the paths of the modules that were built for a guest. Any may be empty.
-type extraModules struct{ int3fix, madfix, siw string }
+type extraModules struct{ int3fix, madfix, siw, efa string }
 
 // writeJob leaves in the folder job what init.sh expects there.
 func (c *Config) writeJob(job string, extra extraModules, argv []string) error {
@@ -202,8 +222,9 @@ func (c *Config) writeJob(job string, extra extraModules, argv []string) error {
 	}
 	settings := "release=" + quote(c.Kernel.release) + "\nmodules=" + quote(modules) + "\n"
 	settings += "int3fix=" + quote(extra.int3fix) + "\nmadfix=" + quote(extra.madfix) + "\nsiw=" + quote(extra.siw) + "\n"
+	settings += "efa=" + quote(extra.efa) + "\n"
 	settings += fmt.Sprintf("node=%d\nlinked=%t\n", c.Node, c.Link != nil)
-	for _, name := range []string{"ip", "rdma"} {
+	for _, name := range []string{"ip", "rdma", "devlink"} {
 		path, err := findProgram(name)
 		if err != nil {
 			return err
@@ -217,7 +238,10 @@ func (c *Config) writeJob(job string, extra extraModules, argv []string) error {
 	}, c.Env...)
 	// The host's shell finds the program, because BusyBox prefers its own.
 	command := "cd " + quote(c.Dir) + " && exec env -i " + quote(env...) + ` /bin/sh -c 'exec "$@"' guest ` + quote(argv...) + "\n"
-	for name, text := range map[string]string{"settings": settings, "command": command, "stdout": "", "stderr": "", "status": "", "console": ""} {
+	for name, text := range map[string]string{
+		"settings": settings, "command": command, "adapters": c.adapterTable(), "rdmaadapter": adapterScript,
+		"stdout": "", "stderr": "", "status": "", "console": "",
+	} {
 		if err := os.WriteFile(filepath.Join(job, name), []byte(text), 0o600); err != nil {
 			return err
 		}
@@ -234,7 +258,7 @@ func quote(words ...string) string {
 }
 
 // outcome judges what a guest left in the folder job.
-func outcome(job string, timedOut bool) (int, error) {
+func outcome(job string, end ending) (int, error) {
 	raw, consoleErr := os.ReadFile(filepath.Join(job, "console"))
 	text, statusErr := os.ReadFile(filepath.Join(job, "status"))
 	if err := errors.Join(consoleErr, statusErr); err != nil {
@@ -248,9 +272,11 @@ func outcome(job string, timedOut bool) (int, error) {
 	switch {
 	case splat.MatchString(console):
 		return status, &Error{ErrOops, console}
+	case len(end.complaints) > 0:
+		return status, &Error{fmt.Errorf("%w:\n\t%s", ErrAdapter, strings.Join(end.complaints, "\n\t")), console}
 	case status >= 0:
 		return status, nil
-	case timedOut:
+	case end.timedOut:
 		return status, &Error{ErrTimeout, console}
 	}
 	return status, &Error{ErrCrash, console}

@@ -188,7 +188,7 @@ func TestOutcome(t *testing.T) {
 		); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := outcome(job, c.timedOut); !errors.Is(err, c.want) {
+		if _, err := outcome(job, ending{timedOut: c.timedOut}); !errors.Is(err, c.want) {
 			t.Errorf("%+v: got %v", c, err)
 		}
 	}

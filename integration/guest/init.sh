@@ -1,6 +1,6 @@
 #!/busybox sh
 # The guest's first process. It lays a throw-away layer over the host's files,
-# adds the Soft-RoCE device, and runs the job that the host left in the share
+# sets up the RDMA devices, and runs the job that the host left in the share
 # named "job". If a step fails, init ends and the kernel stops.
 set -e
 
@@ -11,6 +11,8 @@ if [ "${1-}" != job ]; then
 	for module in /modules/*.ko; do
 		case $module in
 		*-dummy.ko) insmod "$module" numdummies=0 ;;
+		# The default profile makes thousands of keys in advance.
+		*-mlx5_core.ko) insmod "$module" prof_sel=0 ;;
 		# An optional dependency may want a CPU feature that is missing.
 		*) insmod "$module" || true ;;
 		esac
@@ -36,7 +38,7 @@ fi
 
 bb=/.guest/busybox
 cd /.guest
-. job/settings # sets release, modules, int3fix, madfix, siw, node, linked, ip and rdma
+. job/settings # sets release, modules, int3fix, madfix, siw, efa, node, linked, ip and rdma
 
 $bb mkdir -m 1777 /dev/shm
 $bb ln -s /proc/self/fd /dev/fd
@@ -48,20 +50,39 @@ if [ -n "$modules" ]; then
 	$bb mount -o bind "$modules" "/lib/modules/$release"
 fi
 
-interface="link add rdma0 mtu 9000 up type dummy"
-if $linked; then
-	[ -e /sys/class/net/eth0 ] || /sbin/modprobe virtio_net
-	interface="link set eth0 name rdma0 mtu 9000 up"
+if [ -s job/adapters ]; then
+	$bb cp job/settings job/adapters .
+	$bb chmod 644 settings adapters
+	$bb cp job/rdmaadapter /usr/sbin
+	$bb chmod 755 /usr/sbin/rdmaadapter
+	[ -z "$efa" ] || /sbin/insmod "$efa"
+	# Interfaces on one subnet of one host can then reach each other over their links.
+	for setting in accept_local arp_ignore; do
+		echo 1 >/proc/sys/net/ipv4/conf/all/$setting
+	done
+	for setting in /proc/sys/net/ipv6/conf/*/accept_dad; do
+		echo 0 >"$setting"
+	done
+	"$ip" link set lo up
+	while read -r device _; do
+		/usr/sbin/rdmaadapter "$device" configure
+	done <adapters
+else
+	interface="link add rdma0 mtu 9000 up type dummy"
+	if $linked; then
+		[ -e /sys/class/net/eth0 ] || /sbin/modprobe virtio_net
+		interface="link set eth0 name rdma0 mtu 9000 up"
+	fi
+	"$ip" -b - <<-END
+		link set lo up
+		$interface
+		addr add 192.0.2.$node/24 dev rdma0
+		addr add 2001:db8::$node/64 dev rdma0 nodad
+	END
+	[ -z "$madfix" ] || $bb insmod "$madfix"
+	"$rdma" link add rxe0 type rxe netdev rdma0
 fi
-"$ip" -b - <<END
-link set lo up
-$interface
-addr add 192.0.2.$node/24 dev rdma0
-addr add 2001:db8::$node/64 dev rdma0 nodad
-END
-[ -z "$madfix" ] || $bb insmod "$madfix"
-"$rdma" link add rxe0 type rxe netdev rdma0
-$bb chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm # as udev would
+$bb chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm # as udev would
 ulimit -l unlimited
 
 # The other CPUs start only now, for the reason that int3fix.c gives.
@@ -83,7 +104,7 @@ addr add 198.18.0.1/24 dev iwarp0
 addr add 2001:db8:18::1/64 dev iwarp0 nodad
 END
 	"$rdma" link add siw0 type siw netdev iwarp0
-	$bb chmod 666 /dev/infiniband/uverbs1
+	$bb chmod 666 /dev/infiniband/uverbs*
 fi
 
 # The host answers once the other guest has booted too.

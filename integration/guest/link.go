@@ -9,7 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"syscall"
+
+	"github.com/goverbs/goverbs/integration/guest/internal/emulator/pci"
 )
 
 // A Link is an Ethernet cable between two guests, which run at the same time
@@ -60,19 +61,12 @@ func (l *Link) plugIn(node int) (*plug, error) {
 	if l.nodes[node-1].plug != nil {
 		return nil, fmt.Errorf("another guest is node %d of the Link; give one of them Node %d", node, 3-node)
 	}
-	syscall.ForkLock.RLock()
-	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0)
-	if err == nil {
-		syscall.CloseOnExec(fds[0])
-		syscall.CloseOnExec(fds[1])
-	}
-	syscall.ForkLock.RUnlock()
+	ours, card, err := pci.SocketPair()
 	if err != nil {
-		return nil, os.NewSyscallError("socketpair", err)
+		return nil, err
 	}
-	ours := os.NewFile(uintptr(fds[0]), "link")
 	defer ours.Close()
-	p := &plug{link: l, node: node, card: os.NewFile(uintptr(fds[1]), "card"), inbox: make(chan []byte, queuedFrames)}
+	p := &plug{link: l, node: node, card: card, inbox: make(chan []byte, queuedFrames)}
 	if p.conn, err = net.FileConn(ours); err != nil {
 		_ = p.card.Close() // Nothing has used it.
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -14,13 +15,14 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/goverbs/goverbs/integration/guest/internal/emulator"
+	"github.com/goverbs/goverbs/integration/guest/internal/emulator/pci"
 )
 
 const qemu = "qemu-system-x86_64"
 
 var commandLine = strings.Join([]string{
-	// Tells tests where they are.
-	"rdmaguest=rxe",
 	// The console shows warnings and worse. An oops resets the machine, which ends QEMU.
 	"console=ttyS0 loglevel=5 oops=panic panic=-1 reboot=t",
 	// Reports of faults are found by their time stamps.
@@ -30,17 +32,21 @@ var commandLine = strings.Join([]string{
 	// init.sh starts the other CPUs.
 	"maxcpus=1 noreplace-smp",
 	// Each of these saves time under emulation.
-	"mitigations=off cryptomgr.notests=1 rodata=off pci=noacpi lpj=4000000",
+	"mitigations=off cryptomgr.notests=1 rodata=off lpj=4000000",
 	"initcall_blacklist=ftrace_check_for_weak_functions",
 }, " ")
 
 // commandLine has a task that is stuck in the kernel stop the guest, since no signal would end it.
 // The counting clock leaps while the guest waits for the host, so it cannot tell what is stuck.
 func (c *Config) commandLine() string {
-	if c.CountInstructions {
-		return commandLine
+	line := commandLine + " rdmaguest=" + c.devices()
+	if len(c.Adapters) == 0 {
+		line += " pci=noacpi" // It saves time, but leaves no room for an adapter's BARs.
 	}
-	return commandLine + " sysctl.kernel.hung_task_panic=1"
+	if !c.CountInstructions {
+		line += " sysctl.kernel.hung_task_panic=1"
+	}
+	return line
 }
 
 var virtualisationFlag = regexp.MustCompile(`(?m)^flags\s*:.* (vmx|svm)( |$)`)
@@ -72,41 +78,62 @@ func (c *Config) qemuArgs(job, image, initrd string, kvm bool) []string {
 	switch {
 	case c.CountInstructions:
 		return append(args, "-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off")
+	case len(c.Adapters) > 0:
+		// While one CPU waits for an adapter, QEMU would drop another's access as re-entrant.
+		return append(args, "-accel", "tcg,thread=single", "-cpu", "max")
 	case kvm:
 		return append(args, "-accel", "kvm", "-cpu", "host")
 	}
 	return append(args, "-accel", "tcg", "-cpu", "max")
 }
 
+// An ending is what the host knows of how a guest ended.
+type ending struct {
+	timedOut   bool
+	complaints []string // the adapters'
+}
+
 // boot runs QEMU to its end, passing on the job's output meanwhile.
-func (c *Config) boot(ctx context.Context, job string, card *plug) (timedOut bool, err error) {
+func (c *Config) boot(ctx context.Context, job string, card *plug) (end ending, err error) {
 	program, err := findProgram(qemu)
 	if err != nil {
-		return false, err
+		return end, err
 	}
-	image, initrd, err := c.Kernel.bootFiles(ctx)
+	image, initrd, err := c.Kernel.bootFiles(ctx, c.drivers())
 	if err != nil {
-		return false, fmt.Errorf("preparing kernel %s: %w", c.Kernel.release, err)
+		return end, fmt.Errorf("preparing kernel %s: %w", c.Kernel.release, err)
 	}
 	stdout, err := os.Open(filepath.Join(job, "stdout"))
 	if err != nil {
-		return false, err
+		return end, err
 	}
 	defer stdout.Close()
 	stderr, err := os.Open(filepath.Join(job, "stderr"))
 	if err != nil {
-		return false, err
+		return end, err
 	}
 	defer stderr.Close()
 
 	limited, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
-	var complaints bytes.Buffer
+	var messages bytes.Buffer
 	cmd := exec.CommandContext(limited, program, c.qemuArgs(job, image, initrd, haveKVM())...)
 	if card != nil {
 		cmd.Args, cmd.ExtraFiles = append(cmd.Args, card.qemuArgs()...), []*os.File{card.card}
 	}
-	cmd.Stderr = &complaints
+	if len(c.Adapters) > 0 {
+		var bus *pci.Bus
+		if bus, err = emulator.Start(c.Adapters, c.MemoryMiB, c.Trace); err != nil {
+			return end, err
+		}
+		defer func() {
+			complaints, closeErr := bus.Close()
+			end.complaints, err = complaints, errors.Join(err, closeErr)
+		}()
+		args, files := bus.QEMU()
+		cmd.Args, cmd.ExtraFiles = append(cmd.Args, args...), files
+	}
+	cmd.Stderr = &messages
 	cmd.SysProcAttr = dieWithParent()
 	done := make(chan error, 1)
 	go func() {
@@ -132,17 +159,17 @@ func (c *Config) boot(ctx context.Context, job string, card *plug) (timedOut boo
 	}
 	switch {
 	case startErr != nil:
-		return false, startErr
+		return end, startErr
 	case copyErr != nil:
-		return false, fmt.Errorf("passing on the output: %w", copyErr)
+		return end, fmt.Errorf("passing on the output: %w", copyErr)
 	case runErr == nil:
-		return false, nil
+		return end, nil
 	case ctx.Err() != nil:
-		return false, ctx.Err()
+		return end, ctx.Err()
 	case limited.Err() != nil:
-		return true, nil
+		return ending{timedOut: true}, nil
 	}
-	return false, fmt.Errorf("%s: %w: %s", qemu, runErr, bytes.TrimSpace(complaints.Bytes()))
+	return end, fmt.Errorf("%s: %w: %s", qemu, runErr, bytes.TrimSpace(messages.Bytes()))
 }
 
 func drain(to io.Writer, from io.Reader) error {

@@ -1,5 +1,5 @@
-// Rdmaguest runs a command on a real Linux kernel with a Soft-RoCE device, in
-// a throw-away QEMU guest.
+// Rdmaguest runs a command on a real Linux kernel with a Soft-RoCE device or
+// emulated adapters, in a throw-away QEMU guest.
 //
 //	rdmaguest [flags] 'SHELL COMMAND'
 //	rdmaguest [flags] PROGRAM ARGUMENT...
@@ -30,13 +30,18 @@ const guestFailed = 125
 func main() {
 	config := guest.Config{Stdout: os.Stdout, Stderr: os.Stderr}
 	kernel := flag.String("kernel", "", "Debian's kernel `series` (6.12, the default, or 6.1), or the path of a kernel image")
-	flag.IntVar(&config.CPUs, "cpus", 0, "number of CPUs (default 2)")
+	flag.IntVar(&config.CPUs, "cpus", 0, "number of CPUs (default 2, or 1 with -adapter or -icount)")
 	flag.IntVar(&config.MemoryMiB, "memory", 2048, "memory in `MiB`")
 	flag.DurationVar(&config.Timeout, "timeout", 10*time.Minute, "time limit for the boot and the command")
 	flag.BoolVar(&config.CountInstructions, "icount", false, "make the clock count instructions, 1 ns each, on one CPU")
 	flag.BoolVar(&config.SoftIWARP, "siw", false, "add the Soft-iWARP device siw0, at 198.18.0.1")
 	flag.StringVar(&config.OutDir, "out", "", "host `folder` that the guest can write to, as /out")
 	peer := flag.String("peer", "", "shell `command` to run meanwhile in a second guest, at 192.0.2.2 on a link to the first")
+	flag.Func("adapter", "replace Soft-RoCE with an emulated adapter of this `kind`: mlx5, mlx5-roce or efa; may be repeated", func(kind string) error {
+		config.Adapters = append(config.Adapters, guest.Adapter(kind))
+		return nil
+	})
+	trace := flag.Bool("trace", false, "log each command and request that an adapter takes")
 	flag.Func("env", "set `NAME=VALUE` in the guest; may be repeated", func(entry string) error {
 		config.Env = append(config.Env, entry)
 		return nil
@@ -49,6 +54,9 @@ func main() {
 	if flag.NArg() == 0 {
 		flag.Usage()
 		os.Exit(2)
+	}
+	if *trace {
+		config.Trace = os.Stderr
 	}
 	status, err := run(*kernel, *peer, config, flag.Args())
 	if err != nil {

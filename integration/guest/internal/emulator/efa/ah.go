@@ -1,0 +1,40 @@
+package efa
+
+const unknownAH = 0xffff
+
+// ah is an address handle. Equal ones share a number, which completions give for the sender.
+type ah struct {
+	peer  gid
+	pd    uint16
+	users int
+}
+
+func (a *adapter) findAH(peer gid, pd uint16) uint16 {
+	for n, h := range a.ahs {
+		if h != nil && h.peer == peer && h.pd == pd {
+			return uint16(n)
+		}
+	}
+	return unknownAH
+}
+
+func (a *adapter) createAH(peer gid, pd uint16, out []byte) status {
+	if a.fabric.adapters[peer] == nil {
+		return badParameter
+	}
+	if n := a.findAH(peer, pd); n != unknownAH {
+		a.ahs[n].users++
+		le.PutUint16(out[8:], n)
+		return ok
+	}
+	_, result := a.ahs.add(&ah{peer, pd, 1}, maxAHs, out)
+	return result
+}
+
+func (a *adapter) destroyAH(n uint32) status {
+	if h := a.ahs.get(n); h != nil && h.users > 1 {
+		h.users--
+		return ok
+	}
+	return a.ahs.remove(n)
+}
