@@ -17,6 +17,10 @@ type Address struct {
 	GID netip.Addr
 	// LID is the peer's LID, on InfiniBand.
 	LID LID
+	// GRHOptional means that the peer's InfiniBand port takes packets with no routing header. GID
+	// is then dropped, and with it TrafficClass, FlowLabel and HopLimit, unless it is in another
+	// subnet, the local port needs a header, or Source is not the port's first GID.
+	GRHOptional bool
 	// Port is the local port. Zero means Source's, or else the first active one.
 	Port int
 	// Source is the local GID. Zero means the one that routes to the peer.
@@ -39,6 +43,8 @@ const (
 	defaultHopLimit = 64
 	maxFlowLabel    = 1<<20 - 1
 	maxServiceLevel = 15
+
+	firstMulticastLID, permissiveLID LID = 0xc000, 0xffff
 )
 
 // resolve checks an address and fills in its defaults.
@@ -64,20 +70,32 @@ func (d *Device) resolve(a Address) (Address, error) {
 		return a, explain(ErrInvalid, "port %d is on InfiniBand, and the peer's address has no LID", a.Port)
 	case !a.GID.IsValid() && facts.needsGRH:
 		return a, explain(ErrInvalid, "port %d addresses peers by GID, and the peer's address has none", a.Port)
+	case !a.GID.IsValid() && a.LID >= firstMulticastLID && a.LID != permissiveLID:
+		return a, explain(ErrInvalid, "LID %#x is a multicast group's, and the address lacks the group's GID", uint16(a.LID))
 	case !a.GID.IsValid():
+		return a, nil
+	}
+	if a.Source, err = d.sourceGID(a.Port, a.Source, a.GID); err != nil {
+		return a, err
+	}
+	// Both ends of a connection must come to the same answer, because a QP may drop packets that
+	// differ from its own in this (hfi1_ruc_check_hdr). So it depends on nothing but their endpoints.
+	if a.GRHOptional && takesBarePackets(facts.needsGRH, a.Source) && subnetOf(a.Source.Addr).Contains(a.GID.WithZone("")) {
+		a.GID, a.TrafficClass, a.FlowLabel, a.HopLimit = netip.Addr{}, 0, 0, 0
 		return a, nil
 	}
 	if a.HopLimit == 0 {
 		a.HopLimit = defaultHopLimit
-	}
-	if a.Source, err = d.sourceGID(a.Port, a.Source, a.GID); err != nil {
-		return a, err
 	}
 	if a.Source.Type == GIDRoCEv2 && a.Source.Addr.Is4() != a.GID.Is4() {
 		return a, explain(ErrNoGID, "the local GID at %s and the peer's, %s, are of different IP versions; select GIDs of one version on both sides", a.Source, a.GID)
 	}
 	return a, bounded("the Source GID's Index", a.Source.Index, math.MaxUint8)
 }
+
+// takesBarePackets reports whether a LID alone stands for one of a port's GIDs. It does not for a
+// virtual port, which may share its LID and so requires a GRH (rdma_is_grh_required), nor for an alias.
+func takesBarePackets(needsGRH bool, gid GID) bool { return !needsGRH && gid.Index == 0 }
 
 // explainUnreachable adds the likely cause when the kernel could not find a resolved address's next hop.
 func (a *Address) explainUnreachable(err error) error {

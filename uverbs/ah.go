@@ -1,8 +1,10 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -29,7 +31,7 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 			return err
 		}
 		if ah.provider, err = d.provider.NewAH(pd.provider, ah.address.ahAttr()); err != nil {
-			return ah.address.explainUnreachable(err)
+			return d.explainAH(&ah.address, err)
 		}
 		if ah.handle, err = pd.ahs.add(ah); err != nil {
 			_ = ah.provider.Destroy()
@@ -42,7 +44,17 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 	return ah, nil
 }
 
-// Address returns the handle's address, with its defaults filled in.
+// explainAH adds the likely cause when the kernel refuses a resolved address.
+func (d *Device) explainAH(a *Address, err error) error {
+	// efa_create_ah passes nothing but the GID to the adapter, whose refusals are all EINVAL.
+	if d.findTransport(SRD) != nil && errors.Is(err, syscall.EINVAL) {
+		return fmt.Errorf("%w: the adapter cannot reach %s; check that this is the GID of the peer's EFA, not its IP address, "+
+			"and that both instances are in one VPC and availability zone", err, a.GID)
+	}
+	return a.explainUnreachable(err)
+}
+
+// Address returns the handle's address, with its defaults filled in. It has a GID only if packets carry one.
 func (ah *AH) Address() Address { return ah.made().address }
 
 // Dest returns the destination of a datagram for a QP at this address.

@@ -21,6 +21,7 @@ import (
 type Device struct {
 	name     string
 	node     *sys.Device
+	driver   sys.DriverID
 	provider provider.Context
 	caps     *provider.Capabilities
 	attr     DeviceAttr
@@ -41,12 +42,12 @@ type Device struct {
 
 	// portEvents counts the events that say that a port has changed.
 	portEvents atomic.Uint64
-	livePorts  recent[int, PortAttr]
+	gidTables  recent[int, []GID]
 	gidEntries recent[[2]int, abi.GIDEntry]
 
 	mu          sync.Mutex
 	objects     map[uint64]*object
-	ports       map[int]portFacts
+	ports       map[int]portAnswer
 	defaultGIDs map[int]GID
 	maxInline   map[inlineKey]int
 }
@@ -88,7 +89,7 @@ func explainRemoval(info *DeviceInfo, err error) error {
 	same := func(now DeviceInfo) bool {
 		return now.Name == info.Name && (now.index == nil || info.index == nil || *now.index == *info.index)
 	}
-	if infos, listErr := listDevices(); listErr != nil || slices.ContainsFunc(infos, same) {
+	if infos, listErr := listDevices(false); listErr != nil || slices.ContainsFunc(infos, same) {
 		return err
 	}
 	return explain(ErrNoDevice, "%w while it was being opened", ErrRemoved)
@@ -121,7 +122,7 @@ func openFirst(suits func(*Device) error) (*Device, error) {
 }
 
 func presentDevices() ([]DeviceInfo, error) {
-	infos, err := listDevices()
+	infos, err := listDevices(false)
 	if err == nil && len(infos) == 0 {
 		err = explain(ErrNoDevice, "there is no RDMA device; load the adapter's driver, "+
 			"or add a software one: rdma link add rxe0 type rxe netdev eth0")
@@ -149,7 +150,12 @@ func open(info *DeviceInfo) (*Device, error) {
 		_ = node.Close()
 		return nil, err
 	}
-	return start(info, node, driver, gone)
+	d, err := start(info, node, driver, gone)
+	if err == nil {
+		// QPs and address handles use this answer, and ask again if there is none.
+		_, _ = d.Port(1)
+	}
+	return d, err
 }
 
 func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
@@ -168,8 +174,8 @@ func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
 // start makes a Device of an open node. It owns node and gone, even if it fails.
 func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone removalCheck) (*Device, error) {
 	d := &Device{
-		name: info.Name, node: node, events: make(chan Event, eventBacklog), done: make(chan struct{}),
-		objects: map[uint64]*object{}, ports: map[int]portFacts{}, defaultGIDs: map[int]GID{}, maxInline: map[inlineKey]int{},
+		name: info.Name, node: node, driver: info.driver, events: make(chan Event, eventBacklog), done: make(chan struct{}),
+		objects: map[uint64]*object{}, ports: map[int]portAnswer{}, defaultGIDs: map[int]GID{}, maxInline: map[inlineKey]int{},
 	}
 	var err error
 	if d.provider, err = driver.Open(node); err == nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 
@@ -14,7 +15,7 @@ import (
 )
 
 // DeviceInfo describes a device that need not be open. Where /sys is not mounted, it has no PCI
-// address, NUMA node, rates, GIDs or P_Keys.
+// address, NUMA node, rates or GIDs.
 type DeviceInfo struct {
 	Name string
 	// Driver is the kernel driver, such as "mlx5" or "rxe".
@@ -51,8 +52,6 @@ type PortInfo struct {
 	Interface string
 	// GIDs holds the entries in use of the GID table.
 	GIDs []GID
-	// PKeys is the P_Key table, up to its last entry in use.
-	PKeys []PKey
 }
 
 // GUID identifies a node or a port.
@@ -96,7 +95,7 @@ const nodeFolder = "/dev/infiniband"
 // Devices describes every RDMA device, in order of name. It opens none, and needs no provider and
 // no privilege. On a kernel with no RDMA its error matches both ErrNoDevice and errors.ErrUnsupported.
 func Devices() ([]DeviceInfo, error) {
-	infos, err := listDevices()
+	infos, err := listDevices(true)
 	class := newSysfs()
 	for i := range infos {
 		class.describe(&infos[i])
@@ -107,12 +106,13 @@ func Devices() ([]DeviceInfo, error) {
 	return infos, nil
 }
 
-// listDevices finds what it takes to open each device, through netlink or else sysfs.
-func listDevices() ([]DeviceInfo, error) {
+// listDevices finds what it takes to open each device, through netlink or else sysfs. It leaves
+// the ports out unless asked, because every query of one goes to an adapter's firmware.
+func listDevices(withPorts bool) ([]DeviceInfo, error) {
 	if !sys.Supported {
 		return nil, sys.ErrPlatform
 	}
-	infos, netlinkErr := listByNetlink()
+	infos, netlinkErr := listByNetlink(withPorts)
 	if sys.IsShortage(netlinkErr) {
 		return nil, netlinkErr
 	} else if netlinkErr != nil {
@@ -145,7 +145,7 @@ func compareNames(a, b string) int {
 	return cmp.Or(cmp.Compare(stem(a), stem(b)), cmp.Compare(len(a), len(b)), cmp.Compare(a, b))
 }
 
-func listByNetlink() ([]DeviceInfo, error) {
+func listByNetlink(withPorts bool) ([]DeviceInfo, error) {
 	conn, err := nldev.Dial()
 	if err != nil {
 		return nil, err
@@ -170,7 +170,9 @@ func listByNetlink() ([]DeviceInfo, error) {
 			info.driver = class.guessDriver(d.Name)
 		}
 		info.Driver = class.driverName(&info)
-		info.Ports = portsByNetlink(conn, &d)
+		if withPorts {
+			info.Ports = portsByNetlink(conn, &d)
+		}
 		infos = append(infos, info)
 	}
 	return infos, class.shortage
@@ -197,9 +199,25 @@ func portsByNetlink(conn *nldev.Conn, d *nldev.Device) (ports []PortInfo) {
 // Counters reads the port's counters afresh, by the kernel's names for them: the standard ones,
 // such as "port_rcv_errors", and the driver's own. One that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {
+	return readPort(p, "read the counters of", folder.counters)
+}
+
+// PKeys reads the port's P_Key table afresh, up to its last entry in use. On InfiniBand each
+// entry, used or not, takes a command to the adapter's firmware.
+func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys of", folder.pkeys) }
+
+// readPort reads something from a port's folder in sysfs.
+func readPort[T any](p *PortInfo, op string, read func(folder) T) (none T, err error) {
 	if p == nil || p.Device == "" {
-		return nil, fail("read the counters of", name("a port"), explain(ErrInvalid, "the PortInfo is nil, or did not come from Devices"))
+		return none, fail(op, name("a port"), explain(ErrInvalid, "the PortInfo is nil, or did not come from Devices"))
 	}
-	counters, err := newSysfs().counters(p.Device, p.Number)
-	return counters, fail("read the counters of", name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
+	f := newSysfs().port(p.Device, p.Number)
+	result := read(f)
+	if _, gone := os.Stat(f.path); gone != nil {
+		err = explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", gone)
+	}
+	if err = firstError(err, f.sysfs.shortage); err != nil {
+		return none, fail(op, name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
+	}
+	return result, nil
 }

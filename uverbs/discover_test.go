@@ -25,7 +25,7 @@ func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 		NUMANode: uverbs.None, DevicePath: info.DevicePath, HasProvider: true,
 		Ports: []uverbs.PortInfo{{
 			Device: "rxe0", Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
-			Rate: port.Rate, Interface: "rdma0", GIDs: must(dev.GIDs(1)), PKeys: []uverbs.PKey{0xffff},
+			Rate: port.Rate, Interface: "rdma0", GIDs: must(dev.GIDs(1)),
 		}},
 	}
 	if diff := cmp.Diff(want, info, compareAddr, cmpopts.IgnoreUnexported(want)); diff != "" || attr.NodeGUID == 0 || port.Rate == 0 {
@@ -62,7 +62,7 @@ func TestDeviceWithNoProvider(t *testing.T) {
 	rdmatest.LoadModule(t, "fakeib")
 	info := device(t, "fakeib0")
 	if p := info.Ports[0]; info.HasProvider || p.LinkLayer != uverbs.InfiniBand || p.State != uverbs.PortActive ||
-		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || p.PKeys[0] != 0xffff {
+		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || must(p.PKeys())[0] != 0xffff {
 		t.Errorf("got %+v", info)
 	}
 	wantError(t, errOf(uverbs.Open("fakeib0")), errors.ErrUnsupported, "no provider", "rxe")

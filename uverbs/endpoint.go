@@ -19,9 +19,11 @@ type Endpoint struct {
 	PSN PSN
 	// QKey is the key that datagrams for the QP must carry.
 	QKey work.QKey
-	// GID and LID are as in an Address.
-	GID netip.Addr
-	LID LID
+	// GID, LID and GRHOptional are as in an Address. To have a routing header where none is
+	// needed, clear GRHOptional. The two sides of a connection must do so alike.
+	GID         netip.Addr
+	LID         LID
+	GRHOptional bool
 	// MTU is the largest that this side will use, or zero if it is not known.
 	MTU MTU
 	// Depths is what this side will issue and serve, if HasDepths is set.
@@ -30,12 +32,20 @@ type Endpoint struct {
 }
 
 const (
-	endpointVersion = 1
+	// Version 2 is version 1 with GRHOptional set, and is written only then.
+	plainVersion, optionalGRHVersion = 1, 2
 	// maxEndpointText is longer than any endpoint's text.
 	maxEndpointText = 160
 	endpointFormat  = "v%d,%s,qp=%d,psn=%d,qkey=%d,lid=%d,mtu=%d,reads=%s,gid=%s"
 	unknown         = "none"
 )
+
+func (e *Endpoint) version() uint8 {
+	if e.GRHOptional {
+		return optionalGRHVersion
+	}
+	return plainVersion
+}
 
 func (e *Endpoint) check() error {
 	if _, ok := transportNames[e.Transport]; !ok {
@@ -48,11 +58,14 @@ func (e *Endpoint) check() error {
 }
 
 // Address returns the address of the endpoint's port, for NewAH.
-func (e Endpoint) Address() Address { return Address{GID: e.GID, LID: e.LID} }
+func (e Endpoint) Address() Address {
+	return Address{GID: e.GID, LID: e.LID, GRHOptional: e.GRHOptional}
+}
 
 // String returns the endpoint's text, such as
 // "v1,RC,qp=17,psn=5,qkey=0,lid=0,mtu=4096,reads=8/128,gid=192.0.2.1". The reads are the initiator
-// depth and the responder resources. They and the GID may be "none".
+// depth and the responder resources. They and the GID may be "none". It begins with "v2" if
+// GRHOptional is set.
 func (e Endpoint) String() string {
 	reads, gid := unknown, unknown
 	if e.HasDepths {
@@ -61,7 +74,7 @@ func (e Endpoint) String() string {
 	if addr := endpointGID(e.GID); addr.IsValid() {
 		gid = addr.String()
 	}
-	return fmt.Sprintf(endpointFormat, endpointVersion, e.Transport, e.QP, e.PSN, e.QKey, e.LID, e.MTU, reads, gid)
+	return fmt.Sprintf(endpointFormat, e.version(), e.Transport, e.QP, e.PSN, e.QKey, e.LID, e.MTU, reads, gid)
 }
 
 // endpointGID returns the one form that a GID has in an endpoint.
@@ -96,8 +109,8 @@ func (e *Endpoint) adopt(decoded Endpoint, err error) error {
 }
 
 func checkEndpointVersion(version int) error {
-	if version != endpointVersion {
-		return explain(ErrInvalid, "it has version %d, and this release reads version %d", version, endpointVersion)
+	if version != plainVersion && version != optionalGRHVersion {
+		return explain(ErrInvalid, "it has version %d, and this release reads versions %d and %d", version, plainVersion, optionalGRHVersion)
 	}
 	return nil
 }
@@ -107,7 +120,7 @@ func parseEndpoint(raw []byte) (e Endpoint, err error) {
 		return e, &LimitError{"its length", len(raw), maxEndpointText}
 	}
 	text := strings.TrimSpace(string(raw))
-	version := endpointVersion
+	version := plainVersion
 	var transport, reads, gid string
 	spaced := strings.NewReplacer(",", " ")
 	_, err = fmt.Sscanf(spaced.Replace(text), spaced.Replace(endpointFormat), &version, &transport, &e.QP, &e.PSN, &e.QKey, &e.LID, &e.MTU, &reads, &gid)
@@ -119,6 +132,7 @@ func parseEndpoint(raw []byte) (e Endpoint, err error) {
 			e.Transport = t
 		}
 	}
+	e.GRHOptional = version == optionalGRHVersion
 	e.GID, _ = netip.ParseAddr(gid)
 	_, readsErr := fmt.Sscanf(reads, "%d/%d", &e.Depths.InitiatorDepth, &e.Depths.ResponderResources)
 	e.HasDepths = readsErr == nil
@@ -144,7 +158,7 @@ func (e Endpoint) MarshalBinary() ([]byte, error) {
 		return nil, fail("marshal", name("an endpoint"), err)
 	}
 	w := endpointWire{
-		Version: endpointVersion, Transport: uint8(e.Transport), QP: uint32(e.QP), PSN: uint32(e.PSN), QKey: uint32(e.QKey),
+		Version: e.version(), Transport: uint8(e.Transport), QP: uint32(e.QP), PSN: uint32(e.PSN), QKey: uint32(e.QKey),
 		LID: uint16(e.LID), MTU: uint16(e.MTU), GID: endpointGID(e.GID).As16(),
 	}
 	if e.HasDepths {
@@ -172,6 +186,7 @@ func decodeEndpoint(b []byte) (Endpoint, error) {
 	return Endpoint{
 		Transport: Transport(w.Transport), QP: work.QPN(w.QP), PSN: PSN(w.PSN), QKey: work.QKey(w.QKey),
 		GID: endpointGID(netip.AddrFrom16(w.GID)), LID: LID(w.LID), MTU: MTU(w.MTU), HasDepths: w.HasDepths == 1,
-		Depths: negotiation.Offer{InitiatorDepth: negotiation.Depth(w.InitiatorDepth), ResponderResources: negotiation.Depth(w.ResponderResources)},
+		GRHOptional: w.Version == optionalGRHVersion,
+		Depths:      negotiation.Offer{InitiatorDepth: negotiation.Depth(w.InitiatorDepth), ResponderResources: negotiation.Depth(w.ResponderResources)},
 	}, nil
 }

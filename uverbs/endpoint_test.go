@@ -3,6 +3,7 @@ package uverbs_test
 import (
 	"bytes"
 	"encoding/hex"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -31,6 +32,11 @@ var storedEndpoints = []struct {
 		"v1,UC,qp=0,psn=0,qkey=0,lid=0,mtu=0,reads=0/0,gid=2001:db8::1",
 		"0101010000" + "000000000000000000000000" + "00000000" + "20010db8000000000000000000000001",
 	},
+	{
+		uverbs.Endpoint{QP: 2, LID: 3, GID: netip.MustParseAddr("fe80::2:3"), GRHOptional: true},
+		"v2,RC,qp=2,psn=0,qkey=0,lid=3,mtu=0,reads=none,gid=fe80::2:3",
+		"0200000000" + "000000020000000000000000" + "00030000" + "fe800000000000000000000000020003",
+	},
 }
 
 func TestEndpointFormats(t *testing.T) {
@@ -52,7 +58,7 @@ func TestMalformedEndpoints(t *testing.T) {
 	good := storedEndpoints[0]
 	e := good.endpoint
 	for _, change := range [][3]string{
-		{"v1", "v2", "version 2"}, {"RC", "XX", "not of the form"}, {"qp=17", "qp=16777216", "above the limit"},
+		{"v1", "v3", "version 3"}, {"RC", "XX", "not of the form"}, {"qp=17", "qp=16777216", "above the limit"},
 		{"lid=0", "lid=65536", "not of the form"}, {"4096", "1500", "must be 256"}, {"8/128", "8/256", "not of the form"},
 		{"192.0.2.1", "192.0.2", "not of the form"}, {".2.1", ".2.1,more", "not of the form"}, {good.text, "", "not of the form"},
 		{"RC", strings.Repeat("R", 200), "above the limit of 160"},
@@ -64,7 +70,7 @@ func TestMalformedEndpoints(t *testing.T) {
 		wantError(t, e.UnmarshalBinary(binary[:n]), uverbs.ErrInvalid, "not 37")
 	}
 	wantError(t, e.UnmarshalBinary(append(binary, 0)), uverbs.ErrInvalid, "38 bytes")
-	wantError(t, e.UnmarshalBinary([]byte{2}), uverbs.ErrInvalid, "version 2")
+	wantError(t, e.UnmarshalBinary([]byte{3}), uverbs.ErrInvalid, "version 3")
 	wantError(t, errOf(uverbs.Endpoint{MTU: 1 << 16}.MarshalBinary()), uverbs.ErrInvalid, "MTU")
 	if e != good.endpoint {
 		t.Error("a failure changed the endpoint")

@@ -46,10 +46,14 @@ func (t GIDType) String() string {
 	return enumName(map[GIDType]string{GIDInfiniBand: "InfiniBand", GIDRoCEv1: "RoCE v1", GIDRoCEv2: "RoCE v2"}, "GID type", t)
 }
 
-// emptyGID reports whether an entry is unused: all zeros, or the default prefix with no GUID.
-func emptyGID(addr netip.Addr) bool {
-	return addr.IsUnspecified() || addr == netip.AddrFrom16([16]byte{0xfe, 0x80})
+// emptyGID reports whether an entry is unused: all zeros, or a subnet's prefix with no GUID.
+func emptyGID(addr netip.Addr, layer LinkLayer) bool {
+	noGUID := subnetOf(addr).Addr() == addr
+	return addr.IsUnspecified() || noGUID && (layer == InfiniBand || addr.IsLinkLocalUnicast())
 }
+
+// subnetOf returns the subnet of an InfiniBand GID.
+func subnetOf(gid netip.Addr) netip.Prefix { return netip.PrefixFrom(gid, 64).Masked() }
 
 func gidOf(e *abi.GIDEntry) GID {
 	return GID{Port: int(e.PortNum), Index: int(e.GIDIndex), Addr: netip.AddrFrom16(e.GID).Unmap(), Type: GIDType(e.GIDType)}
@@ -79,13 +83,14 @@ func (d *Device) GID(port, index int) (GID, error) {
 }
 
 func (d *Device) gids(port int) ([]GID, error) {
-	if err := d.checkPort(port); err != nil {
+	facts, err := d.portFacts(port)
+	if err != nil {
 		return nil, err
 	}
 	entries, err := command.QueryGIDs(d.node)
 	var gids []GID
 	for i := range entries {
-		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr) {
+		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr, facts.linkLayer) {
 			gid, err := namedGID(&entries[i])
 			if err != nil {
 				return nil, err
@@ -103,7 +108,7 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 	}
 	if index >= 0 && index < facts.gidTableSize {
 		entry, err = command.QueryGID(d.node, uint8(port), uint32(index))
-		if !errors.Is(err, sys.ENODATA) {
+		if unused := errors.Is(err, sys.ENODATA) || err == nil && emptyGID(gidOf(&entry).Addr, facts.linkLayer); !unused {
 			return entry, err
 		}
 	}
@@ -123,7 +128,7 @@ func choices(gids []GID) string {
 
 // currentGID checks a caller's GID against the table, since an entry changes when its address is removed.
 func (d *Device) currentGID(given GID) (GID, error) {
-	entry, err := d.gidEntries.get([2]int{given.Port, given.Index}, func() (abi.GIDEntry, error) { return d.gidEntry(given.Port, given.Index) })
+	entry, err := d.gidEntries.get(d.now(), [2]int{given.Port, given.Index}, func() (abi.GIDEntry, error) { return d.gidEntry(given.Port, given.Index) })
 	changed := func() bool { return given.Addr.IsValid() && given.Addr.Unmap() != gidOf(&entry).Addr }
 	if err == nil && changed() { // The caller's may be the newer of the two.
 		entry, err = d.gidEntry(given.Port, given.Index)

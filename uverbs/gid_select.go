@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -108,7 +109,7 @@ func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
 }
 
 func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, error) {
-	attr, err := d.livePort(port)
+	attr, err := d.knownPort(port)
 	if err != nil {
 		return GID{}, err
 	}
@@ -121,12 +122,14 @@ func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, erro
 
 // chooseGID is pickGID with the kernel's routes, and if asked with its IPoIB interfaces.
 func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (GID, error) {
-	if index, notNumber := strconv.ParseUint(q.Peer.Zone(), 10, 32); notNumber == nil {
-		zone, err := sys.InterfaceName(uint32(index))
-		if err != nil {
-			return GID{}, err
+	for _, addr := range []*netip.Addr{&q.Peer, &q.Addr} {
+		if index, notNumber := strconv.ParseUint(addr.Zone(), 10, 32); notNumber == nil {
+			zone, err := sys.InterfaceName(uint32(index))
+			if err != nil {
+				return GID{}, err
+			}
+			*addr = addr.WithZone(cmp.Or(zone, addr.Zone()))
 		}
-		q.Peer = q.Peer.WithZone(cmp.Or(zone, q.Peer.Zone()))
 	}
 	var shortage error
 	route := func(peer netip.Addr, via string) (netip.Addr, error) {
@@ -240,6 +243,24 @@ func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid
 
 var errSourceHasNoPort = explain(ErrInvalid, "the Source GID has no Port; take it from SelectGID or GID")
 
+// gidFor returns the GID from which a port reaches a peer's GID.
+func (d *Device) gidFor(port int, peer netip.Addr) (GID, error) {
+	if _, err := d.knownPort(port); err != nil {
+		return GID{}, err
+	}
+	choose := func(all []GID, err error) (GID, error) {
+		if err != nil {
+			return GID{}, err
+		}
+		return chooseGID(port, all, GIDQuery{Peer: peer}, anyRoute, false)
+	}
+	gid, err := choose(d.gidTables.get(d.now(), port, func() ([]GID, error) { return d.gids(port) }))
+	if errors.Is(err, ErrNoGID) { // The route may leave from an address that is newer than the table.
+		return choose(d.gids(port))
+	}
+	return gid, err
+}
+
 // sourceGID resolves a config's Source on a port. With no peer to route to, the port's default serves.
 func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
 	switch {
@@ -248,14 +269,7 @@ func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
 	case given != GID{}:
 		return GID{}, errSourceHasNoPort
 	case peer.IsValid():
-		if _, err := d.livePort(port); err != nil {
-			return GID{}, err
-		}
-		all, err := d.gids(port)
-		if err != nil {
-			return GID{}, err
-		}
-		return chooseGID(port, all, GIDQuery{Peer: peer}, anyRoute, false)
+		return d.gidFor(port, peer)
 	}
 	d.mu.Lock()
 	gid, ok := d.defaultGIDs[port]

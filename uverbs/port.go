@@ -62,6 +62,8 @@ const (
 	PortActiveDefer PortState = abi.IB_PORT_ACTIVE_DEFER
 )
 
+func (s PortState) live() bool { return s == PortActive || s == PortActiveDefer }
+
 func (s PortState) String() string {
 	return enumName(map[PortState]string{
 		PortDown: "down", PortInit: "initializing", PortArmed: "armed", PortActive: "active", PortActiveDefer: "active, deferred",
@@ -155,6 +157,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 	if err := d.checkPort(number); err != nil {
 		return PortAttr{}, err
 	}
+	asked := d.now()
 	resp, err := command.QueryPort(d.node, uint8(number))
 	if errors.Is(err, syscall.ENODEV) { // A software device's interface goes just before it does.
 		return PortAttr{}, fmt.Errorf("%w, with its network interface (%w)", ErrRemoved, err)
@@ -163,7 +166,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 	}
 	p := &resp.LegacyResp
 	lanes := laneCounts[p.ActiveWidth]
-	return PortAttr{
+	attr := PortAttr{
 		State: PortState(p.State), PhysicalState: PhysicalState(p.PhysState), LinkLayer: LinkLayer(p.LinkLayer),
 		Rate: Rate(lanes) * laneRates[max(resp.ActiveSpeedEx, uint32(p.ActiveSpeed))], Lanes: lanes,
 		ActiveMTU: mtuOf(p.ActiveMTU), MaxMTU: mtuOf(p.MaxMTU), MaxMessageSize: int(p.MaxMsgSz),
@@ -173,7 +176,9 @@ func (d *Device) port(number int) (PortAttr, error) {
 		PKeyViolations: p.BadPKeyCntr, QKeyViolations: p.QKeyViolCntr,
 		Capabilities: p.PortCapFlags, Capabilities2: resp.PortCapFlags2,
 		NeedsGRH: p.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0 || LinkLayer(p.LinkLayer) != InfiniBand,
-	}, nil
+	}
+	d.notePort(number, portAnswer{attr, asked})
+	return attr, nil
 }
 
 // portFacts is the part of a PortAttr that never changes.
@@ -184,28 +189,18 @@ type portFacts struct {
 	needsGRH                    bool
 }
 
-func (d *Device) portFacts(number int) (portFacts, error) {
-	d.mu.Lock()
-	facts, ok := d.ports[number]
-	d.mu.Unlock()
-	if ok {
-		return facts, nil
+func (d *Device) portFacts(number int) (facts portFacts, err error) {
+	p, ok := d.lastPort(number)
+	if !ok {
+		p.PortAttr, err = d.port(number)
 	}
-	p, err := d.port(number)
-	if err != nil {
-		return facts, err
-	}
-	facts = portFacts{p.LinkLayer, uint32(p.MaxMessageSize), p.GIDTableSize, p.PKeyTableSize, p.NeedsGRH}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.ports[number] = facts
-	return facts, nil
+	return portFacts{p.LinkLayer, uint32(p.MaxMessageSize), p.GIDTableSize, p.PKeyTableSize, p.NeedsGRH}, err
 }
 
 // livePort is port for a caller that needs it to carry data.
 func (d *Device) livePort(number int) (PortAttr, error) {
 	p, err := d.port(number)
-	if err != nil || p.State == PortActive || p.State == PortActiveDefer {
+	if err != nil || p.State.live() {
 		return p, err
 	}
 	advice := "check the cable and the switch"
@@ -222,7 +217,7 @@ func (d *Device) livePort(number int) (PortAttr, error) {
 func (d *Device) activePort() (int, error) {
 	var first error
 	for number := 1; number <= max(d.attr.Ports, 1); number++ {
-		_, err := d.livePort(number)
+		_, err := d.knownPort(number)
 		if err == nil {
 			return number, nil
 		}

@@ -72,7 +72,7 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 		return e, nil
 	}
 	d, c := qp.obj.dev, &qp.granted
-	port, err := d.livePorts.get(qp.port, func() (PortAttr, error) { return d.livePort(qp.port) })
+	port, err := d.knownPort(qp.port)
 	if err != nil {
 		return Endpoint{}, err
 	}
@@ -88,7 +88,8 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	qp.unlockPosts()
 	qp.offer = &Endpoint{
 		Transport: c.Transport, QP: qp.number, PSN: qp.psn, QKey: qp.qkey, GID: source.Addr, LID: port.LID,
-		MTU: cmp.Or(c.MTU, port.ActiveMTU), Depths: qp.Negotiation().Request(), HasDepths: true,
+		GRHOptional: takesBarePackets(port.NeedsGRH, source),
+		MTU:         cmp.Or(c.MTU, port.ActiveMTU), Depths: qp.Negotiation().Request(), HasDepths: true,
 	}
 	return *qp.offer, nil
 }
@@ -139,7 +140,7 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 		Access: Access(agreed.Access()), DestQP: peer.QP, RecvPSN: peer.PSN, SendPSN: local.PSN,
 		PathMTU: min(local.MTU, cmp.Or(peer.MTU, o.PeerMTU, defaultPeerMTU)),
 		Address: Address{
-			GID: peer.GID, LID: peer.LID, Source: qp.source,
+			GID: peer.GID, LID: peer.LID, GRHOptional: peer.GRHOptional, Source: qp.source,
 			TrafficClass: o.TrafficClass, FlowLabel: o.FlowLabel, HopLimit: o.HopLimit, ServiceLevel: o.ServiceLevel,
 		},
 		InitiatorDepth: int(agreed.MaxRdAtomic()), ResponderResources: int(agreed.MaxDestRdAtomic()),

@@ -110,7 +110,7 @@ func uverbsLoaded() bool {
 	return devicesErr != nil || nodesErr == nil
 }
 
-// list is listByNetlink for a process that may not use netlink.
+// list is listByNetlink for a process that may not use netlink. It leaves the ports to describe.
 func (r *sysfs) list() ([]DeviceInfo, error) {
 	names, err := r.device("").names()
 	if err != nil {
@@ -134,13 +134,6 @@ func (r *sysfs) list() ([]DeviceInfo, error) {
 			if _, err := fmt.Sscanf(r.node(node).text("dev"), "%d:%d", &major, &minor); err == nil {
 				info.DevicePath, info.number, info.abi = filepath.Join(nodeFolder, node), sys.DeviceNumber(major, minor), numberIn[uint64](r.node(node), "abi_version")
 			}
-		}
-		for _, n := range f.in("ports").indices() {
-			p := r.port(name, n)
-			info.Ports = append(info.Ports, PortInfo{
-				Device: name, Number: n, State: numberIn[PortState](p, "state"), PhysicalState: numberIn[PhysicalState](p, "phys_state"),
-				LID: numberIn[LID](p, "lid"), SMLID: numberIn[LID](p, "sm_lid"),
-			})
 		}
 		infos[i] = info
 	}
@@ -176,7 +169,7 @@ func (r *sysfs) driverName(info *DeviceInfo) string {
 	return driverNames[abi.RDMA_DRIVER_UNKNOWN]
 }
 
-// describe adds what only sysfs tells.
+// describe adds what only sysfs tells, and the ports of a device that netlink did not list.
 func (r *sysfs) describe(info *DeviceInfo) {
 	f := r.device(info.Name)
 	if f.link("device", "subsystem") == "pci" {
@@ -184,6 +177,15 @@ func (r *sysfs) describe(info *DeviceInfo) {
 	}
 	if node, err := strconv.Atoi(f.text("device", "numa_node")); err == nil && node >= 0 {
 		info.NUMANode = node
+	}
+	if info.index == nil {
+		for _, n := range f.in("ports").indices() {
+			p := r.port(info.Name, n)
+			info.Ports = append(info.Ports, PortInfo{
+				Device: info.Name, Number: n, State: numberIn[PortState](p, "state"), PhysicalState: numberIn[PhysicalState](p, "phys_state"),
+				LID: numberIn[LID](p, "lid"), SMLID: numberIn[LID](p, "sm_lid"),
+			})
+		}
 	}
 	for i := range info.Ports {
 		describePort(r.port(info.Name, info.Ports[i].Number), &info.Ports[i])
@@ -207,7 +209,7 @@ func describePort(f folder, p *PortInfo) {
 	sys.ReadTable(table.path, files, make([]byte, 64), func(file string, text []byte, err error) {
 		f.sysfs.note(err)
 		addr, err := netip.ParseAddr(strings.TrimSpace(string(text)))
-		if err != nil || !addr.Is6() || addr.Zone() != "" || emptyGID(addr) {
+		if err != nil || !addr.Is6() || addr.Zone() != "" || emptyGID(addr, p.LinkLayer) {
 			return
 		}
 		index, _ := strconv.Atoi(file) // It was made from a number.
@@ -226,13 +228,6 @@ func describePort(f folder, p *PortInfo) {
 	if p.LinkLayer == InfiniBand && p.Interface == "" {
 		p.Interface = ipoibParent(f.in("..", "..", "device", "net"), p.GIDs)
 	}
-	for _, index := range f.in("pkeys").indices() {
-		p.PKeys = append(p.PKeys, numberIn[PKey](f, "pkeys", strconv.Itoa(index)))
-	}
-	const partitionBits = 0x7fff
-	for len(p.PKeys) > 0 && p.PKeys[len(p.PKeys)-1]&partitionBits == 0 {
-		p.PKeys = p.PKeys[:len(p.PKeys)-1]
-	}
 }
 
 // ipoibParent returns the oldest of an adapter's interfaces whose hardware address ends in one of
@@ -250,11 +245,18 @@ func ipoibParent(links folder, gids []GID) (parent string) {
 	return parent
 }
 
-func (r *sysfs) counters(device string, port int) (map[string]uint64, error) {
-	f := r.port(device, port)
-	if _, err := os.Stat(f.path); err != nil {
-		return nil, explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", err)
+func (f folder) pkeys() (keys []PKey) {
+	for _, index := range f.in("pkeys").indices() {
+		keys = append(keys, numberIn[PKey](f, "pkeys", strconv.Itoa(index)))
 	}
+	const partitionBits = 0x7fff
+	for len(keys) > 0 && keys[len(keys)-1]&partitionBits == 0 {
+		keys = keys[:len(keys)-1]
+	}
+	return keys
+}
+
+func (f folder) counters() map[string]uint64 {
 	counters := map[string]uint64{}
 	for _, group := range []folder{f.in("counters"), f.in("hw_counters")} {
 		names, _ := group.names()
@@ -265,8 +267,5 @@ func (r *sysfs) counters(device string, port int) (map[string]uint64, error) {
 			}
 		}
 	}
-	if r.shortage != nil {
-		return nil, r.shortage
-	}
-	return counters, nil
+	return counters
 }

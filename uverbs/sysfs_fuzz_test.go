@@ -35,13 +35,16 @@ func FuzzSysfs(f *testing.F) {
 		defer write(files[name])
 		class := &sysfs{root: root}
 		infos, err := class.list()
-		if err != nil || len(infos) != 1 || len(infos[0].Ports) != 1 {
+		if err != nil || len(infos) != 1 {
 			t.Fatal(infos, err)
 		}
-		info, port := &infos[0], &infos[0].Ports[0]
-		class.describe(info)
-		if _, err := class.counters(info.Name, 1); err != nil || len(info.Firmware) > sys.MaxAttribute || info.NUMANode < None || port.Rate < 0 {
-			t.Errorf("%s gave %.500v, %v", name, *info, err)
+		info := &infos[0]
+		if class.describe(info); len(info.Ports) != 1 {
+			t.Fatal(info)
+		}
+		port, tables := &info.Ports[0], class.port(info.Name, 1)
+		if len(tables.counters()) > 3 || len(info.Firmware) > sys.MaxAttribute || info.NUMANode < None || port.Rate < 0 {
+			t.Errorf("%s gave %.500v", name, *info)
 		}
 		for _, gid := range port.GIDs {
 			if gid.Addr.Zone() != "" || gid.Addr.Is4() && !strings.Contains(text, ":") {
@@ -59,7 +62,7 @@ func FuzzSysfs(f *testing.F) {
 			"state": uint64(port.State), "phys_state": uint64(port.PhysicalState), "lid": uint64(port.LID), "sm_lid": uint64(port.SMLID),
 		}[filepath.Base(name)]
 		if strings.HasSuffix(name, "pkeys/0") {
-			got = uint64(port.PKeys[0])
+			got = uint64(tables.pkeys()[0])
 		}
 		if got != 0 && (written == nil || written.Cmp(new(big.Int).SetUint64(got)) != 0) {
 			t.Errorf("%s gave %d", name, got)

@@ -89,8 +89,10 @@ func describePort(info uverbs.PortInfo, more *portLimits) port {
 	p := port{
 		Number: info.Number, State: info.State.String(), PhysicalState: info.PhysicalState.String(),
 		LinkLayer: info.LinkLayer.String(), Rate: info.Rate, LID: info.LID, SMLID: info.SMLID, Interface: info.Interface,
-		portLimits: more, GIDs: []gid{}, PKeys: append([]uverbs.PKey{}, info.PKeys...), info: info,
+		portLimits: more, GIDs: []gid{}, info: info,
 	}
+	keys, _ := info.PKeys() // There are none where /sys is not mounted.
+	p.PKeys = append([]uverbs.PKey{}, keys...)
 	for _, g := range info.GIDs {
 		p.GIDs = append(p.GIDs, gid{g.Index, g.Addr, g.Type.String(), g.Interface})
 	}
