@@ -6,12 +6,12 @@ MODULES := . $(shell find integration -name testdata -prune -o -name go.mod -exe
 # Stamping fails where git does not trust the checkout, as when a container mounts it.
 export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
 # The archives need -trimpath. If the tests have it too, they share what is compiled.
-demo test soak: GOFLAGS += -trimpath
+demo test test-all soak: GOFLAGS += -trimpath
 
 SOAK := 30m
 SEED :=
 
-.PHONY: demo test soak fuzz lint api bench dist
+.PHONY: demo test test-all soak fuzz lint api bench dist
 
 # Only a device that cannot be used sends the demo to the guest. One that fails in use fails the demo.
 demo: export CGO_ENABLED := 0
@@ -26,6 +26,10 @@ demo:
 	fi
 
 test:
+	@integration/setup.sh test
+	@go run ./integration/cmd/testall -short -kernel 6.12 -guest rxe,mlx5 $(TESTFLAGS)
+
+test-all:
 	@integration/setup.sh test
 	@go run ./integration/cmd/testall -race -cover build/coverage.out $(TESTFLAGS)
 

@@ -84,5 +84,5 @@ if [ -n "$missing" ]; then
 fi
 
 if [ "$1" = test ] && [ "$(release VERSION_ID)" != 12 ]; then
-	echo "Only Debian 12 has kernel 6.1. Here, use: make test TESTFLAGS='-kernel 6.12'" >&2
+	echo "Only Debian 12 has kernel 6.1. Here, use: make test-all TESTFLAGS='-kernel 6.12'" >&2
 fi

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the tests of faults at length, and then fuzzes. An empty SEED means a fresh one.
+# Runs every test on every kernel and device, those of faults at length, and then fuzzes. An empty SEED means a fresh one.
 #
 #   soak.sh LENGTH SEED [TESTALL FLAG...]
 set -eu
@@ -28,8 +28,8 @@ esac
 again="make soak SOAK=$length SEED=$seed"
 echo "$again"
 status=0
-# Of 30 minutes, the two guests take 13 side by side, the linked pair then 9, and fuzzing 7.
-GOVERBS_SOAK=$length GOVERBS_SEED=$seed go run ./integration/cmd/testall -counts -race -jobs 2 "$@" ./integration/faults/... || status=1
+# Of 30 minutes, beyond the tests' usual time, the guests take 13, the linked pair 9, and fuzzing 7.
+GOVERBS_SOAK=$length GOVERBS_SEED=$seed go run ./integration/cmd/testall -matrix -counts -race -jobs 2 "$@" || status=1
 go run ./integration/cmd/fuzz -total "$(((seconds * 7 + 29) / 30))s" || status=1
 [ $status = 0 ] && verdict=passed || verdict=FAILED
 echo "The soak $verdict. The same seeds again: $again"

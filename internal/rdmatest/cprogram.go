@@ -14,7 +14,7 @@ import (
 const CProgramsEnv = "GOVERBS_C_PROGRAMS"
 
 // CProgram returns, in the guest, the path of a program built from the
-// package's testdata/NAME.c and librdmacm. Compiling is slow under emulation,
+// package's testdata/NAME.c and rdma-core. Compiling is slow under emulation,
 // so the test driver does it beforehand.
 func CProgram(t testing.TB, name string) string {
 	t.Helper()
@@ -40,7 +40,7 @@ func CompileC(source, folder string) (string, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return "", err
 	}
-	if out, err := exec.Command("gcc", "-o", path, source, "-Wl,--as-needed", "-lrdmacm").CombinedOutput(); err != nil {
+	if out, err := exec.Command("gcc", "-o", path, source, "-Wl,--as-needed", "-lrdmacm", "-libverbs").CombinedOutput(); err != nil {
 		return "", fmt.Errorf("compiling %s: %w\n%s", source, err, out)
 	}
 	return path, nil

@@ -2,55 +2,27 @@
 // to set up programs, modules and devices in the guest.
 //
 // A Need function skips the test where its need is not met. The test driver,
-// integration/cmd/testall, reads the reason and runs the test again in a guest
-// that meets it.
+// integration/cmd/testall, runs it again in each guest.
 package rdmatest
 
 import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 )
 
-// A Need is what a skipped test lacked. The zero value stands for a skip that
-// did not come from this package.
-type Need struct {
-	Guest   bool
-	Race    bool
-	Kernel  string // a series such as "6.12"; empty for every kernel
-	Program string
-}
+// A Skip is a reason for skipping that the test driver acts on.
+type Skip string
 
-// String returns the reason given for the skip.
-func (n Need) String() string {
-	const how = " (make test provides it)"
-	switch {
-	case n.Program != "":
-		return "needs the program " + n.Program + how
-	case n.Kernel != "":
-		return "needs the guest with kernel " + n.Kernel + how
-	case n.Race:
-		return "needs the guest with the race detector" + how
-	case n.Guest:
-		return "needs the guest with its Soft-RoCE device" + how
-	}
-	return "needs nothing"
-}
-
-var needPattern = regexp.MustCompile(
-	`needs the (?:program (\S+)|guest with (?:kernel (\S+)|(the race detector)|its Soft-RoCE device)) \(make test provides it\)`)
-
-// ParseNeed finds the reason for a skip in a test's output.
-func ParseNeed(output string) Need {
-	m := needPattern.FindStringSubmatch(output)
-	if m == nil {
-		return Need{}
-	}
-	return Need{Guest: m[1] == "", Program: m[1], Kernel: m[2], Race: m[3] != ""}
-}
+// The driver gives a test the build that it asks for, and fails one that lacks a program.
+const (
+	SkipRace    Skip = "needs a guest, and the race detector"
+	SkipCover   Skip = "needs a build without coverage"
+	SkipSlow    Skip = "is slow, and left to make test-all"
+	SkipProgram Skip = "needs the program"
+)
 
 // InSeries reports whether a kernel release, such as "6.1.0-9-amd64", belongs
 // to a series, such as "6.1".
@@ -62,7 +34,7 @@ func InSeries(release, series string) bool {
 func NeedKernel(t testing.TB, series string) {
 	t.Helper()
 	if !On(SoftRoCE) || !OnKernel(series) {
-		t.Skip(Need{Guest: true, Kernel: series})
+		t.Skip("needs a guest with Soft-RoCE on kernel", series)
 	}
 }
 
@@ -77,7 +49,7 @@ func OnKernel(series string) bool {
 func NeedRace(t testing.TB) {
 	t.Helper()
 	if !inGuest() || !Race {
-		t.Skip(Need{Guest: true, Race: true})
+		t.Skip(SkipRace)
 	}
 }
 
@@ -90,7 +62,7 @@ func NeedProgram(t testing.TB, name string) string {
 			return path
 		}
 	}
-	t.Skip(Need{Program: name})
+	t.Skip(SkipProgram, name)
 	return ""
 }
 
@@ -98,7 +70,7 @@ func NeedProgram(t testing.TB, name string) string {
 func NeedNoCover(t testing.TB) {
 	t.Helper()
 	if testing.CoverMode() != "" {
-		t.Skip("needs a build without coverage")
+		t.Skip(SkipCover)
 	}
 }
 
@@ -106,6 +78,6 @@ func NeedNoCover(t testing.TB) {
 func Slow(t testing.TB) {
 	t.Helper()
 	if testing.Short() {
-		t.Skip("is slow, and left to make test-all")
+		t.Skip(SkipSlow)
 	}
 }

@@ -9,16 +9,6 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-func TestNeedSurvivesAsText(t *testing.T) {
-	for _, need := range []rdmatest.Need{
-		{}, {Guest: true}, {Guest: true, Race: true}, {Guest: true, Kernel: "6.1"}, {Program: "ib_send_lat"},
-	} {
-		if got := rdmatest.ParseNeed("    x_test.go:9: " + need.String() + "\n--- SKIP"); got != need {
-			t.Errorf("%q parses as %#v, want %#v", need, got, need)
-		}
-	}
-}
-
 func TestInSeries(t *testing.T) {
 	for release, want := range map[string]bool{"6.1.0-9-amd64": true, "6.1-rc2": true, "6.1": true, "6.12.1": false, "16.1.0": false} {
 		if got := rdmatest.InSeries(release, "6.1"); got != want {

@@ -14,8 +14,6 @@ const (
 	CommandsEnv = "GOVERBS_COMMANDS"
 	// ModulesEnv names the folder that holds NAME.ko for the running kernel.
 	ModulesEnv = "GOVERBS_MODULES"
-	// SIWEnv names siw.ko for the running kernel.
-	SIWEnv = "GOVERBS_SIW"
 	// KernelsEnv lists the kernels under test, for a test that boots guests itself. They are
 	// series or absolute paths, parted by commas.
 	KernelsEnv = "GOVERBS_KERNELS"

@@ -1,8 +1,7 @@
 package main
 
 import (
-	"io"
-	"maps"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -10,170 +9,79 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-const newKernel, oldKernel = "6.12.1", "6.1.0"
+var onHost = place{machine: host}
 
-var (
-	pass = result{status: passed}
-	fail = result{status: failed}
-)
-
-func skip(need rdmatest.Need) result { return result{status: skipped, output: need.String()} }
-
-// needing behaves as a test that calls the Need functions in turn.
-func needing(needs ...rdmatest.Need) func(place) *result {
-	return func(p place) *result {
-		for _, n := range needs {
-			if p.kernel == "" || n.Program != "" || n.Race && p.build != raced || n.Kernel != "" && !rdmatest.InSeries(p.kernel, n.Kernel) {
-				return new(skip(n))
-			}
-		}
-		return &pass
-	}
-}
-
-// exceptOn is a guest test that does something else on one kernel.
-func exceptOn(kernel string, r *result) func(place) *result {
-	return func(p place) *result {
-		if p.kernel == kernel {
-			return r
-		}
-		return needing(rdmatest.Need{Guest: true})(p)
-	}
-}
-
-func planGuests(l *ledger) map[place][]testID {
-	todo := map[place][]testID{}
-	for _, kernel := range l.kernels {
-		maps.Copy(todo, l.plan(kernel))
-	}
-	return todo
-}
+func skip(why rdmatest.Skip) result { return result{skipped, string(why), 0} }
 
 func TestVerdicts(t *testing.T) {
-	type need = rdmatest.Need
-	guest, race, old := need{Guest: true}, need{Guest: true, Race: true}, need{Guest: true, Kernel: "6.1"}
-	const both = "6.1.0; 6.12.1"
+	pass, fail, guest := result{status: passed}, result{status: failed}, skip("needs a guest")
 	for name, c := range map[string]struct {
-		behave  func(place) *result // nil for a test that never starts
-		onlyNew bool
-		ran     string // the guests it is sent to
-		want    string
+		results           []result // on the host, and then in guests 1 and 2
+		complete, partial string
 	}{
-		"passes on the host":    {behave: func(place) *result { return &pass }, want: "passed"},
-		"fails on the host":     {behave: func(place) *result { return &fail }, want: "failed on the host"},
-		"guest":                 {behave: needing(guest), ran: both, want: "passed"},
-		"one kernel":            {behave: needing(old), ran: "6.1.0", want: "passed"},
-		"guest then one kernel": {behave: needing(guest, old), ran: both, want: "passed"},
-		"race":                  {behave: needing(race), ran: "6.1.0 with -race; 6.12.1 with -race", want: "passed"},
-		"one kernel then race":  {behave: needing(old, race), ran: "6.1.0; 6.1.0 with -race", want: "passed"},
-		"kernel left out":       {behave: needing(old), onlyNew: true, want: "left out"},
-		"unknown kernel":        {behave: needing(need{Guest: true, Kernel: "5.4"}), want: "needs kernel 5.4, which no guest has"},
-		"missing program":       {behave: needing(need{Program: "x"}), want: "the program x is not installed"},
-		"guest lacks a program": {behave: needing(guest, need{Program: "x"}), ran: both, want: "the program x is not installed"},
-		"plain skip made good":  {behave: needing(need{}), ran: both, want: "passed"},
-		"skips everywhere":      {behave: func(place) *result { return new(skip(need{})) }, ran: both, want: "passed nowhere"},
-		"fails on one kernel":   {behave: exceptOn(oldKernel, &fail), ran: both, want: "failed on 6.1.0"},
-		"skips on one kernel":   {behave: exceptOn(oldKernel, new(skip(need{}))), ran: both, want: "skipped on 6.1.0"},
-		"hangs on one kernel":   {behave: exceptOn(newKernel, &result{}), ran: both, want: "did not finish on 6.12.1"},
-		"is never reached":      {behave: exceptOn(newKernel, nil), ran: both, want: "did not run on 6.12.1"},
+		"passes on the host":  {[]result{pass}, "passed", "passed"},
+		"fails on the host":   {[]result{fail}, "failed on host", "failed on host"},
+		"passes in one guest": {[]result{guest, guest, pass}, "passed", "passed"},
+		"fails in one guest":  {[]result{guest, pass, fail}, "failed on 2", "failed on 2"},
+		"hangs in one guest":  {[]result{guest, {}, pass}, "did not finish on 1", "did not finish on 1"},
+		"skips everywhere":    {[]result{guest, guest, guest}, "skipped", "left out"},
+		"lacks a program":     {[]result{guest, pass, skip(rdmatest.SkipProgram)}, "skipped", "skipped"},
 	} {
-		t.Run(name, func(t *testing.T) {
-			l := newLedger([]string{newKernel, oldKernel}, nil)
-			if c.onlyNew {
-				l = newLedger([]string{newKernel}, []string{"6.1"})
-			}
-			id := testID{"p", "TestX"}
-			*l.at(id, place{}) = *c.behave(place{})
-			var ran []string
-			for todo := planGuests(l); len(todo) > 0; todo = planGuests(l) {
-				for where := range todo {
-					ran = append(ran, where.String())
-					if r := c.behave(where); r != nil {
-						*l.at(id, where) = *r
-					}
-				}
-			}
-			slices.Sort(ran)
-			v := l.judge()
+		var l ledger
+		for i, r := range c.results {
+			l.enter(testID{"p", "TestX"}, place{machine: []string{host, "1", "2"}[i]}, r)
+		}
+		for complete, want := range map[bool]string{true: c.complete, false: c.partial} {
+			v := l.judge(complete)
 			got := strings.Repeat("passed", v.passed) + strings.Repeat("left out", v.leftOut)
 			for _, f := range v.failures {
 				got += f.why
 			}
-			if got != c.want || strings.Join(ran, "; ") != c.ran || v.passed+v.failed+v.leftOut != 1 {
-				t.Errorf("got %q (%+v) after runs on %q; want %q after %q", got, v, ran, c.want, c.ran)
+			if got != want || v.passed+v.failed+v.leftOut != 1 {
+				t.Errorf("%s, complete %t: got %+v, want %q", name, complete, v, want)
 			}
-		})
+		}
 	}
 }
 
-func TestSubtestKeepsToItsParentsKernel(t *testing.T) {
-	l := newLedger([]string{newKernel, oldKernel}, nil)
-	parent, child := testID{"p", "TestX"}, testID{"p", "TestX/y"}
-	*l.at(parent, place{}) = skip(rdmatest.Need{Guest: true, Kernel: "6.1"})
-	*l.at(parent, place{kernel: oldKernel}) = pass
-	*l.at(child, place{kernel: oldKernel}) = skip(rdmatest.Need{Guest: true, Race: true})
-	if todo := planGuests(l); len(todo) != 1 || !slices.Equal(todo[place{oldKernel, raced}], []testID{child}) {
-		t.Errorf("plan = %v", todo)
+func TestGuestsGetWhatTheHostSkipped(t *testing.T) {
+	var l ledger
+	for name, r := range map[string]result{
+		"Host": {status: passed}, "Parent": {status: passed}, "Parent/child": skip("needs a guest"), "Guest": skip("any reason"),
+		"Slow": skip(rdmatest.SkipSlow), "Race": skip(rdmatest.SkipRace), "HostCost": skip(rdmatest.SkipCover), "GuestCost": skip(rdmatest.SkipCover),
+	} {
+		l.enter(testID{"p", name}, onHost, r)
+	}
+	l.enter(testID{"p", "HostCost"}, place{host, plain}, result{status: passed})
+	l.enter(testID{"p", "GuestCost"}, place{host, plain}, skip("needs a guest"))
+	l.enter(testID{"other", "Other"}, onHost, skip("needs a guest"))
+	for race, want := range map[bool]string{
+		true:  "[Guest Parent];[Race] with -race;[GuestCost] without -cover;",
+		false: "[Guest Parent];[GuestCost] without -cover;",
+	} {
+		got := ""
+		for _, j := range l.forGuests(pkg{name: "p"}, race) {
+			all := []string{"Guest", "GuestCost", "Host", "HostCost", "Parent", "Race", "Slow"}
+			got += fmt.Sprintf("%v%s;", slices.DeleteFunc(all, func(name string) bool { return slices.Contains(j.skip, name) }), j.build)
+		}
+		if got != want {
+			t.Errorf("race %t: the guests run %q, want %q", race, got, want)
+		}
 	}
 }
 
-func TestCostsAreMeasuredAgainWithoutCounters(t *testing.T) {
-	l := newLedger([]string{newKernel, oldKernel}, nil)
-	onHost, below := testID{"p", "TestAllocatesNothing"}, testID{"p", "TestAllocatesNothing/post"}
-	parent, inGuest := testID{"p", "TestX"}, testID{"p", "TestX/system_calls"}
-	*l.at(onHost, place{}), *l.at(below, place{}) = pass, pass
-	*l.at(parent, place{kernel: newKernel}), *l.at(inGuest, place{kernel: newKernel}) = pass, pass
-	if len(l.plan("")) > 0 || len(planGuests(l)) > 0 || l.judge().failed > 0 {
-		t.Fatal("a run with no counters has something to repeat")
-	}
-
-	l.covered = true
-	known := testID{"p", "TestSystemCalls"}
-	*l.at(known, place{}) = skip(rdmatest.Need{Guest: true, Kernel: "6.1"})
-	todo := planGuests(l)
-	maps.Copy(todo, l.plan(""))
-	if want := (map[place][]testID{{"", ordinary}: {onHost}, {newKernel, ordinary}: {inGuest}, {oldKernel, ordinary}: {known}}); !maps.EqualFunc(todo, want, slices.Equal) {
-		t.Errorf("plan = %v, want %v", todo, want)
-	}
-	*l.at(onHost, place{"", ordinary}), *l.at(known, place{oldKernel, ordinary}) = fail, pass
-	want := []failure{{onHost, "failed on the host without -cover", ""}, {inGuest, "did not run on 6.12.1 without -cover", ""}}
-	if v := l.judge(); !slices.Equal(v.failures, want) {
-		t.Errorf("failures = %v, want %v", v.failures, want)
-	}
-}
-
-func TestPackageFailuresCount(t *testing.T) {
-	const events = `
-		{"ImportPath":"a [a.test]","Action":"build-output","Output":"a.go:1: syntax error\n"}
-		{"Package":"a","Action":"fail","FailedBuild":"a [a.test]"}
-		{"Package":"b","Test":"TestB","Action":"pass"}
-		{"Package":"b","Action":"output","Output":"leaked a file\n"}
-		{"Package":"b","Action":"fail"}
-		{"Package":"b","Action":"pass"}
-		{"Package":"c","Action":"skip"}`
-	l := newLedger(nil, nil)
-	if err := l.record(strings.NewReader(events), place{}, io.Discard); err != nil {
+func TestNothingUndoesAFailure(t *testing.T) {
+	const events = `{"Test":"TestB","Action":"pass"}
+		{"Test":"TestC","Action":"run"}
+		{"Action":"output","Output":"leaked a file\n"}
+		{"Action":"fail"}
+		{"Action":"pass"}`
+	var l ledger
+	if err := l.record("p", onHost, []byte(events), false); err != nil {
 		t.Fatal(err)
 	}
-	want := []failure{
-		{testID{pkg: "a"}, "failed on the host", "a.go:1: syntax error\n"},
-		{testID{pkg: "b"}, "failed on the host", "leaked a file\n"},
-	}
-	if v := l.judge(); v.passed != 1 || v.failed != 2 || !slices.Equal(v.failures, want) {
+	want := []failure{{testID{pkg: "p"}, "failed on host", "leaked a file\n"}, {testID{"p", "TestC"}, "did not finish on host", ""}}
+	if v := l.judge(false); v.passed != 1 || v.failed != 2 || !slices.Equal(v.failures, want) {
 		t.Errorf("verdict = %+v", v)
-	}
-}
-
-func TestRunPattern(t *testing.T) {
-	ids := []testID{{"p", "TestA"}, {"p", "TestB/6.1"}}
-	for user, want := range map[string]string{
-		"":             `^TestA$|^TestB$/^6\.1$`,
-		"Test/6/x y":   `^TestA$/6/x_y|^TestB$/^6\.1$/x_y`,
-		"A/(x|y)|B":    `^TestA$/(x|y)|^TestB$/^6\.1$`,
-		`Test[A/|B]/6`: `^TestA$/6|^TestB$/^6\.1$`,
-	} {
-		if got := runPattern(ids, user); got != want {
-			t.Errorf("with -run %q: got %s, want %s", user, got, want)
-		}
 	}
 }

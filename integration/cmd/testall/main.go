@@ -1,5 +1,5 @@
 // Testall runs the project's tests on the host, and then those that skipped
-// in a guest for each kernel. A skip that no guest makes good is a failure.
+// in each guest. A skip that no guest makes good is a failure.
 //
 //	testall [flags] [PACKAGE...]
 //
@@ -8,148 +8,111 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
-	"github.com/goverbs/goverbs/integration/guest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-var supportedKernels = []string{"6.12", "6.1"}
+const module = "github.com/goverbs/goverbs"
 
 type driver struct {
-	pattern    string
-	timeout    time.Duration
-	race       bool
-	lanes      int
-	profile    string // where the merged coverage goes; empty for no coverage
-	showCounts bool
-	echo       io.Writer
+	pattern, profile                     string
+	timeout, soak                        time.Duration
+	short, race, matrix, counts, verbose bool
+	lanes                                int
 
-	module, root string // the main module's path and folder
-	goroot       string // which a test built with -trimpath cannot find by itself
-	work         string // a temporary folder
-	packages     map[string]pkg
-	whole        bool // no packages were named
-	kernels      []*guest.Kernel
-	kernelNames  []string // by which a test finds them, from any folder
-
-	mu       sync.Mutex // guards these three while tests run
-	ledger   *ledger
-	coverage coverage
-	made     map[string]func() error
+	root, work string   // the main module's directory, and a temporary one
+	env        []string // what every test gets
+	machines   []machine
+	ledger     ledger
 }
 
 func main() {
-	d := &driver{echo: io.Discard, packages: map[string]pkg{}, made: map[string]func() error{}}
-	kernels := flag.String("kernel", strings.Join(supportedKernels, ","), "comma-separated kernel series or paths")
-	verbose := flag.Bool("v", false, "print every test's output")
+	var d driver
+	kernels := flag.String("kernel", allKernels, "comma-separated kernel series or paths")
+	guests := flag.String("guest", allGuests, "comma-separated `kinds` of guest; the first runs on every kernel, and the others on the first kernel")
+	flag.BoolVar(&d.matrix, "matrix", false, "run every kind of guest on every kernel")
+	flag.BoolVar(&d.short, "short", false, "leave out slow tests, and those that need the race detector")
+	flag.BoolVar(&d.verbose, "v", false, "print every test's output")
 	flag.StringVar(&d.pattern, "run", "", "run only the tests that match `regexp`, as go test does")
 	flag.DurationVar(&d.timeout, "timeout", 15*time.Minute, "time limit for each test binary, beyond the length of a soak")
 	flag.BoolVar(&d.race, "race", false, "repeat the library's host tests, and the random walks, under the race detector")
-	flag.IntVar(&d.lanes, "jobs", runtime.NumCPU()+1, "how many guests and slow packages run at once")
+	flag.IntVar(&d.lanes, "jobs", runtime.NumCPU()+1, "how many guests and host packages run at once")
 	flag.StringVar(&d.profile, "cover", "", "measure coverage, and write the merged profile to `file`")
-	flag.BoolVar(&d.showCounts, "counts", false, `print the tests' "count: " lines as a table`)
+	flag.BoolVar(&d.counts, "counts", false, `print the tests' "count: " lines as a table`)
 	flag.Parse()
-	if *verbose {
-		d.echo = os.Stdout
-	}
 	start := time.Now()
-	if err := d.run(strings.Split(*kernels, ","), flag.Args()); err != nil {
+	v, err := d.run(*kernels, *guests, flag.Args())
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "testall:", err)
 		os.Exit(2)
 	}
-	v := d.ledger.judge()
 	d.report(v, time.Since(start))
 	if v.failed > 0 || v.passed == 0 {
 		os.Exit(1)
 	}
 }
 
-// checkOptions also lengthens the time limit for a soak.
-func (d *driver) checkOptions() error {
-	if d.timeout < time.Second {
-		return fmt.Errorf("-timeout is %v, but must be at least 1s", d.timeout)
+func (d *driver) checkOptions() (err error) {
+	seedText, soakText := cmp.Or(os.Getenv(rdmatest.SeedVariable), "1"), cmp.Or(os.Getenv(rdmatest.SoakVariable), "0")
+	if seed, err := strconv.Atoi(seedText); err != nil || seed < 0 {
+		return fmt.Errorf("%s is %q, but must be a number that is not negative", rdmatest.SeedVariable, seedText)
 	}
-	if d.lanes < 1 {
+	switch d.soak, err = time.ParseDuration(soakText); {
+	case err != nil || d.soak < 0:
+		return fmt.Errorf("%s is %q, but must be a length of time, such as 30m", rdmatest.SoakVariable, soakText)
+	case d.timeout < time.Second:
+		return fmt.Errorf("-timeout is %v, but must be at least 1s", d.timeout)
+	case d.lanes < 1:
 		return fmt.Errorf("-jobs is %d, but must be at least 1", d.lanes)
 	}
-	if text := os.Getenv(rdmatest.SeedVariable); text != "" {
-		if seed, err := strconv.Atoi(text); err != nil || seed < 0 {
-			return fmt.Errorf("%s is %q, but must be a number that is not negative", rdmatest.SeedVariable, text)
-		}
-	}
-	if text := os.Getenv(rdmatest.SoakVariable); text != "" {
-		length, err := time.ParseDuration(text)
-		if err != nil || length < 0 {
-			return fmt.Errorf("%s is %q, but must be a length of time, such as 30m", rdmatest.SoakVariable, text)
-		}
-		d.timeout += length
-	}
+	d.timeout += d.soak
 	return nil
 }
 
-func (d *driver) run(kernelNames, patterns []string) (err error) {
+func (d *driver) run(kernels, guests string, patterns []string) (v verdict, err error) {
 	if err := d.checkOptions(); err != nil {
-		return err
+		return v, err
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	module, err := output(goCommand(ctx, "", "list", "-m", "-f", "{{.Path}} {{.Dir}}"))
+	if d.root, err = goOutput(ctx, "", "list", "-m", "-f", "{{.Dir}}", module); err != nil {
+		return v, err
+	}
+	goroot, err := goOutput(ctx, "", "env", "GOROOT")
 	if err != nil {
-		return err
+		return v, err
 	}
-	d.module, d.root, _ = strings.Cut(module, " ")
-	if d.goroot, err = output(goCommand(ctx, "", "env", "GOROOT")); err != nil {
-		return err
+	// A test built with -trimpath cannot find GOROOT by itself.
+	d.env = []string{"GOROOT=" + goroot, rdmatest.SeedVariable + "=" + os.Getenv(rdmatest.SeedVariable)}
+	packages, err := d.findPackages(ctx, patterns)
+	if err != nil {
+		return v, err
 	}
-	d.whole = len(patterns) == 0
-	if err := d.findPackages(ctx, patterns); err != nil {
-		return err
+	if d.machines, err = findMachines(ctx, strings.Split(kernels, ","), strings.Split(guests, ","), d.matrix); err != nil {
+		return v, err
 	}
 	if d.work, err = os.MkdirTemp("", "testall-"); err != nil {
-		return err
+		return v, err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(d.work)) }()
-
-	var releases []string
-	absent := slices.Clone(supportedKernels)
-	for _, name := range kernelNames {
-		kernel, err := guest.FindKernel(ctx, name)
-		if err != nil {
-			return err
-		}
-		if slices.Contains(releases, kernel.Release()) {
-			return fmt.Errorf("-kernel names %s twice", kernel.Release())
-		}
-		d.kernels, releases = append(d.kernels, kernel), append(releases, kernel.Release())
-		if isPath := strings.Trim(name, "0123456789.") != ""; isPath {
-			if name, err = filepath.Abs(name); err != nil {
-				return err
-			}
-		}
-		d.kernelNames = append(d.kernelNames, name)
-		absent = slices.DeleteFunc(absent, func(series string) bool { return rdmatest.InSeries(kernel.Release(), series) })
+	if err := d.testEverywhere(ctx, packages); err != nil {
+		return v, err
 	}
-	d.ledger = newLedger(releases, absent)
-	d.ledger.covered = d.counts(usual)
-
-	if err := d.testEverywhere(ctx); err != nil || !d.counts(usual) {
-		return err
+	complete := !d.short && meetEveryNeed(d.machines)
+	if d.profile != "" {
+		err = d.finishCoverage(ctx, complete && len(patterns) == 0 && d.pattern == "")
 	}
-	// Less than every test, or no kernel with siw, cannot be held to the floor.
-	return d.finishCoverage(ctx, d.whole && d.pattern == "" && !slices.Contains(absent, rdmatest.SIWKernel))
+	return d.ledger.judge(complete), err
 }

@@ -39,20 +39,3 @@ func TestAnErrorEndsEveryTask(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
-
-func TestLaterRunUndoesNoFailure(t *testing.T) {
-	for _, c := range []struct{ first, second, want status }{
-		{skipped, passed, passed}, {passed, failed, failed}, {failed, passed, failed},
-		{passed, unfinished, unfinished}, {unfinished, passed, unfinished},
-	} {
-		l, id := newLedger(nil, nil), testID{"p", "TestX"}
-		for _, s := range []status{c.first, c.second} {
-			run := newLedger(nil, nil)
-			run.at(id, place{}).status = s
-			l.merge(run)
-		}
-		if got := l.at(id, place{}).status; got != c.want {
-			t.Errorf("%q and then %q gave %q", c.first, c.second, got)
-		}
-	}
-}
