@@ -24,21 +24,6 @@ const (
 	doorbellCQ      = 0xc0
 )
 
-const (
-	regVersion      = 0x00
-	regController   = 0x04
-	regCaps         = 0x08
-	regCommandBase  = 0x10
-	regCommandCaps  = 0x18
-	regAnswerBase   = 0x20
-	regAnswerCaps   = 0x28
-	regCommandCount = 0x2c
-	regControl      = 0x54
-	regStatus       = 0x58
-	regReadRequest  = 0x5c
-	regReadAnswer   = 0x60
-)
-
 type gid [16]byte
 
 // Fabric is a set of adapters that reach each other. The zero value is empty.
@@ -104,8 +89,9 @@ func (a *adapter) Write(bar int, offset uint64, b []byte) {
 		if offset == regCommandCount {
 			a.runCommands(le.Uint16(b))
 		} else if offset == regReadRequest { // the driver never loads: the value is sent to it
-			answer := le.AppendUint32(b[:4:4], a.register(le.Uint16(b[2:])))
-			pci.Publish(a.At(le.Uint64(a.registers[regReadAnswer:]), 8), answer, 0)
+			answer, which := make([]byte, registerAnswerSize), uint16(get(le.Uint32(b), readOffset))
+			*as[registerAnswer](answer) = registerAnswer{uint16(get(le.Uint32(b), readID)), which, a.register(which)}
+			pci.Publish(a.At(le.Uint64(a.registers[regReadAnswer:]), len(answer)), answer, 0)
 		} else if offset == regControl {
 			a.commands = 0
 		}
@@ -117,9 +103,9 @@ func (a *adapter) register(offset uint16) uint32 {
 	case regVersion, regController:
 		return 1
 	case regCaps:
-		return 48<<8 | 10<<1 // address bits, time for a reset
+		return put(48, capsAddressBits) | put(10, capsResetTime)
 	case regStatus:
-		return 1 | uint32(a.registers[regControl]&1)<<3 // ready, being reset
+		return statusReady | put(uint32(a.registers[regControl]&controlReset), statusResetting)
 	}
 	return 0
 }

@@ -18,17 +18,16 @@ func (a *adapter) findAH(peer gid, pd uint16) uint16 {
 	return unknownAH
 }
 
-func (a *adapter) createAH(peer gid, pd uint16, out []byte) status {
+func (a *adapter) createAH(peer gid, pd uint16) (uint16, status) {
 	if a.fabric.adapters[peer] == nil {
-		return badParameter
+		return 0, badParameter
 	}
 	if n := a.findAH(peer, pd); n != unknownAH {
 		a.ahs[n].users++
-		le.PutUint16(out[8:], n)
-		return ok
+		return n, ok
 	}
-	_, result := a.ahs.add(&ah{peer, pd, 1}, maxAHs, out)
-	return result
+	n, result := a.ahs.add(&ah{peer, pd, 1}, maxAHs)
+	return uint16(n), result
 }
 
 func (a *adapter) destroyAH(n uint32) status {

@@ -23,19 +23,19 @@ type cq struct {
 	sequence, fired int // of the newest arming, and of the one that last gave an event
 }
 
-func (a *adapter) createCQ(in, out []byte) (result status) {
-	const wantsEvents = 1 << 5
-	c := &cq{a: a, stride: 4 * uint32(in[5]&0x1f), depth: uint32(le.Uint16(in[6:])), base: le.Uint64(in[12:]), fired: -1}
+func (a *adapter) createCQ(in *createCQCommand, out *createCQAnswer) (result status) {
+	c := &cq{a: a, stride: 4 * uint32(in.Cq_caps_2&cqEntryWords), depth: uint32(in.Cq_depth), base: in.Cq_ba.value(), fired: -1}
 	if c.depth == 0 || c.depth&(c.depth-1) != 0 {
 		return badParameter
 	}
-	if in[4]&wantsEvents != 0 {
-		c.events = a.eqs.get(uint32(le.Uint16(in[8:])))
+	if in.Cq_caps_1&cqWantsEvents != 0 {
+		c.events = a.eqs.get(uint32(in.Eqn))
 	}
-	c.number, result = a.cqs.add(c, maxCQs, out)
-	le.PutUint16(out[10:], uint16(c.depth))
-	le.PutUint32(out[12:], (maxQPs+c.number)*pageSize+doorbellCQ)
-	out[16] = 1 // there is a doorbell
+	c.number, result = a.cqs.add(c, maxCQs)
+	*out = createCQAnswer{
+		Cq_idx: uint16(c.number), Cq_actual_depth: in.Cq_depth,
+		Db_offset: (maxQPs+c.number)*pageSize + doorbellCQ, Flags: cqHasDoorbell,
+	}
 	return result
 }
 
@@ -50,11 +50,13 @@ func (c *cq) nextOutlet() outlet {
 	return outlet{c, c.users % subCQs}
 }
 
-func (o outlet) complete(e *[32]byte) {
+func (o outlet) complete(e completion) {
 	count := &o.produced[o.ring]
-	e[3] |= phase(*count, o.depth)
+	e.Base.Common.Flags |= phase(*count, o.depth)
+	entry := make([]byte, completionSize)
+	*as[completion](entry) = e
 	at := (uint32(o.ring)*o.depth + *count%o.depth) * o.stride
-	pci.Publish(o.a.At(o.base+uint64(at), int(o.stride)), e[:o.stride], 0)
+	pci.Publish(o.a.At(o.base+uint64(at), int(o.stride)), entry[:o.stride], 0)
 	*count++
 	if o.total++; o.armed {
 		o.fire()
@@ -80,9 +82,10 @@ func (c *cq) doorbell(value uint32) {
 func (c *cq) fire() {
 	c.armed, c.fired = false, c.sequence
 	q := c.events
-	e := [16]byte{phase(q.produced, q.depth)}
-	le.PutUint16(e[8:], uint16(c.number))
-	pci.Publish(c.a.At(q.base+uint64(q.produced%q.depth)*16, 16), e[:], 0)
+	entry := make([]byte, eventSize)
+	as[event](entry).Common = uint32(phase(q.produced, q.depth))
+	as[completionEvent](as[event](entry).U[:]).Cqn = uint16(c.number)
+	pci.Publish(c.a.At(q.base+uint64(q.produced%q.depth)*eventSize, eventSize), entry, 0)
 	q.produced++
 	c.a.Interrupt(q.vector)
 }

@@ -2,17 +2,7 @@ package efa
 
 import "time"
 
-const (
-	transportUD  = 1
-	transportSRD = 2
-
-	stateReset = 0
-	stateRTR   = 2
-	stateRTS   = 3
-	stateError = 6
-
-	retryForEver = 7
-)
+const retryForEver = 7
 
 type qp struct {
 	a                   *adapter
@@ -26,65 +16,59 @@ type qp struct {
 
 	sendRing []byte
 	sent     uint16
-	pending  []request // announced, and not yet begun
+	pending  []*request // announced, and not yet begun
 
 	receiveRing      []byte
 	posted, received uint16 // in descriptors
 }
 
-func (a *adapter) createQP(in, out []byte) (result status) {
-	sendCQ, receiveCQ := a.cqs.get(le.Uint32(in[24:])), a.cqs.get(le.Uint32(in[28:]))
-	sendBytes, sendDepth, receiveBytes := le.Uint32(in[40:]), le.Uint32(in[44:]), le.Uint32(in[48:])
+func (a *adapter) createQP(in *createQPCommand, out *createQPAnswer) (result status) {
+	sendCQ, receiveCQ, sizes := a.cqs.get(in.Send_cq_idx), a.cqs.get(in.Recv_cq_idx), in.Qp_alloc_size
+	sendBytes, sendDepth, receiveBytes := sizes.Send_queue_ring_size, sizes.Send_queue_depth, sizes.Recv_queue_ring_size
 	if sendCQ == nil || receiveCQ == nil || sendBytes > maxSendRing || sendBytes != sendDepth*wqeSize ||
 		sendDepth < minSendDepth || sendBytes&(sendBytes-1) != 0 || receiveBytes&(receiveBytes-1) != 0 {
 		return badParameter
 	}
-	q := &qp{a: a, pd: le.Uint16(in[4:]), transport: in[6], sendRing: make([]byte, sendBytes),
+	q := &qp{a: a, pd: in.Pd, transport: in.Qp_type, sendRing: make([]byte, sendBytes),
 		sendOut: sendCQ.nextOutlet(), receiveOut: receiveCQ.nextOutlet()}
 	if receiveBytes > 0 {
-		q.receiveRing = a.At(le.Uint64(in[16:]), int(receiveBytes))
+		q.receiveRing = a.At(in.Rq_base_addr, int(receiveBytes))
 	}
-	q.number, result = a.qps.add(q, maxQPs, out)
-	le.PutUint16(out[12:], uint16(q.number))
-	le.PutUint16(out[16:], q.sendOut.ring)
-	le.PutUint16(out[18:], q.receiveOut.ring)
-	le.PutUint32(out[20:], q.number*pageSize+doorbellSend)
-	le.PutUint32(out[24:], q.number*pageSize+doorbellReceive)
-	le.PutUint32(out[28:], q.number*maxSendRing)
+	q.number, result = a.qps.add(q, maxQPs)
+	*out = createQPAnswer{
+		Qp_handle: q.number, Qp_num: uint16(q.number), Send_sub_cq_idx: q.sendOut.ring, Recv_sub_cq_idx: q.receiveOut.ring,
+		Sq_db_offset: q.number*pageSize + doorbellSend, Rq_db_offset: q.number*pageSize + doorbellReceive,
+		Llq_descriptors_offset: q.number * maxSendRing,
+	}
 	return result
 }
 
-func (q *qp) modify(in []byte) status {
-	const state, qkey, psn, rnr = 1 << 0, 1 << 2, 1 << 3, 1 << 5
+func (q *qp) modify(in *modifyQPCommand) status {
 	if q == nil {
 		return badParameter
 	}
-	mask := in[4]
-	if mask&state != 0 {
-		if q.state = le.Uint32(in[12:]); q.state == stateReset {
+	if in.Modify_mask&modifyState != 0 {
+		if q.state = in.Qp_state; q.state == stateReset {
 			q.reset()
 		}
 	}
-	if mask&qkey != 0 {
-		q.qkey = le.Uint32(in[20:])
+	if in.Modify_mask&modifyQKey != 0 {
+		q.qkey = in.Qkey
 	}
-	if mask&psn != 0 {
-		q.psn = le.Uint32(in[24:])
+	if in.Modify_mask&modifyPSN != 0 {
+		q.psn = in.Sq_psn
 	}
-	if mask&rnr != 0 {
-		q.rnrRetries = in[29]
+	if in.Modify_mask&modifyRNR != 0 {
+		q.rnrRetries = in.Rnr_retry
 	}
 	return ok
 }
 
-func (q *qp) query(out []byte) status {
+func (q *qp) query(out *queryQPAnswer) status {
 	if q == nil {
 		return badParameter
 	}
-	le.PutUint32(out[8:], q.state)
-	le.PutUint32(out[12:], q.qkey)
-	le.PutUint32(out[16:], q.psn)
-	out[21] = q.rnrRetries
+	*out = queryQPAnswer{Qp_state: q.state, Qkey: q.qkey, Sq_psn: q.psn, Rnr_retry: q.rnrRetries}
 	return ok
 }
 

@@ -6,13 +6,9 @@ import (
 	"github.com/goverbs/goverbs/integration/guest/internal/emulator/pci"
 )
 
-const firstKey = 0x100
-
 const (
-	localRead   = 0
-	localWrite  = 1 << 0
-	remoteWrite = 1 << 1
-	remoteRead  = 1 << 2
+	firstKey  = 0x100
+	localRead = 0 // every region allows it
 )
 
 type region struct {
@@ -22,27 +18,25 @@ type region struct {
 	pages                   []byte // 8 bytes each
 }
 
-func (a *adapter) registerMR(in, out []byte) status {
-	const listInMemory, listInPieces = 1 << 1, 1 << 2
-	r := &region{pd: le.Uint16(in[4:]), length: le.Uint64(in[40:]), pageSize: 1 << (in[48] & 0x1f), rights: in[49], start: le.Uint64(in[56:])}
-	switch {
-	case in[3]&listInPieces != 0:
+func (a *adapter) registerMR(in *registerMRCommand, out *registerMRAnswer) status {
+	r := &region{pd: in.Pd, length: in.Mr_length, pageSize: 1 << (in.Flags & pageShift), rights: in.Permissions, start: in.Iova}
+	switch list := as[controlBuffer](in.Pbl[:]); {
+	case in.Aq_common_desc.Flags&listInPieces != 0:
 		// A chunk names up to 510 pages of the list, and ends by naming the next chunk.
-		for link := in[8:20]; le.Uint32(link) != 0; {
-			chunk := a.At(le.Uint64(link[4:]), int(le.Uint32(link)))
-			for page := range slices.Chunk(chunk[:len(chunk)-12], 8) {
+		for list.Length != 0 {
+			chunk := a.At(list.Address.value(), int(list.Length))
+			for page := range slices.Chunk(chunk[:len(chunk)-controlBufferSize], 8) {
 				r.pages = append(r.pages, a.At(le.Uint64(page), pageSize)...)
 			}
-			link = chunk[len(chunk)-12:]
+			list = as[controlBuffer](chunk[len(chunk)-controlBufferSize:])
 		}
-	case in[3]&listInMemory != 0:
-		r.pages = slices.Clone(a.At(le.Uint64(in[12:]), int(le.Uint32(in[8:]))))
+	case in.Aq_common_desc.Flags&listInMemory != 0:
+		r.pages = slices.Clone(a.At(list.Address.value(), int(list.Length)))
 	default:
-		r.pages = slices.Clone(in[8:40])
+		r.pages = slices.Clone(in.Pbl[:])
 	}
-	n, result := a.regions.add(r, maxRegions, out)
-	le.PutUint32(out[8:], firstKey+n)
-	le.PutUint32(out[12:], firstKey+n)
+	n, result := a.regions.add(r, maxRegions)
+	out.L_key, out.R_key = firstKey+n, firstKey+n
 	return result
 }
 
