@@ -77,6 +77,9 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 			}
 			if cq == qp.granted.SendCQ {
 				qp.hidden.reveal(qp, c)
+				if c.Kind == work.KindBind || c.Kind == work.KindLocalInvalidate {
+					qp.failedChanges++
+				}
 			}
 			qp.noteFailure()
 		}

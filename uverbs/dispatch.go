@@ -24,7 +24,7 @@ var drivers = map[sys.DriverID]provider.Driver{
 // PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
 // is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
 // counted will complete even so. It does not allocate, but for scratch space the first time that a
-// batch has a Bind, or more datagrams than 64 and than any before.
+// batch changes a window, or has more datagrams than 64 and than any before.
 func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 	if qp == nil {
 		qp = unmadeQP

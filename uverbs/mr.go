@@ -41,7 +41,7 @@ type MR struct {
 	pin    runtime.Pinner
 	// region is replaced whole, so that it can be read with no lock.
 	region atomic.Pointer[region]
-	// bindMu keeps posts from naming it in a binding while it is being destroyed. admitted counts those that have.
+	// bindMu keeps posts from naming it in a binding while it is being destroyed or changed. admitted counts those that have.
 	bindMu   sync.Mutex
 	admitted atomic.Uint64
 }
@@ -203,6 +203,7 @@ func (mr *MR) adopt(r *region) {
 
 // Reregister changes the region's PD, memory or access in place, and may change its keys. A nil pd
 // or buf keeps the present one; config describes the region afresh. If it fails, the region is as it was.
+// On an adapter it gives [ErrInUse] for a window, as Close does.
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 	return mr.made().obj.control("re-register", func() error {
 		old := mr.region.Load()
@@ -236,6 +237,10 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 	if err != nil {
 		return err
 	}
+	if err := mr.excludeBindings(false); err != nil {
+		return err
+	}
+	defer mr.bindMu.Unlock()
 	var during runtime.Pinner
 	during.Pin(&buf[0])
 	defer during.Unpin()
@@ -295,8 +300,9 @@ func (mr *MR) Remote(offset int) work.Remote {
 func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.made().obj.id) }
 
 // Close takes the memory back from the device. A request that still names it fails. It gives [ErrInUse]
-// while a window is bound to it, or on Soft-RoCE is about to be. There, once a QP's CQ has overrun, it
-// does so too for a region that its peer could write, until that QP is closed.
+// while a window is bound to it, or is about to be. An adapter's window counts as bound until the completion
+// that tells of its revocation has been polled, and after a failed binding until it is closed. On Soft-RoCE,
+// once a QP's CQ has overrun, a region that its peer could write is in use until that QP is closed.
 func (mr *MR) Close() error {
 	if mr == nil {
 		return nil
@@ -316,7 +322,7 @@ func (mr *MR) destroy(end ending) error {
 			return err
 		}
 	}
-	if err := mr.excludeBindings(end); err != nil {
+	if err := mr.excludeBindings(end.final); err != nil {
 		return err
 	}
 	err := mr.kernel.Destroy()

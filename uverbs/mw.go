@@ -46,20 +46,26 @@ type MW struct {
 	last    binding
 	rebound bool
 	// bound is set for each variant of the key that has been posted in a binding, and not in a LocalInvalidate since.
-	bound  [keyVariant + 1]bool
+	bound [keyVariant + 1]bool
+	// holds is kept where the kernel does not know what is bound. No binding before oldest is in force.
+	holds  []hold
+	oldest int64
 	closed atomic.Bool
 }
 
 type binding struct {
 	provider.Bind
-	mr *MR
-	qp *QP
+	mr     *MR
+	region *region
+	qp     *QP
+	// serial counts the window's bindings, as the variant of its key does until that wraps.
+	serial int64
 }
 
 // NewMW creates a memory window that is not yet bound.
 func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 	pd = pd.made()
-	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType}
+	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType, holds: make([]hold, 0, 1)}
 	err := d.create(&mw.obj, mw, kindMW, []*object{&pd.obj}, func() (err error) {
 		needs, ok := map[MWType]uint64{
 			MWType1: abi.IB_UVERBS_DEVICE_MEM_WINDOW,
@@ -78,7 +84,7 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		mw.next.NewKey = mw.key
 		if mw.handle, err = pd.windows.add(mw); err != nil {
 			_ = mw.kernel.Destroy()
-		} else if windowType == MWType2 && d.caps.FragileWindows {
+		} else if windowType == MWType2 {
 			d.revocables.add(mw.key, mw)
 		}
 		return err
@@ -117,7 +123,7 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 	if err != nil {
 		return work.Binding{}, fail("bind", mw, err)
 	}
-	return mw.prepare(binding{mr: mr, Bind: provider.Bind{
+	return mw.prepare(binding{mr: mr, region: r, Bind: provider.Bind{
 		Addr: r.iova + uint64(offset), Length: uint64(length), Access: uint32(access), RegionKey: r.lkey,
 	}})
 }
@@ -148,6 +154,7 @@ func (mw *MW) prepare(b binding) (work.Binding, error) {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
 	b.Type, b.NewKey = uint8(mw.windowType), mw.next.NewKey&^keyVariant|(mw.next.NewKey+1)&keyVariant
+	b.serial = mw.next.serial + 1
 	mw.next, mw.prepared = b, true
 	return work.Binding{Window: mw.handle, Remote: work.Remote{Addr: b.Addr, Key: b.NewKey}}, nil
 }
@@ -159,8 +166,10 @@ func (mw *MW) claim(key work.RKey, qp *QP) (binding, error) {
 	switch b := &mw.next; {
 	case !mw.prepared || b.NewKey != key:
 		return binding{}, explain(ErrInvalid, "the Binding has been posted already, or %s has a newer one", mw)
-	case b.mr != nil && !b.mr.admitBinding():
-		return binding{}, fmt.Errorf("the Binding's region: %w", ErrClosed)
+	case b.mr != nil:
+		if err := b.mr.admitBinding(b.region); err != nil {
+			return binding{}, err
+		}
 	}
 	mw.next.CurrentKey, mw.next.qp = mw.key, qp
 	mw.rebound = mw.last.qp != nil
@@ -201,8 +210,7 @@ func (mw *MW) destroy(end ending) error {
 
 const revokeFirst = "revoke or close those windows first"
 
-// explainWindows names the windows that keep a region or a QP from being destroyed. Only the kernel
-// knows whether they are still bound, since a peer can revoke them.
+// explainWindows names the windows for which the kernel has refused to destroy a region or a QP.
 func (d *Device) explainWindows(err error, holds func(*binding) bool) error {
 	if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.EBUSY) {
 		return err

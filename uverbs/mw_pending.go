@@ -1,57 +1,79 @@
 package uverbs
 
 import (
+	"fmt"
 	"slices"
 	"time"
 )
 
-// Soft-RoCE looks for bound windows before it destroys a QP or a region, and does not exclude a binding
-// meanwhile. One that comes in between keeps hold of the object: destroying that then stalls for 50 s,
-// and frees it under the window. This file keeps those two from meeting.
+// A window changes some time after the post that asks for it. This file keeps the changes that are
+// under way, so that none meets the end of its region. Nor, on Soft-RoCE, may one meet the end of its
+// QP: that would stall for 50 s, and then be freed under the window.
 
-// pendingBinding is a binding that has been posted, and that the device may yet carry out.
-type pendingBinding struct {
+// windowChange is a binding or a revocation that has been posted, and that the device may yet carry out.
+type windowChange struct {
 	mw *MW
+	// mr is nil for a revocation.
 	mr *MR
+	// serial is the binding's, or for a LocalInvalidate one more than that of the binding which it ends.
+	serial int64
 	// posted is the count of the QP's sends up to and including this one.
 	posted uint64
 }
 
-// pendingBindings forgets the bindings that can no longer take effect, and returns the rest. The caller holds sendMu.
-func (qp *QP) pendingBindings() []pendingBinding {
-	if qp.released {
-		qp.bindings = nil
-	} else if len(qp.bindings) > 0 {
-		finished := qp.finishedSends()
-		qp.bindings = slices.DeleteFunc(qp.bindings, func(b pendingBinding) bool { return b.posted <= finished || b.mw.closed.Load() })
+// pendingChanges applies the changes that have finished, and returns the rest. The caller holds sendMu.
+func (qp *QP) pendingChanges() []windowChange {
+	if len(qp.changes) == 0 {
+		return nil
 	}
-	return qp.bindings
+	cq := qp.granted.SendCQ
+	cq.mu.Lock()
+	finished, failed := qp.finishedSends(), qp.failedChanges
+	qp.failedChanges = 0
+	cq.mu.Unlock()
+	n := 0
+	for n < len(qp.changes) && qp.changes[n].posted <= finished {
+		n++
+	}
+	qp.applyChanges(n, n-failed) // Whatever follows a failure fails too.
+	return qp.changes
 }
 
-// noteBinding records the request at this index of the batch that is being posted.
-func (qp *QP) noteBinding(index int, mw *MW, mr *MR) {
-	if !qp.obj.dev.caps.FragileWindows {
-		return
+// applyChanges takes the oldest n changes, of which this many are known to have succeeded.
+func (qp *QP) applyChanges(n, succeeded int) {
+	if qp.obj.dev.caps.UnguardedWindows {
+		for i, c := range qp.changes[:n] {
+			c.apply(i < succeeded)
+		}
 	}
-	if qp.bindings == nil { // There must be room for a full queue, and a batch that will not fit in it.
-		qp.bindings = make([]pendingBinding, 0, 2*qp.granted.SendDepth)
-	} else if len(qp.bindings) == cap(qp.bindings) {
-		qp.pendingBindings()
-	}
-	qp.bindings = append(qp.bindings, pendingBinding{mw, mr, qp.posted + uint64(index) + 1})
+	qp.changes = slices.Delete(qp.changes, 0, n)
 }
 
-// forgetBindings undoes noteBinding for all but the batch's first n requests.
-func (qp *QP) forgetBindings(n int) {
-	qp.bindings = slices.DeleteFunc(qp.bindings, func(b pendingBinding) bool { return b.posted > qp.posted+uint64(n) })
+// abandonChanges gives up on learning the outcome of the pending changes.
+func (qp *QP) abandonChanges() { qp.applyChanges(len(qp.changes), 0) }
+
+// noteChange records the request at this index of the batch that is being posted.
+func (qp *QP) noteChange(index int, c windowChange) {
+	if qp.changes == nil { // There must be room for a full queue, and a batch that will not fit in it.
+		qp.changes = make([]windowChange, 0, 2*qp.granted.SendDepth)
+	} else if len(qp.changes) == cap(qp.changes) {
+		qp.pendingChanges()
+	}
+	c.posted = qp.posted + uint64(index) + 1
+	qp.changes = append(qp.changes, c)
+}
+
+// forgetChanges undoes noteChange for all but the batch's first n requests.
+func (qp *QP) forgetChanges(n int) {
+	qp.changes = slices.DeleteFunc(qp.changes, func(c windowChange) bool { return c.posted > qp.posted+uint64(n) })
 }
 
 // forestallBinding flushes a QP that might yet bind a window of type 2. The caller holds ctl and excludes posts.
 func (qp *QP) forestallBinding() {
 	pending := func() bool {
-		return slices.ContainsFunc(qp.pendingBindings(), func(b pendingBinding) bool { return b.mw.windowType == MWType2 })
+		return slices.ContainsFunc(qp.pendingChanges(), func(c windowChange) bool { return c.mw.windowType == MWType2 && !c.mw.closed.Load() })
 	}
-	if qp.state == StateReset || !pending() {
+	if !qp.obj.dev.caps.FragileWindows || qp.state == StateReset || !pending() {
 		return
 	}
 	qp.unlockPosts()
@@ -62,21 +84,28 @@ func (qp *QP) forestallBinding() {
 	}
 }
 
-// admitBinding reports whether a binding of the region may be posted. It waits for the outcome of a Close.
-func (mr *MR) admitBinding() bool {
+// admitBinding fails unless the region is still as a binding found it. It waits for the outcome of a
+// Close or a Reregister.
+func (mr *MR) admitBinding(was *region) error {
 	mr.bindMu.Lock()
 	defer mr.bindMu.Unlock()
 	mr.admitted.Add(1)
-	return !mr.region.Load().closed()
+	switch now := mr.region.Load(); {
+	case now.closed():
+		return fmt.Errorf("the Binding's region: %w", ErrClosed)
+	case now != was:
+		return explain(ErrInvalid, "%s has been re-registered since the Binding was made; call Bind again", mr)
+	}
+	return nil
 }
 
-// excludeBindings takes bindMu, unless it fails because a posted binding names the region. Posts take
+// excludeBindings takes bindMu, unless it fails because a window needs the region. Posts take
 // that lock under their QP's, so it looks at the QPs first, and again if one has been admitted since.
-func (mr *MR) excludeBindings(end ending) error {
+func (mr *MR) excludeBindings(final bool) error {
 	for {
 		admitted := mr.admitted.Load()
-		if admitted > 0 && !end.final && mr.obj.dev.caps.FragileWindows {
-			if err := mr.checkNotBinding(); err != nil {
+		if admitted > 0 && !final {
+			if err := firstError(mr.checkNotBinding(), mr.checkNotBound()); err != nil {
 				return err
 			}
 		}
@@ -92,9 +121,9 @@ func (mr *MR) checkNotBinding() error {
 	d, holders := mr.obj.dev, map[*object]bool{}
 	for _, qp := range d.connectedQPs() {
 		qp.sendMu.Lock()
-		for _, b := range qp.pendingBindings() {
-			if b.mr == mr {
-				holders[&b.mw.obj] = true
+		for _, c := range qp.pendingChanges() {
+			if c.mr == mr && !c.mw.closed.Load() && !c.revoked() {
+				holders[&c.mw.obj] = true
 			}
 		}
 		qp.sendMu.Unlock()

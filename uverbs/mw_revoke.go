@@ -36,12 +36,16 @@ func (r *revocables) remove(key work.RKey, mw *MW) {
 	}
 }
 
+// find returns nil if the key is no open window's.
+func (r *revocables) find(key work.RKey) *MW {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.windows[key&^keyVariant]
+}
+
 // setBound returns the key's window, or nil, and whether the key was bound until now.
 func (r *revocables) setBound(key work.RKey, bound bool) (mw *MW, was bool) {
-	r.mu.RLock()
-	mw = r.windows[key&^keyVariant]
-	r.mu.RUnlock()
-	if mw != nil {
+	if mw = r.find(key); mw != nil {
 		mw.mu.Lock()
 		was, mw.bound[key&keyVariant] = mw.bound[key&keyVariant], bound
 		mw.mu.Unlock()

@@ -64,9 +64,11 @@ type QP struct {
 	// These are guarded by the send CQ's lock.
 	hidden hiddenFailure
 	audit  audit
+	// failedChanges counts those in changes that have failed, where the device tells.
+	failedChanges int
 
-	// bindings is guarded by sendMu.
-	bindings []pendingBinding
+	// changes is guarded by sendMu.
+	changes []windowChange
 
 	// These are guarded by ctl.
 	psn    PSN
@@ -116,6 +118,9 @@ func (qp *QP) build() error {
 	}}
 	if d.caps.IWARP {
 		spec.Flushed = qp.flushed
+	}
+	if d.caps.UnguardedWindows {
+		spec.Revoked = d.revocables.revokedByPeer
 	}
 	if c.SRQ != nil {
 		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
@@ -264,6 +269,8 @@ func (qp *QP) destroy(end ending) error {
 	qp.choosePlainOps()
 	qp.granted.SendCQ.detach(qp)
 	qp.granted.RecvCQ.detach(qp)
+	qp.pendingChanges()
+	qp.abandonChanges()
 	qp.provider.Release()
 	qp.unlockPosts()
 	if qp.datagram {

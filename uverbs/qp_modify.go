@@ -58,10 +58,18 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 		qp.doubtResults(checkTransition(qp.granted.Transport, qp.state, StateReset, mask) == nil)
 		defer qp.doubtResults(false)
 	}
+	// After a reset, and after SQE, requests succeed again.
+	restarts := mask&AttrState != 0 && (attr.State == StateReset || attr.State == StateRTS && qp.granted.Transport == UC && qp.state == StateRTS)
+	if restarts {
+		qp.pendingChanges()
+	}
 	if forKernel {
 		err = qp.provider.Modify(attr.command(mask))
 	}
 	if err == nil {
+		if restarts {
+			qp.abandonChanges()
+		}
 		qp.record(attr, mask)
 		qp.maxLength = maxLength
 		qp.choosePlainOps()
@@ -161,7 +169,7 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 func (qp *QP) forgetConnection() {
 	_ = qp.sweepCQs() // A broken CQ is its poller's concern.
 	qp.granted.SendCQ.mu.Lock()
-	qp.hidden = hiddenFailure{}
+	qp.hidden, qp.failedChanges = hiddenFailure{}, 0
 	qp.granted.SendCQ.mu.Unlock()
 	qp.setAudit(false)
 	qp.markers.Store(0)

@@ -96,7 +96,7 @@ func (qp *QP) postSend(requests []work.Send) (int, error) {
 		}
 	}
 	if n < good {
-		qp.forgetBindings(n)
+		qp.forgetChanges(n)
 		fault = nil
 	}
 	return n, qp.finishSend(requests, n, err, fault)
@@ -136,8 +136,12 @@ func (qp *QP) checkSends(requests []work.Send) (good int, refs []provider.Ref, f
 	for ; good < len(requests); good++ {
 		s := &requests[good]
 		run = nextRun(run, s.Flags)
-		if fault = qp.checkSend(s, run); fault == nil && s.Op == work.LocalInvalidate && qp.obj.dev.caps.FragileWindows {
-			fault = qp.obj.dev.revocables.claim(s.Invalidate)
+		if fault = qp.checkSend(s, run); fault == nil && s.Op == work.LocalInvalidate {
+			if d := qp.obj.dev; d.caps.FragileWindows {
+				fault = d.revocables.claim(s.Invalidate)
+			} else {
+				qp.noteRevocation(good, s.Invalidate)
+			}
 		}
 		if fault != nil {
 			break
@@ -173,7 +177,7 @@ func (qp *QP) resolveRef(s *work.Send, index int, ref *provider.Ref) error {
 		b, err := mw.claim(s.Binding.Remote.Key, qp)
 		if err == nil {
 			ref.Bind = b.Bind
-			qp.noteBinding(index, mw, b.mr)
+			qp.noteChange(index, windowChange{mw: mw, mr: b.mr, serial: b.serial})
 		}
 		return err
 	}

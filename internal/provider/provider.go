@@ -84,6 +84,11 @@ type Capabilities struct {
 	// FragileWindows means that the kernel is harmed by revoking a window that is not bound, and by
 	// destroying a binding's QP or region while it carries that binding out.
 	FragileWindows bool
+	// UnguardedWindows means that the kernel does not know what a window is bound to, so uverbs must.
+	// The provider calls QPSpec.Revoked, and gives a failed send its Kind.
+	UnguardedWindows bool
+	// NoSQD means that the driver refuses to move a QP to that state.
+	NoSQD bool
 	// Timestamps reports whether a CQ can stamp its completions.
 	Timestamps bool
 	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise
@@ -179,6 +184,8 @@ type QPSpec struct {
 	SRQ            SRQ
 	// Flushed, which is set for iWARP, completes a request that the device will not flush. A post or Modify may call it.
 	Flushed func(id uint64, send bool)
+	// Revoked, which is set for UnguardedWindows, is called by a poll for each key that the peer has revoked.
+	Revoked func(work.RKey)
 }
 
 // QP is a queue pair. Its posts are excluded while Modify runs.

@@ -86,9 +86,11 @@ func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabili
 			{Type: abi.IB_UVERBS_QPT_UC, Ops: uc},
 			{Type: abi.IB_UVERBS_QPT_UD, Ops: ud, Datagram: true},
 		},
-		Unsignaled: true,
-		MaxWindow:  maxWindow,
-		Timestamps: attr.HCACoreClock != 0 && attr.TimestampMask != 0,
+		Unsignaled:       true,
+		UnguardedWindows: true,
+		NoSQD:            true,
+		MaxWindow:        maxWindow,
+		Timestamps:       attr.HCACoreClock != 0 && attr.TimestampMask != 0,
 	}
 }
 

@@ -89,7 +89,7 @@ func (cq *CQ) decode(c *work.Completion, e *abi.Mlx5CQE, t trailer) bool {
 			c.Flags = abi.IB_WC_GRH
 		}
 		if kind != abi.MLX5_CQE_RESP_SEND {
-			describeExtra(c, kind, be32(e.Immediate))
+			qp.describeExtra(c, kind, be32(e.Immediate))
 		}
 	default:
 		return false
@@ -101,11 +101,14 @@ func (cq *CQ) decode(c *work.Completion, e *abi.Mlx5CQE, t trailer) bool {
 }
 
 // describeExtra adds the word that came with a message.
-func describeExtra(c *work.Completion, kind, word uint32) {
+func (qp *QP) describeExtra(c *work.Completion, kind, word uint32) {
 	c.Imm = word
 	switch kind {
 	case abi.MLX5_CQE_RESP_SEND_INV:
 		c.Flags |= work.HasInvalidate
+		if qp.revoked != nil {
+			qp.revoked(work.RKey(word))
+		}
 	case abi.MLX5_CQE_RESP_WR_IMM:
 		c.Kind = work.KindRecvWrite
 		fallthrough

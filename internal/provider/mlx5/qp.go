@@ -29,9 +29,10 @@ type QP struct {
 	port atomic.Uint32
 
 	command.QP
-	owner  *device
-	index  uint32
-	memory queueMemory
+	revoked func(work.RKey)
+	owner   *device
+	index   uint32
+	memory  queueMemory
 	// wiped is set from a reset until the QP leaves that state.
 	wiped bool
 }
@@ -41,7 +42,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	qp := &QP{owner: d, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	qp := &QP{owner: d, revoked: spec.Revoked, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
 	qp.srq, _ = spec.SRQ.(*SRQ)
 	if qp.memory, err = d.newQueueMemory(shape.recvBytes() + shape.sendBytes()); err != nil {
 		return nil, err
