@@ -41,7 +41,14 @@ func (q *qp) listening() bool {
 // respond is a connected QP's side of a request. It returns the requester's result.
 func (q *qp) respond(m *message) syndrome {
 	reliable := q.transport() == transportRC
-	if !q.listening() || reliable && m.psn != q.context.get("qpc.next_rcv_psn") {
+	if !q.listening() {
+		return noAnswer
+	}
+	if expected := q.context.get("qpc.next_rcv_psn"); reliable && m.psn != expected {
+		// A repeat of the last send or write is acknowledged again, and not carried out.
+		if m.nextPSN()&(1<<24-1) == expected && m.opcode != opRead && m.opcode != opCompareSwap && m.opcode != opFetchAdd {
+			return success
+		}
 		return noAnswer
 	}
 	result := remoteInvalid
