@@ -96,14 +96,12 @@ func (x exchange) receiveAddresses(ctx context.Context) ([]address, error) {
 		if err != nil {
 			return nil, err
 		}
-		if a.QP != 0 {
+		// Any one field may be zero in an address that is in use: on EFA, the first QP's number is.
+		if !x.srq || a != (address{}) {
 			remote = append(remote, a)
 		}
 	}
-	switch {
-	case len(remote) == 0:
-		return nil, fmt.Errorf("the peer sent a malformed address, with QPN 0; %s", isItAPingpong)
-	case len(remote) != x.qps:
+	if len(remote) != x.qps {
 		return nil, fmt.Errorf("the peer has %d QPs and this side %d; give both ends the same -q", len(remote), x.qps)
 	}
 	return remote, nil

@@ -34,6 +34,7 @@ func (*recording) Close() error                    { return nil }
 func FuzzExchange(f *testing.F) {
 	record := address{LID: 1, QP: 2, PSN: 3, GID: netip.MustParseAddr("192.0.2.1")}.appendRecord(nil)
 	f.Add(false, uint8(1), append(record, done...))
+	f.Add(false, uint8(1), address{PSN: 3, GID: netip.MustParseAddr("fe80::1")}.appendRecord(nil))
 	f.Add(true, uint8(2), bytes.Repeat(record, 2))
 	f.Add(false, uint8(1), bytes.Repeat([]byte("\x1b"), 1000))
 	f.Fuzz(func(t *testing.T, srq bool, qps uint8, stream []byte) {
@@ -49,7 +50,7 @@ func FuzzExchange(f *testing.F) {
 			t.Fatalf("%d bytes gave %d addresses and %v", len(taken), len(remote), err)
 		}
 		for _, a := range remote {
-			if a.QP == 0 || a.GID.Is4In6() || !bytes.Contains(bytes.ToLower(taken), a.appendRecord(nil)) {
+			if srq && a == (address{}) || a.GID.Is4In6() || !bytes.Contains(bytes.ToLower(taken), a.appendRecord(nil)) {
 				t.Errorf("%+v was not sent", a)
 			}
 		}
