@@ -52,7 +52,10 @@ func diagnose(devices []device) []finding {
 	if uverbsMissing {
 		found = append(found, noUverbs)
 	}
-	found = append(found, checkCM()...)
+	// EFA has no use for the connection manager.
+	if len(devices) == 0 || slices.ContainsFunc(devices, func(d device) bool { return d.Driver != "efa" }) {
+		found = append(found, checkCM()...)
+	}
 	if len(devices) == 0 {
 		found = append(found, noDevice)
 	}

@@ -73,7 +73,9 @@ func (s *side) join(l *lane, peer uverbs.Endpoint) error {
 		return l.qp.Connect(peer, &uverbs.ConnectConfig{Retries: reach.Retries, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
 	}
 	// The target of a read or a write needs a handle for its peer too.
-	ah, err := l.qp.PD().NewAH(uverbs.Address{GID: peer.GID, LID: peer.LID, Source: s.gid, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass})
+	address := peer.Address()
+	address.Source, address.ServiceLevel, address.TrafficClass = s.gid, s.serviceLevel, s.trafficClass
+	ah, err := l.qp.PD().NewAH(address)
 	if err != nil {
 		return err
 	}
@@ -96,7 +98,11 @@ const cmAdvice = "-R needs the address of the server's RDMA interface: %w"
 
 // acceptLanes lets the kernel choose the port, because on iWARP the one of -p is taken by TCP.
 func (s *side) acceptLanes(ctx context.Context, c *control) error {
-	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: c.localIP()}, nil)
+	ip := c.localIP()
+	if ip.IsLoopback() { // The client will name this machine by its own device's address.
+		ip = netip.IPv6Unspecified()
+	}
+	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: ip}, nil)
 	if err != nil {
 		return fmt.Errorf(cmAdvice, err)
 	}
@@ -122,9 +128,17 @@ func (s *side) dialLanes(ctx context.Context, c *control) error {
 	if err := c.receive(ctx, &server); err != nil {
 		return err
 	}
-	config := &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: c.localIP()}, TrafficClass: s.trafficClass}
+	source, peer := c.localIP(), c.peerIP()
+	if peer.IsLoopback() {
+		own, err := s.choice().SourceIP(peer)
+		if err != nil {
+			return err
+		}
+		source, peer = own, own
+	}
+	config := &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: source}, TrafficClass: s.trafficClass}
 	return s.eachConnection(ctx, c, func(ctx context.Context, lane int) (*rdmacm.Conn, error) {
-		route, err := rdmacm.ResolveAddr(ctx, rdmacm.Addr{IP: c.peerIP(), Port: server.Port}, config)
+		route, err := rdmacm.ResolveAddr(ctx, rdmacm.Addr{IP: peer, Port: server.Port}, config)
 		if err != nil {
 			return nil, fmt.Errorf(cmAdvice, err)
 		}

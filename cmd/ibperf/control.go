@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 	"unicode"
+
+	"github.com/goverbs/goverbs/cmd/internal/reach"
 )
 
 const (
@@ -175,13 +177,8 @@ func (c *control) close(reason error) {
 	_ = c.conn.Close()
 }
 
-func (c *control) localIP() netip.Addr { return ipOf(c.conn.LocalAddr()) }
-func (c *control) peerIP() netip.Addr  { return ipOf(c.conn.RemoteAddr()) }
-
-func ipOf(a net.Addr) netip.Addr {
-	tcp, _ := a.(*net.TCPAddr)
-	return tcp.AddrPort().Addr().Unmap()
-}
+func (c *control) localIP() netip.Addr { return reach.IP(c.conn.LocalAddr()) }
+func (c *control) peerIP() netip.Addr  { return reach.IP(c.conn.RemoteAddr()) }
 
 // printable makes a peer's text fit for one line of a terminal.
 func printable(s string) string {

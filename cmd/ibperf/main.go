@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
@@ -80,8 +81,11 @@ func meet(ctx context.Context, o *options) (conn net.Conn, err error) {
 		return reach.AcceptOne(ctx, o.service)
 	}
 	var gid uverbs.GID
-	if fixedGID {
-		gid, _ = dev.GID(cmp.Or(o.port, 1), o.gidIndex) // If there is none, both ends are told once they have met.
+	if fixedGID { // If there is none, both ends are told once they have met.
+		if chosen, own, err := o.choice().Open(netip.Addr{}); err == nil {
+			defer chosen.Close()
+			dev, gid = chosen, own
+		}
 	}
 	err = reach.Watch(ctx, dev, gid, func(ctx context.Context) (err error) {
 		conn, err = reach.AcceptOne(ctx, o.service)

@@ -85,7 +85,7 @@ func (o *options) isClient() bool { return o.host != "" }
 func (o *options) srd() bool { return o.transport == uverbs.SRD }
 
 func (o *options) choice() reach.Choice {
-	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x"}
+	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x", Check: o.checkDevice}
 }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {

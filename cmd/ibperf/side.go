@@ -103,18 +103,22 @@ func (s *side) build() error {
 	return nil
 }
 
-// suitDevice checks the test against what the device offers.
-func (s *side) suitDevice() error {
-	if err := reach.CheckTransport(s.dev, s.transport, "-c", []uverbs.Transport{uverbs.RC, uverbs.SRD}, s.cm); err != nil {
-		return err
+// checkDevice says why a device cannot run the test.
+func (o *options) checkDevice(dev *uverbs.Device, gid uverbs.GID) error {
+	err := reach.CheckTransport(dev, gid, o.transport, "-c", []uverbs.Transport{uverbs.RC, uverbs.SRD}, o.cm)
+	if err == nil && !dev.Supports(o.transport, o.op) {
+		return fmt.Errorf("%s cannot run %s: it has no %s on %s QPs", dev, o.name, o.op, o.transport)
 	}
+	return err
+}
+
+// suitDevice checks the sizes against what the device offers.
+func (s *side) suitDevice() error {
 	port, err := s.dev.Port(s.gid.Port)
 	s.portMTU, s.signalAll = port.ActiveMTU, !s.dev.Attr().Unsignaled || s.srd()
 	switch {
 	case err != nil:
 		return err
-	case !s.dev.Supports(s.transport, s.op):
-		return fmt.Errorf("%s cannot run %s: it has no %s on %s QPs", s.dev.Name(), s.name, s.op, s.transport)
 	case s.largest() > port.MaxMessageSize && (!s.srd() || s.op == work.SendMessage):
 		return fmt.Errorf("%s carries messages of up to %d bytes, not %d; use a smaller -s", s.dev.Name(), port.MaxMessageSize, s.largest())
 	case s.signalAll && s.cqMod > 1:

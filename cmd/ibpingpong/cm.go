@@ -80,8 +80,8 @@ func usableIP(o *options) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	ip := reach.LocalIP(s.dev, s.gid)
-	return ip, s.Close()
+	ip, err := reach.LocalIP(s.dev, s.gid, netip.Addr{})
+	return ip, cmp.Or(err, s.Close())
 }
 
 func runCMServer(ctx context.Context, o *options, out *printer) error {
@@ -89,7 +89,7 @@ func runCMServer(ctx context.Context, o *options, out *printer) error {
 	if err != nil {
 		return err
 	}
-	if o.gidIndex == automatic || !ip.IsValid() {
+	if o.gidIndex == automatic {
 		ip = netip.IPv6Unspecified()
 	}
 	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: ip, Port: o.service}, nil)
@@ -165,30 +165,16 @@ func runCMClient(ctx context.Context, o *options, out *printer) error {
 	}
 	var first error
 	for _, peer := range peers {
-		config, err := routeConfig(o, peer)
+		source, err := o.choice().SourceIP(peer)
 		if err == nil {
-			return connectCM(ctx, o, rdmacm.Addr{IP: peer, Port: o.service}, config, out)
+			if peer.IsLoopback() {
+				peer = source
+			}
+			return connectCM(ctx, o, rdmacm.Addr{IP: peer, Port: o.service}, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: source}}, out)
 		}
 		first = cmp.Or(first, err)
 	}
 	return first
-}
-
-// routeConfig binds the source to the GID that leads to peer, which is how the connection manager is told the device.
-func routeConfig(o *options, peer netip.Addr) (*rdmacm.RouteConfig, error) {
-	dev, gid, err := o.choice().Open(peer)
-	if err != nil {
-		return nil, err
-	}
-	defer dev.Close()
-	ip := reach.LocalIP(dev, gid)
-	switch {
-	case peer.IsLoopback() && ip.IsValid() && !ip.IsLoopback():
-		return nil, fmt.Errorf("the connection manager cannot reach %s through %s; name the server by an RDMA address, such as %s", peer, dev, ip)
-	case gid.Type == uverbs.GIDInfiniBand:
-		return nil, nil // Such a GID does not depend on the route, so that is left to choose.
-	}
-	return &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: ip}}, nil
 }
 
 func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig, out *printer) error {
@@ -270,9 +256,6 @@ func runCMLoopback(ctx context.Context, o *options, out *printer) error {
 		return err
 	}
 	local := rdmacm.Addr{IP: ip}
-	if !ip.IsValid() {
-		local.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1}) // It works on InfiniBand.
-	}
 	listener, err := rdmacm.ListenAddr(local, nil)
 	if err != nil {
 		return err

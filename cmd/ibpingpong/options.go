@@ -54,7 +54,7 @@ var unavailable = []struct{ letter, name, feature string }{
 }
 
 func (o *options) choice() reach.Choice {
-	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g"}
+	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g", Check: o.checkDevice}
 }
 
 func (o *options) datagrams() bool { return o.transport == uverbs.UD || o.transport == uverbs.SRD }

@@ -70,9 +70,6 @@ func (s *side) build() (err error) {
 	if s.portAttr, err = s.dev.Port(s.gid.Port); err != nil {
 		return err
 	}
-	if err := s.checkDevice(); err != nil {
-		return err
-	}
 	if err := s.checkSizes(); err != nil {
 		return err
 	}
@@ -110,11 +107,13 @@ func (s *side) build() (err error) {
 	return s.inbox.open(post, s.rxDepth)
 }
 
-func (s *side) checkDevice() error {
-	if s.stamps && s.dev.Attr().ClockHz == 0 {
-		return fmt.Errorf("%s does not stamp its completions; leave out -t", s.dev)
+// checkDevice says why a device cannot do what the flags ask.
+func (o *options) checkDevice(dev *uverbs.Device, gid uverbs.GID) error {
+	err := reach.CheckTransport(dev, gid, o.transport, "--transport", transports, o.cm)
+	if err == nil && o.stamps && dev.Attr().ClockHz == 0 {
+		return fmt.Errorf("%s does not stamp its completions; leave out -t", dev)
 	}
-	return reach.CheckTransport(s.dev, s.transport, "--transport", transports, s.cm)
+	return err
 }
 
 func (s *side) checkSizes() error {

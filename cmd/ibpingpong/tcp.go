@@ -3,10 +3,12 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 
 	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func runTCPServer(ctx context.Context, o *options, out *printer) error {
@@ -38,7 +40,7 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 		return err
 	}
 	if !settled {
-		if s, err = s.facing(remote[0].GID); err != nil {
+		if s, err = s.facing(remote[0], reach.IP(conn.RemoteAddr())); err != nil {
 			return err
 		}
 		defer s.Close()
@@ -56,9 +58,15 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	return playOverTCP(ctx, s, serverRole, x, out)
 }
 
-// facing returns the side that leads to peer: s, or else a new one, for which s is closed.
-func (s *side) facing(peer netip.Addr) (*side, error) {
-	dev, gid, err := s.choice().Open(peer)
+// facing returns the side that leads to a client, whose connection came from this address: s, or
+// else a new one, for which s is closed.
+func (s *side) facing(client address, from netip.Addr) (*side, error) {
+	choice := s.choice()
+	// A GID has a route of its own only on RoCE, and there only if it is not link-local.
+	if !client.GID.IsValid() || client.GID.Is6() && client.GID.IsLinkLocalUnicast() {
+		choice = s.portLike(client, from)
+	}
+	dev, gid, err := choice.Open(client.GID)
 	if err != nil {
 		return nil, err
 	}
@@ -67,6 +75,23 @@ func (s *side) facing(peer netip.Addr) (*side, error) {
 	}
 	_ = s.Close() // Nothing has used it, and its memory counts against the same limit as the new one's.
 	return newSide(s.options, dev, gid)
+}
+
+// portLike narrows the choice to the port that leads to an IP address, among those that are on
+// InfiniBand if and only if the client is. If there is none, the choice stays as it was.
+func (o *options) portLike(client address, ip netip.Addr) reach.Choice {
+	choice, like := o.choice(), o.choice()
+	like.Check = func(dev *uverbs.Device, gid uverbs.GID) error {
+		if port, err := dev.Port(gid.Port); err != nil || (port.LinkLayer == uverbs.InfiniBand) != (client.LID != 0) {
+			return errors.New("it is on another kind of network")
+		}
+		return o.checkDevice(dev, gid)
+	}
+	if dev, gid, err := like.Open(ip); err == nil {
+		defer dev.Close()
+		choice.Device, choice.Port = dev.Name(), gid.Port
+	}
+	return choice
 }
 
 func runTCPClient(ctx context.Context, o *options, out *printer) error {

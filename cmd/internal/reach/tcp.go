@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"strconv"
 	"syscall"
 	"time"
@@ -33,6 +34,12 @@ func Dial(ctx context.Context, host string, port uint16, timeout time.Duration) 
 		err = fmt.Errorf("%w; start the server first, with the same -p", err)
 	}
 	return conn, err
+}
+
+// IP returns the IP address of one end of a TCP connection.
+func IP(a net.Addr) netip.Addr {
+	tcp, _ := a.(*net.TCPAddr)
+	return tcp.AddrPort().Addr().Unmap()
 }
 
 func hostPort(host string, port uint16) string {

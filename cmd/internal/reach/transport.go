@@ -2,7 +2,6 @@ package reach
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,9 +9,9 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// CheckTransport says which flags to use if dev has no such QPs, or cannot connect them as asked.
+// CheckTransport says what to do if dev has no such QPs, or cannot connect them from gid as asked.
 // flag selects a transport from among choices, and cm is -R.
-func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string, choices []uverbs.Transport, cm bool) error {
+func CheckTransport(dev *uverbs.Device, gid uverbs.GID, transport uverbs.Transport, flag string, choices []uverbs.Transport, cm bool) error {
 	offered := slices.DeleteFunc(dev.Transports(), func(t uverbs.Transport) bool { return !slices.Contains(choices, t) })
 	if !slices.Contains(offered, transport) {
 		var names string
@@ -26,53 +25,30 @@ func CheckTransport(dev *uverbs.Device, transport uverbs.Transport, flag string,
 		}
 		return fmt.Errorf("%s has no %s QPs; use %s %s", dev, transport, flag, names)
 	}
-	if !cm && dev.Attr().IWARP {
+	if cm {
+		_, err := LocalIP(dev, gid, netip.Addr{})
+		return err
+	}
+	if dev.Attr().IWARP {
 		return fmt.Errorf("%s is an iWARP device, which connects only through rdma_cm; add -R at both ends", dev)
 	}
 	return nil
 }
 
-// LocalIP returns the IP address by which the connection manager knows one of dev's GIDs. It is the
-// zero Addr if there is none, as on InfiniBand.
-func LocalIP(dev *uverbs.Device, gid uverbs.GID) netip.Addr {
+// LocalIP returns an IP address by which the connection manager knows one of dev's GIDs. If there is
+// a choice, it is one that can reach peer, which may be the zero Addr.
+func LocalIP(dev *uverbs.Device, gid uverbs.GID, peer netip.Addr) (netip.Addr, error) {
+	addrs, err := dev.IPAddrs(gid)
 	switch {
-	case gid.Type != uverbs.GIDInfiniBand:
-		return zoned(gid.Addr, gid.Interface)
-	case !dev.Attr().IWARP:
-		return netip.Addr{}
-	case gid.Interface != "": // An iWARP port's GID is a hardware address.
-		return interfaceIP(gid.Interface)
+	case err != nil:
+		return netip.Addr{}, err
+	case len(addrs) == 0 && dev.Attr().IWARP:
+		return netip.Addr{}, fmt.Errorf("%s port %d has no IP address; give its network interface one", dev, gid.Port)
+	case len(addrs) == 0:
+		return netip.Addr{}, fmt.Errorf("%s port %d has no IP address; load ib_ipoib, and bring its interface up with one", dev, gid.Port)
 	}
-	// Older kernels do not say whose it is. If discovery fails too, there is no address to use.
-	infos, _ := uverbs.Devices()
-	for _, info := range infos {
-		for _, port := range info.Ports {
-			if port.Device == dev.Name() && port.Number == gid.Port {
-				return interfaceIP(port.Interface)
-			}
-		}
-	}
-	return netip.Addr{}
-}
-
-func zoned(ip netip.Addr, link string) netip.Addr {
-	if ip.IsLinkLocalUnicast() {
-		return ip.WithZone(link)
-	}
-	return ip
-}
-
-// interfaceIP returns an interface's first address, but a link-local one only for want of another.
-func interfaceIP(name string) (best netip.Addr) {
-	link, err := net.InterfaceByName(name)
-	if err != nil {
-		return best
-	}
-	addrs, _ := link.Addrs() // If they cannot be read, there are none to use.
-	for _, a := range addrs {
-		if p, err := netip.ParsePrefix(a.String()); err == nil && (!best.IsValid() || best.IsLinkLocalUnicast()) {
-			best = zoned(p.Addr(), name)
-		}
-	}
-	return best
+	like := slices.IndexFunc(addrs, func(a netip.Addr) bool {
+		return a.BitLen() == peer.BitLen() && a.IsLinkLocalUnicast() == peer.IsLinkLocalUnicast()
+	})
+	return addrs[max(like, 0)], nil
 }

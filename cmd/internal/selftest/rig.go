@@ -117,15 +117,17 @@ func (r *rig) pair(p plan) {
 	}
 	for _, ends := range [][2]*endpoint{{r.a, r.b}, {r.b, r.a}} {
 		e, peer := ends[0], must(ends[1].qp.Endpoint())
-		if r.byLID() && !p.byGID {
-			peer.GID = netip.Addr{}
+		if p.byGID {
+			peer.GRHOptional = false
 		}
 		if !datagram(r.transport) {
 			ok(e.qp.Connect(peer, &uverbs.ConnectConfig{ACKTimeout: r.ackTimeout()}))
 			continue
 		}
 		ok(e.qp.Activate())
-		e.to = must(r.pd.NewAH(uverbs.Address{GID: peer.GID, LID: peer.LID, Source: r.gid})).Dest(peer.QP, datagramKey)
+		address := peer.Address()
+		address.Source = r.gid
+		e.to = must(r.pd.NewAH(address)).Dest(peer.QP, datagramKey)
 	}
 }
 
@@ -177,10 +179,11 @@ func (r *rig) connectByCM() {
 	if r.iWARP() {
 		lacking = failed
 	}
-	local := rdmacm.Addr{IP: reach.LocalIP(r.dev, r.gid)}
-	if !local.IP.IsValid() {
-		end(lacking, "the port has no IP address")
+	ip, err := reach.LocalIP(r.dev, r.gid, netip.Addr{})
+	if err != nil {
+		end(lacking, "%v", err)
 	}
+	local := rdmacm.Addr{IP: ip}
 	listener, err := rdmacm.ListenAddr(local, nil)
 	if err != nil {
 		end(lacking, "%v", err)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -134,9 +135,9 @@ func (r *rig) survey(t *target, number int) {
 		text += fmt.Sprint(", LID ", p.LID)
 	}
 	if t.iWARP() {
-		ip := reach.LocalIP(r.dev, t.gid)
-		if !ip.IsValid() {
-			end(notTested, "iWARP connects by IP address; give the port's network interface one")
+		ip, err := reach.LocalIP(r.dev, t.gid, netip.Addr{})
+		if err != nil {
+			end(notTested, "%v", err)
 		}
 		r.notef("%s, address %s", text, ip)
 		return

@@ -19,8 +19,22 @@ func main() {
 	fmt.Println(flags)
 }
 
+// probe takes the default device, or if that will not do the first other that will.
 func probe() (flags string, err error) {
-	dev, _, err := uverbs.OpenFor("", uverbs.GIDQuery{})
+	if flags, err = flagsFor(""); err == nil {
+		return flags, nil
+	}
+	infos, _ := uverbs.Devices() // If that fails, there is no other.
+	for _, info := range infos {
+		if flags, err := flagsFor(info.Name); err == nil {
+			return flags, nil
+		}
+	}
+	return "", err
+}
+
+func flagsFor(device string) (flags string, err error) {
+	dev, _, err := uverbs.OpenFor(device, uverbs.GIDQuery{})
 	if err != nil {
 		return "", err
 	}
