@@ -79,13 +79,31 @@ func agree(t *testing.T, ours object, theirs map[string]string, onlyOurs ...stri
 	}
 }
 
+// downDevice returns a device other than the first whose port is down until clean-up.
+func downDevice(t *testing.T) string {
+	t.Helper()
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		cmdtest.AddDevice(t, "rxe9") // It has another MTU too.
+		return "rxe9"
+	}
+	_, second := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	rdmatest.Control(t, second).Down()
+	return second.Device
+}
+
 func TestAgreesWithDevinfo(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedDevice(t)
 	devinfo := rdmatest.NeedProgram(t, "ibv_devinfo")
-	cmdtest.AddDevice(t, "rxe9") // down, and with another MTU
+	count, down := 2, ""
+	if rdmatest.On(rdmatest.EFA) {
+		count = 3
+	} else {
+		down = downDevice(t)
+	}
 	devices := ibinfoJSON(t)
-	if len(devices) != 2 {
-		t.Fatalf("found %d devices, want 2", len(devices))
+	if len(devices) != count {
+		t.Fatalf("found %d devices, want %d", len(devices), count)
 	}
 	for _, d := range devices {
 		t.Run(d.text("name"), func(t *testing.T) {
@@ -96,7 +114,7 @@ func TestAgreesWithDevinfo(t *testing.T) {
 			if theirs["fw_ver"] == "0.0.0" {
 				theirs["fw_ver"] = ""
 			}
-			agree(t, d, theirs, "driver", "node_type", "device_path", "has_provider", "transports", "max_inline_data", "ports")
+			agree(t, d, theirs, "driver", "node_type", "device_path", "pci_address", "numa_node", "has_provider", "transports", "max_inline_data", "ports")
 
 			p := decode[[]object](t, d["ports"])[0]
 			theirs = devinfoFields("port:" + portPart)
@@ -114,7 +132,11 @@ func TestAgreesWithDevinfo(t *testing.T) {
 			for _, m := range regexp.MustCompile(`GID\[ *(\d+)\]:\t+(.+)`).FindAllStringSubmatch(portPart, -1) {
 				want = append(want, m[1]+" "+m[2])
 			}
-			if diff := cmp.Diff(want, got); diff != "" || d.text("name") == "rxe0" && len(got) < 3 {
+			least := 1
+			if p.text("link_layer") == "Ethernet" {
+				least = 3
+			}
+			if diff := cmp.Diff(want, got); diff != "" || d.text("name") != down && len(got) < least {
 				t.Errorf("GIDs %q differ from ibv_devinfo's (-theirs +ours):\n%s", got, diff)
 			}
 		})

@@ -1,6 +1,9 @@
 package main
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -33,7 +36,38 @@ func wantFields(t *testing.T, o object, want map[string]string) {
 	}
 }
 
+func TestShowsAdapter(t *testing.T) {
+	end := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
+	table := cmdtest.Run(t, rdmatest.Command(t, "ibinfo"), "-d", end.Device).Succeeds()
+	t.Log("\n" + table)
+	slot, err := os.Readlink("/sys/class/infiniband/" + end.Device + "/device")
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantRows(t, table, append(addressRows(t, end), "PCI address|"+filepath.Base(slot))...)
+	if rdmatest.On(rdmatest.EFA) {
+		wantRows(t, table, "transports|UD SRD", "max inline data|32")
+	} else {
+		wantRows(t, table, "transports|RC UC UD", "interface|"+end.Link, "MTU|4096 of 4096", "P_Keys|0xffff")
+	}
+}
+
+// addressRows returns rows that name the guest's first device and its address.
+func addressRows(t *testing.T, end rdmatest.End) []string {
+	t.Helper()
+	gid := cmdtest.GID(t, end.Device, end.Addr)
+	rows := []string{end.Device, "driver|" + strings.TrimRight(end.Device, "_0")}
+	switch {
+	case rdmatest.On(rdmatest.EFA):
+		return append(rows, fmt.Sprintf("GID 0|%s, InfiniBand", gid.Addr))
+	case rdmatest.On(rdmatest.MLX5):
+		return append(rows, "port 1|active (link up), InfiniBand", "LID|2, with the subnet manager at 1", fmt.Sprintf("GID 0|%s, InfiniBand", gid.Addr))
+	}
+	return append(rows, "port 1|active (link up), Ethernet", fmt.Sprintf("GID %d|%s, RoCE v2, %s", gid.Index, end.Addr, end.Link))
+}
+
 func TestShowsEveryDevice(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	rdmatest.LoadModule(t, "fakeib")
 	ibinfo := rdmatest.Command(t, "ibinfo")
@@ -67,19 +101,22 @@ func TestShowsEveryDevice(t *testing.T) {
 }
 
 func TestShowsDeviceThatWillNotOpen(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t)
+	cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*")
 	table := cmdtest.RunAsNobody(t, rdmatest.Command(t, "ibinfo")).Succeeds()
-	wantRows(t, table, "rxe0", "driver|rxe", "GID 1|192.0.2.1, RoCE v2, rdma0")
+	wantRows(t, table, addressRows(t, end)...)
 	if !strings.Contains(table, "permission denied") || strings.Contains(table, "max inline") {
 		t.Errorf("want the error and no limits in:\n%s", table)
 	}
 }
 
 func TestEmptyRoot(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t)
 	root := cmdtest.EmptyRoot(t, rdmatest.Command(t, "ibinfo"))
-	wantRows(t, cmdtest.Run(t, "chroot", root, "/ibinfo").Succeeds(), "rxe0", "max inline data|512", "GID 1|192.0.2.1, RoCE v2, rdma0")
+	inline := ibinfoJSON(t, "-d", end.Device)[0].text("max_inline_data")
+	wantRows(t, cmdtest.Run(t, "chroot", root, "/ibinfo").Succeeds(), append(addressRows(t, end), "max inline data|"+inline)...)
 	cmdtest.Run(t, "chroot", root, "/ibinfo", "--check").Succeeds()
 }
 
@@ -94,25 +131,51 @@ func wantFindings(t *testing.T, r cmdtest.Result, patterns ...string) {
 }
 
 func TestCheck(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t)
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	check := func(t *testing.T) cmdtest.Result { return cmdtest.Run(t, ibinfo, "--check") }
-	const nodes = " /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm"
+	node := ibinfoJSON(t, "-d", end.Device)[0].text("device_path")
+	nodes := " /dev/infiniband/rdma_cm " + node
 
 	t.Run("permission", func(t *testing.T) {
 		cmdtest.Change(t, "chmod 600"+nodes, "chmod 666"+nodes)
-		wantFindings(t, cmdtest.RunAsNobody(t, ibinfo, "--check"), `permission: .*rdma_cm => run chmod`, `permission: .*uverbs0 => run chmod`)
+		wantFindings(t, cmdtest.RunAsNobody(t, ibinfo, "--check"), `permission: .*rdma_cm => run chmod`, `permission: .*`+node+` => run chmod`)
 	})
 	t.Run("nodes", func(t *testing.T) {
 		cmdtest.Change(t, "mv /dev/infiniband /dev/hidden", "mv /dev/hidden /dev/infiniband")
-		wantFindings(t, check(t), `node: .*rdma_cm is missing => .*--device`, `node: .*uverbs0 is missing => .*--device`)
+		want := []string{`node: .*rdma_cm is missing => .*--device`, `node: ` + node + ` is missing => .*--device`}
+		if rdmatest.On(rdmatest.EFA) { // It has no use for rdma_cm.
+			want = want[1:]
+		}
+		wantFindings(t, cmdtest.Run(t, ibinfo, "--check", "-d", end.Device), want...)
 	})
 	t.Run("memlock", func(t *testing.T) {
 		wantFindings(t, cmdtest.Run(t, "prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock", ibinfo, "--check"),
 			`memlock: .* 64 KiB => .*ulimit -l`)
 		cmdtest.Run(t, "prlimit", "--memlock=65536", ibinfo, "--check").Succeeds() // with CAP_IPC_LOCK
 	})
+	t.Run("an adapter's port", func(t *testing.T) {
+		rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+		fix := "run ip link set eth1 up"
+		if rdmatest.On(rdmatest.MLX5) {
+			fix = "check the cable"
+		}
+		down := downDevice(t)
+		wantFindings(t, check(t), `port: `+down+` port 1 is down .*=> `+fix)
+		cmdtest.Run(t, ibinfo, "--check", "-d", end.Device).Succeeds()
+	})
+	t.Run("an adapter's GID", func(t *testing.T) {
+		rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+		cmdtest.RemoveAddresses(t, end)
+		if rdmatest.On(rdmatest.MLX5) { // InfiniBand works without IP.
+			check(t).Succeeds()
+		} else {
+			wantFindings(t, check(t), `gid: `+end.Device+` port 1 has no routable GID => .*ip addr add .* dev `+end.Link)
+		}
+	})
 	t.Run("port and GID", func(t *testing.T) {
+		rdmatest.NeedSoftRoCE(t)
 		link := cmdtest.AddDevice(t, "rxe9")
 		wantFindings(t, check(t), `port: rxe9 port 1 is down .*=> run ip link set rxe9-link up`)
 		cmdtest.Run(t, ibinfo, "--check", "-d", "rxe0").Succeeds()
@@ -129,6 +192,7 @@ func TestCheck(t *testing.T) {
 		}
 	})
 	t.Run("modules", func(t *testing.T) {
+		rdmatest.NeedSoftRoCE(t) // It takes every device away.
 		cmdtest.RemoveDevice(t)
 		wantFindings(t, check(t), `device: there is no RDMA device => .*rdma link add`)
 		cmdtest.Run(t, ibinfo).Fails(1, "no RDMA device", "rdma link add")
@@ -147,12 +211,10 @@ func TestCheck(t *testing.T) {
 	}
 }
 
-// No driver that the guest has can be put in these states.
-func TestAdviceForInfiniBandPorts(t *testing.T) {
-	for state, want := range map[uverbs.PortState]string{uverbs.PortDown: "cable", uverbs.PortInit: "subnet manager"} {
-		found := checkPort(&uverbs.PortInfo{Device: "mlx5_0", Number: 1, LinkLayer: uverbs.InfiniBand, State: state})
-		if len(found) != 1 || !strings.Contains(found[0].Fix, want) {
-			t.Errorf("a port that is %s gives %v", state, found)
-		}
+// No port in a guest is without its subnet manager.
+func TestAdviceForPortWithNoSubnetManager(t *testing.T) {
+	found := checkPort(&uverbs.PortInfo{Device: "mlx5_0", Number: 1, LinkLayer: uverbs.InfiniBand, State: uverbs.PortInit})
+	if len(found) != 1 || !strings.Contains(found[0].Fix, "subnet manager") {
+		t.Errorf("got %v", found)
 	}
 }

@@ -8,21 +8,34 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
+// No privilege is needed, and a device that cannot be tested does not fail the rest.
 func TestSelfTest(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t)
 	ibinfo := rdmatest.Command(t, "ibinfo")
-	rdmatest.LoadModule(t, "fakeib")
-	cmdtest.AddDevice(t, "rxe9")
-
-	// A device that cannot be tested does not fail the rest, and no privilege is needed.
+	if rdmatest.On(rdmatest.EFA) { // Its port is always up.
+		report := cmdtest.RunAsNobody(t, ibinfo, "--selftest", "--timeout", "1m", "-d", end.Device).Succeeds()
+		wantRows(t, report, "RC QPs|not offered", "SRD send|pass|1 to 8928 bytes", "UD inline data|pass|every size up to 32 bytes")
+		return
+	}
+	down := downDevice(t)
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		rdmatest.LoadModule(t, "fakeib")
+	}
 	report := cmdtest.RunAsNobody(t, ibinfo, "--selftest", "--timeout", "1m").Succeeds()
-	wantRows(t, report, "RC send|pass|1 to 65537 bytes", "UD inline data|pass|every size up to 512 bytes", "SRD QPs|not offered",
-		"port 1|pass|Ethernet, 2.5 Gb/s, MTU 4096, GID index 1 (192.0.2.1, RoCE v2)", "port 1|not tested|it is down (disabled)")
-	if !strings.Contains(report, "no provider") || !strings.Contains(report, " passed, 0 failed, ") {
+	wantRows(t, report, "RC send|pass|1 to 65537 bytes", "RC rdma_cm|pass", "SRD QPs|not offered")
+	if !strings.Contains(report, "not tested  it is down") || !strings.Contains(report, " passed, 0 failed, ") {
 		t.Error(report)
 	}
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		wantRows(t, report, "UD inline data|pass|every size up to 512 bytes",
+			"port 1|pass|Ethernet, 2.5 Gb/s, MTU 4096, GID index 1 (192.0.2.1, RoCE v2)", "port 1|not tested|it is down (disabled)")
+		if !strings.Contains(report, "no provider") {
+			t.Error(report)
+		}
+	}
 
-	r := cmdtest.Run(t, ibinfo, "--selftest", "--json", "--timeout", "1m", "-d", "rxe9")
+	r := cmdtest.Run(t, ibinfo, "--selftest", "--json", "--timeout", "1m", "-d", down)
 	r.Fails(1, "nothing could be tested")
 	var types []string
 	for line := range strings.Lines(r.Stdout) {
@@ -32,7 +45,7 @@ func TestSelfTest(t *testing.T) {
 		t.Errorf("the records are %s", got)
 	}
 
-	r = cmdtest.Run(t, ibinfo, "--selftest", "--timeout", "1m", "-d", "mlx5_0")
+	r = cmdtest.Run(t, ibinfo, "--selftest", "--timeout", "1m", "-d", "absent0")
 	if r.Fails(1, "1 of 1 checks failed"); !strings.Contains(r.Stdout, "no such RDMA device") {
 		t.Error(r)
 	}

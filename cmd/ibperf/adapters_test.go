@@ -1,16 +1,9 @@
-//go:build linux
-
 package main
 
 import (
-	"fmt"
-	"net"
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
@@ -19,7 +12,7 @@ func runCases(t *testing.T, flags, host string, cases map[string]string) {
 	t.Helper()
 	for args, want := range cases {
 		t.Run(args, func(t *testing.T) {
-			args := fmt.Sprintf("%s %s --json -p %d ", args, flags, freePort(t))
+			args := args + " " + flags + " --json "
 			_, client := bothHere(t, args, args+host)
 			for _, r := range records(t, client) {
 				checkFigures(t, parse(t, args), r)
@@ -34,37 +27,49 @@ func runCases(t *testing.T, flags, host string, cases map[string]string) {
 	}
 }
 
-func freePort(t *testing.T) int {
-	t.Helper()
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	must(t, err)
-	defer listener.Close()
-	return listener.Addr().(*net.TCPAddr).Port
-}
-
 func TestSRD(t *testing.T) {
-	adapter := efatest.New(efatest.Full, 1)
-	defer adapter.Install("efa_9")()
-	runCases(t, "-d efa_9 -c SRD", "127.0.0.1", map[string]string{
+	rdmatest.NeedDevice(t, rdmatest.EFA)
+	runCases(t, "-c SRD", "127.0.0.1", map[string]string{
 		"send-lat -n 50 -e":              `"transport":"SRD" "inline":true`,
 		"send-bw -n 300 -e -a -q 2 -l 4": `"size":8192 "cq_mod":1 "completions":600}`,
 		"write-bw -n 300 -e -t 16":       `"size":65536 "completions":300}`,
 		"read-lat -n 50":                 `"operation":"read"`,
 		"read-bw -D 0.05 -e -s 100 -q 3": `"qps":3 "cq_mod":1`,
 	})
-	must(t, adapter.Check())
+}
+
+// The EFAs sort before the mlx5, and the route leaves by the mlx5.
+func TestPassesOverDeviceThatCannot(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.EFA)
+	cases := map[string]string{"send-bw": `"mlx5_0"`, "atomic-lat -x 1": `"mlx5_0"`, "read-bw -R": `"mlx5_0"`, "write-bw -c SRD": `"efa_0"`}
+	runCases(t, "-e -n 5 -s 8", "127.0.0.1", cases)
+	runCases(t, "-e -n 5 -s 8", "198.51.100.1", cases)
+
+	server, client := both(t, "atomic-bw -c SRD", "atomic-bw -c SRD 127.0.0.1")
+	server.Fails(1, "efa_0 cannot run atomic-bw")
+	client.Fails(1, "efa_0 cannot run atomic-bw")
 }
 
 func TestMLX5(t *testing.T) {
-	mlx5test.Install(t, "mlx5_9", fakedev.MLX5{})
-	runCases(t, "-d mlx5_9", "127.0.0.1", map[string]string{
-		"send-lat -n 50 -e":       `"inline":true`,
+	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	// The route leaves by the second.
+	_, second := rdmatest.NeedPair(t)
+	runCases(t, "", second.Addr.String(), map[string]string{
+		"send-lat -n 50 -e":       `"inline":true "device":"mlx5_1"`,
 		"send-bw -n 300 -e -s 64": `"cq_mod":100 "completions":3}`,
 		"atomic-bw -n 300 -q 2":   `"server_count":600`,
 	})
 }
 
+func TestConnectionManagerOnOneMachine(t *testing.T) {
+	end := rdmatest.NeedRC(t)
+	for _, host := range []string{"127.0.0.1", "::1", here()} {
+		runCases(t, "-R", host, map[string]string{"send-lat -n 5 -e": `"rdma_cm":true "device":"` + end.Device + `"`})
+	}
+}
+
 func TestSoftIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	end := rdmatest.NeedSIW(t)
 	runCases(t, "-R", end.Addr.String(), map[string]string{
 		"send-lat -n 50 -e -r 1":                            `"device":"siw0" "gid":"198.18.0.1"`,
@@ -76,7 +81,7 @@ func TestSoftIWARP(t *testing.T) {
 		"read-lat -n 50 -e":                                 `"outstanding_reads":1,`,
 		"read-bw -n 50 -e -q 2":                             `"completions":100}`,
 	})
-	for args, want := range map[string]string{"send-bw": "add -R at both ends", "atomic-lat -R": "it has no fetch-and-add"} {
+	for args, want := range map[string]string{"send-bw -d siw0": "add -R at both ends", "atomic-lat -R": "it has no fetch-and-add"} {
 		server, client := both(t, args, args+" "+end.Addr.String())
 		server.Fails(1, want)
 		client.Fails(1, want)

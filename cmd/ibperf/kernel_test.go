@@ -15,6 +15,7 @@ import (
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -27,9 +28,12 @@ func packets(o *options, r record) int64 {
 	return int64(n) * r.Iterations
 }
 
-// checkTraffic holds the reported counts against the kernel's.
+// checkTraffic holds the reported counts against the kernel's, if it keeps any.
 func checkTraffic(t *testing.T, o *options, all []record, kernel *counters) {
 	t.Helper()
+	if kernel == nil {
+		return
+	}
 	var wantPackets, wantRecvs int64
 	for _, r := range all {
 		wantPackets += packets(o, r)
@@ -71,30 +75,43 @@ func checkFigures(t *testing.T, o *options, r record) {
 }
 
 func TestEveryOperation(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
+	here6, gid6 := end.Addr6.String(), cmdtest.GID(t, end.Device, end.Addr6)
+	dev, err := uverbs.Open(end.Device)
+	must(t, err)
+	reads := dev.Attr().MaxInitiatorDepth
+	must(t, dev.Close())
+	// Without a routing header there is no traffic class.
+	class := func(n int) string {
+		if rdmatest.On(rdmatest.MLX5) {
+			n = 0
+		}
+		return fmt.Sprintf(` "tclass":%d,`, n)
+	}
 	for _, c := range []struct{ args, host, want string }{
-		{"send-lat -n 20", guestIP, `"operation":"send" "inline":true "rx_depth":512 "events":false`},
+		{"send-lat -n 20", here(), `"operation":"send" "inline":true "rx_depth":512 "events":false`},
 		{"send-lat -D 0.2 -e -r 1 -I 0 -s 5000 -F", "localhost", `"inline":false "rx_depth":1, "events":true "size":5000`},
-		{"send-lat -n 20 -e -R --tclass 32", guestIP, `"rdma_cm":true "tclass":32`},
-		{"send-bw -n 250 -s 64 -I 64 -q 3", guestIP, `"qps":3 "inline":true "cq_mod":100 "completions":9}`},
-		{"send-bw -D 0.2 -e -s 1K -t 8 -r 32 -l 4 -Q 8", guestIP, `"tx_depth":8 "post_list":4 "cq_mod":8`},
-		{"send-bw -n 30 -e -s 100 -t 1 -r 1 -q 2", guestIP, `"completions":60}`},
-		{"write-lat -n 20 -p 7000", guestIP, `"operation":"write" "inline":true`},
-		{"write-lat -D 0.2 -s 3000 -m 1024 -S 3 --tclass 64", guestIP, `"inline":false "mtu":1024 "tclass":64`},
-		{"write-bw -n 10 -e", "2001:db8::1", `"size":65536 "gid":"2001:db8::1" "completions":10}`},
-		{"write-bw -n 50 -s 8 -t 10 -l 8 -Q 4 -x 2 -i 1 -d rxe0", guestIP, `"gid_index":2 "completions":13}`},
-		{"write-bw -D 0.2 -s 512 -m 256 -q 2 -l 16", guestIP, `"mtu":256 "cq_mod":16`},
-		{"read-lat -n 20 -s 9000", guestIP, `"operation":"read" "outstanding_reads":1,`},
-		{"read-lat -D 0.2 -e", guestIP, `"events":true`},
-		{"read-bw -n 40 -s 8K -o 4", guestIP, `"outstanding_reads":4,`},
-		{"read-bw -D 0.2 -e -s 64 -R -q 3 -d rxe0", "2001:db8::1", `"outstanding_reads":128 "gid":"2001:db8::1"`},
-		{"atomic-lat -n 20", guestIP, `"operation":"fetch-and-add" "size":8,`},
-		{"atomic-lat -D 0.2 -e -A CMP_AND_SWAP", guestIP, `"operation":"compare-and-swap"`},
-		{"atomic-bw -n 150 -q 3 -l 8 -A CMP_AND_SWAP -o 2", guestIP, `"server_count":450 "completions":57}`},
-		{"atomic-bw -D 0.2 -e -q 2", guestIP, `"operation":"fetch-and-add"`},
+		{"send-lat -n 20 -e -R --tclass 32", here(), `"rdma_cm":true` + class(32)},
+		{"send-bw -n 250 -s 64 -I 64 -q 3", here(), `"qps":3 "inline":true "cq_mod":100 "completions":9}`},
+		{"send-bw -D 0.2 -e -s 1K -t 8 -r 32 -l 4 -Q 8", here(), `"tx_depth":8 "post_list":4 "cq_mod":8`},
+		{"send-bw -n 30 -e -s 100 -t 1 -r 1 -q 2", here(), `"completions":60}`},
+		{"write-lat -n 20 -p 7000", here(), `"operation":"write" "inline":true`},
+		{"write-lat -D 0.2 -s 3000 -m 1024 -S 3 --tclass 64", here(), `"inline":false "mtu":1024` + class(64)},
+		{"write-bw -n 10 -e", here6, fmt.Sprintf(`"size":65536 "gid":"%s" "completions":10}`, gid6.Addr)},
+		{fmt.Sprintf("write-bw -n 50 -s 8 -t 10 -l 8 -Q 4 -x %d -i 1 -d %s", gid6.Index, end.Device), here(), fmt.Sprintf(`"gid_index":%d, "completions":13}`, gid6.Index)},
+		{"write-bw -D 0.2 -s 512 -m 256 -q 2 -l 16", here(), `"mtu":256 "cq_mod":16`},
+		{"read-lat -n 20 -s 9000", here(), `"operation":"read" "outstanding_reads":1,`},
+		{"read-lat -D 0.2 -e", here(), `"events":true`},
+		{"read-bw -n 40 -s 8K -o 4", here(), `"outstanding_reads":4,`},
+		{"read-bw -D 0.2 -e -s 64 -R -q 3 -d " + end.Device, here6, fmt.Sprintf(`"outstanding_reads":%d, "gid":"%s"`, reads, gid6.Addr)},
+		{"atomic-lat -n 20", here(), `"operation":"fetch-and-add" "size":8,`},
+		{"atomic-lat -D 0.2 -e -A CMP_AND_SWAP", here(), `"operation":"compare-and-swap"`},
+		{"atomic-bw -n 150 -q 3 -l 8 -A CMP_AND_SWAP -o 2", here(), `"server_count":450 "completions":57}`},
+		{"atomic-bw -D 0.2 -e -q 2", here(), `"operation":"fetch-and-add"`},
 	} {
 		t.Run(c.args, func(t *testing.T) {
-			o, kernel, args := parse(t, c.args), countersOf(t, "rxe0"), c.args+" --json "
+			o, kernel, args := parse(t, c.args), countersOf(t, rdmatest.Device().Device), c.args+" --json "
 			server, client := bothHere(t, args, args+c.host)
 			got := records(t, client)
 			if len(got) != 1 {
@@ -115,10 +132,11 @@ func TestEveryOperation(t *testing.T) {
 }
 
 func TestAllSizes(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	for _, args := range []string{"send-bw -a -n 1 -e -I 64", "write-lat -a -n 1 -I 64"} {
-		o, kernel := parse(t, args), countersOf(t, "rxe0")
-		server, client := bothHere(t, args, args+" --json "+guestIP)
+		o, kernel := parse(t, args), countersOf(t, rdmatest.Device().Device)
+		server, client := bothHere(t, args, args+" --json "+here())
 		all := records(t, client)
 		if len(all) != 23 || strings.Count(server, "\n") != 3+23 {
 			t.Fatal(client, server)
@@ -134,8 +152,9 @@ func TestAllSizes(t *testing.T) {
 }
 
 func TestTwoDevicesWithProgress(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	a, b := rdmatest.Wire(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
+	a, b := rdmatest.NeedPair(t)
 	sender, receiver := countersOf(t, a.Device), countersOf(t, b.Device)
 	const args = "send-bw -D 0.5 -e -s 64 -t 4 --report_gbits --progress 50ms -d "
 	server, client := both(t, args+b.Device, args+a.Device+" "+b.Addr.String())
@@ -146,36 +165,40 @@ func TestTwoDevicesWithProgress(t *testing.T) {
 	if !strings.HasPrefix(client.Stderr, "send-bw, 64 bytes: ") {
 		t.Errorf("no progress in %s", client)
 	}
-	if got := receiver.get("rdma_recvs"); fmt.Sprint(got) != strings.Fields(row)[1] || sender.get("sent_pkts") < got {
-		t.Errorf("%s sent %d packets and %s received %d messages, but the row is %q", a.Device, sender.get("sent_pkts"), b.Device, got, row)
+	if receiver != nil {
+		if got := receiver.get("rdma_recvs"); fmt.Sprint(got) != strings.Fields(row)[1] || sender.get("sent_pkts") < got {
+			t.Errorf("%s sent %d packets and %s received %d messages, but the row is %q", a.Device, sender.get("sent_pkts"), b.Device, got, row)
+		}
 	}
-	server, client = both(t, "send-bw -R", "send-bw -R -d rxe0 "+b.Addr.String())
+	server, client = both(t, "send-bw -R", "send-bw -R -d "+rdmatest.Device().Device+" "+b.Addr.String())
 	client.Fails(1, "through "+b.Device, "leave out -d")
 	server.Fails(1, "the peer failed", "leave out -d")
 }
 
 func TestBothEndsSayWhy(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct{ server, client, want string }{
 		{"write-bw", "read-bw", "the settings differ"},
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
-		{"send-bw -c SRD", "send-bw -c SRD", "rxe0 has no SRD QPs; use -c rc"},
-		{"send-bw -x 9", "send-bw", "no GID at index 9"},
-		{"send-bw -R -r 60000", "send-bw -R", "lower -q, -t or -r"},
+		{"send-bw -c SRD", "send-bw -c SRD", rdmatest.Device().Device + " has no SRD QPs; use -c rc"},
+		{"send-bw -x 7", "send-bw", "no GID at index 7"},
+		{"send-bw -R -q 200 -r 60000", "send-bw -R -q 200", "lower -q, -t or -r"},
 	} {
-		server, client := both(t, c.server, c.client+" "+guestIP)
+		server, client := both(t, c.server, c.client+" "+here())
 		server.Fails(1, c.want)
 		client.Fails(1, c.want)
 	}
 	start(t, "send-bw -d absent").Wait().Fails(1, "absent")
-	start(t, "send-bw "+guestIP).Wait().Fails(1, "start the server first")
+	start(t, "send-bw "+here()).Wait().Fails(1, "start the server first")
 	start(t, "write-lat -e").Wait().Fails(2, "leave out -e")
 }
 
 func TestStrangerAtThePort(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	server := serve(t, "send-bw")
-	conn, err := net.Dial("tcp", guestIP+":18515")
+	conn, err := net.Dial("tcp", here()+":18515")
 	must(t, err)
 	_, err = io.WriteString(conn, "hello, who is there?\n")
 	must(t, err)
@@ -188,8 +211,19 @@ func TestStrangerAtThePort(t *testing.T) {
 	server.Wait().Fails(130)
 }
 
+// trafficFrom returns a test of whether the first device has begun to carry a run's messages.
+func trafficFrom(t *testing.T) func() bool {
+	if kernel := countersOf(t, rdmatest.Device().Device); kernel != nil {
+		return func() bool { return kernel.get("sent_pkts") > 40 }
+	}
+	adapter := rdmatest.Control(t, rdmatest.Device())
+	before := adapter.BlueFlames()
+	return func() bool { return adapter.BlueFlames() > before+20 }
+}
+
 func TestPeerEndsMidRun(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct {
 		args       string
 		serverEnds bool
@@ -201,10 +235,10 @@ func TestPeerEndsMidRun(t *testing.T) {
 		{"send-lat -e -R", false, os.Kill, "the peer hung up or died"},
 		{"send-bw -e -R -s 64", true, os.Interrupt, "the peer failed: interrupted"},
 	} {
-		kernel, args := countersOf(t, "rxe0"), c.args+" -D 1h --progress 0s "
+		traffic, args := trafficFrom(t), c.args+" -D 1h --progress 0s "
 		server := serve(t, args)
-		ended, left := start(t, args+guestIP), server
-		ended.Until("traffic", func() bool { return kernel.get("sent_pkts") > 40 })
+		ended, left := start(t, args+here()), server
+		ended.Until("traffic", traffic)
 		if c.serverEnds {
 			ended, left = left, ended
 		}
@@ -228,17 +262,18 @@ func join(t *testing.T, args string, conn net.Conn) (*side, *control, context.Co
 
 func dial(t *testing.T) net.Conn {
 	t.Helper()
-	conn, err := net.Dial("tcp", guestIP+":18515")
+	conn, err := net.Dial("tcp", here()+":18515")
 	must(t, err)
 	return conn
 }
 
 func TestServerThatNeverAnswers(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	listener, err := net.Listen("tcp", guestIP+":18515")
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
+	listener, err := net.Listen("tcp", here()+":18515")
 	must(t, err)
 	defer listener.Close()
-	client := start(t, "send-lat -e --timeout 3s --progress 0s "+guestIP)
+	client := start(t, "send-lat -e --timeout 3s --progress 0s "+here())
 	conn, err := listener.Accept()
 	must(t, err)
 	_, c, ctx := join(t, "send-lat", conn)
@@ -248,7 +283,8 @@ func TestServerThatNeverAnswers(t *testing.T) {
 }
 
 func TestClientThatMiscounts(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct {
 		args string
 		size int
@@ -259,7 +295,7 @@ func TestClientThatMiscounts(t *testing.T) {
 	} {
 		t.Run(c.args, func(t *testing.T) {
 			server := serve(t, c.args)
-			s, link, ctx := join(t, c.args+" -Q 1 "+guestIP, dial(t))
+			s, link, ctx := join(t, c.args+" -Q 1 "+here(), dial(t))
 			s.prepare(c.size)
 			must(t, s.post(0, 1))
 			if s.atomic() {
@@ -274,13 +310,14 @@ func TestClientThatMiscounts(t *testing.T) {
 }
 
 func TestLoopsDoNotAllocate(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedNoCover(t)
+	rdmatest.NeedRC(t)
 	// A few allocations come before and after the loops.
 	const iters, few = 100, 50
 	for _, test := range []string{"send-lat -e", "send-bw -e -s 64 -t 1", "write-bw -s 64 -Q 1", "atomic-lat"} {
 		t.Run(test, func(t *testing.T) {
 			args := fmt.Sprintf("%s -n %d ", test, iters)
-			server, client := &side{options: parse(t, args)}, &side{options: parse(t, args+guestIP)}
+			server, client := &side{options: parse(t, args)}, &side{options: parse(t, args+here())}
 			defer server.close()
 			defer client.close()
 			ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)

@@ -15,7 +15,8 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-const guestIP = "192.0.2.1"
+// here returns the address of the guest's first device.
+func here() string { return rdmatest.Device().Addr.String() }
 
 func start(t *testing.T, args string) *cmdtest.Process {
 	t.Helper()
@@ -66,15 +67,19 @@ func records(t *testing.T, output string) (all []record) {
 	return all
 }
 
-// counters reads the kernel's counters for a device, as they have grown since it was made.
+// counters reads the kernel's counters for a Soft-RoCE device, as they have grown since it was made.
 type counters struct {
 	t    *testing.T
 	dir  string
 	base map[string]int64
 }
 
+// countersOf returns nil for an adapter, which counts other things.
 func countersOf(t *testing.T, device string) *counters {
 	t.Helper()
+	if !rdmatest.On(rdmatest.SoftRoCE) {
+		return nil
+	}
 	c := &counters{t: t, dir: "/sys/class/infiniband/" + device + "/ports/1/hw_counters/", base: map[string]int64{}}
 	// The kernel otherwise answers from a cache.
 	lifespan, err := os.ReadFile(c.dir + "lifespan")

@@ -27,45 +27,66 @@ func must(t *testing.T, err error) {
 }
 
 // Each run is a server's, which would wait for ever if it got as far as listening.
-func TestUnusableDevice(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+func TestFlagsThatTheDeviceCannotMeet(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	us := ours(t)
-	t.Run("flags", func(t *testing.T) {
-		us.run(t, "-d mlx5_0").Fails(1, "mlx5_0: no such RDMA device", "those present: rxe0")
-		us.run(t, "-g 9").Fails(1, "no GID at index 9", "index 1 (192.0.2.1")
-		us.run(t, "-R -i 2").Fails(1, "no port 2", "choose")
-		us.run(t, "--inline 513").Fails(1, "513", "512")
-		us.run(t, "--transport ud -s 4097").Fails(1, "4097", "use -s 4096")
+	us.run(t, "-d absent0").Fails(1, "absent0: no such RDMA device", "those present: "+end.Device)
+	us.run(t, "-g 7").Fails(1, "no GID at index 7", cmdtest.GID(t, end.Device, end.Addr).String())
+	us.run(t, "-R -i 2").Fails(1, "no port 2", "choose")
+	us.run(t, "--transport ud -s 4097").Fails(1, "4097", "use -s 4096")
+	us.run(t, "--transport srd").Fails(1, end.Device+" has no SRD", "--transport rc, uc or ud")
+	us.run(t, "-m 1000").Fails(2, `bad value "1000"`, "1024")
+	limit := decodeReport(t, loopback(t, "--json -e -n 1 --inline max")).MaxInline
+	us.run(t, fmt.Sprint("--inline ", limit+1)).Fails(1, fmt.Sprint(limit+1), fmt.Sprint(limit))
+	if rdmatest.On(rdmatest.SoftRoCE) {
 		us.run(t, "-t").Fails(1, "rxe0 does not stamp", "leave out -t")
-		us.run(t, "--transport srd").Fails(1, "rxe0 has no SRD", "--transport rc, uc or ud")
-		us.run(t, "-m 1000").Fails(2, `bad value "1000"`, "1024")
-	})
+	}
+}
+
+func TestUnusableDevice(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t)
+	us := ours(t)
 	t.Run("no provider", func(t *testing.T) {
 		rdmatest.LoadModule(t, "fakeib")
 		us.run(t, "-d fakeib0").Fails(1, "no provider for its driver", "use a device driven by", "rxe")
 		us.run(t, "--loopback -e -n 1").Succeeds() // fakeib0 sorts first, and is passed over
 	})
 	t.Run("no permission", func(t *testing.T) {
-		cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")
+		cmdtest.Change(t, "chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*")
 		cmdtest.RunAsNobody(t, us.path).Fails(1, "/dev/infiniband/uverbs0: permission denied", "give this user")
 	})
 	t.Run("port down", func(t *testing.T) {
-		cmdtest.AddDevice(t, "rxe9")
-		us.run(t, "-d rxe9").Fails(1, "port 1 is down", "ip link set")
-		us.run(t, "-d rxe9 -g 0").Fails(1, "port 1 is down", "ip link set")
+		device, advice := end.Device, "ip link set"
+		if rdmatest.NeedRC(t); rdmatest.On(rdmatest.SoftRoCE) {
+			device = "rxe9"
+			cmdtest.AddDevice(t, device)
+		} else {
+			rdmatest.Control(t, end).Down()
+		}
+		if rdmatest.On(rdmatest.MLX5) {
+			advice = "cable"
+		}
+		us.run(t, "-d "+device).Fails(1, "port 1 is down", advice)
+		us.run(t, "-g 0 -d "+device).Fails(1, "port 1 is down", advice)
+		if r := decodeReport(t, loopback(t, "--json -e -n 1")); r.Device == device {
+			t.Errorf("the default was %s", device)
+		}
 	})
 	t.Run("no device, then no RDMA", func(t *testing.T) {
+		rdmatest.NeedSoftRoCE(t) // It takes every device away.
 		cmdtest.RemoveDevice(t)
 		us.run(t, "").Fails(1, "there is no RDMA device", "rdma link add")
 		cmdtest.Unload(t, "ib_core")
 		us.run(t, "").Fails(1, "kernel has no RDMA support", "modprobe")
-		us.run(t, here4).Fails(1, "kernel has no RDMA support", "modprobe")
+		us.run(t, here()).Fails(1, "kernel has no RDMA support", "modprobe")
 	})
 }
 
 func listen(t *testing.T) *net.TCPListener {
 	t.Helper()
-	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(netip.MustParseAddr(here4), defaultPort)))
+	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(rdmatest.Device().Addr, defaultPort)))
 	must(t, err)
 	t.Cleanup(func() { listener.Close() })
 	must(t, listener.SetDeadline(time.Now().Add(cmdtest.Patience)))
@@ -73,15 +94,20 @@ func listen(t *testing.T) *net.TCPListener {
 }
 
 func TestBadPeer(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	us := ours(t)
+	noAddress := []string{"sent no GID", "run the peer with -g"}
+	if rdmatest.On(rdmatest.MLX5) {
+		noAddress = []string{"is on InfiniBand", "has no LID"}
+	}
 	for _, c := range []struct {
 		name, flags, says string
 		want              []string
 	}{
 		{"malformed", "", strings.Repeat("x\n", recordSize/2), []string{"malformed address", "check that it is"}},
 		{"hangs up", "", "0000:00", []string{"hung up after 7 of the 52 bytes", "see what it printed"}},
-		{"no GID", "", string(address{QP: 17}.appendRecord(nil)), []string{"sent no GID", "run the peer with -g"}},
+		{"no address", "", string(address{QP: 17}.appendRecord(nil)), noAddress},
 		{"silent", "--timeout 500ms", "", []string{"sent 0 of the 52 bytes", "check that it is"}},
 	} {
 		say := func(t *testing.T, conn net.Conn, p *cmdtest.Process) {
@@ -94,7 +120,7 @@ func TestBadPeer(t *testing.T) {
 		}
 		t.Run(c.name+" client", func(t *testing.T) {
 			server := us.serve(t, c.flags)
-			conn, err := net.Dial("tcp", net.JoinHostPort(here4, fmt.Sprint(defaultPort)))
+			conn, err := net.Dial("tcp", net.JoinHostPort(here(), fmt.Sprint(defaultPort)))
 			must(t, err)
 			say(t, conn, server)
 		})
@@ -103,13 +129,13 @@ func TestBadPeer(t *testing.T) {
 		}
 		t.Run(c.name+" server", func(t *testing.T) {
 			listener := listen(t)
-			client := us.start(t, here4)
+			client := us.start(t, here())
 			conn, err := listener.Accept()
 			must(t, err)
 			say(t, conn, client)
 		})
 	}
-	us.run(t, here4).Fails(1, "connection refused", "start the server first")
+	us.run(t, here()).Fails(1, "connection refused", "start the server first")
 	server := us.serve(t, "")
 	server.Signal(os.Interrupt)
 	server.Wait().Fails(130, "interrupt")
@@ -131,7 +157,7 @@ func newPuppet(t *testing.T, clientArgs string) *puppet {
 	must(t, err)
 	t.Cleanup(func() { s.Close() })
 	listener := listen(t)
-	p := &puppet{side: s, client: ours(t).start(t, "-s 10000 "+clientArgs+" "+here4)}
+	p := &puppet{side: s, client: ours(t).start(t, "-s 10000 "+clientArgs+" "+here())}
 	conn, err := listener.Accept()
 	must(t, errors.Join(err, listener.Close()))
 	t.Cleanup(func() { conn.Close() })
@@ -175,7 +201,8 @@ func (p *puppet) echo(t *testing.T, n int, tamper func(i int, message []byte)) {
 func untouched(int, []byte) {}
 
 func TestBadEchoIsCaught(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	t.Run("one bit", func(t *testing.T) {
 		p := newPuppet(t, "-ec")
 		p.echo(t, 4, func(i int, message []byte) {
@@ -198,13 +225,16 @@ func TestBadEchoIsCaught(t *testing.T) {
 	})
 	t.Run("at the server", func(t *testing.T) {
 		server := ours(t).serve(t, "-ec")
-		peer(t, "rc").start(t, "-e -g 1 "+here4) // Without -c it sends no zeros.
+		gid := cmdtest.GID(t, rdmatest.Device().Device, rdmatest.Device().Addr)
+		peer(t, "rc").start(t, fmt.Sprintf("-e -d %s -g %d %s", rdmatest.Device().Device, gid.Index, here())) // Without -c it sends no zeros.
 		server.Wait().Fails(1, "invalid data in page 0", "-c too")
 	})
 }
 
 func TestTimeout(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
+	source := cmdtest.GID(t, rdmatest.Device().Device, rdmatest.Device().Addr)
 	var clients []*cmdtest.Process
 	for _, flags := range []string{"-e", ""} {
 		p := newPuppet(t, flags+" --timeout 3s")
@@ -212,13 +242,14 @@ func TestTimeout(t *testing.T) {
 		clients = append(clients, p.client)
 	}
 	for _, client := range clients {
-		client.Wait().Fails(1, "after 2 of 1000 exchanges", "no progress for 3s", here4)
+		client.Wait().Fails(1, "after 2 of 1000 exchanges", "no progress for 3s", source.String())
 	}
 }
 
 // The puppet acts as if the client's last acknowledgement had been lost: it sends that message again.
 func TestStaysForLastAcknowledgement(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	p := newPuppet(t, "-e -n 1")
 	p.echo(t, 1, untouched)
 	must(t, p.x.expect(t.Context(), finished))

@@ -50,7 +50,7 @@ func TestBadOptions(t *testing.T) {
 
 func TestRecord(t *testing.T) {
 	const record = "000a:000011:abcdef:00000000000000000000ffffc0000201\x00"
-	want := address{LID: 10, QP: 17, PSN: 0xabcdef, GID: netip.MustParseAddr(here4)}
+	want := address{LID: 10, QP: 17, PSN: 0xabcdef, GID: netip.MustParseAddr("192.0.2.1")}
 	if got, err := parseRecord([]byte(record)); err != nil || got != want || string(got.appendRecord(nil)) != record || len(record) != recordSize {
 		t.Errorf("got %+v, %v", got, err)
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"debug/elf"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,11 +14,11 @@ import (
 )
 
 var (
-	variableParts = regexp.MustCompile(`0x[0-9a-f]{6}|\d+\.\d\d `)
+	variableParts = regexp.MustCompile(`0x[0-9a-f]{4,6}|\d+\.\d\d |GID \S+`)
 	addressLine   = regexp.MustCompile(`(local|remote) address: +(.*)[,:] (GID .*)`)
 )
 
-// sameStory checks that two ends printed the same lines, but for times and with addresses swapped.
+// sameStory checks that two ends printed the same lines, but for times and with the addresses swapped.
 func sameStory(t *testing.T, a, b string) {
 	t.Helper()
 	if variableParts.ReplaceAllString(a, "#") != variableParts.ReplaceAllString(b, "#") || !strings.Contains(a, "usec/iter") {
@@ -37,61 +38,116 @@ func sameStory(t *testing.T, a, b string) {
 	}
 }
 
-// meet runs our command, which is left to find its GID, against a C tool in both roles, checking the data.
-func meet(t *testing.T, us, them tool, host, args string) {
+// A match is our command against one of the C tools, each on its own end.
+type match struct {
+	us, them     tool
+	ours, theirs rdmatest.End
+	flames       func(t testing.TB, least int)
+}
+
+func newMatch(t *testing.T) match {
 	t.Helper()
-	them = them.with(map[string]string{here4: "-g 1", here6: "-g 2"}[host])
-	t.Run(args+" "+host+" as server", func(t *testing.T) {
-		server, client := pair(t, us, them, host, "-c "+args)
+	m := match{}
+	m.ours, m.theirs = cmdtest.RCEnds(t)
+	m.flames = cmdtest.BlueFlames(t, m.ours)
+	return m
+}
+
+func (m match) against(t *testing.T, kind string) match {
+	t.Helper()
+	m.us, m.them = ours(t).with("--transport "+kind), peer(t, kind).with("-d "+m.theirs.Device)
+	if kind == "srq" {
+		m.us = ours(t).with("--srq")
+	}
+	if m.ours != m.theirs {
+		m.us = m.us.with("-d " + m.ours.Device)
+	}
+	return m
+}
+
+// play runs so many exchanges in both roles, checking the data. Our command is left to find its GID.
+func (m match) play(t *testing.T, ipv6 bool, iters int, args string) {
+	t.Helper()
+	our, their := m.ours.Addr, m.theirs.Addr
+	if ipv6 {
+		our, their = m.ours.Addr6, m.theirs.Addr6
+	}
+	roce := !rdmatest.On(rdmatest.MLX5)
+	if roce {
+		m.them = m.them.with(fmt.Sprint("-g ", cmdtest.GID(t, m.theirs.Device, their).Index))
+	}
+	args = fmt.Sprintf("-c -n %d %s", iters, args)
+	t.Run(fmt.Sprint(args, " ", our, " as server"), func(t *testing.T) {
+		server, client := pair(t, m.us, m.them, our.String(), args)
 		sameStory(t, server, client)
+		m.flames(t, iters)
 	})
 	// A C server listens only on IPv4, so the route cannot lead to an IPv6 GID.
-	if host == here6 {
-		us = us.with("-g 2")
+	if roce && ipv6 {
+		m.us = m.us.with(fmt.Sprint("-g ", cmdtest.GID(t, m.ours.Device, our).Index))
 	}
-	t.Run(args+" "+host+" as client", func(t *testing.T) {
-		server, client := pair(t, them, us, here4, "-c "+args)
+	t.Run(fmt.Sprint(args, " ", our, " as client"), func(t *testing.T) {
+		server, client := pair(t, m.them, m.us, m.theirs.Addr.String(), args)
 		sameStory(t, server, client)
+		m.flames(t, iters)
 	})
+}
+
+// On mlx5, every message of ours must go by BlueFlame.
+func TestAgainstEveryPingpong(t *testing.T) {
+	m := newMatch(t)
+	for _, kind := range []string{"rc", "uc", "ud", "srq"} {
+		t.Run(kind, func(t *testing.T) { m.against(t, kind).play(t, false, 48, "-e -r 20") })
+	}
 }
 
 func TestAgainstRCPingpong(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	us, them := ours(t), peer(t, "rc")
-	// The rings hold at most 128 entries here, so the long runs wrap them. Those use events, because
-	// two pollers leave the device's workers no CPU, and each exchange then takes a time slice.
-	for _, c := range []struct{ host, args string }{
-		{here4, "-s 1 -r 2 -n 20"},
-		{here6, "-s 1048576 -r 1 -n 2 -m 4096"},
-		{here6, "-e -s 1 -r 3 -n 400"},
-		{here4, "-e -s 1048576 -n 2"},
-		{here4, "-e -s 513 -r 40 -n 300 -m 256 -l 1 -N"},
-		{here6, "-e"},
-	} {
-		meet(t, us, them, c.host, c.args)
-	}
+	rdmatest.Slow(t)
+	m := newMatch(t).against(t, "rc")
+	// The rings hold at most 256 entries here, so the long runs wrap them. Those use events, because
+	// two pollers leave each other or the device's workers no CPU, and each exchange then takes a time slice.
+	m.play(t, false, 20, "-s 1 -r 2")
+	m.play(t, true, 2, "-s 1048576 -r 1 -m 4096")
+	m.play(t, true, 400, "-e -s 1 -r 3")
+	m.play(t, false, 2, "-e -s 1048576")
+	m.play(t, true, 600, "-e")
+	// Soft-RoCE cannot send this inline. An mlx5 can, in a request that is too long for BlueFlame.
+	m.flames = func(testing.TB, int) {}
+	m.play(t, false, 300, "-e -s 513 -r 40 -m 256 -l 1 -N")
 }
 
 func TestAgainstOtherPingpongs(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	for _, c := range []struct {
-		kind, flags     string
-		polling, events string
-	}{
-		{"uc", "--transport uc", "-s 64 -r 2 -n 20", "-e -n 300"},
-		{"ud", "--transport ud", "-s 4096 -r 2 -n 20", "-e -n 300"},
-		{"srq", "--srq", "-s 64 -q 3 -r 8 -n 20", "-e -n 300"},
-	} {
+	rdmatest.Slow(t)
+	m := newMatch(t)
+	for _, c := range []struct{ kind, polling string }{{"uc", "-s 64 -r 2"}, {"ud", "-s 4096 -r 2"}, {"srq", "-s 64 -q 3 -r 8"}} {
 		t.Run(c.kind, func(t *testing.T) {
-			us, them := ours(t).with(c.flags), peer(t, c.kind)
-			meet(t, us, them, here6, c.polling)
-			meet(t, us, them, here4, c.events)
+			m := m.against(t, c.kind)
+			m.play(t, true, 20, c.polling)
+			m.play(t, false, 300, "-e")
+		})
+	}
+}
+
+// An EFA numbers its QPs from 0, so on two adapters both ends have that one.
+func TestEFAPeersWithQPZero(t *testing.T) {
+	a, b := rdmatest.NeedPair(t, rdmatest.EFA)
+	us, them := ours(t).with("-d "+a.Device), peer(t, "ud").with("-g 0 -d "+b.Device)
+	ud, srd := us.with("--transport ud"), us.with("--transport srd")
+	for name, ends := range map[string][2]tool{
+		"UD as server": {ud, them}, "UD as client": {them, ud}, "SRD": {srd, srd.with("-d " + b.Device)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			server, client := pair(t, ends[0], ends[1], "127.0.0.1", "-c -e -n 200")
+			sameStory(t, server, client)
+			if strings.Count(client, "QPN 0x000000") != 2 {
+				t.Errorf("want QP 0 at both ends in:\n%s", client)
+			}
 		})
 	}
 }
 
 func TestIsStatic(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	file, err := elf.Open(ours(t).path)
 	if err != nil {
 		t.Fatal(err)
@@ -103,53 +159,24 @@ func TestIsStatic(t *testing.T) {
 }
 
 func TestEmptyRoot(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	us := ours(t)
 	jailed := tool{"chroot", cmdtest.EmptyRoot(t, us.path) + " /ibpingpong " + us.args}
-	server, client := pair(t, jailed, jailed, here6, "-ec -n 20")
+	server, client := pair(t, jailed, jailed, end.Addr6.String(), "-ec -n 20")
 	sameStory(t, server, client)
-	if !strings.Contains(client, "GID "+here6) {
-		t.Errorf("want the GID that routes to %s in:\n%s", here6, client)
+	want := fmt.Sprint("GID ", end.Addr6)
+	if rdmatest.On(rdmatest.MLX5) {
+		want = fmt.Sprintf("LID 0x%04x", uint16(cmdtest.LID(t, end.Device)))
+	}
+	if !strings.Contains(client, want) {
+		t.Errorf("want %s, which routes to %s, in:\n%s", want, end.Addr6, client)
 	}
 	jailed.run(t, "-R --loopback -ec -n 20").Succeeds()
 }
 
-func TestChoosesDeviceByRoute(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	a, b := rdmatest.Wire(t)
-	us := ours(t).with("--json")
-	// The server's first device is rxe0, so it must move to the one that faces the client.
-	server, client := pair(t, us, us, a.Addr.String(), "-ec -n 20")
-	for _, r := range []report{decodeReport(t, server), decodeReport(t, client)} {
-		if r.Device != a.Device || r.Local[0].GID != a.Addr {
-			t.Errorf("the %s used %s and %s", r.Role, r.Device, r.Local[0].GID)
-		}
-	}
-	for _, flags := range []string{"", "-R"} {
-		server, client = pair(t, us.with("-d "+a.Device), us.with("-d "+b.Device), a.Addr.String(), flags+" -ec -n 20")
-		got := fmt.Sprint(decodeReport(t, server).Remote[0].GID, decodeReport(t, client).Remote[0].GID)
-		if want := fmt.Sprint(b.Addr, a.Addr); got != want {
-			t.Errorf("across the link with %q, the peers were %s, want %s", flags, got, want)
-		}
-	}
-}
-
-// So it is with a two-port adapter that has two cables and one address.
-func TestPassesOverDeviceWithNoAddress(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	cmdtest.Activate(t, "idle0", cmdtest.AddDevice(t, "idle0")) // It sorts before rxe0.
-	us := ours(t).with("--json -ec -n 2")
-	server, client := pair(t, us, us, here4, "")
-	for _, out := range []string{server, client, us.run(t, "--loopback").Succeeds()} {
-		if r := decodeReport(t, out); r.Device != "rxe0" {
-			t.Errorf("the %s used %s", r.Role, r.Device)
-		}
-	}
-	us.run(t, "-d idle0").Fails(1, "routable address", "use -g")
-}
-
 func TestLoopback(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	end := rdmatest.NeedRC(t)
 	for _, c := range []struct {
 		args, transport      string
 		qps, size, maxInline int
@@ -161,11 +188,12 @@ func TestLoopback(t *testing.T) {
 		{"-e -s 512 --inline max", "RC", 1, 512, 512},
 		{"-e --transport ud", "UD", 1, 1024, 0},
 		{"-e --srq -r 16", "RC", 16, 4096, 0},
+		{"-e -R", "RC", 1, 4096, 0},
 		{"-e -R --srq -q 2", "RC", 2, 4096, 0},
 	} {
 		r := decodeReport(t, loopback(t, "--json -n 40 "+c.args))
 		if r.Transport != c.transport || len(r.Local) != c.qps || len(r.Remote) != c.qps || r.Size != c.size || r.Bytes != int64(80*c.size) ||
-			r.MaxInline < c.maxInline || r.Inline != (c.maxInline > 0) || !r.Checked || r.Role != clientRole || r.Device != "rxe0" {
+			r.MaxInline < c.maxInline || r.Inline != (c.maxInline > 0) || !r.Checked || r.Role != clientRole || r.Device != end.Device {
 			t.Errorf("%s: %+v", c.args, r)
 		}
 		l := r.Latency
@@ -176,20 +204,28 @@ func TestLoopback(t *testing.T) {
 }
 
 func TestConnectionManager(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	us := ours(t).with("-R")
-	for host, args := range map[string]string{here4: "-c -n 20", here6: "-ec --srq -q 3 -n 100"} {
-		server, client := pair(t, us, us, host, args)
-		if lines := strings.Count(client, host+"\n"); lines < 2 || lines != strings.Count(server, host+"\n") {
+	for host, args := range map[netip.Addr]string{end.Addr: "-c -n 20", end.Addr6: "-ec --srq -q 3 -n 100"} {
+		server, client := pair(t, us, us, host.String(), args)
+		want := host.String() + "\n"
+		if rdmatest.On(rdmatest.MLX5) {
+			want = fmt.Sprintf("LID 0x%04x", uint16(cmdtest.LID(t, end.Device)))
+		}
+		if lines := strings.Count(client, want); lines < 2 || lines != strings.Count(server, want) {
 			t.Errorf("want the addresses of %s in:\n%s\n%s", host, server, client)
 		}
 	}
-	us.run(t, here4).Fails(1, "start the server first")
+	us.run(t, here()).Fails(1, "start the server first")
+	for _, loopback := range []string{"127.0.0.1", "::1"} {
+		pair(t, us, us, loopback, "-ec -n 2")
+	}
 	server := us.serve(t, "-e")
-	us.run(t, "--srq "+here4).Fails(1, "expected ibpingpong QP 1 of 1")
+	us.run(t, "--srq "+here()).Fails(1, "expected ibpingpong QP 1 of 1")
 	server.Wait().Fails(1, "QP 1 of 16", "the same --srq and -q")
 
 	server = us.serve(t, "-ec")
-	us.run(t, "-ec -s 8 "+here4).Fails(1, "hung up")
+	us.run(t, "-ec -s 8 "+here()).Fails(1, "hung up")
 	server.Wait().Fails(1, "has 8 bytes, not 4096", "the same -s")
 }

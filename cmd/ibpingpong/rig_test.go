@@ -11,10 +11,10 @@ import (
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-const (
-	here4, here6 = "192.0.2.1", "2001:db8::1"
-	defaultPort  = 18515
-)
+const defaultPort = 18515
+
+// here returns the address of the guest's first device.
+func here() string { return rdmatest.Device().Addr.String() }
 
 // A tool is a program and the arguments that every run of it starts with.
 type tool struct{ path, args string }
@@ -42,9 +42,7 @@ func (p tool) run(t *testing.T, args string) cmdtest.Result {
 func (p tool) serve(t *testing.T, args string) *cmdtest.Process {
 	t.Helper()
 	if strings.Contains(p.args+args, "-R") {
-		return p.start(t, args).Until("it listened", func() bool {
-			return strings.Contains(rdmatest.Run(t, "rdma", "resource", "show", "cm_id"), "LISTEN")
-		})
+		return p.start(t, args).Until("it listened", cmdtest.ListeningCM(t))
 	}
 	return p.start(t, args).Until("it listened", cmdtest.Listening(defaultPort))
 }
@@ -69,6 +67,13 @@ func loopback(t *testing.T, args string) string {
 		t.Fatalf("%s: %v", args, err)
 	}
 	return out.String()
+}
+
+func wantRefusal(t *testing.T, args, want string) {
+	t.Helper()
+	if err := run(t.Context(), strings.Fields("--loopback "+args), io.Discard, io.Discard); err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("%s: got %v, want %q", args, err, want)
+	}
 }
 
 func decodeReport(t *testing.T, out string) (r report) {

@@ -177,12 +177,16 @@ func TestDescriptionsAreEscaped(t *testing.T) {
 }
 
 func TestRoCEHasNoSubnetManager(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	const ethernet = "ibquery: rxe0 port 1 is an Ethernet port, and RoCE has no subnet manager: use an InfiniBand port\n"
+	rdmatest.Slow(t)
+	device, ports := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE).Device, "rxe0 port 1"
+	if rdmatest.On(rdmatest.MLX5RoCE) {
+		ports = "mlx5_0 port 1, mlx5_1 port 1"
+	}
+	ethernet := "ibquery: " + device + " port 1 is an Ethernet port, and RoCE has no subnet manager: use an InfiniBand port\n"
 	for line, want := range map[string]string{
-		"topology":          ethernet,
-		"-d rxe0 path 1":    ethernet,
-		"-d rxe0 -i 2 node": "ibquery: no management port on rxe0 port 2: this host has rxe0 port 1\n",
+		"topology":                    ethernet,
+		"-d " + device + " path 1":    ethernet,
+		"-d " + device + " -i 2 node": "ibquery: no management port on " + device + " port 2: this host has " + ports + "\n",
 	} {
 		cmd := exec.Command(rdmatest.Command(t, "ibquery"), strings.Fields(line)...)
 		if out, err := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 1 || string(out) != want {

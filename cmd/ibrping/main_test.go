@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -14,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
@@ -59,7 +62,7 @@ func start(t *testing.T, program, args string) *process {
 func startServer(t *testing.T, program, args string) *process {
 	t.Helper()
 	p := start(t, program, "-s "+args)
-	for deadline := time.Now().Add(time.Minute); !strings.Contains(rdmatest.Run(t, "rdma", "resource", "show", "cm_id"), "LISTEN"); {
+	for deadline := time.Now().Add(time.Minute); !cmdtest.ListeningCM(t)(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("%s does not listen", p)
 		}
@@ -86,35 +89,62 @@ func (p *process) exits(t *testing.T, status int, texts ...string) string {
 	return out
 }
 
+// On mlx5, every request of ours must go by BlueFlame.
 func TestAgainstRping(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	playRping(t, strings.NewReplacer())
+	ours, theirs := cmdtest.RCEnds(t)
+	playRping(t, ours, theirs, strings.NewReplacer())
+}
+
+// The EFAs sort before the mlx5, and the connection manager does not serve them.
+func TestPassesOverEFA(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.EFA)
+	ours := rdmatest.Command(t, "ibrping")
+	server := startServer(t, ours, "-d")
+	start(t, ours, "-c -dV -C 2 -a 198.51.100.1").exits(t, 0, "through port 1 of mlx5_0")
+	server.exits(t, 0, "through port 1 of mlx5_0")
 }
 
 func TestAgainstRpingOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)
+	siw.Addr6 = netip.MustParseAddr(rdmatest.SIWAddr6)
 	// On iWARP, IPv4 does not reach an rping that listens on ::, and its client never connects with -q.
-	playRping(t, strings.NewReplacer("::0", "0.0.0.0", "-vVq", "-vV", "192.0.2.1", siw.Addr.String(), "2001:db8::1", rdmatest.SIWAddr6))
+	playRping(t, siw, siw, strings.NewReplacer("::0", "0.0.0.0", "-vVq", "-vV"))
 }
 
-// playRping takes each role against rping, with arguments for rxe0 as the replacer changes them.
-func playRping(t *testing.T, adapt *strings.Replacer) {
-	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
+// playRping takes each role against rping, with the arguments as the replacer changes them.
+func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Replacer) {
+	type player struct {
+		rdmatest.End
+		program string
+	}
+	ours, theirs := player{ourEnd, rdmatest.Command(t, "ibrping")}, player{theirEnd, rdmatest.NeedProgram(t, "rping")}
+	flames := cmdtest.BlueFlames(t, ourEnd)
 	// Enough pings for the first character to wrap around.
 	const pings = 60
+	// IPv6 keeps to one device: the kernel refuses a request from another's local address (validate_ipv6_net_dev).
 	for name, c := range map[string]struct{ server, client string }{
-		"IPv4":    {"-v", "-vV -C 60 -a 192.0.2.1"},
-		"IPv6":    {"-v -a 2001:db8::1 -p 9000 -S 26", "-vV -C 60 -a 2001:db8::1 -I 2001:db8::1 -p 9000 -S 26"},
-		"largest": {"-vq -a ::0 -S 65535", "-vVq -C 60 -a 192.0.2.1 -I 192.0.2.1 -S 65535"},
+		"IPv4":    {"-v", "-vV -C 60 -a SERVER4"},
+		"IPv6":    {"-v -a OUR6 -p 9000 -S 26", "-vV -C 60 -a OUR6 -I OUR6 -p 9000 -S 26"},
+		"largest": {"-vq -a ::0 -S 65535", "-vVq -C 60 -a SERVER4 -I CLIENT4 -S 65535"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			play := func(server, client string) [2]string {
-				s := startServer(t, server, adapt.Replace(c.server))
-				said := start(t, client, "-c "+adapt.Replace(c.client)).exits(t, 0)
+			if name != "IPv4" {
+				rdmatest.Slow(t)
+			} else if ourEnd != theirEnd { // The route to a local address would keep to the server's device.
+				c.client += " -I CLIENT4"
+			}
+			play := func(server, client player) [2]string {
+				fill := strings.NewReplacer("SERVER4", server.Addr.String(), "CLIENT4", client.Addr.String(), "OUR6", ourEnd.Addr6.String())
+				s := startServer(t, server.program, fill.Replace(adapt.Replace(c.server)))
+				said := start(t, client.program, "-c "+fill.Replace(adapt.Replace(c.client))).exits(t, 0)
 				return [2]string{s.exits(t, 0), said}
 			}
+			weServe := play(ours, theirs)
+			flames(t, 4*pings) // a read, a write and two sends
+			weCall := play(theirs, ours)
+			flames(t, 2*pings)
 			// Each of our ends must print just what rping prints in its place.
-			weServe, weCall := play(ours, theirs), play(theirs, ours)
 			if diff := cmp.Diff(weServe, weCall); diff != "" {
 				t.Errorf("the output differs (-our server +our client):\n%.2000s", diff)
 			}
@@ -128,20 +158,22 @@ func playRping(t *testing.T, adapt *strings.Replacer) {
 }
 
 func TestPrintsWhatWasAgreed(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	ours := rdmatest.Command(t, "ibrping")
 	server := startServer(t, ours, "-d --initiator-depth 5 --responder-resources 3 --min-rnr-timer 1ms")
-	start(t, ours, "-c -dV -C 2 -S 4000 -a 192.0.2.1 --initiator-depth 16 --ack-timeout 2s").exits(t, 0,
-		"to 192.0.2.1:7174 through port 1 of rxe0, MTU 4096",
+	start(t, ours, "-c -dV -C 2 -S 4000 --initiator-depth 16 --ack-timeout 2s -a "+end.Addr.String()).exits(t, 0,
+		fmt.Sprintf("to %s:7174 through port 1 of %s, MTU 4096", end.Addr, end.Device),
 		"agreed initiator depth 3 (2 in effect), responder resources 5", "min RNR timer 640µs, ACK timeout 2.147483648s")
 	server.exits(t, 0, "listening on 0.0.0.0:7174",
 		"agreed initiator depth 5 (4 in effect), responder resources 3", "min RNR timer 1.28ms, ACK timeout 2.147483648s")
 }
 
 func TestPersistentServer(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
-	const client = "-c -V -C 5 -a 192.0.2.1"
+	client := "-c -V -C 5 -a " + end.Addr.String()
 	start(t, ours, client).exits(t, 1, "nothing listens")
 
 	server := startServer(t, ours, "-P -v")

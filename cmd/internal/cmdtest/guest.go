@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-// What follows changes the system, so a test calls rdmatest.NeedSoftRoCE first.
+// What follows changes the system, so a test calls rdmatest.NeedDevice first, or NeedSoftRoCE to add or remove devices.
 
 // Shell runs a script that must succeed.
 func Shell(t testing.TB, script string) {

@@ -1,5 +1,3 @@
-//go:build linux
-
 package selftest
 
 import (
@@ -7,13 +5,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 func TestSoftIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	wantAll(t, rdmatest.NeedSIW(t).Device, 17, map[outcome][]string{notOffered: {
 		"UC QPs", "UD QPs", "SRD QPs", "RC send with immediate", "RC write with immediate", "RC compare-and-swap", "RC fetch-and-add",
 		"RC atomic write", "RC flush", "RC persistent flush", "RC bind", "RC local invalidate", "RC send with invalidate",
@@ -22,47 +20,51 @@ func TestSoftIWARP(t *testing.T) {
 }
 
 func TestMLX5(t *testing.T) {
-	for name, c := range map[string]struct {
-		model  fakedev.MLX5
-		passes int
-	}{"InfiniBand": {fakedev.MLX5{}, 52}, "RoCE": {fakedev.MLX5{RoCE: true, NoBlueFlame: true}, 49}} {
-		t.Run(name, func(t *testing.T) {
-			mlx5test.Install(t, "mlx5_9", c.model)
-			wantAll(t, "mlx5_9", c.passes, map[outcome][]string{
-				notOffered: {"SRD QPs", "RC atomic write", "RC flush", "RC persistent flush", "RC reregister"},
-				notTested:  {"RC rdma_cm"},
-			})
-		})
+	rdmatest.Slow(t)
+	end, passes := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE), 50
+	if rdmatest.On(rdmatest.MLX5) {
+		passes += 3 // the routing header, on each transport
 	}
+	wantAll(t, end.Device, passes, map[outcome][]string{
+		notOffered: {"SRD QPs", "RC atomic write", "RC flush", "RC persistent flush", "RC reregister"},
+	})
 }
 
-func installEFA(t *testing.T, model fakedev.EFA) *efatest.Adapter {
-	adapter := efatest.New(model, 1)
-	t.Cleanup(adapter.Install("efa_9"))
-	return adapter
+func TestConnectionManagerOnInfiniBand(t *testing.T) {
+	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
+	check := func(device string) checkRecord {
+		all, err := results(t, Config{Device: device, Timeout: cmdtest.Patience, only: func(_ uverbs.Transport, name string) bool { return name == "rdma_cm" }})
+		if err != nil {
+			t.Error(err)
+		}
+		return all["RC rdma_cm"]
+	}
+	for _, device := range []string{a.Device, b.Device} {
+		if r := check(device); r.Outcome != passed {
+			t.Errorf("got %+v", r)
+		}
+	}
+	t.Run("with no address", func(t *testing.T) {
+		rdmatest.Slow(t)
+		cmdtest.RemoveAddresses(t, a)
+		if r := check(a.Device); r.Outcome != notTested || !strings.Contains(r.Detail, "no IP address; load ib_ipoib") {
+			t.Errorf("got %+v", r)
+		}
+	})
 }
 
 func TestEFA(t *testing.T) {
-	for name, c := range map[string]struct {
-		model fakedev.EFA
-		lacks []string
-	}{"newest": {efatest.Full, nil}, "oldest": {fakedev.EFA{}, []string{"SRD read", "SRD write", "SRD write with immediate", "SRD refused access"}}} {
-		t.Run(name, func(t *testing.T) {
-			adapter := installEFA(t, c.model)
-			wantAll(t, "efa_9", 20-len(c.lacks), map[outcome][]string{notOffered: append(c.lacks,
-				"RC QPs", "UC QPs", "UD unsignalled sends", "SRD unsignalled sends", "UD drain", "SRD drain", "UD reply address",
-				"UD SRQ", "UD SRQ limit", "UD solicited events", "UD timestamps", "UD resize CQ", "UD reregister",
-			)})
-			if err := adapter.Check(); err != nil {
-				t.Error(err)
-			}
-		})
-	}
+	end := rdmatest.NeedDevice(t, rdmatest.EFA)
+	wantAll(t, end.Device, 20, map[outcome][]string{notOffered: {
+		"RC QPs", "UC QPs", "UD unsignalled sends", "SRD unsignalled sends", "UD drain", "SRD drain", "UD reply address",
+		"UD SRQ", "UD SRQ limit", "UD solicited events", "UD timestamps", "UD resize CQ", "UD reregister",
+	}})
 }
 
 func TestDeviceThatAnswersNothing(t *testing.T) {
-	installEFA(t, efatest.Full).Hold(true)
-	all, err := results(t, Config{Device: "efa_9", Timeout: time.Second})
+	end := rdmatest.NeedDevice(t, rdmatest.EFA)
+	rdmatest.Control(t, end).Hold()
+	all, err := results(t, Config{Device: end.Device, Timeout: time.Second})
 	if err == nil {
 		t.Error("the run passed")
 	}

@@ -76,6 +76,7 @@ func TestEveryOperationHasACheck(t *testing.T) {
 }
 
 func TestSoftRoCE(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	absent := []string{"RC timestamps", "UC local invalidate", "SRD QPs"}
 	if rdmatest.OnKernel("6.1") {
@@ -115,7 +116,7 @@ func faults(t *testing.T) []fault {
 			want: `has the immediate data 0xa1b2c3, not 0xa1b2c301$`},
 		{name: "a wrong operand", check: "fetch-and-add", spoil: func(s *work.Send) { s.Value >>= 32 }, want: `the responder's memory differs`},
 		{name: "a wrong key", check: "compare-and-swap", spoil: func(s *work.Send) { s.Remote.Key ^= 1 },
-			want: `the requester's request 1 failed with status 10 \(remote access error\), vendor code 0x0; the requester's QP is in ERR`},
+			want: `the requester's request 1 failed with status 10 \(remote access error\), vendor code 0x[0-9a-f]+; the requester's QP is in ERR`},
 		{name: "a wrong ID", check: "empty message", spoil: func(s *work.Send) { s.ID += 100 }, want: `for request 102, which was not due`},
 		{name: "a completion that was not asked for", check: "unsignalled sends", spoil: func(s *work.Send) { s.Flags = 0 }, want: `which was not due`},
 		{name: "a completion missing from a batch", check: "full queues", spoil: func(s *work.Send) {
@@ -137,10 +138,11 @@ func faults(t *testing.T) []fault {
 }
 
 func TestFaultsAreCaught(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	end := rdmatest.NeedRC(t)
 	for _, f := range faults(t) {
 		t.Run(f.name, func(t *testing.T) {
-			config := Config{Device: "rxe0", Timeout: cmdtest.Patience}
+			config := Config{Device: end.Device, Timeout: cmdtest.Patience}
 			if f.stalls {
 				t.Parallel()
 			}
@@ -171,16 +173,16 @@ func TestFaultsAreCaught(t *testing.T) {
 
 // If the process died in a post, the report would end with the name of the check.
 func TestReportsAsItGoes(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	end := rdmatest.NeedRC(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	var out strings.Builder
 	atPost := make(chan string, 1)
-	err := Run(ctx, Config{Device: "rxe0", Timeout: cmdtest.Patience, tamper: func(*rig, *work.Send) {
+	err := Run(ctx, Config{Device: end.Device, Timeout: cmdtest.Patience, tamper: func(*rig, *work.Send) {
 		atPost <- out.String()
 		cancel()
 		<-t.Context().Done()
 	}}, &out)
-	if got := <-atPost; !regexp.MustCompile(`(?s)^goverbs .*kernel 6\..*\nrxe0, driver rxe.*port 1 +pass .*\n  RC send +$`).MatchString(got) {
+	if got := <-atPost; !regexp.MustCompile(`(?s)^goverbs .*kernel 6\..*\n` + end.Device + `, driver (rxe|mlx5).*port 1 +pass .*\n  RC send +$`).MatchString(got) {
 		t.Errorf("at the first post, the report was:\n%s", got)
 	}
 	if err == nil || !strings.HasSuffix(out.String(), "not tested  interrupted\n") {

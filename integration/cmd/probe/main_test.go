@@ -34,7 +34,14 @@ func removeRxe(t *testing.T) {
 	})
 }
 
+// The guest with EFAs, which have no RC, has an mlx5 that sorts after them.
+func TestAnMLX5IsChosen(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
+	wantDemo(t, "-d mlx5_0")
+}
+
 func TestOnlyAUsableDeviceIsChosen(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	wantDemo(t, "-d rxe0")
 	removeRxe(t)
