@@ -165,8 +165,12 @@ func TestPrintsWhatWasAgreed(t *testing.T) {
 	start(t, ours, "-c -dV -C 2 -S 4000 --initiator-depth 16 --ack-timeout 2s -a "+end.Addr.String()).exits(t, 0,
 		fmt.Sprintf("to %s:7174 through port 1 of %s, MTU 4096", end.Addr, end.Device),
 		"agreed initiator depth 3 (2 in effect), responder resources 5", "min RNR timer 640µs, ACK timeout 2.147483648s")
+	timeout := "2.147483648s"
+	if rdmatest.On(rdmatest.MLX5) { // On InfiniBand a request carries the path's, which the subnet administrator sets.
+		timeout = "1.073741824s"
+	}
 	server.exits(t, 0, "listening on 0.0.0.0:7174",
-		"agreed initiator depth 5 (4 in effect), responder resources 3", "min RNR timer 1.28ms, ACK timeout 2.147483648s")
+		"agreed initiator depth 5 (4 in effect), responder resources 3", "min RNR timer 1.28ms, ACK timeout "+timeout)
 }
 
 func TestPersistentServer(t *testing.T) {

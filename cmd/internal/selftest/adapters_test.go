@@ -21,12 +21,12 @@ func TestSoftIWARP(t *testing.T) {
 
 func TestMLX5(t *testing.T) {
 	rdmatest.Slow(t)
-	end, passes := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE), 50
+	end, passes := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE), 51
 	if rdmatest.On(rdmatest.MLX5) {
 		passes += 3 // the routing header, on each transport
 	}
 	wantAll(t, end.Device, passes, map[outcome][]string{
-		notOffered: {"SRD QPs", "RC atomic write", "RC flush", "RC persistent flush", "RC reregister"},
+		notOffered: {"SRD QPs", "RC atomic write", "RC flush", "RC persistent flush"},
 	})
 }
 

@@ -3,6 +3,7 @@ package selftest
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -96,13 +97,18 @@ type fault struct {
 }
 
 func faults(t *testing.T) []fault {
+	// The wrong bit is in the batch's 13th message, and each has room for the most that goes inline.
+	maxInline := 828
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		maxInline = 512
+	}
 	return []fault{
 		{name: "one wrong bit", check: "inline data", spoil: func(s *work.Send) {
 			if len(s.Inline) == 45 {
 				s.Inline = slices.Clone(s.Inline)
 				s.Inline[44] ^= 0x10
 			}
-		}, want: `^sends of 33 to 48 bytes: the responder's memory differs in 1 byte, from offset 6188 to 6188: it has \w\w in place of \w\w$`},
+		}, want: fmt.Sprintf(`^sends of 33 to 48 bytes: the responder's memory differs in 1 byte, from offset %d to %[1]d: it has \w\w in place of \w\w$`, 12*maxInline+44)},
 		{name: "a write that lands a byte late", check: "write", spoil: func(s *work.Send) {
 			if s.Op == work.Write {
 				s.Remote.Addr++
