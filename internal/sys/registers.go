@@ -61,8 +61,8 @@ func (r *Registers) Flush64(at int, value uint64) {
 // BlockSize is the unit of a Burst.
 const BlockSize = 64
 
-// Burst copies first and then second to a write-combined page, eight bytes at a time in rising
-// order, after all earlier stores and before any later one. Each is a whole number of blocks, and
+// Burst copies first and then second to a write-combined page, in whole words and in rising order,
+// after all earlier stores and before any later one. On arm64 one instruction stores a block. Each is a whole number of blocks, and
 // second may be empty: it is for a source that wraps round a ring.
 func (r *Registers) Burst(at int, first, second []byte) {
 	length := len(first) + len(second)

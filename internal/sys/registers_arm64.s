@@ -27,7 +27,9 @@ TEXT ·flush64(SB), NOSPLIT, $0-16
 	DSB  ST // The doorbell leaves now, before the unlock lets another processor ring it.
 	RET
 
-#define COPY8 MOVD.P 8(R1), R4; MOVD.P R4, 8(R0)
+// A block is loaded whole and then stored whole. A load between its stores would end the combining
+// of writes, and the block would cross the bus in pieces.
+#define COPY_BLOCK VLD1.P 64(R1), [V0.D2, V1.D2, V2.D2, V3.D2]; VST1.P [V0.D2, V1.D2, V2.D2, V3.D2], 64(R0)
 
 TEXT ·burst(SB), NOSPLIT, $0-40
 	MOVD to+0(FP), R0
@@ -44,8 +46,7 @@ next:
 	MOVD ZR, R3
 
 block:
-	COPY8; COPY8; COPY8; COPY8
-	COPY8; COPY8; COPY8; COPY8
+	COPY_BLOCK
 	SUB $1, R2
 	B   next
 
@@ -57,8 +58,7 @@ TEXT ·burstBlock(SB), NOSPLIT, $0-16
 	MOVD to+0(FP), R0
 	MOVD from+8(FP), R1
 	DSB  ST // The data, the request and its record come before the copy.
-	COPY8; COPY8; COPY8; COPY8
-	COPY8; COPY8; COPY8; COPY8
+	COPY_BLOCK
 	DSB ST // The copy leaves now, before a later doorbell or the unlock.
 	RET
 

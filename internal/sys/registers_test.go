@@ -10,6 +10,8 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
 const untouched = 0xa5
@@ -171,6 +173,7 @@ func TestRegistersRefuseToStoreOutside(t *testing.T) {
 }
 
 func TestUnwatchedStoresAllocateNothing(t *testing.T) {
+	rdmatest.NeedNoCover(t)
 	p := &page{bytes: guarded(t)}
 	r, err := NewDevice(struct{ Kernel }{p}, 0).MapRegisters(0, len(p.bytes))
 	if err != nil {
