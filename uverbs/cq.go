@@ -19,7 +19,8 @@ type CQConfig struct {
 	// been posted and whose completion has not been polled, because a CQ that overflows is broken
 	// for good. ErrQueueFull is no guard against that: some devices free a slot before the poll.
 	Depth int
-	// Vector selects the interrupt that wakes waiters, from 0 to DeviceAttr.CompletionVectors-1.
+	// Vector selects the interrupt that wakes waiters, up to DeviceAttr.CompletionVectors-1. With zero, a
+	// device's CQs take its vectors in turn, so that no one CPU serves them all. None selects vector 0.
 	Vector int
 	// SolicitedOnly makes a parked Wait sleep on until a message sent with work.Solicited arrives, or a request fails.
 	// Soft-iWARP wakes it for every completion.
@@ -75,7 +76,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 func (cq *CQ) build() error {
 	d := cq.obj.dev
 	depth, err := capacity("Depth", cq.config.Depth, defaultCQDepth, d.attr.MaxCQDepth)
-	if err = firstError(err, bounded("Vector", cq.config.Vector, max(d.attr.CompletionVectors-1, 0))); err != nil {
+	if err != nil {
 		return err
 	}
 	if cq.config.Spin < 0 {
@@ -91,11 +92,11 @@ func (cq *CQ) build() error {
 	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
 		return err
 	}
-	spec := command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Vector: uint32(cq.config.Vector), Timestamps: cq.config.Timestamps}
+	spec := command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Timestamps: cq.config.Timestamps}
 	if !d.caps.NoEvents {
 		spec.Channel = &fd
 	}
-	if cq.provider, err = d.provider.NewCQ(spec); err != nil {
+	if err = cq.createOnVector(spec); err != nil {
 		_ = cq.channel.Close()
 		return explainMemlock(err, 0)
 	}
@@ -133,7 +134,7 @@ func (cq *CQ) Resize(depth int) error {
 		if _, ok := errors.AsType[*provider.BrokenError](err); ok {
 			cq.breakLocked(err)
 		}
-		return explainMemlock(err, 0)
+		return explainQuota(explainMemlock(err, 0), "hca_object")
 	})
 }
 

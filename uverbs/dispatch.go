@@ -78,7 +78,7 @@ func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref)
 
 // PostRecv posts receives in order, and returns how many. If that is not all, the error says what
 // stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
-// kernel unless the QP has failed.
+// kernel, unless the QP has failed or, on EFA, for a PD's first request with no SGL.
 func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
 	if qp == nil {
 		qp = unmadeQP

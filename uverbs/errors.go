@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
-
-	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // Causes to test for with errors.Is. A missing feature is errors.ErrUnsupported, and an error from
@@ -102,30 +100,6 @@ func fail(op string, subject fmt.Stringer, err error) error {
 type name string
 
 func (n name) String() string { return string(n) }
-
-// explainMemlock adds the likely cause to a failure to pin size bytes, or an unknown amount if that is zero.
-func explainMemlock(err error, size int) error {
-	if !errors.Is(err, syscall.ENOMEM) && (size == 0 || !errors.Is(err, syscall.EPERM)) {
-		return err
-	}
-	const raise = "raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK"
-	switch limit, limited := sys.MemlockLimit(); {
-	case !limited:
-		return fmt.Errorf("%w; the kernel or the device has no room for that much, so ask for less", err)
-	case size == 0:
-		return fmt.Errorf("%w; ask for less, or if this adapter pins its queues against RLIMIT_MEMLOCK, which is %d bytes, %s", err, limit, raise)
-	default:
-		return fmt.Errorf("%w: cannot pin %d more bytes, and RLIMIT_MEMLOCK is %d bytes for the whole process; %s", err, size, limit, raise)
-	}
-}
-
-// explainQuota adds the cause of EAGAIN from creating something, and the limit to look at.
-func explainQuota(err error, limit string) error {
-	if !errors.Is(err, syscall.EAGAIN) {
-		return err
-	}
-	return fmt.Errorf("%w: the process's cgroup allows no more on this device; close something, or raise %s in rdma.max", err, limit)
-}
 
 // enumName returns the name of an open-ended enumeration's value.
 func enumName[T ~uint8 | ~uint32](names map[T]string, kind string, v T) string {

@@ -100,6 +100,7 @@ func (d *Device) handleEvent(raw abi.AsyncEventDesc) {
 	switch e.Type {
 	case EventPortActive, EventPortDown, EventLIDChange, EventPKeyChange, EventGIDChange, EventSMChange, EventReregister:
 		e.Port = int(raw.Element)
+		d.portEvents.Add(1)
 	case EventCQError, EventQPFatal, EventQPRequestError, EventQPAccessError, EventEstablished, EventSendQueueDrained,
 		EventPathMigrated, EventMigrationError, EventLastWQE, EventSRQError, EventSRQLimit:
 		if !d.tellObject(&e, raw.Element) {

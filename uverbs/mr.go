@@ -26,7 +26,7 @@ type MRConfig struct {
 	IOVA uint64
 	// Alignment is a power of two that Alloc aligns the memory to. It always aligns to a page.
 	Alignment int
-	// HugePages makes Alloc align to a transparent huge page, and ask the kernel for them.
+	// HugePages makes Alloc ask the kernel for transparent huge pages. It then takes a multiple of 2 MiB.
 	HugePages bool
 }
 
@@ -79,9 +79,9 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 		return nil, explain(ErrInvalid, "Alignment is %d, and must be a power of two", config.Alignment)
 	}
 	page := os.Getpagesize()
-	unit := page
+	unit, align := page, page
 	if config.HugePages {
-		unit = sys.HugePageSize()
+		unit, align = hugePages(size, page)
 	}
 	shift := 0
 	if config.IOVA != ZeroIOVA {
@@ -91,7 +91,7 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 		return nil, explain(ErrInvalid, "IOVA %#x is not a multiple of the Alignment, %d", config.IOVA, config.Alignment)
 	}
 	// The kernel pins whole pages, so the region is given pages that no other object shares.
-	align, whole := max(unit, config.Alignment), (shift+size+unit-1)/unit*unit
+	align, whole := max(align, config.Alignment), (shift+size+unit-1)/unit*unit
 	if err := checkHeapRoom(whole + align); err != nil {
 		return nil, err
 	}
@@ -103,6 +103,17 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 		}
 	}
 	return block[shift : shift+size : shift+size], nil
+}
+
+// hugePages returns the unit of a region of huge pages, and its alignment. The largest transparent huge
+// page is a page of pointers to pages: 2 MiB with pages of 4 KiB, but 512 MiB with pages of 64 KiB. A region
+// that cannot fill one gets 2 MiB, which such a kernel makes of contiguous pages.
+func hugePages(size, page int) (unit, align int) {
+	unit = 2 << 20
+	if largest := page * (page / 8); size >= largest {
+		return unit, largest
+	}
+	return unit, unit
 }
 
 // checkHeapRoom asks the kernel for a large amount first, because the runtime ends the process if it is refused.
@@ -259,7 +270,7 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 		if errors.Is(err, syscall.EACCES) {
 			return fmt.Errorf("%w: memory that was registered only to be read cannot be made writable; register a new region instead", err)
 		}
-		return r.explain(err)
+		return explainQuota(r.explain(err), "hca_object")
 	}
 	mr.pin.Unpin()
 	mr.pin.Pin(&buf[0])

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -71,9 +72,11 @@ type QP struct {
 	changes []windowChange
 
 	// These are guarded by ctl.
-	psn    PSN
-	offer  *Endpoint
-	groups map[netip.Addr]LID
+	psn PSN
+	// rnrRetries is what Recover gives an SRD QP.
+	rnrRetries int
+	offer      *Endpoint
+	groups     map[netip.Addr]LID
 
 	obj object
 }
@@ -96,7 +99,7 @@ func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	if config.SRQ != nil {
 		parents = append(parents, &config.SRQ.obj)
 	}
-	qp := &QP{pd: pd, tag: config.Tag, granted: config, source: config.Source, psn: rand.N[PSN](max24 + 1)}
+	qp := &QP{pd: pd, tag: config.Tag, granted: config, source: config.Source, psn: rand.N[PSN](max24 + 1), rnrRetries: ibtime.MaxRetries}
 	if err := pd.obj.dev.create(&qp.obj, qp, kindQP, parents, qp.build); err != nil {
 		return nil, fail("create a QP in", pd, err)
 	}
@@ -113,7 +116,7 @@ func (qp *QP) build() error {
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}
-	spec := provider.QPSpec{SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
+	spec := provider.QPSpec{PD: qp.pd.provider, SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
 		UserHandle: qp.obj.id, Type: t.Type, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
 	if d.caps.IWARP {
@@ -176,15 +179,18 @@ func (qp *QP) adopt(spec *command.QPSpec) error {
 	qp.recvFull = queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
 	c.SendCQ.attach(qp)
 	c.RecvCQ.attach(qp)
-	mask := AttrState | AttrPort | AttrPKeyIndex | AttrAccess
 	if qp.datagram {
-		mask ^= AttrAccess | AttrQKey
 		qp.refs = make([]provider.Ref, min(c.SendDepth, defaultQPDepth))
 		qp.pd.mu.Lock()
 		qp.pd.datagramQPs[qp] = struct{}{}
 		qp.pd.mu.Unlock()
 	}
-	return qp.modify(&QPAttr{State: StateInit, Port: c.Port, PKeyIndex: c.PKeyIndex, QKey: c.QKey}, mask)
+	return qp.initialize(c.Port, c.PKeyIndex, c.QKey)
+}
+
+// initialize takes the QP from RESET to INIT.
+func (qp *QP) initialize(port, pkeyIndex int, qkey work.QKey) error {
+	return qp.modify(&QPAttr{State: StateInit, Port: port, PKeyIndex: pkeyIndex, QKey: qkey}, AttrState|initAttrs&qp.granted.Transport.attrs())
 }
 
 // Number returns the QP's number, by which peers address it.

@@ -10,14 +10,27 @@ func (qp *QP) Activate() error {
 		case !qp.datagram:
 			return explain(ErrInvalid, "an %s QP is made ready by Connect", qp.granted.Transport)
 		case qp.state != StateInit:
-			return explain(ErrState, "it is in %s, and can be activated only from INIT", qp.state)
+			return qp.errNotInit("activated")
 		}
-		if _, err := qp.obj.dev.livePort(qp.port); err != nil {
-			return err
-		}
-		if qp.obj.dev.findTransport(qp.granted.Transport).RNRRetry {
-			return qp.makeReady(&QPAttr{SendPSN: qp.psn, RNRRetries: ibtime.MaxRetries}, 0, AttrRNRRetries)
-		}
-		return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0, 0)
+		return qp.activate(ibtime.MaxRetries)
 	})
+}
+
+func (qp *QP) activate(rnrRetries int) error {
+	if _, err := qp.obj.dev.knownPort(qp.port); err != nil {
+		return err
+	}
+	if qp.obj.dev.findTransport(qp.granted.Transport).RNRRetry {
+		return qp.makeReady(&QPAttr{SendPSN: qp.psn, RNRRetries: rnrRetries}, 0, AttrRNRRetries)
+	}
+	return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0, 0)
+}
+
+// errNotInit refuses what needs a QP in INIT. It asks for the state, since a QP fails by itself.
+func (qp *QP) errNotInit(verb string) error {
+	state, err := qp.kernelState()
+	if err != nil {
+		return err
+	}
+	return explain(ErrState, "it is in %s, and can be %s only from INIT%s", state, verb, state.advice())
 }

@@ -172,7 +172,7 @@ func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 	}
 	defer func() { err = firstError(err, discard(cq)) }()
 	return searchLimit(inlineCeiling, func(size int) (bool, error) {
-		qp, err := d.provider.NewQP(provider.QPSpec{SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
+		qp, err := d.provider.NewQP(provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 			Type: key.qpType, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(),
 			Cap: abi.QPCap{MaxSendWR: key.depth, MaxSendSGE: key.sg, MaxRecvWR: 1, MaxRecvSGE: 1, MaxInlineData: uint32(size)},
 		}})

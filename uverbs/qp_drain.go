@@ -14,6 +14,8 @@ import (
 // markerID is the ID of the requests that Drain posts behind all others. The CQ drops their completions.
 var markerID = rand.Uint64()
 
+var errMoved = explain(ErrState, "it was moved to another state meanwhile")
+
 // Drain moves the QP to the error state, and waits until the device has finished with all its
 // requests. It returns the QP's completions that nobody has polled, most of them flushed. Other
 // QPs' completions stay in the CQ, in order, and other goroutines may go on polling it.
@@ -35,7 +37,7 @@ func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 		return qp.modify(&QPAttr{State: StateError}, AttrState)
 	})
 	if err == nil && !wasReset {
-		err = qp.awaitQuiet(ctx)
+		err = qp.awaitQuiet(ctx, "drain")
 	}
 	if err != nil {
 		return nil, err
@@ -45,7 +47,7 @@ func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 
 // awaitQuiet waits for empty queues, and then for a marker through each: a device may free a
 // request's slot just before it writes the completion.
-func (qp *QP) awaitQuiet(ctx context.Context) error {
+func (qp *QP) awaitQuiet(ctx context.Context, op string) error {
 	grace := qp.obj.dev.caps.LastWQEGrace
 	var marked time.Time
 	// The markers go one at a time into CQs that have just been swept, so that they overrun none.
@@ -66,9 +68,9 @@ func (qp *QP) awaitQuiet(ctx context.Context) error {
 	// The CQ's events belong to its waiters, so this polls, less and less often.
 	for pause := 10 * time.Microsecond; len(steps) > 0; {
 		done := false
-		err := qp.obj.control("drain", func() (err error) {
+		err := qp.obj.control(op, func() (err error) {
 			if qp.state != StateError {
-				return explain(ErrState, "it was moved to %s meanwhile", qp.state)
+				return explain(errMoved, "it was moved to %s meanwhile", qp.state)
 			}
 			if err = qp.sweepCQs(); err == nil {
 				done, err = steps[0]()

@@ -65,6 +65,11 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 	}
 	if forKernel {
 		err = qp.provider.Modify(attr.command(mask))
+		if errors.Is(err, syscall.EINVAL) && mask&AttrState != 0 && attr.State == StateRTS {
+			if state, _ := qp.kernelState(); state == StateSQE { // mlx5's driver learns of that state only by a query.
+				err = qp.provider.Modify(attr.command(mask))
+			}
+		}
 	}
 	if err == nil {
 		if restarts {
@@ -112,14 +117,17 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 		return cmp.Or(qp.maxLength, provider.MaxLength), nil
 	}
 	// A datagram is one packet. Soft-RoCE reports success for a longer one, and sends nothing.
-	now, err := d.port(port)
+	now, err := d.knownPort(port)
+	if errors.Is(err, ErrPortDown) { // Such a port has an MTU all the same.
+		err = nil
+	}
 	return uint64(now.ActiveMTU), err
 }
 
 var (
 	errNotReadyToSend = explain(ErrState, "it is not ready to send; connect it first, or for UD call Activate")
-	errReset          = explain(ErrState, "it is in RESET; move it to INIT first")
-	errNoFlush        = explain(ErrState, "it is in the error state, where this device would never complete the request; reset or close it")
+	errReset          = explain(ErrState, "it is in RESET; call Recover, or move it to INIT")
+	errNoFlush        = explain(ErrState, "it is in the error state, where this device would never complete the request; call Recover, or close it")
 	errDraining       = explain(ErrState, "in SQD it can go only to ERR until its sends have drained; wait until Query clears Draining")
 	errHasSRQ         = explain(ErrInvalid, "it takes its receives from an SRQ; post them there")
 )
@@ -134,6 +142,9 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	}
 	if mask&AttrQKey != 0 {
 		qp.qkey = attr.QKey
+	}
+	if mask&AttrRNRRetries != 0 {
+		qp.rnrRetries = attr.RNRRetries
 	}
 	if mask&AttrInitiatorDepth != 0 {
 		qp.depths.InitiatorDepth = negotiation.Depth(attr.InitiatorDepth)
@@ -200,7 +211,10 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 			return explain(err, "%w", down)
 		}
 	}
-	if errors.Is(err, syscall.EINVAL) {
+	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP) { // EFA gives the second for an attribute that it lacks.
+		if to == StateSQD && qp.obj.dev.caps.NoSQD {
+			return explain(errors.ErrUnsupported, "this device's driver has no SQD; stop posting and wait for the sends' completions instead (%w)", err)
+		}
 		if fault := checkTransition(qp.granted.Transport, from, to, mask); fault != nil {
 			return explain(err, "%w", fault)
 		}
@@ -211,5 +225,5 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 			return explain(err, "%w", errDraining)
 		}
 	}
-	return fmt.Errorf("%s to %s: %w", from, to, err)
+	return fmt.Errorf("%s to %s: %w%s", from, to, err, from.advice())
 }

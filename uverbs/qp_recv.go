@@ -19,6 +19,12 @@ func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
 		qp.recvMu.Unlock()
 		return fail("post a receive on", unmadeQP, errUnmade)
 	}
+	if n < len(requests) && len(requests[n].SGL) == 0 {
+		if err := qp.keyEmpty(); err != nil {
+			qp.recvMu.Unlock()
+			return fail(fmt.Sprintf("post receive %d on", requests[n].ID), qp, err)
+		}
+	}
 	if wasEmpty && !qp.suspected {
 		qp.suspect()
 	}

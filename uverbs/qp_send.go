@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -191,6 +192,19 @@ func (qp *QP) resolveRef(s *work.Send, index int, ref *provider.Ref) error {
 		return &LimitError{"To.QP", count(uint32(s.To.QP)), int(qp.maxDest)}
 	}
 	ref.AH = ah.provider
+	if len(s.SGL) == 0 && !messageOps.Has(s.Op) {
+		return qp.keyEmpty()
+	}
+	return nil
+}
+
+// keyEmpty prepares for a request with no SGL, on a device that wants a key even then.
+func (qp *QP) keyEmpty() error {
+	if p, ok := qp.provider.(provider.EmptyKeyed); ok {
+		if err := p.KeyEmpty(); err != nil {
+			return explainQuota(explainMemlock(err, os.Getpagesize()), "hca_object")
+		}
+	}
 	return nil
 }
 

@@ -46,7 +46,7 @@ var transitions = map[[2]QPState]transitionRule{
 func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
 	rule, ok := transitions[[2]QPState{from, to}]
 	if !ok && to != StateReset && (to != StateError || from == StateReset) {
-		return explain(ErrState, "a QP cannot go from %s to %s", from, to)
+		return explain(ErrState, "a QP cannot go from %s to %s%s", from, to, from.advice())
 	}
 	needs, allows := rule.needs&t.attrs(), (rule.needs|rule.allows|AttrState)&t.attrs()
 	if t == SRD && from == StateRTR && to == StateRTS {

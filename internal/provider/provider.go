@@ -180,6 +180,7 @@ type SRQ interface {
 // QPSpec describes a QP, and gives the provider its own side of the queues that it names.
 type QPSpec struct {
 	Command        command.QPSpec
+	PD             Object
 	SendCQ, RecvCQ CQ
 	SRQ            SRQ
 	// Flushed, which is set for iWARP, completes a request that the device will not flush. A post or Modify may call it.
@@ -212,6 +213,20 @@ type Auditor interface {
 	// Vouch is called during the audit for each successful completion of a send, in order. It reports
 	// whether that request and all before it have their results. It may race with posts.
 	Vouch() bool
+}
+
+// Unflushed is a QP of a device with NoFlush.
+type Unflushed interface {
+	// Discarded reports each queue's requests that a reset has discarded, in order. It is called
+	// between that reset and the next Modify, once the CQs have been polled dry, and excludes posts.
+	Discarded(report func(id uint64, send bool))
+}
+
+// EmptyKeyed is a QP whose device wants a valid key even in a read, a write or a receive that has no SGL.
+type EmptyKeyed interface {
+	// KeyEmpty gets one, which takes a command the first time. It must succeed before such a read or
+	// write is posted. PostRecv calls it itself, and stops if it fails.
+	KeyEmpty() error
 }
 
 // Ref is what a send's handles stand for. The refs of a post are as many as its requests, or none

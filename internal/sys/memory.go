@@ -60,6 +60,3 @@ func (m *Mapping) Retire() {
 	_ = mapZeros(m.Bytes)
 	runtime.AddCleanup(m, munmap, m.Bytes)
 }
-
-// HugePageSize is the size of a transparent huge page: a page of pointers to pages.
-func HugePageSize() int { return os.Getpagesize() * (os.Getpagesize() / 8) }

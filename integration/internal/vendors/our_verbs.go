@@ -3,6 +3,7 @@
 package vendors
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -87,6 +88,7 @@ func (v *ourVerbs) newAH(a uverbs.Address) {
 }
 
 func (v *ourVerbs) newCQ(c uverbs.CQConfig, _ bool) int {
+	c.Vector = cmp.Or(c.Vector, uverbs.None)
 	if cq, ok := keep(v, &v.cqs, func() (*uverbs.CQ, error) { return v.dev.NewCQ(c) }); ok {
 		return cq.Depth()
 	}

@@ -102,15 +102,6 @@ func (d *device) QPLimits(_ uint8, want abi.QPCap) abi.QPCap {
 	}
 }
 
-func (d *device) NewPD() (provider.Object, error) {
-	var resp abi.EFAAllocPDResp
-	pd, err := command.NewPD(d.dev, command.Driver{Out: abi.Bytes(&resp)})
-	if err != nil {
-		return nil, err
-	}
-	return pd, nil
-}
-
 func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
 	return command.NewMR(d.dev, spec, command.Driver{})
 }

@@ -101,8 +101,9 @@ func (l *ledger) span() int {
 	return int(l.posted + 1 - oldest)
 }
 
-// discard forgets every request, the newest first, as if none had been posted. Posts are excluded.
-func (l *ledger) discard() {
+// discard forgets every request, the newest first, as if none had been posted. It returns them, the
+// oldest first. Posts are excluded.
+func (l *ledger) discard() (requests []request) {
 	type held struct {
 		serial uint64
 		number uint16
@@ -118,6 +119,9 @@ func (l *ledger) discard() {
 	for _, h := range all {
 		if l.tickets[h.number].serial.clear() != 0 { // A poll may be at work, and the ring is its own.
 			l.free = append(l.free, h.number)
+			requests = append(requests, l.tickets[h.number].request)
 		}
 	}
+	slices.Reverse(requests)
+	return requests
 }

@@ -16,6 +16,7 @@ type QP struct {
 	send           sendQueue
 	sendCQ, recvCQ provider.CQ
 	device         *device
+	pd             *domain
 	// leaving is guarded by the table's lock.
 	leaving bool
 	// wiped is set from a reset until the QP leaves that state.
@@ -43,7 +44,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		return nil, err
 	}
 	core.Granted = size
-	qp := &QP{QP: core, device: d, sendCQ: spec.SendCQ, recvCQ: spec.RecvCQ}
+	qp := &QP{QP: core, device: d, pd: spec.PD.(*domain), sendCQ: spec.SendCQ, recvCQ: spec.RecvCQ}
 	if err := qp.adopt(descriptors, &resp); err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
@@ -75,6 +76,7 @@ func (qp *QP) adopt(descriptors uint32, resp *abi.EFACreateQPResp) error {
 	if err := qp.send.init(d.dev, qp.Granted.MaxSendWR, &d.context, resp); err != nil {
 		return err
 	}
+	qp.send.pd = qp.pd
 	return d.qps.add(qp)
 }
 
@@ -117,6 +119,16 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		qp.wiped = cmd.QPState == abi.IB_QPS_RESET
 	}
 	return nil
+}
+
+// Discarded reports the requests that a reset has left without a completion.
+func (qp *QP) Discarded(report func(id uint64, send bool)) {
+	for _, r := range qp.send.requests.discard() {
+		report(r.id, true)
+	}
+	for _, r := range qp.recv.requests.discard() {
+		report(r.id, false)
+	}
 }
 
 // Query leaves out the attributes that EFA lacks, because the kernel refuses a query that names any.

@@ -96,7 +96,7 @@ func TestAReusedNumberWaitsForItsLastOwner(t *testing.T) {
 	defer dev.Close()
 	device := must(efa.Driver.Open(dev))
 	pd, cq := must(device.NewPD()), must(device.NewCQ(command.CQSpec{Depth: 1}))
-	spec := provider.QPSpec{SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
+	spec := provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 		Type: abi.IB_UVERBS_QPT_UD, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(),
 	}}
 	old := must(device.NewQP(spec))

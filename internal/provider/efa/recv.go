@@ -44,9 +44,6 @@ func (q *recvQueue) release() {
 	q.ring, q.mapping = nil, nil
 }
 
-// noMemory stands for an empty SGL, because the adapter knows of a receive only by its descriptors.
-var noMemory = []work.SGE{{}}
-
 // PostRecv posts as many receives as fit, and rings one doorbell.
 func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	if len(requests) == 0 {
@@ -56,7 +53,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	for requests = requests[:min(len(requests), q.requests.room())]; n < len(requests); n++ {
 		if r := &requests[n]; len(r.SGL) == 1 && r.SGL[0].Length <= provider.MaxLength {
 			q.put(&r.SGL[0], uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv}))|recvFirst|recvLast)
-		} else if !q.add(r) {
+		} else if !qp.addRecv(r) {
 			break
 		}
 	}
@@ -64,14 +61,17 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	return n, false
 }
 
-// add writes a receive of any number of pieces, unless they are too many or too long.
-func (q *recvQueue) add(r *work.Recv) bool {
-	sgl := r.SGL
+// addRecv writes a receive of any number of pieces, unless they are too many or too long.
+func (qp *QP) addRecv(r *work.Recv) bool {
+	q, sgl := &qp.recv, r.SGL
 	if len(sgl) > q.maxSGE || provider.Length(sgl) > provider.MaxLength {
 		return false
 	}
-	if len(sgl) == 0 {
-		sgl = noMemory
+	if len(sgl) == 0 { // The adapter knows of a receive only by its descriptors.
+		if qp.KeyEmpty() != nil {
+			return false
+		}
+		sgl = qp.pd.nothing.Load()[:]
 	}
 	marks := uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv})) | recvFirst
 	for i := range sgl {

@@ -26,6 +26,7 @@ type sendQueue struct {
 	doorbell doorbell
 	// staged is where WQEs are built, since the ring must be written whole and in order.
 	staged [16]wqe
+	pd     *domain
 }
 
 func (q *sendQueue) init(dev *sys.Device, depth uint32, context *abi.EFAAllocContextResp, resp *abi.EFACreateQPResp) (err error) {
@@ -124,6 +125,10 @@ func (q *sendQueue) stage(w *wqe, s *work.Send, ah provider.AH) {
 			r.length = length
 		}
 		w.buffers[0], local = newBuffer(s.Remote.Addr, length, uint32(s.Remote.Key)), local[1:]
+		if count == 0 {
+			nothing := &q.pd.nothing.Load()[0]
+			local[0], count = newBuffer(nothing.Addr, 0, uint32(nothing.Key)&keyMask), 1
+		}
 	}
 	for i := range s.SGL {
 		sge := &s.SGL[i]

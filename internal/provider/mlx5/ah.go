@@ -25,18 +25,20 @@ func (ah *addressHandle) Destroy() error {
 }
 
 func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error) {
-	layer, err := d.linkLayer(attr.PortNum)
-	if err != nil {
-		return nil, err
-	}
 	ah, route := new(addressHandle), &attr.GRH
 	v := &ah.vector
 	v.StatRateSL = rateCode(attr.StaticRate) << 4
+	// The GID's type tells the link layer. The kernel has that at hand, whereas it would ask the firmware about the port.
+	source := abi.GIDEntry{GIDType: abi.IB_UVERBS_GID_TYPE_IB}
 	if attr.IsGlobal != 0 {
+		var err error
+		if source, err = command.QueryGID(d.dev, attr.PortNum, uint32(route.SGIDIndex)); err != nil {
+			return nil, fmt.Errorf("read the GID at index %d: %w", route.SGIDIndex, err)
+		}
 		v.RGID, v.TClass, v.HopLimit = route.DGID, route.TrafficClass, route.HopLimit
 		v.GRHGIDFl = be32(uint32(route.SGIDIndex)<<flowLabelBits | route.FlowLabel&(1<<flowLabelBits-1))
 	}
-	if layer != abi.IB_LINK_LAYER_ETHERNET {
+	if source.GIDType == abi.IB_UVERBS_GID_TYPE_IB {
 		const hasGRH = 1 << 30 // On RoCE every packet has one, and the bit is reserved.
 		if attr.IsGlobal != 0 {
 			v.GRHGIDFl |= be32(hasGRH)
@@ -46,10 +48,6 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error)
 		return ah, nil
 	}
 	v.StatRateSL |= attr.SL & 7 << 1 // Ethernet's priority
-	source, err := command.QueryGID(d.dev, attr.PortNum, uint32(route.SGIDIndex))
-	if err != nil {
-		return nil, fmt.Errorf("read the GID at index %d: %w", route.SGIDIndex, err)
-	}
 	if source.GIDType == abi.IB_UVERBS_GID_TYPE_ROCE_V2 {
 		v.RLID = be16(sourcePort(route.FlowLabel))
 	}
@@ -60,19 +58,6 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error)
 	}
 	ah.kernel, v.RMAC = &object, resp.DMAC
 	return ah, nil
-}
-
-// linkLayer asks once for each port, because the answer takes several commands to the firmware.
-func (d *device) linkLayer(port uint8) (uint8, error) {
-	if layer, ok := d.linkLayers.Load(port); ok {
-		return layer.(uint8), nil
-	}
-	resp, err := command.QueryPort(d.dev, port)
-	if err != nil {
-		return 0, fmt.Errorf("query port %d: %w", port, err)
-	}
-	d.linkLayers.Store(port, resp.LegacyResp.LinkLayer)
-	return resp.LegacyResp.LinkLayer, nil
 }
 
 const (

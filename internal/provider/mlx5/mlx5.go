@@ -8,7 +8,6 @@ package mlx5
 import (
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -33,8 +32,6 @@ type device struct {
 	doorbells doorbells
 	records   records
 	qps       qpTable
-	// linkLayers holds the link layer of each port that has been asked about.
-	linkLayers sync.Map
 }
 
 func open(dev *sys.Device) (provider.Context, error) {

@@ -1,0 +1,56 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/goverbs/goverbs/internal/sys"
+)
+
+// An adapter's firmware that is short of something gives the errnos of this process's own limits: mlx5's
+// gives EAGAIN or ENOMEM, and EFA's ENOMEM. So a limit is blamed only if it could be the cause.
+
+const closeSome = "close what is not needed, here or in the other programs that share it (rdma resource show)"
+
+// shortage is an ENOMEM that has its advice.
+type shortage struct{ error }
+
+func (s shortage) Unwrap() error { return s.error }
+
+// explainMemlock adds the likely cause to a failure to pin size bytes, or an unknown amount if that is zero.
+func explainMemlock(err error, size int) error {
+	if !errors.Is(err, syscall.ENOMEM) && (size == 0 || !errors.Is(err, syscall.EPERM)) {
+		return err
+	}
+	const raise = "raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK"
+	switch limit, limited := sys.MemlockLimit(); {
+	case !limited || !sys.MayPassMemlock(limit, size):
+		return explainNoRoom(err)
+	case size == 0:
+		return shortage{fmt.Errorf("%w; if this adapter pins its queues against RLIMIT_MEMLOCK, which is %d bytes, %s; "+
+			"otherwise the device has no room, so ask for less, or %s", err, limit, raise, closeSome)}
+	default:
+		return shortage{fmt.Errorf("%w: cannot pin %d more bytes, and RLIMIT_MEMLOCK is %d bytes for the whole process; %s", err, size, limit, raise)}
+	}
+}
+
+func explainNoRoom(err error) error {
+	if _, explained := errors.AsType[shortage](err); explained || !errors.Is(err, syscall.ENOMEM) {
+		return err
+	}
+	return shortage{fmt.Errorf("%w; the device or the kernel has no room for it, so ask for less, or %s", err, closeSome)}
+}
+
+// explainQuota adds the cause of EAGAIN or ENOMEM from creating something, and the cgroup's limit to look at.
+func explainQuota(err error, limit string) error {
+	switch {
+	case !errors.Is(err, syscall.EAGAIN):
+		return explainNoRoom(err)
+	case sys.HasRDMAQuota():
+		return fmt.Errorf("%w: the process's cgroup allows no more on this device, or else the adapter has run out; "+
+			"close something, or raise %s in rdma.max", err, limit)
+	}
+	return fmt.Errorf("%w: the adapter's firmware has run out of resources, or is busy; %s, and try again "+
+		"(a quota that is set outside a container gives this too)", err, closeSome)
+}
