@@ -6,6 +6,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -13,6 +15,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -27,31 +30,32 @@ func TestConnect(t *testing.T) {
 	hosts, err := os.ReadFile("/etc/hosts")
 	check(t, err)
 	// The name's first address has no RDMA device.
-	check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), "\n127.0.0.1 storage-7\n192.0.2.1 storage-7\n"...), 0o644))
+	names := "\n127.0.0.1 storage-7\n" + ipv4.String() + " storage-7\n"
+	check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), names...), 0o644))
 	t.Cleanup(func() { check(t, os.WriteFile("/etc/hosts", hosts, 0o644)) })
 
 	for _, c := range []struct {
 		listen, host string
 		ip           netip.Addr
 	}{
-		{"192.0.2.1:0", "192.0.2.1", ipv4},
-		{"[2001:db8::1]:0", "[2001:db8::1]", ipv6},
-		{":0", "192.0.2.1", ipv4},
-		{":0", "[2001:db8::1]", ipv6},
+		{at(ipv4, 0), ipv4.String(), ipv4},
+		{at(ipv6, 0), ipv6.String(), ipv6},
+		{":0", ipv4.String(), ipv4},
+		{":0", ipv6.String(), ipv6},
 		{"0.0.0.0:0", "storage-7", ipv4},
 	} {
 		t.Run(c.listen+" from "+c.host, func(t *testing.T) {
 			ln := listen(t, c.listen, nil)
 			service := rdmacm.Addr{IP: c.ip, Port: ln.Addr().Port}
-			address := service.String()
-			route := resolve(ctx, t, c.host+address[strings.LastIndex(address, ":"):], nil)
-			if l := route.Link; l.Device != "rxe0" || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.IP != c.ip ||
-				l.Local.Port == 0 || l.Path.DGID.Unmap() != c.ip || l.Path.MTU != mad.MTU4096 {
+			route := resolve(ctx, t, net.JoinHostPort(c.host, fmt.Sprint(service.Port)), nil)
+			gid := gidFor(t, local, c.ip)
+			if l := route.Link; l.Device != local.Device || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.IP != c.ip ||
+				l.Local.Port == 0 || l.Path.DGID.Unmap() != gid || l.Path.MTU != mad.MTU4096 {
 				t.Errorf("the route is %+v", l)
 			}
 			client, server := &end{params: &rdmacm.Params{PrivateData: []byte("hello")}}, &end{params: &rdmacm.Params{PrivateData: []byte("welcome")}}
 			req := join(ctx, t, route, ln, client, server)
-			if l := req.Link; l.Device != "rxe0" || l.Port != 1 || l.PKey != 0xffff || l.Local != service || l.Remote != route.Local || l.Path.SGID.Unmap() != c.ip {
+			if l := req.Link; l.Device != local.Device || l.Port != 1 || l.PKey != 0xffff || l.Local != service || l.Remote != route.Local || l.Path.SGID.Unmap() != gid {
 				t.Errorf("the request is %+v", l)
 			}
 			if client.conn.Link != route.Link || server.conn.Link != req.Link {
@@ -68,14 +72,9 @@ func TestConnect(t *testing.T) {
 
 func TestLinkLocal(t *testing.T) {
 	ctx := start(t)
-	rdmatest.Run(t, "ip", "addr", "add", "fe80::77/64", "dev", "rdma0", "nodad")
-	t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "del", "fe80::77/64", "dev", "rdma0") })
-	ip := netip.MustParseAddr("fe80::77%rdma0")
-	client, server := &end{side: newSide(t, "rxe0"), params: &rdmacm.Params{ACKTimeout: 1 << 30}}, &end{}
-	eventually(t, "the address has a GID", func() bool {
-		_, err := client.dev.SelectGID(uverbs.GIDQuery{Addr: ip.WithZone("")})
-		return err == nil
-	})
+	cmtest.AddAddress(t, local, "fe80::77/64")
+	ip := netip.MustParseAddr("fe80::77%" + local.Link)
+	client, server := &end{params: &rdmacm.Params{ACKTimeout: 1 << 30}}, &end{}
 	ln := listen(t, at(ip, 0), nil)
 	join(ctx, t, resolve(ctx, t, ln.Addr().String(), nil), ln, client, server)
 	if ln.Addr().IP != ip || client.conn.Remote != ln.Addr() {
@@ -152,7 +151,7 @@ func wantRejection(t *testing.T, err error, reason cm.Reason, words ...string) *
 
 func TestReject(t *testing.T) {
 	ctx := start(t)
-	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, local.Device)
 	qp := s.qp(t, uverbs.QPConfig{})
 	route := resolve(ctx, t, ln.Addr().String(), nil)
 	connected := connecting(ctx, route, qp, nil)
@@ -178,14 +177,9 @@ func TestReject(t *testing.T) {
 
 func TestSourceAddressAndTOS(t *testing.T) {
 	ctx := start(t)
-	rdmatest.Run(t, "ip", "addr", "add", "192.0.2.9/24", "dev", "rdma0")
-	t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "del", "192.0.2.9/24", "dev", "rdma0") })
-	source := rdmacm.Addr{IP: netip.MustParseAddr("192.0.2.9"), Port: 4000}
-	client, server := &end{side: newSide(t, "rxe0")}, &end{}
-	eventually(t, "the address has a GID", func() bool {
-		_, err := client.dev.SelectGID(uverbs.GIDQuery{Addr: source.IP})
-		return err == nil
-	})
+	source := rdmacm.Addr{IP: netip.AddrFrom4([4]byte(append(ipv4.AsSlice()[:3], 9))), Port: 4000}
+	cmtest.AddAddress(t, local, source.IP.String()+"/24")
+	client, server := &end{}, &end{}
 	ln := listen(t, at(ipv4, 0), nil)
 	config := &rdmacm.RouteConfig{Source: source, TrafficClass: 0x68, ReuseAddr: true}
 	// An ACKTimeout makes Connect resolve again, which must lose none of this.
@@ -193,11 +187,12 @@ func TestSourceAddressAndTOS(t *testing.T) {
 	if req := join(ctx, t, resolve(ctx, t, ln.Addr().String(), config), ln, client, server); req.Remote != source {
 		t.Errorf("the request came from %s", req.Remote)
 	}
-	if a := query(t, client.qp).Address; a.Source.Addr != source.IP || a.TrafficClass != 0x68 {
-		t.Errorf("the client sends to %+v", a)
-	}
-	if a := query(t, server.qp).Address; a.GID != source.IP || a.TrafficClass != 0x68 {
-		t.Errorf("the server sends to %+v", a)
+	there, back := query(t, client.qp).Address, query(t, server.qp).Address
+	wantAddress(t, there, local, ipv4)
+	wantAddress(t, back, local, source.IP)
+	// On InfiniBand the class goes only into the query for a path.
+	if !infiniBand && (there.Source.Addr != source.IP || there.TrafficClass != 0x68 || back.TrafficClass != 0x68) {
+		t.Errorf("the client sends to %+v, and the server to %+v", there, back)
 	}
 	say(ctx, t, client, server, "ping")
 
@@ -230,6 +225,9 @@ func TestSuppliedPath(t *testing.T) {
 	ln := listen(t, at(ipv4, 0), nil)
 	path := resolve(ctx, t, ln.Addr().String(), nil).Path
 	path.MTU, path.TClass = mad.MTU512, 0x20
+	if infiniBand { // A path that may leave the subnet has a routing header, which carries the class.
+		path.HopLimit = 2
+	}
 	route := resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Path: &path})
 	if route.Path != path {
 		t.Errorf("the path is %+v, want %+v", route.Path, path)
@@ -244,54 +242,10 @@ func TestSuppliedPath(t *testing.T) {
 	say(ctx, t, client, server, "ping")
 }
 
-// The fake port has no verbs, so a lookup, which needs no QP, goes through it.
-func TestNativeAddress(t *testing.T) {
-	ctx := start(t)
-	rdmatest.LoadModule(t, "fakeib", "loopback=Y")
-	gid := netip.MustParseAddr("fe80::1")
-	ln, err := rdmacm.ListenAddr(rdmacm.Addr{GID: gid}, &rdmacm.ListenConfig{Transport: uverbs.UD})
-	check(t, err)
-	defer ln.Close()
-	service := ln.Addr()
-	if service.GID != gid || service.PKey != 0xffff || service.ServiceID>>16 != 0x13f || uint16(service.ServiceID) == 0 {
-		t.Errorf("the listener is at %s", service)
-	}
-	path := mad.PathRecord{SGID: gid, DGID: gid, SLID: 2, DLID: 2, PKey: 0xffff, Reversible: true, MTU: mad.MTU2048, Rate: mad.Rate10Gbps, SL: 3}
-	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{GID: gid}, Path: &path}
-	route, err := rdmacm.ResolveAddr(ctx, service, config)
-	check(t, err)
-	if l := route.Link; l.Device != "fakeib0" || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.GID != gid || l.Path != path {
-		t.Errorf("the route is %+v", l)
-	}
-	question := bytes.Repeat([]byte{7}, 216)
-	_, err = route.Lookup(ctx, question)
-	wantError(t, err, uverbs.ErrInvalid, "must begin with a zero byte")
-	question[0] = 0
-	route, err = rdmacm.ResolveAddr(ctx, service, config)
-	check(t, err)
-	answered := background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, question) })
-	req := next(ctx, t, ln)
-	if req.Device != "fakeib0" || req.Local != service || !bytes.Equal(req.PrivateData, question) {
-		t.Errorf("the request is %+v", req)
-	}
-	check(t, req.Reject([]byte("no QP")))
-	_, err = answered()
-	_ = wantRejection(t, err, cm.ReasonConsumer, "no QP")
-
-	_, err = rdmacm.ListenAddr(rdmacm.Addr{GID: gid, ServiceID: 1 << 40}, nil)
-	wantError(t, err, uverbs.ErrInvalid, "ServiceID")
-
-	// With no path supplied, the kernel asks an administrator, and there is none.
-	check(t, os.WriteFile("/sys/module/fakeib/parameters/loopback", []byte("N"), 0))
-	config.Path = nil
-	if _, err = rdmacm.ResolveAddr(ctx, service, config); err == nil || !strings.Contains(err.Error(), "find the path") {
-		t.Errorf("with no administrator: %v", err)
-	}
-}
-
 // The examples need a device, so they have no output comments and are run here.
 func TestExamples(t *testing.T) {
 	start(t)
+	cmtest.AddAddress(t, local, "192.0.2.1/32")
 	got := rdmatest.Printed(t, Example) + rdmatest.Printed(t, ExampleRoute_Lookup)
 	if want := "hello, from a peer that may have 8 reads in flight\nhello\n"; got != want {
 		t.Errorf("the examples printed %q", got)

@@ -21,12 +21,12 @@ func TestEverythingSurvivesChangesOfCredentials(t *testing.T) {
 		return
 	}
 	ln := listen(t, at(ipv4, 0), nil)
-	s := newSide(t, "rxe0")
+	s := newSide(t, local.Device)
 	var clients, servers []*end
 	for group := range 3 {
 		// One route is unused and one request unanswered when the change comes.
 		route := resolve(ctx, t, ln.Addr().String(), nil)
-		early, late := &end{side: s, qp: s.qp(t, uverbs.QPConfig{})}, &end{side: newSide(t, "rxe0")}
+		early, late := &end{side: s, qp: s.qp(t, uverbs.QPConfig{})}, &end{side: newSide(t, local.Device)}
 		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), early.qp, nil)
 		req := next(ctx, t, ln)
 

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -31,22 +32,25 @@ func wantIDs(t *testing.T, n int) {
 }
 
 func TestUnreachablePeers(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
-	a, _ := rdmatest.Wire(t)
+	a, b := rdmatest.NeedPair(t)
+	shut, open := cmtest.Gate(t, a)
 	listen(t, at(ipv4, 0), nil)
-	qp := newSide(t, "rxe0").qp(t, uverbs.QPConfig{})
+	qp := newSide(t, a.Device).qp(t, uverbs.QPConfig{})
+	toB := func(transport uverbs.Transport) *rdmacm.Route {
+		return resolve(ctx, t, at(b.Addr, 9), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}, Transport: transport})
+	}
 
-	_, err := resolve(ctx, t, at(ipv4, 9), nil).Connect(ctx, qp, nil)
-	_ = wantRejection(t, err, cm.ReasonInvalidServiceID, "connect to 192.0.2.1:9", "nothing listens")
+	_, err := toB(uverbs.RC).Connect(ctx, qp, nil)
+	_ = wantRejection(t, err, cm.ReasonInvalidServiceID, "connect to "+at(b.Addr, 9), "nothing listens")
 
 	// The guest has no network card, and no default route.
-	_, err = rdmacm.Resolve(ctx, "203.0.113.1:9", nil)
-	wantError(t, err, syscall.ENETUNREACH, "resolve 203.0.113.1:9")
-	_, err = rdmacm.Resolve(ctx, "127.0.0.1:9", nil)
-	wantError(t, err, syscall.ENODEV, "loopback")
-	rdmatest.Run(t, "sh", "-c", "ip link add plain up type dummy && ip addr add 203.0.113.2/24 dev plain")
+	_, err = rdmacm.Resolve(ctx, "198.18.9.1:9", nil)
+	wantError(t, err, syscall.ENETUNREACH, "resolve 198.18.9.1:9")
+	rdmatest.Run(t, "sh", "-c", "ip link add plain up type dummy && ip addr add 198.18.9.2/24 dev plain")
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "del", "plain") })
-	_, err = rdmacm.Resolve(ctx, "203.0.113.1:9", nil)
+	_, err = rdmacm.Resolve(ctx, "198.18.9.1:9", nil)
 	wantError(t, err, syscall.ENODEV, "no RDMA device")
 
 	absent := at(a.Addr.Next().Next(), 9)
@@ -55,10 +59,12 @@ func TestUnreachablePeers(t *testing.T) {
 	_, err = rdmacm.Resolve(brief(ctx, t), absent, &rdmacm.RouteConfig{Timeout: time.Hour})
 	wantError(t, err, context.DeadlineExceeded)
 
-	// The dummy link needs no hardware address, and drops what it is given.
-	_, err = resolve(ctx, t, at(ipv4.Next(), 9), nil).Connect(brief(ctx, t), qp, nil)
-	wantError(t, err, context.DeadlineExceeded, "connect to 192.0.2.2:9")
-	_, err = resolve(ctx, t, at(ipv4.Next(), 9), datagrams).Lookup(brief(ctx, t), nil)
+	route, lookup := toB(uverbs.RC), toB(uverbs.UD)
+	shut()
+	defer open()
+	_, err = route.Connect(brief(ctx, t), qp, nil)
+	wantError(t, err, context.DeadlineExceeded, "connect to "+at(b.Addr, 9))
+	_, err = lookup.Lookup(brief(ctx, t), nil)
 	wantError(t, err, context.DeadlineExceeded)
 	wantState(t, qp, uverbs.StateInit)
 	wantIDs(t, 1)
@@ -126,9 +132,13 @@ func closing(conn *rdmacm.Conn, err error) error {
 
 func TestCancelAtEveryStep(t *testing.T) {
 	ctx := start(t)
-	s := newSide(t, "rxe0")
+	s := newSide(t, local.Device)
 	listen(t, at(ipv4, 0), nil)
-	everyStep(ctx, t, "Resolve and Connect", 8, func(step context.Context) error {
+	places := 5
+	if !infiniBand { // There an ACKTimeout has Connect resolve again.
+		places += 3
+	}
+	everyStep(ctx, t, "Resolve and Connect", places, func(step context.Context) error {
 		ln, qp := listen(t, at(ipv4, 0), nil), s.qp(t, uverbs.QPConfig{})
 		served := background(func() (*rdmacm.Conn, error) {
 			req, err := ln.Next(ctx)
@@ -182,13 +192,14 @@ func TestCancelAtEveryStep(t *testing.T) {
 
 func TestLoopbackIsRefusedFromAnySource(t *testing.T) {
 	ctx := start(t)
-	for remote, source := range map[string]rdmacm.Addr{"[::1]:1": {IP: ipv6}, "127.0.0.1:1": {IP: ipv4}} {
+	for remote, source := range map[string]rdmacm.Addr{"[::1]:1": {IP: ipv6}, "127.0.0.1:1": {IP: ipv4}, "127.0.0.1:2": {}} {
 		_, err := rdmacm.Resolve(ctx, remote, &rdmacm.RouteConfig{Source: source})
 		wantError(t, err, syscall.ENODEV, "no path to a loopback")
 	}
 }
 
 func TestAPathToAnotherAddressIsRefused(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	ctx := start(t)
 	for _, peer := range []netip.Addr{ipv4, ipv6} {
 		remote := netip.AddrPortFrom(peer, 1).String()
@@ -211,12 +222,12 @@ func TestLookupOfAGroupIsRefused(t *testing.T) {
 
 func TestCancelDisconnect(t *testing.T) {
 	ctx := start(t)
-	a, b := rdmatest.Wire(t)
-	gate := rdmatest.NewGate(t, b.Link)
+	a, b := rdmatest.NeedPair(t)
+	shut, open := cmtest.Gate(t, b)
 	client, server := &end{}, &end{}
 	across(ctx, t, a, b, client, server)
-	gate.Shut()
-	defer gate.Open()
+	shut()
+	defer open()
 	wantError(t, client.conn.Disconnect(brief(ctx, t)), context.DeadlineExceeded)
 	wantState(t, client.qp, uverbs.StateError)
 	wantEvent(ctx, t, client.conn, rdmacm.EventResponse)
@@ -233,7 +244,7 @@ func wantLimit(t *testing.T, err error, value, limit int) {
 
 func TestPrivateDataLimits(t *testing.T) {
 	ctx := start(t)
-	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, local.Device)
 	qp := s.qp(t, uverbs.QPConfig{})
 	data := func(n int) *rdmacm.Params { return &rdmacm.Params{PrivateData: bytes.Repeat([]byte{0xa5}, n)} }
 	for _, n := range []int{57, 256, 300} {
@@ -259,8 +270,8 @@ func TestPrivateDataLimits(t *testing.T) {
 
 func TestUnsuitableQPs(t *testing.T) {
 	ctx := start(t)
-	a, _ := rdmatest.Wire(t)
-	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, "rxe0")
+	_, other := rdmatest.NeedPair(t)
+	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, local.Device)
 	closed, failed := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
 	check(t, closed.Close())
 	check(t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
@@ -273,7 +284,7 @@ func TestUnsuitableQPs(t *testing.T) {
 		want  error
 		words string
 	}{
-		{newSide(t, a.Device).qp(t, uverbs.QPConfig{}), uverbs.ErrInvalid, "is on port 1 of rxea, but the peer is reached through port 1 of rxe0"},
+		{newSide(t, other.Device).qp(t, uverbs.QPConfig{}), uverbs.ErrInvalid, "is on port 1 of " + other.Device + ", but the peer is reached through port 1 of " + local.Device},
 		{s.qp(t, uverbs.QPConfig{Transport: uverbs.UC}), uverbs.ErrInvalid, "is UC, and must be RC"},
 		{nil, uverbs.ErrInvalid, "nil"},
 		{closed, uverbs.ErrClosed, closed.String()},
@@ -290,9 +301,10 @@ func TestUnsuitableQPs(t *testing.T) {
 }
 
 func TestPeerKilled(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
-	ln, s := listen(t, at(ipv4, 7000), nil), newSide(t, "rxe0")
-	const client = "rdma_client -s 192.0.2.1 -p 7000"
+	ln, s := listen(t, at(ipv4, 7000), nil), newSide(t, local.Device)
+	client := "rdma_client -s " + ipv4.String() + " -p 7000"
 	stop := func(p *process) {
 		check(t, p.Process.Signal(syscall.SIGSTOP))
 		var status syscall.WaitStatus
@@ -326,7 +338,7 @@ func TestPeerKilled(t *testing.T) {
 		wantState(t, qp, uverbs.StateError)
 	})
 	t.Run("the server, before the reply", func(t *testing.T) {
-		p := peer(ctx, t, "rdma_server -s 192.0.2.1")
+		p := peer(ctx, t, "rdma_server -s "+ipv4.String())
 		eventually(t, "it listens", func() bool { return strings.Count(kernelIDs(t), "LISTEN") == 2 })
 		stop(p)
 		qp := s.qp(t, uverbs.QPConfig{})
@@ -349,7 +361,8 @@ func TestPeerKilled(t *testing.T) {
 
 func TestDeviceRemoval(t *testing.T) {
 	ctx := start(t)
-	a, b := rdmatest.Wire(t)
+	a, b := rdmatest.NeedPair(t)
+	remove, _ := cmtest.Plug(t, b)
 	client, server := &end{}, &end{}
 	across(ctx, t, a, b, client, server)
 	bound, wildcard := listen(t, at(b.Addr, 0), nil), listen(t, ":0", nil)
@@ -359,7 +372,7 @@ func TestDeviceRemoval(t *testing.T) {
 	member := joinGroup(ctx, t, b.Addr, server.datagramQP(t, 0), nil)
 
 	// This returns only once everything has let go of the device, and the test closes nothing.
-	rdmatest.Run(t, "rdma", "link", "delete", b.Device)
+	remove()
 	wantError(t, ended(ctx, t, server.conn), uverbs.ErrRemoved)
 	wantEvent(ctx, t, server.conn, rdmacm.EventEstablished)
 	wantEvent(ctx, t, server.conn, rdmacm.EventDeviceRemoved)
@@ -380,7 +393,7 @@ func TestRoutesFollowDeviceChanges(t *testing.T) {
 	ctx := start(t)
 	listen(t, at(ipv4, 0), nil)
 	resolve(ctx, t, at(ipv4, 9), nil)
-	a, b := rdmatest.Wire(t)
+	a, b := rdmatest.NeedPair(t)
 	device := func() string {
 		return resolve(ctx, t, at(b.Addr, 9), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}}).Device
 	}

@@ -17,16 +17,27 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// The guest's own addresses.
+// The guest's first device, and its addresses.
 var (
-	ipv4 = netip.MustParseAddr("192.0.2.1")
-	ipv6 = netip.MustParseAddr("2001:db8::1")
+	local      = rdmatest.Device()
+	ipv4, ipv6 = local.Addr, local.Addr6
+	infiniBand = rdmatest.On(rdmatest.MLX5)
+	softRoCE   = rdmatest.On(rdmatest.SoftRoCE)
 )
+
+// maxDepth is how many reads the device can have in flight.
+func maxDepth() negotiation.Depth {
+	if softRoCE {
+		return 128
+	}
+	return 16
+}
 
 const patience = 5 * time.Minute
 
@@ -62,7 +73,7 @@ func eventually(t testing.TB, what string, done func() bool) {
 // start begins a guest test. At its end nothing of the connection manager may be left: its file
 // is closed only once every ID has been.
 func start(t *testing.T) context.Context {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			return
@@ -214,12 +225,12 @@ type end struct {
 	conn   *rdmacm.Conn
 }
 
-// join connects two ends, on rxe0 unless they have a side already.
+// join connects two ends, on the first device unless they have a side already.
 func join(ctx context.Context, t testing.TB, route *rdmacm.Route, ln *rdmacm.Listener, client, server *end) *rdmacm.Request {
 	t.Helper()
 	for _, e := range []*end{client, server} {
 		if e.side == nil {
-			e.side = newSide(t, "rxe0")
+			e.side = newSide(t, local.Device)
 		}
 		e.qp = e.side.qp(t, e.config)
 	}

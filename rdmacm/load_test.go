@@ -43,14 +43,18 @@ func all(t *testing.T, n int, f func(i int) error) {
 	}
 }
 
-func TestThousandConnections(t *testing.T) {
+func TestManyConnections(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
-	const n = 1000
-	near, far, ln := newSide(t, "rxe0"), newSide(t, "rxe0"), listen(t, at(ipv4, 0), nil)
+	n := 1000
+	if !softRoCE { // Each takes about twenty of the emulated firmware's commands.
+		n = 100
+	}
+	near, far, ln := newSide(t, local.Device), newSide(t, local.Device), listen(t, at(ipv4, 0), nil)
 	files, threads, goroutines := entries(t, "/proc/self/fd"), entries(t, "/proc/self/task"), runtime.NumGoroutine()
 	resources := rdmatest.Run(t, "rdma", "resource", "show")
 
-	var clients, servers [n]end
+	clients, servers := make([]end, n), make([]end, n)
 	for i := range n {
 		config := uverbs.QPConfig{SendDepth: 1, RecvDepth: 1, InitiatorDepth: 1, Tag: uint64(i)}
 		clients[i].qp, servers[i].qp = near.qp(t, config), far.qp(t, config)
@@ -77,7 +81,7 @@ func TestThousandConnections(t *testing.T) {
 	if got := entries(t, "/proc/self/fd"); got != files {
 		t.Errorf("the connections took %d files", got-files)
 	}
-	eventually(t, "idle connections have no goroutines", func() bool { return runtime.NumGoroutine() <= goroutines })
+	eventually(t, "the connections have only a goroutine for each of their devices", func() bool { return runtime.NumGoroutine() <= goroutines+2 })
 	for i := range n {
 		send(t, clients[i].qp, work.Send{Op: work.SendImm, Imm: uint32(i)})
 	}
@@ -112,7 +116,7 @@ func TestThousandConnections(t *testing.T) {
 func TestSlowConsumer(t *testing.T) {
 	ctx := start(t)
 	const backlog, callers = 4, 10
-	s, slow := newSide(t, "rxe0"), listen(t, at(ipv4, 0), &rdmacm.ListenConfig{Backlog: backlog})
+	s, slow := newSide(t, local.Device), listen(t, at(ipv4, 0), &rdmacm.ListenConfig{Backlog: backlog})
 	results := make(chan error, callers)
 	for range callers {
 		route, qp := resolve(ctx, t, slow.Addr().String(), nil), s.qp(t, uverbs.QPConfig{})
@@ -143,7 +147,7 @@ func TestSlowConsumer(t *testing.T) {
 
 func TestAbandonedRequestIsSkipped(t *testing.T) {
 	ctx := start(t)
-	s, ln := newSide(t, "rxe0"), listen(t, at(ipv4, 0), nil)
+	s, ln := newSide(t, local.Device), listen(t, at(ipv4, 0), nil)
 	impatient, cancel := context.WithCancel(ctx)
 	connected := connecting(impatient, resolve(ctx, t, ln.Addr().String(), nil), s.qp(t, uverbs.QPConfig{}), nil)
 	eventually(t, "the request arrives", func() bool { return strings.Count(kernelIDs(t), "CONNECT") == 2 })
@@ -157,17 +161,18 @@ func TestAbandonedRequestIsSkipped(t *testing.T) {
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
 	ctx := start(t)
 	random := rand.New(rand.NewPCG(1, 2))
 	outcomes := map[bool]int{}
 	var mu sync.Mutex
 	// The closes are spread over the time that a handshake takes here.
-	ends, began := [2]end{{side: newSide(t, "rxe0")}, {side: newSide(t, "rxe0")}}, time.Now()
+	ends, began := [2]end{{side: newSide(t, local.Device)}, {side: newSide(t, local.Device)}}, time.Now()
 	pair(ctx, t, &ends[0], &ends[1])
 	handshake := time.Since(began) / 4 // The first is much the slowest.
 	for round := range 48 {
-		s, ln := newSide(t, "rxe0"), listen(t, at(ipv4, 0), nil)
+		s, ln := newSide(t, local.Device), listen(t, at(ipv4, 0), nil)
 		route, qps := resolve(ctx, t, ln.Addr().String(), nil), [2]*uverbs.QP{s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})}
 		step, cancel := context.WithCancel(ctx)
 		var wg sync.WaitGroup

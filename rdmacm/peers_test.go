@@ -37,7 +37,7 @@ func peerServer(ctx context.Context, t *testing.T, command string) *process {
 // meet connects to a C server or accepts a C client, with receives posted.
 func meet(ctx context.Context, t *testing.T, command string, serves bool, receives int) (*end, *process) {
 	t.Helper()
-	return meetOn(ctx, t, rdmatest.End{Device: "rxe0", Addr: ipv4}, command, serves, receives)
+	return meetOn(ctx, t, local, command, serves, receives)
 }
 
 func meetOn(ctx context.Context, t *testing.T, on rdmatest.End, command string, serves bool, receives int) (*end, *process) {
@@ -78,7 +78,7 @@ func (s *side) receive(ctx context.Context, t *testing.T, n int, length uint32) 
 
 func TestRdmaServer(t *testing.T) {
 	ctx := start(t)
-	e, p := meet(ctx, t, "rdma_server -s 192.0.2.1", true, 1)
+	e, p := meet(ctx, t, "rdma_server -s "+ipv4.String(), true, 1)
 	send(t, e.qp, work.Send{Inline: make([]byte, 16)})
 	e.receive(ctx, t, 1, 16)
 	wantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
@@ -87,9 +87,9 @@ func TestRdmaServer(t *testing.T) {
 
 func TestRdmaClient(t *testing.T) {
 	ctx := start(t)
-	e, p := meet(ctx, t, "rdma_client -s 2001:db8::1", false, 1)
+	e, p := meet(ctx, t, "rdma_client -s "+ipv6.String(), false, 1)
 	// With no parameters, librdmacm asks for all that the device has.
-	if want := (negotiation.Agreement{ResponderResources: 128}); e.conn.Agreed != want {
+	if want := (negotiation.Agreement{ResponderResources: maxDepth()}); e.conn.Agreed != want {
 		t.Errorf("agreed %+v", e.conn.Agreed)
 	}
 	e.receive(ctx, t, 1, 16)
@@ -115,15 +115,15 @@ func (s *side) burst(t *testing.T, qp *uverbs.QP, request work.Send) {
 func TestUcmatose(t *testing.T) {
 	ctx := start(t)
 	t.Run("server", func(t *testing.T) {
-		e, p := meet(ctx, t, "ucmatose -b 192.0.2.1", true, messages)
+		e, p := meet(ctx, t, "ucmatose -b "+ipv4.String(), true, messages)
 		e.receive(ctx, t, messages, messageSize)
 		e.burst(t, e.qp, work.Send{})
 		wantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
 		p.succeeds(t, "data transfers complete", "return status 0")
 	})
 	t.Run("client", func(t *testing.T) {
-		e, p := meet(ctx, t, "ucmatose -s 192.0.2.1 -t 104", false, messages)
-		if e.conn.Path.TClass != 104 {
+		e, p := meet(ctx, t, "ucmatose -s "+ipv4.String()+" -t 104", false, messages)
+		if !infiniBand && e.conn.Path.TClass != 104 { // There the subnet manager chooses.
 			t.Errorf("the path is %+v", e.conn.Path)
 		}
 		e.burst(t, e.qp, work.Send{})
@@ -153,8 +153,8 @@ func (s *side) dest(t *testing.T, service rdmacm.Service) work.Dest {
 func TestUdaddy(t *testing.T) {
 	ctx := start(t)
 	t.Run("server", func(t *testing.T) {
-		s := newSide(t, "rxe0")
-		qp, p := s.datagramQP(t, messages), peerServer(ctx, t, "udaddy -b 192.0.2.1")
+		s := newSide(t, local.Device)
+		qp, p := s.datagramQP(t, messages), peerServer(ctx, t, "udaddy -b "+ipv4.String())
 		service, err := resolve(ctx, t, at(ipv4, 7174), datagrams).Lookup(ctx, nil)
 		check(t, err)
 		s.burst(t, qp, work.Send{Op: work.SendImm, Imm: uint32(qp.Number()), To: s.dest(t, *service)})
@@ -164,9 +164,9 @@ func TestUdaddy(t *testing.T) {
 		p.succeeds(t, "data transfers complete", "return status 0")
 	})
 	t.Run("client", func(t *testing.T) {
-		s := newSide(t, "rxe0")
+		s := newSide(t, local.Device)
 		qp, ln := s.datagramQP(t, messages), listen(t, at(ipv4, 7174), &rdmacm.ListenConfig{Transport: uverbs.UD})
-		p := peer(ctx, t, "udaddy -s 192.0.2.1")
+		p := peer(ctx, t, "udaddy -s "+ipv4.String())
 		check(t, next(ctx, t, ln).Answer(qp, nil))
 		c := s.receive(ctx, t, messages, work.GRHSize+messageSize)
 		sender, err := qp.ReplyAddress(&c, s.mr.Bytes())
@@ -178,7 +178,7 @@ func TestUdaddy(t *testing.T) {
 
 func TestLookup(t *testing.T) {
 	ctx := start(t)
-	s := newSide(t, "rxe0")
+	s := newSide(t, local.Device)
 	qp, ln := s.datagramQP(t, 1), listen(t, ":0", &rdmacm.ListenConfig{Transport: uverbs.UD})
 	lookup := func(port uint16, data []byte) func() (*rdmacm.Service, error) {
 		route := resolve(ctx, t, at(ipv6, port), datagrams)
@@ -192,9 +192,10 @@ func TestLookup(t *testing.T) {
 	service, err := answered()
 	check(t, err)
 	if !bytes.Equal(req.PrivateData, padded("who", 180)) || !bytes.Equal(service.PrivateData, padded("me", 136)) ||
-		req.Device != "rxe0" || service.QP != qp.Number() || service.QKey != rdmacm.DatagramQKey || service.Address.GID != ipv6 {
+		req.Device != local.Device || service.QP != qp.Number() || service.QKey != rdmacm.DatagramQKey {
 		t.Errorf("the request is %+v, and the service %+v", req, service)
 	}
+	wantAddress(t, service.Address, local, ipv6)
 	send(t, qp, work.Send{Inline: []byte("hi"), To: s.dest(t, *service)})
 	s.receive(ctx, t, 1, work.GRHSize+2)
 
@@ -228,10 +229,11 @@ func joinGroup(ctx context.Context, t *testing.T, source netip.Addr, qp *uverbs.
 }
 
 func TestMckey(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
-	s := newSide(t, "rxe0")
+	s := newSide(t, local.Device)
 	joined := func() bool {
-		return strings.Contains(rdmatest.Run(t, "ip", "maddress", "show", "dev", "rdma0"), group)
+		return strings.Contains(rdmatest.Run(t, "ip", "maddress", "show", "dev", local.Link), group)
 	}
 
 	qp := s.datagramQP(t, messages)
@@ -257,13 +259,13 @@ func TestMckey(t *testing.T) {
 	s.receive(ctx, t, messages, work.GRHSize+messageSize)
 	arrived()
 	check(t, <-repeats)
-	if check(t, m.Err()); !joined() {
-		t.Error("the interface is not in the group")
+	if check(t, m.Err()); joined() == infiniBand { // There the subnet manager is told instead.
+		t.Errorf("the interface is in the group: %t", joined())
 	}
 	check(t, m.Close())
 	<-m.Done()
 	wantError(t, m.Err(), uverbs.ErrClosed)
-	wantError(t, qp.Detach(uverbs.MulticastGroup{GID: m.Address.GID}), uverbs.ErrInvalid, "not attached")
+	wantError(t, qp.Detach(uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}), uverbs.ErrInvalid, "not attached")
 	eventually(t, "the interface leaves the group", func() bool { return !joined() })
 
 	m = joinGroup(ctx, t, ipv4, qp, &rdmacm.JoinConfig{SendOnly: true})
@@ -278,20 +280,22 @@ func TestMckey(t *testing.T) {
 
 func TestJoinErrors(t *testing.T) {
 	ctx := start(t)
-	qp := newSide(t, "rxe0").datagramQP(t, 0)
-	_, err := resolve(ctx, t, "[ff0e::1]:0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ipv6}}).Join(ctx, qp, nil)
-	wantError(t, err, errors.ErrUnsupported, "only IPv4")
-	_, err = resolve(ctx, t, at(ipv4, 0), datagrams).Join(ctx, qp, nil)
+	qp := newSide(t, local.Device).datagramQP(t, 0)
+	if !infiniBand {
+		_, err := resolve(ctx, t, "[ff0e::1]:0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ipv6}}).Join(ctx, qp, nil)
+		wantError(t, err, errors.ErrUnsupported, "only IPv4")
+	}
+	_, err := resolve(ctx, t, at(ipv4, 0), datagrams).Join(ctx, qp, nil)
 	wantError(t, err, uverbs.ErrInvalid, "not a multicast address")
 }
 
 func TestFaultyReplyIsRejected(t *testing.T) {
 	ctx := start(t)
 	server := rdmatest.CProgram(t, "fixed_reply")
-	p := spawn(ctx, t, server, "192.0.2.1", "7471", "4", "16", "16", "2")
+	p := spawn(ctx, t, server, ipv4.String(), "7471", "4", "16", "16", "2")
 	p.says(t, "listening")
 
-	qp := newSide(t, "rxe0").qp(t, uverbs.QPConfig{InitiatorDepth: 4, ResponderResources: 2})
+	qp := newSide(t, local.Device).qp(t, uverbs.QPConfig{InitiatorDepth: 4, ResponderResources: 2})
 	_, err := resolve(ctx, t, at(ipv4, 7471), nil).Connect(ctx, qp, nil)
 	want := negotiation.ReplyError{
 		Request: negotiation.Offer{InitiatorDepth: 4, ResponderResources: 2}, Reply: negotiation.Offer{InitiatorDepth: 16, ResponderResources: 4},

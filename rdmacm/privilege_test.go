@@ -50,7 +50,7 @@ func serveUnprivileged() error {
 		4: func() error { return syscall.Setuid(nobody) },
 	}
 	ctx := context.Background()
-	dev, err := uverbs.Open("rxe0")
+	dev, err := uverbs.Open(local.Device)
 	if err != nil {
 		return err
 	}
@@ -100,7 +100,7 @@ func serveUnprivileged() error {
 func TestListenerOutlivesPrivileges(t *testing.T) {
 	ctx := start(t)
 	p := spawnRole(ctx, t, "unprivileged")
-	s := newSide(t, "rxe0")
+	s := newSide(t, local.Device)
 	var conns []*rdmacm.Conn
 	// call connects n clients at once, and returns the user that the last greeting came from.
 	call := func(n int) string {
@@ -149,7 +149,7 @@ func serveJailed() error {
 func TestListenerThatCannotReopen(t *testing.T) {
 	ctx := start(t)
 	p := spawnRole(ctx, t, "jailed", t.TempDir())
-	qp := newSide(t, "rxe0").qp(t, uverbs.QPConfig{})
+	qp := newSide(t, local.Device).qp(t, uverbs.QPConfig{})
 	wantError(t, closing(resolve(ctx, t, at(ipv4, 700), nil).Connect(ctx, qp, nil)), syscall.ECONNREFUSED)
 	p.succeeds(t, "credentials changed", "open /dev/infiniband/rdma_cm")
 }

@@ -11,7 +11,7 @@ import (
 
 func TestListenerNamesItsDevice(t *testing.T) {
 	start(t)
-	for address, want := range map[string]string{"192.0.2.1:0": "rxe0", "[2001:db8::1]:0": "rxe0", ":0": "", "0.0.0.0:0": "", "127.0.0.1:0": ""} {
+	for address, want := range map[string]string{at(ipv4, 0): local.Device, at(ipv6, 0): local.Device, ":0": "", "0.0.0.0:0": "", "127.0.0.1:0": ""} {
 		if got := listen(t, address, nil).Device(); got != want {
 			t.Errorf("%s: got %q, want %q", address, got, want)
 		}

@@ -32,7 +32,7 @@ const (
 	opDatagram    = 0x64
 )
 
-// tap captures the RoCE packets that arrive on a link.
+// tap captures the RoCE packets that arrive on a link. Only Soft-RoCE's pass through one.
 type tap struct{ *os.File }
 
 func newTap(t *testing.T, link string) tap {
@@ -84,8 +84,8 @@ func across(ctx context.Context, t *testing.T, a, b rdmatest.End, client, server
 }
 
 func TestHandshakeOnTheWire(t *testing.T) {
-	ctx := start(t)
 	a, b := rdmatest.Wire(t)
+	ctx := start(t)
 	atClient, atServer := newTap(t, a.Link), newTap(t, b.Link)
 	client := &end{
 		config: uverbs.QPConfig{InitiatorDepth: 12, ResponderResources: 6},
@@ -119,8 +119,16 @@ func TestDepthsReadBack(t *testing.T) {
 		Issue, Serve int
 	}
 	expect := func(issue, serve, inEffect negotiation.Depth, reserved int) outcome {
-		return outcome{negotiation.Agreement{InitiatorDepth: issue, ResponderResources: serve}, negotiation.Agreement{InitiatorDepth: inEffect, ResponderResources: serve}, int(inEffect), reserved}
+		least := 1 // mlx5 keeps a logarithm.
+		if softRoCE {
+			least = 0
+		}
+		return outcome{
+			negotiation.Agreement{InitiatorDepth: issue, ResponderResources: serve}, negotiation.Agreement{InitiatorDepth: inEffect, ResponderResources: serve},
+			max(int(inEffect), least), max(reserved, least),
+		}
 	}
+	most := maxDepth()
 	depths := func(issue, serve int) uverbs.QPConfig {
 		return uverbs.QPConfig{InitiatorDepth: issue, ResponderResources: serve}
 	}
@@ -131,7 +139,7 @@ func TestDepthsReadBack(t *testing.T) {
 		"unequal":           {depths(16, 0), depths(2, 0), expect(16, 2, 16, 2), expect(2, 16, 2, 16)},
 		"odd":               {depths(3, 0), depths(5, 0), expect(3, 5, 2, 8), expect(5, 3, 4, 4)},
 		"one way":           {depths(0, 0), depths(8, 0), expect(0, 8, 0, 8), expect(8, 0, 8, 0)},
-		"beyond the device": {depths(300, 0), depths(1, 0), expect(128, 1, 128, 1), expect(1, 128, 1, 128)},
+		"beyond the device": {depths(300, 0), depths(1, 0), expect(most, 1, most, 1), expect(1, most, 1, int(most))},
 		"capped":            {depths(16, 2), depths(16, 4), expect(4, 2, 4, 2), expect(2, 4, 2, 4)},
 		"refused":           {depths(4, uverbs.None), depths(4, uverbs.None), expect(0, 0, 0, 0), expect(0, 0, 0, 0)},
 	} {
@@ -144,14 +152,14 @@ func TestDepthsReadBack(t *testing.T) {
 					t.Errorf("(-want +got):\n%s", diff)
 				}
 				access := uverbs.RemoteWrite
-				if want.Serve > 0 {
+				if want.Agreed.ResponderResources > 0 {
 					access |= uverbs.RemoteRead | uverbs.RemoteAtomic
-					if rdmatest.OnKernel("6.12") {
+					if softRoCE && rdmatest.OnKernel("6.12") {
 						access |= uverbs.RemoteFlush | uverbs.RemoteFlushPersistent
 					}
 				}
 				if attr.Access != access {
-					t.Errorf("a QP that serves %d allows %s", want.Serve, attr.Access)
+					t.Errorf("a QP that serves %d allows %s", want.Agreed.ResponderResources, attr.Access)
 				}
 			}
 		})
@@ -161,8 +169,9 @@ func TestDepthsReadBack(t *testing.T) {
 // With the answers lost, the requests seen before the first is repeated are all that may be in
 // flight. They can complete afterwards only if the responder has kept every one.
 func TestReadsInFlight(t *testing.T) {
-	ctx := start(t)
+	rdmatest.Slow(t)
 	a, b := rdmatest.Wire(t)
+	ctx := start(t)
 	gates := map[string]rdmatest.Gate{a.Link: rdmatest.NewGate(t, a.Link), b.Link: rdmatest.NewGate(t, b.Link)}
 	client := &end{config: uverbs.QPConfig{InitiatorDepth: 16}, params: &rdmacm.Params{ACKTimeout: time.Second}}
 	server := &end{config: uverbs.QPConfig{InitiatorDepth: 5}}
@@ -205,7 +214,11 @@ func traceModifies(t *testing.T) func() []string {
 	check(t, unix.Mount("tracefs", dir, "tracefs", 0, ""))
 	t.Cleanup(func() { check(t, unix.Unmount(dir, 0)) })
 	set := func(file, text string) { check(t, os.WriteFile(dir+"/"+file, []byte(text), 0)) }
-	set("kprobe_events", "p:modify rxe_modify_qp qp=$arg1 state=+0($arg2):u32")
+	driver := "mlx5_ib"
+	if softRoCE {
+		driver = "rxe"
+	}
+	set("kprobe_events", "p:modify "+driver+"_modify_qp qp=$arg1 state=+0($arg2):u32")
 	t.Cleanup(func() { set("kprobe_events", "") })
 	set("events/kprobes/modify/enable", "1")
 	t.Cleanup(func() { set("events/kprobes/modify/enable", "0") })
@@ -225,6 +238,7 @@ func traceModifies(t *testing.T) func() []string {
 }
 
 func TestTimersTakeThreeModifies(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	modifies := traceModifies(t)
 	type timers struct {
@@ -236,6 +250,13 @@ func TestTimersTakeThreeModifies(t *testing.T) {
 		tick = 4096 * time.Nanosecond
 	)
 	usual := 2 * resolve(ctx, t, at(ipv4, 1), nil).Path.PacketLifeTime.Duration()
+	if !softRoCE { // The kernel adds the adapter's own delay, and rounds up (cm_ack_timeout).
+		usual *= 2
+	}
+	told := tick << 20
+	if infiniBand { // The request carries the path's time, and the subnet manager chooses that.
+		told = usual
+	}
 	for name, c := range map[string]struct {
 		client, server         *rdmacm.Params
 		wantClient, wantServer timers
@@ -244,7 +265,7 @@ func TestTimersTakeThreeModifies(t *testing.T) {
 		"the client's endless retries": {&rdmacm.Params{Retries: 7}, nil, timers{640 * us, usual, 7, 7}, timers{640 * us, usual, 6, 7}},
 		"the client's": {
 			&rdmacm.Params{MinRNRTimer: time.Millisecond, ACKTimeout: 3 * time.Second, Retries: 3, PeerRNRRetries: 2}, nil,
-			timers{1280 * us, tick << 20, 3, 7}, timers{640 * us, tick << 20, 3, 2},
+			timers{1280 * us, tick << 20, 3, 7}, timers{640 * us, told, 3, 2},
 		},
 		"the server's": {
 			nil, &rdmacm.Params{MinRNRTimer: 1, ACKTimeout: 10 * time.Millisecond, Retries: 1, PeerRNRRetries: 6},
@@ -273,8 +294,9 @@ func TestTimersTakeThreeModifies(t *testing.T) {
 }
 
 func TestLateReceive(t *testing.T) {
-	ctx := start(t)
+	rdmatest.Slow(t)
 	a, b := rdmatest.Wire(t)
+	ctx := start(t)
 	client, server := &end{}, &end{}
 	across(ctx, t, a, b, client, server)
 	// The stall would be in every attempt, and a busy machine's delay is not.

@@ -13,9 +13,9 @@ import (
 )
 
 func TestClosingAfterThePeer(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
-	dev, ln := openDevice(t, rxe), listen(t, rxe, rsocket.ListenConfig{Config: rsocket.Config{Linger: time.Hour}})
+	dev, ln := openDevice(t, local), listen(t, local, rsocket.ListenConfig{Config: rsocket.Config{Linger: time.Hour}})
 	farewell := func() (*mock, *rsocket.Conn) {
 		m := newMock(t, dev)
 		conn := m.join(ln, m.hello())

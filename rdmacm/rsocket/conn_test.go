@@ -17,13 +17,37 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-func TestOnRoCE(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	behaves(t, rxe)
+func TestStreams(t *testing.T) { behaves(t, rdmatest.NeedRC(t)) }
+
+func TestBetweenTwoDevices(t *testing.T) {
+	a, b := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	noLeaks(t)
+	client, server := connect(t, rsocket.Dialer{Config: usual, Source: rdmacm.Addr{IP: a.Addr}}, listen(t, b, rsocket.ListenConfig{Config: usual}))
+	const total = 500_000
+	echoed := background(func() error { return errors.Join(errorOf(io.Copy(server, server)), server.Close()) })
+	wrote := background(func() error { return errors.Join(produce(client, total, 30_000), client.CloseWrite()) })
+	check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
+	wantEOF(t, client)
+}
+
+// A completion that comes after its doorbell leaves room for a call to overtake it.
+func TestLateCompletions(t *testing.T) {
+	rdmatest.Slow(t)
+	on := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	rdmatest.Control(t, on).Delay(500 * time.Microsecond)
+	for name, test := range map[string]func(*testing.T, rdmatest.End){
+		"ends": testEnds, "back-pressure": testBackPressure, "close delivers": testCloseDelivers, "close wakes": testCloseWakes,
+	} {
+		t.Run(name, func(t *testing.T) {
+			noLeaks(t)
+			test(t, on)
+		})
+	}
 }
 
 // behaves runs the tests that hold on every kind of device.
@@ -246,12 +270,15 @@ func testBlockedCopy(t *testing.T, on rdmatest.End) {
 	wantEOF(t, server)
 }
 
-func TestNoAllocationOnRoCE(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	testNoAllocation(t, rxe)
+func TestNoAllocation(t *testing.T) {
+	rdmatest.NeedNoCover(t)
+	testNoAllocation(t, rdmatest.NeedRC(t))
 }
 
-func TestNoAllocationOnIWARP(t *testing.T) { testNoAllocation(t, rdmatest.NeedSIW(t)) }
+func TestNoAllocationOnIWARP(t *testing.T) {
+	rdmatest.NeedNoCover(t)
+	testNoAllocation(t, rdmatest.NeedSIW(t))
+}
 
 // testNoAllocation counts every allocation in the process, over enough round trips to renew
 // credits and buffers, with both sides parking and a deadline moved each time.

@@ -16,13 +16,13 @@ import (
 )
 
 func TestDialTriesEachAddress(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
-	const v4, v6 = "192.0.2.1", "2001:db8::1"
+	v4, v6 := local.Addr.String(), local.Addr6.String()
 	replace(t, rsocket.LookupHost, func(_ context.Context, host string) ([]string, error) {
 		return map[string][]string{"both.test": {v6, v4}, "reversed.test": {v4, v6}}[host], nil
 	})
-	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny})
+	ln := listen(t, local, rsocket.ListenConfig{Config: tiny})
 	port := portOf(ln)
 	dialer := rsocket.Dialer{Config: tiny}
 	dialer.HandshakeTimeout = patience

@@ -5,12 +5,13 @@ package rsocket_test
 import (
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
 // The examples have no Output comments, because go test would then run them where there is no device.
 func TestExamples(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	cmtest.AddAddress(t, rdmatest.NeedRC(t), "192.0.2.1/32")
 	noLeaks(t)
 	for want, example := range map[string]func(){
 		"echo\n": Example,

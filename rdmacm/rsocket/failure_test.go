@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -21,15 +22,15 @@ import (
 )
 
 func TestVanishedPeer(t *testing.T) {
-	a, b := rdmatest.Wire(t)
+	a, b := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	noLeaks(t)
 	ln := listen(t, b, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})
-	vanishes(t, rdmacm.Addr{IP: a.Addr}, ln, a.Link)
+	vanishes(t, rdmacm.Addr{IP: a.Addr}, ln, a)
 }
 
 // vanishes connects, and then has a link lose every packet.
-func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link string) {
-	gate := rdmatest.NewGate(t, link)
+func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link rdmatest.End) {
+	shut, open := cmtest.Gate(t, link)
 	dial := func(config rsocket.Config) *rsocket.Conn {
 		client, server := connect(t, rsocket.Dialer{Config: config, Source: source}, ln)
 		say(t, server, client, "hello")
@@ -40,8 +41,8 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link strin
 	silent := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
 	hasty := dial(rsocket.Config{KeepAlive: uverbs.None})
 
-	gate.Shut()
-	defer gate.Open()
+	shut()
+	defer open()
 	check(t, errorOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
 	check(t, silent.Close())
@@ -53,32 +54,31 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link strin
 }
 
 func TestDeviceRemoval(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
+	rdmatest.Slow(t)
+	_, on := rdmatest.NeedPair(t)
+	remove, restore := cmtest.Plug(t, on)
 	noLeaks(t)
 	ln, err := rsocket.Listen(":0")
 	check(t, err)
 	defer ln.Close()
 	port := ln.Addr().(rdmacm.Addr).Port
-	// The device is made again under the same name, and the listener on every address serves both.
-	add := func() (client, server *rsocket.Conn, on rdmatest.End) {
-		on = rdmatest.End{Device: "rxegone", Link: "gone0", Addr: rxe.Addr.Next()}
-		rdmatest.Run(t, "rdma", "link", "add", on.Device, "type", "rxe", "netdev", on.Link)
+	// The device comes back under the same name, and the listener on every address serves both.
+	dial := func() (client, server *rsocket.Conn) {
 		eventually(t, "the device works", func() bool {
 			client, err = rsocket.Dial(timely(t), rdmacm.Addr{IP: on.Addr, Port: port}.String())
 			return err == nil
 		})
-		return keep(t)(client, nil), keep(t)(ln.AcceptConn()), on
+		return keep(t)(client, nil), keep(t)(ln.AcceptConn())
 	}
-	rdmatest.Run(t, "sh", "-c", "ip link add gone0 up type dummy && ip addr add 192.0.2.2/32 dev gone0")
-	defer rdmatest.Run(t, "ip", "link", "del", "gone0")
-	client, server, on := add()
+	client, server := dial()
 	bound := listen(t, on, rsocket.ListenConfig{})
 	say(t, client, server, "hello")
 	read := background(func() error { return errorOf(client.Read(make([]byte, 1))) })
 	parkedIn(t, "awaitData")
 
 	// This returns only once the device has been let go of, and the test closes nothing.
-	rdmatest.Run(t, "rdma", "link", "delete", on.Device)
+	remove()
 	wantError(t, errorOf(bound.Accept()), uverbs.ErrRemoved)
 	for _, err := range []error{read(), errorOf(server.Write([]byte{1}))} {
 		// Whichever end is told first hangs up on the other.
@@ -86,19 +86,19 @@ func TestDeviceRemoval(t *testing.T) {
 			wantError(t, err, syscall.ECONNRESET)
 		}
 	}
-	newClient, newServer, _ := add()
+	restore()
+	newClient, newServer := dial()
 	check(t, errors.Join(client.Close(), server.Close()))
 	say(t, newClient, newServer, "hello again")
 	check(t, errors.Join(newClient.Close(), newServer.Close(), bound.Close(), ln.Close()))
-	rdmatest.Run(t, "rdma", "link", "delete", on.Device)
 }
 
 // A server that cannot set up a connection says why, and goes on.
 func TestAcceptReportsALocalFailure(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
-	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny})
-	dev := openDevice(t, rxe)
+	ln := listen(t, local, rsocket.ListenConfig{Config: tiny})
+	dev := openDevice(t, local)
 	connect(t, rsocket.Dialer{Config: tiny}, ln)
 	m := newMock(t, dev)
 
@@ -148,7 +148,7 @@ func testFailedAccept(t *testing.T, on rdmatest.End) {
 }
 
 func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
 	dialing, giveUp := context.WithCancel(timely(t))
 	defer giveUp()
@@ -158,7 +158,7 @@ func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 		giveUp()
 		<-left.Done()
 	})
-	ln := listen(t, rxe, rsocket.ListenConfig{Config: tiny, Backlog: 1})
+	ln := listen(t, local, rsocket.ListenConfig{Config: tiny, Backlog: 1})
 	wantError(t, errorOf(rsocket.Dial(dialing, ln.Addr().String())), context.Canceled)
 	leave()
 	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
@@ -167,13 +167,13 @@ func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 
 // With no Linger, what was written reaches a peer that takes nothing until Close has returned.
 func TestCloseGoesOn(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
 	const total = 4096
-	m := newDeafMock(t, openDevice(t, rxe))
+	m := newDeafMock(t, openDevice(t, local))
 	hello := m.hello()
 	hello[38] = total >> 8 // the first buffer's length
-	conn := m.join(listen(t, rxe, rsocket.ListenConfig{}), hello)
+	conn := m.join(listen(t, local, rsocket.ListenConfig{}), hello)
 	check(t, errors.Join(produce(conn, total, 1000), conn.Close()))
 	buffer := m.mr.Bytes()[mockBuffer:][:total]
 	if !bytes.Equal(buffer, make([]byte, total)) {

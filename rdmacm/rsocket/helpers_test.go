@@ -24,7 +24,7 @@ import (
 const patience = 5 * time.Minute
 
 var (
-	rxe = rdmatest.End{Device: "rxe0", Link: "rdma0", Addr: netip.MustParseAddr("192.0.2.1")}
+	local = rdmatest.Device()
 	// tiny is the least of everything, so that a little data meets every limit.
 	tiny  = rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, Linger: patience}
 	usual = rsocket.Config{Linger: patience}

@@ -21,7 +21,10 @@ func TestOnIWARP(t *testing.T) { behaves(t, rdmatest.NeedSIW(t)) }
 
 func TestAgainstCOnIWARP(t *testing.T) { againstC(t, rdmatest.NeedSIW(t)) }
 
-func TestLongStreamsOnIWARP(t *testing.T) { longStreams(t, rdmatest.NeedSIW(t), false) }
+func TestLongStreamsOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
+	longStreams(t, rdmatest.NeedSIW(t), false)
+}
 
 // A probe must be harmless when it arrives while the peer is transmitting, which takes a few tries to meet.
 func TestProbesMeetTrafficOnIWARP(t *testing.T) {
@@ -35,7 +38,7 @@ func TestVanishedPeerOnIWARP(t *testing.T) {
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)
 	ln := listen(t, siw, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})
-	vanishes(t, rdmacm.Addr{}, ln, "lo")
+	vanishes(t, rdmacm.Addr{}, ln, rdmatest.End{Link: "lo"})
 }
 
 // A message with only credits can be handled while the device is placing the next one's entry.

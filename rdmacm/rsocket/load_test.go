@@ -65,15 +65,20 @@ func cpuTime(t *testing.T) time.Duration {
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
-func TestThousandConnections(t *testing.T) {
-	rdmatest.NeedKernel(t, "6.12")
+func TestManyConnections(t *testing.T) {
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
+	n := 100 // Each takes dozens of an emulated firmware's commands.
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		rdmatest.NeedKernel(t, "6.12")
+		n = 1000
+	}
 	noLeaks(t)
-	const n = 1000
 	config := tiny
 	config.HandshakeTimeout, config.KeepAlive = patience, uverbs.None
 	resources := rdmatest.Run(t, "rdma", "resource", "show")
 	threadsBefore, heapBefore := threads(t), liveHeap()
-	ln := listen(t, rxe, rsocket.ListenConfig{Config: config})
+	ln := listen(t, local, rsocket.ListenConfig{Config: config})
 
 	clients, servers := make([]*rsocket.Conn, n), make([]*rsocket.Conn, n)
 	all(t, 2*n, func(i int) (err error) {
@@ -97,8 +102,8 @@ func TestThousandConnections(t *testing.T) {
 		}
 		return err
 	})
-	t.Logf("each end has %d bytes of heap, 8,192 of them its buffers", (liveHeap()-heapBefore)/(2*n))
-	eventually(t, "the 2,000 ends are idle for a second", func() bool {
+	t.Logf("each end has %d bytes of heap, 8,192 of them its buffers", (liveHeap()-heapBefore)/int64(2*n))
+	eventually(t, "the ends are idle for a second", func() bool {
 		woken, used := wakings(), cpuTime(t)
 		time.Sleep(time.Second)
 		woken, used = wakings()-woken, cpuTime(t)-used
@@ -119,6 +124,6 @@ func TestThousandConnections(t *testing.T) {
 	clear(clients)
 	clear(servers)
 	clear(echoed)
-	// The runtime keeps its records of goroutines and files. The buffers alone would be 16 MB.
-	eventually(t, "the memory is freed", func() bool { return liveHeap()-heapBefore < 6<<20 })
+	// The runtime keeps its records of goroutines and files. The buffers alone would be 16 KB a connection.
+	eventually(t, "the memory is freed", func() bool { return liveHeap()-heapBefore < int64(n)*5<<10+1<<20 })
 }

@@ -282,9 +282,9 @@ func shortly(t *testing.T) context.Context {
 }
 
 func TestPeersMemory(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	noLeaks(t)
-	dev, ln := openDevice(t, rxe), listen(t, rxe, rsocket.ListenConfig{Config: tiny})
+	dev, ln := openDevice(t, local), listen(t, local, rsocket.ListenConfig{Config: tiny})
 
 	// A big-endian peer has its list filled in its own order, and a longer list is used to its end.
 	m := newMock(t, dev)
@@ -324,9 +324,9 @@ func TestPeersMemory(t *testing.T) {
 const stallEnv = "RSOCKET_TEST_STALL"
 
 func TestStalledHandshake(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	if address := os.Getenv(stallEnv); address != "" {
-		m := newMock(t, openDevice(t, rxe))
+		m := newMock(t, openDevice(t, local))
 		t.Fatal(m.dial(address, m.hello()))
 	}
 	noLeaks(t)
@@ -350,7 +350,7 @@ func TestStalledHandshake(t *testing.T) {
 		config := tiny
 		config.HandshakeTimeout = c.timeout
 		untilStaller.Store(int64(c.backlog))
-		ln := listen(t, rxe, rsocket.ListenConfig{Config: config, Backlog: c.backlog})
+		ln := listen(t, local, rsocket.ListenConfig{Config: config, Backlog: c.backlog})
 		// With the backlog full, the staller's request waits unanswered until it has been stopped.
 		var fillers []*rsocket.Conn
 		for range c.backlog {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -60,7 +61,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 	theirs := strings.ReplaceAll(script, "drag:", "send:")
 	// On iWARP librdmacm closes its socket once TCP has its data. If a credit from here arrives then,
 	// TCP resets the connection and drops what it has not sent. So the peer is told when to close.
-	held := on != rxe
+	held := on.Device == "siw0"
 	if held {
 		theirs = strings.ReplaceAll(theirs, "close", "hold close")
 	}
@@ -138,10 +139,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 	wait()
 }
 
-func TestAgainstCOnRoCE(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	againstC(t, rxe)
-}
+func TestAgainstC(t *testing.T) { againstC(t, rdmatest.NeedRC(t)) }
 
 func againstC(t *testing.T, on rdmatest.End) {
 	noLeaks(t)
@@ -158,18 +156,21 @@ func againstC(t *testing.T, on rdmatest.End) {
 	againstRstream(t, on)
 }
 
-// longStreams moves 256 MiB in each role, once in each direction.
+// longStreams moves 32 MiB in each role, or 256 in a soak, once in each direction.
 func longStreams(t *testing.T, on rdmatest.End, peerListens bool) {
 	noLeaks(t)
-	config := usual
+	config, total := usual, 32<<20
+	if os.Getenv(rdmatest.SoakVariable) != "" {
+		total = 256 << 20
+	}
 	config.SendBuffer, config.RecvBuffer = 1<<20, 1<<20
-	against(t, on, peerListens, config, "open:1048576 send:268435456:1048576 close")
-	against(t, on, !peerListens, config, "open:1048576 recv:268435456:1048576 eof close")
+	against(t, on, peerListens, config, fmt.Sprintf("open:1048576 send:%d:1048576 close", total))
+	against(t, on, !peerListens, config, fmt.Sprintf("open:1048576 recv:%d:1048576 eof close", total))
 }
 
-func TestLongStreamsOnRoCE(t *testing.T) {
-	rdmatest.NeedKernel(t, "6.1")
-	longStreams(t, rxe, true)
+func TestLongStreams(t *testing.T) {
+	rdmatest.Slow(t)
+	longStreams(t, rdmatest.NeedRC(t), true)
 }
 
 // againstRstream plays each end of rstream's exchange, in which -T v checks bytes that count upwards.
@@ -210,7 +211,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 	}
 
 	config := usual
-	if on != rxe { // rstream cannot be told when to close, so it gets room enough to need no credit.
+	if on.Device == "siw0" { // rstream cannot be told when to close, so it gets room enough to need no credit.
 		config.RecvBuffer = 1 << 20
 	}
 	ln := listen(t, on, rsocket.ListenConfig{Config: config})
@@ -234,7 +235,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 
 // TestAgainstPreload runs a plain TCP program under librspreload, in each role.
 func TestAgainstPreload(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	libraries, _ := filepath.Glob("/usr/lib/*/rsocket/librspreload.so.1")
 	if len(libraries) == 0 {
 		t.Skip("librspreload is not installed")
@@ -249,15 +250,15 @@ func TestAgainstPreload(t *testing.T) {
 		check(t, c.Close())
 	}
 
-	ln := listen(t, rxe, rsocket.ListenConfig{Config: usual})
+	ln := listen(t, local, rsocket.ListenConfig{Config: usual})
 	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
-	_, wait := spawn(t, "env", preload, echo, rxe.Addr.String(), portOf(ln))
+	_, wait := spawn(t, "env", preload, echo, local.Addr.String(), portOf(ln))
 	exchange(keep(t)(ln.AcceptConn()))
 	wait()
 
-	stdout, wait := spawn(t, "env", preload, echo, rxe.Addr.String(), "0")
+	stdout, wait := spawn(t, "env", preload, echo, local.Addr.String(), "0")
 	port, err := stdout.ReadString('\n')
 	check(t, err)
-	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(timely(t), net.JoinHostPort(rxe.Addr.String(), strings.TrimSpace(port)))))
+	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(timely(t), net.JoinHostPort(local.Addr.String(), strings.TrimSpace(port)))))
 	wait()
 }

@@ -1,0 +1,57 @@
+// Package cmtest rearranges the guest's network for the tests of connections and MADs, on any kind of device.
+package cmtest
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// AddAddress gives a device's interface an address until clean-up, and on RoCE waits for its GID.
+func AddAddress(t testing.TB, on rdmatest.End, prefix string) {
+	t.Helper()
+	ip := netip.MustParsePrefix(prefix).Addr()
+	if ip == on.Addr {
+		return
+	}
+	add := []string{"addr", "add", prefix, "dev", on.Link}
+	if ip.Is6() {
+		add = append(add, "nodad")
+	}
+	rdmatest.Run(t, "ip", add...)
+	t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "flush", "dev", on.Link, "to", ip.String()) })
+	for deadline := time.Now().Add(time.Minute); !rdmatest.On(rdmatest.MLX5); time.Sleep(5 * time.Millisecond) {
+		dev, _, err := uverbs.OpenFor(on.Device, uverbs.GIDQuery{Addr: ip})
+		if _ = dev.Close(); err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatal(err)
+		}
+	}
+}
+
+// Gate returns what makes an end's link lose all that it sends, and what ends that. Call it before the link is in use.
+func Gate(t testing.TB, end rdmatest.End) (shut, open func()) {
+	t.Helper()
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		gate := rdmatest.NewGate(t, end.Link)
+		return gate.Shut, gate.Open
+	}
+	adapter := rdmatest.Control(t, end)
+	return adapter.Drop, adapter.Pass
+}
+
+// Plug returns what removes the device of an end, and what brings it back. With an adapter that makes the test slow.
+func Plug(t testing.TB, end rdmatest.End) (remove, restore func()) {
+	t.Helper()
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		return func() { rdmatest.Run(t, "rdma", "link", "delete", end.Device) },
+			func() { rdmatest.Run(t, "rdma", "link", "add", end.Device, "type", "rxe", "netdev", end.Link) }
+	}
+	rdmatest.Slow(t)
+	adapter := rdmatest.Control(t, end)
+	return adapter.Remove, adapter.Restore
+}
