@@ -134,18 +134,19 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 		return nil, err
 	}
 	// With a Source or a Path the kernel takes a path that leads nowhere. Soft-RoCE would fail to send
-	// on it, and then make no more connections for anyone.
+	// on it, and then make no more connections for anyone. On InfiniBand it finds a path to a loopback
+	// address, but refuses every request that comes by it (validate_net_dev).
 	switch peer := e.link.Remote.host().WithZone(""); {
-	case !e.roce:
-	case remote.IP.IsLoopback() && !e.link.Local.IP.IsLoopback():
+	case e.iwarp:
+	case remote.IP.IsLoopback() && (!e.roce || !e.link.Local.IP.IsLoopback()):
 		return nil, advise(syscall.ENODEV, syscall.ENODEV, noLoopback)
-	case c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer:
+	case e.roce && c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer:
 		return nil, invalid("Path.DGID is %v, and on RoCE must be the peer's address, %v", c.Path.DGID, peer)
 	}
 	return e, nil
 }
 
-const noLoopback = "RoCE has no path to a loopback or a native address; use an IP address of the device's interface"
+const noLoopback = "rdma_cm has no path to a loopback address, nor on RoCE to a native one; use an IP address of the device's interface"
 
 // resolveAgain replaces the endpoint with a new one between the same addresses, though from another
 // port if that was the kernel's choice.
