@@ -51,8 +51,11 @@ func localLoss(id *ucma.ID) error {
 	if !ucma.IsLocalLoss(ended) {
 		ended = nil
 	}
+	if errors.Is(ended, uverbs.ErrRemoved) {
+		return ended
+	}
 	found, err := id.Addresses()
-	if errors.Is(ended, uverbs.ErrRemoved) || errors.Is(err, uverbs.ErrRemoved) {
+	if errors.Is(err, uverbs.ErrRemoved) {
 		return uverbs.ErrRemoved
 	} else if err != nil || found.PortNum == 0 {
 		return ended // It has no device yet.
@@ -85,20 +88,41 @@ func portDown(id *ucma.ID) error {
 
 // awaitPeer is await for an answer from the peer. It gives up if it finds the port down.
 func awaitPeer(ctx context.Context, id *ucma.ID, want uint32) (*ucma.Event, error) {
+	return checking(ctx, func(ctx context.Context) (*ucma.Event, error) { return await(ctx, id, want) }, func() error { return portDown(id) })
+}
+
+// checking waits for an event, and gives up if one of its regular checks fails.
+func checking(ctx context.Context, wait func(context.Context) (*ucma.Event, error), check func() error) (*ucma.Event, error) {
 	for ctx.Err() == nil {
 		interval, cancel := context.WithTimeout(ctx, portCheckInterval)
-		e, err := await(interval, id, want)
+		e, err := wait(interval)
 		cancel()
 		if !errors.Is(err, context.DeadlineExceeded) {
 			return e, err
 		}
 		if ctx.Err() == nil {
-			if err := portDown(id); err != nil {
+			if err := check(); err != nil {
 				return e, err
 			}
 		}
 	}
 	return new(ucma.Event), ctx.Err()
+}
+
+// errFatal stands for ENOLINK from a port, since mlx5 then refuses every command (mlx5_internal_err_ret_value).
+var errFatal = explain(uverbs.ErrRemoved, "the device had a fatal error, and counts as removed; see the kernel's log")
+
+// hadFatalError asks the firmware about one port, once. It is false if it cannot tell.
+func hadFatalError(index uint32, number int) bool {
+	return errors.Is(kernel.Do(func() error {
+		conn, err := nldev.Dial()
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		_, err = conn.Port(index, number)
+		return err
+	}), syscall.ENOLINK)
 }
 
 func portLoss(index uint32, number int) error {
@@ -117,6 +141,8 @@ func portLoss(index uint32, number int) error {
 		return err
 	case i < 0 || errors.Is(portErr, syscall.ENODEV): // A software device's interface goes before it does.
 		return uverbs.ErrRemoved
+	case errors.Is(portErr, syscall.ENOLINK):
+		return errFatal
 	case portErr == nil && port.State == abi.IB_PORT_DOWN:
 		return explain(uverbs.ErrPortDown, "port %d of %s is down", number, devices[i].Name)
 	case portErr == nil && port.State < abi.IB_PORT_ACTIVE:

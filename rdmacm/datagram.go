@@ -112,6 +112,7 @@ func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Mem
 	if err = cmp.Or(err, e.checkDatagrams(), e.checkQP(qp)); err != nil {
 		return nil, err
 	}
+	e.id.Follow(qp.PD().Device())
 	switch err := e.id.Join(sockaddr, c.SendOnly); {
 	case errors.Is(err, errNotSupported):
 		return nil, explain(errors.ErrUnsupported, "on RoCE v2 the kernel joins only IPv4 groups (%w)", err)

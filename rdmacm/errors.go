@@ -2,6 +2,7 @@ package rdmacm
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -85,7 +86,7 @@ func eventError(e *ucma.Event) error {
 	errno := syscall.Errno(-int64(e.Status))
 	switch {
 	case e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL:
-		return uverbs.ErrRemoved
+		return cmp.Or(e.Cause, uverbs.ErrRemoved)
 	case e.Type == abi.RDMA_CM_EVENT_DISCONNECTED:
 		return ErrDisconnected
 	case e.Type == abi.RDMA_CM_EVENT_REJECTED && e.Status >= 0:

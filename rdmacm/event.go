@@ -19,8 +19,9 @@ const (
 	// EventEstablished completes Accept, and on iWARP Connect.
 	EventEstablished EventType = abi.RDMA_CM_EVENT_ESTABLISHED
 	// EventRejected means that the peer gave up just as Connect succeeded.
-	EventRejected      EventType = abi.RDMA_CM_EVENT_REJECTED
-	EventDisconnected  EventType = abi.RDMA_CM_EVENT_DISCONNECTED
+	EventRejected     EventType = abi.RDMA_CM_EVENT_REJECTED
+	EventDisconnected EventType = abi.RDMA_CM_EVENT_DISCONNECTED
+	// EventDeviceRemoved also stands for a fatal error of the device.
 	EventDeviceRemoved EventType = abi.RDMA_CM_EVENT_DEVICE_REMOVAL
 	// EventAddressChanged means that the interface's hardware address has changed, as when a bond
 	// fails over. The connection stays as it is.

@@ -56,6 +56,7 @@ func (e *endpoint) setACKTimeout(ctx context.Context, c RouteConfig, p *Params) 
 }
 
 func (e *endpoint) connect(ctx context.Context, qp *uverbs.QP, p *Params) (*Conn, error) {
+	e.id.Follow(qp.PD().Device())
 	offer := qp.Negotiation().Request()
 	if err := e.id.Connect(p.wire(qp, offer), p.PrivateData, false); err != nil {
 		return nil, advise(err, syscall.EINVAL, "the kernel cannot use the path; check its GIDs, LIDs and P_Key")
@@ -108,6 +109,7 @@ func (r *Request) Accept(ctx context.Context, qp *uverbs.QP, params *Params) (*C
 }
 
 func (e *endpoint) accept(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {
+	e.id.Follow(qp.PD().Device())
 	if p.ACKTimeout != 0 {
 		if err := e.id.SetACKTimeout(p.ackCode()); err != nil {
 			return nil, err

@@ -26,9 +26,12 @@ const defaultBacklog = 1024
 // Listener takes requests. It goes on doing so after the process has dropped its privileges, as
 // long as that can still open /dev/infiniband/rdma_cm.
 type Listener struct {
-	id        *ucma.ID
-	addr      Addr
-	device    string
+	id     *ucma.ID
+	addr   Addr
+	device string
+	// index and port are the device's, if there is one.
+	index     uint32
+	port      int
 	transport uverbs.Transport
 }
 
@@ -92,7 +95,7 @@ func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
 		if err != nil {
 			return nil, err
 		}
-		l.device = device.Name
+		l.device, l.index, l.port = device.Name, device.Index, int(bound.PortNum)
 	}
 	if both {
 		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: l.addr.Port}
@@ -125,14 +128,15 @@ func (l *Listener) Device() string { return l.made().device }
 
 // Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
 // whose senders have given up are skipped. If the listener's address belongs to one device and
-// that is removed, the error matches uverbs.ErrRemoved. If the address itself is removed, it matches
-// syscall.EADDRNOTAVAIL. Either ends the listener: close it, and listen again when they are back.
+// that is removed or has a fatal error, the error matches uverbs.ErrRemoved. If the address itself is
+// removed, it matches syscall.EADDRNOTAVAIL. Either ends the listener: close it, and listen again
+// when they are back.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	if l.made() == unmadeListener {
 		return nil, errUnmadeListener
 	}
 	for {
-		event, err := l.id.Next(ctx)
+		event, err := l.nextEvent(ctx)
 		if err != nil {
 			return nil, fail("wait for a request on", l.addr.String(), blame(l.id, err))
 		}
@@ -141,7 +145,7 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		}
 		e := &endpoint{id: event.Request, transport: l.transport}
 		if err = e.describe(); err == nil {
-			depths := depthsOf(&event)
+			depths := depthsOf(event)
 			return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
 		}
 		closeIfFailed(e.id, &err)
@@ -149,6 +153,23 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 			return nil, fail("take a request on", l.addr.String(), err)
 		}
 	}
+}
+
+// nextEvent looks out for a fatal error, of which the kernel tells only those who have the device open.
+func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
+	next := func(ctx context.Context) (*ucma.Event, error) {
+		e, err := l.id.Next(ctx)
+		return &e, err
+	}
+	if l.device == "" {
+		return next(ctx)
+	}
+	return checking(ctx, next, func() error {
+		if hadFatalError(l.index, l.port) {
+			l.id.Lose(errFatal) // That wakes every caller.
+		}
+		return nil
+	})
 }
 
 // Close stops listening, rejects the requests that Next has not returned, and wakes its callers.

@@ -16,7 +16,7 @@ import (
 
 // Locks are taken in this order: ID.busy, a Limiter, channel.gate, the address watcher's, table, ID.mu.
 var (
-	// table guards shared, lastUID and every channel's ids.
+	// table guards shared, lastUID, followed and every channel's ids.
 	table   sync.Mutex
 	shared  *channel
 	lastUID uint64
@@ -69,6 +69,7 @@ func (c *channel) add(datagram bool) *ID {
 func (c *channel) remove(id *ID) {
 	table.Lock()
 	delete(c.ids, id.uid)
+	id.unfollow()
 	last := len(c.ids) == 0
 	if last && shared == c {
 		shared = nil

@@ -19,6 +19,8 @@ type Event struct {
 	Address  abi.AHAttr
 	// Request is the new ID of a connection request. Whoever takes the event must close it.
 	Request *ID
+	// Cause says more of a removal that did not come from the kernel.
+	Cause error
 }
 
 // decodeEvent needs to be told which arm of the union the kernel has filled in. An event has

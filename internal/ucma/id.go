@@ -1,6 +1,7 @@
 package ucma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,6 +24,8 @@ type ID struct {
 	// was made. The table's lock guards them too.
 	local  netip.Addr
 	losses uint64
+	// device is what the ID follows, under the same lock.
+	device *uverbs.Device
 
 	// busy is held by every command, so that none can use a number that Close has given back.
 	busy   sync.Mutex
@@ -116,7 +119,7 @@ func (id *ID) push(e Event) bool {
 	}
 	id.mu.Unlock()
 	if e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL {
-		id.end(uverbs.ErrRemoved)
+		id.end(cmp.Or(e.Cause, uverbs.ErrRemoved))
 	}
 	return room
 }
