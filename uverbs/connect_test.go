@@ -23,8 +23,9 @@ var (
 )
 
 func TestConnectNegotiatesDepths(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
+	most := negotiation.Agreement{InitiatorDepth: byDevice[negotiation.Depth](128, 16, 0)}
 	for _, test := range []struct {
 		a, b uverbs.QPConfig
 		// a's depths, as the library and then the kernel report them
@@ -32,12 +33,15 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 	}{
 		{uverbs.QPConfig{InitiatorDepth: 8}, uverbs.QPConfig{InitiatorDepth: 2}, negotiation.Agreement{InitiatorDepth: 8, ResponderResources: 2}, negotiation.Agreement{InitiatorDepth: 8, ResponderResources: 2}},
 		{uverbs.QPConfig{InitiatorDepth: 3}, uverbs.QPConfig{InitiatorDepth: 5}, negotiation.Agreement{InitiatorDepth: 2, ResponderResources: 5}, negotiation.Agreement{InitiatorDepth: 2, ResponderResources: 8}},
-		{uverbs.QPConfig{InitiatorDepth: uverbs.Max}, uverbs.QPConfig{}, negotiation.Agreement{InitiatorDepth: 128}, negotiation.Agreement{InitiatorDepth: 128}},
+		{uverbs.QPConfig{InitiatorDepth: uverbs.Max}, uverbs.QPConfig{}, most, most},
 		{uverbs.QPConfig{InitiatorDepth: 16}, uverbs.QPConfig{ResponderResources: 4}, negotiation.Agreement{InitiatorDepth: 4}, negotiation.Agreement{InitiatorDepth: 4}},
 	} {
 		a, b := newSide(t, dev, test.a), newSide(t, dev, test.b)
 		connect(t, a.qp, b.qp, nil)
 		attr := must(a.qp.Query())
+		if onMLX5() { // It holds a logarithm, so none reads back as one. The QP's access is what refuses reads.
+			test.kernel.ResponderResources = max(test.kernel.ResponderResources, 1)
+		}
 		if a.qp.ReadDepths() != test.want || attr.InitiatorDepth != int(test.kernel.InitiatorDepth) || attr.ResponderResources != int(test.kernel.ResponderResources) {
 			t.Errorf("got %+v, and %d/%d from the kernel; want %+v and %+v", a.qp.ReadDepths(), attr.InitiatorDepth, attr.ResponderResources, test.want, test.kernel)
 		}
@@ -57,8 +61,8 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 }
 
 func TestReadAtDepthZeroIsRefused(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{InitiatorDepth: 4}), newSide(t, dev, uverbs.QPConfig{ResponderResources: uverbs.None})
 	connect(t, a.qp, b.qp, nil)
 	for _, op := range []work.Op{work.Read, work.CompareSwap, work.FetchAdd} {
@@ -68,17 +72,26 @@ func TestReadAtDepthZeroIsRefused(t *testing.T) {
 }
 
 func TestConnectUsesTheSmallerMTU(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{MTU: 512})
 	connect(t, a.qp, b.qp, nil)
 	if x, y := must(a.qp.Query()).PathMTU, must(b.qp.Query()).PathMTU; x != 512 || y != 512 {
 		t.Errorf("the path MTUs are %d and %d, want 512", x, y)
 	}
 	exchange(a, b, 1, 20000)
+}
 
-	addDevice(t, "small", "1500", "203.0.113.1/24")
-	small := open(t, "small")
+func TestThePortsMTUFollowsItsLink(t *testing.T) {
+	end := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	if onMLX5() {
+		rdmatest.Run(t, "ip", "link", "set", end.Link, "mtu", "1500")
+		t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "set", end.Link, "mtu", "9000") })
+	} else {
+		end.Device = "small"
+		addDevice(t, end.Device, "1500", "203.0.113.1/24")
+	}
+	small := open(t, end.Device)
 	if got := must(newSide(t, small, uverbs.QPConfig{}).qp.Endpoint()).MTU; got != 1024 {
 		t.Errorf("a port on a link of 1500 offers an MTU of %d", got)
 	}
@@ -86,21 +99,24 @@ func TestConnectUsesTheSmallerMTU(t *testing.T) {
 }
 
 func TestConnectOptionsReadBack(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
-	source := must(dev.SelectGID(uverbs.GIDQuery{Addr: addr6}))
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
+	source := must(dev.GID(1, 0))
+	if onRoCE() {
+		source = must(dev.SelectGID(uverbs.GIDQuery{Addr: rdmatest.Device().Addr6}))
+	}
 	config := uverbs.QPConfig{Source: source, InitiatorDepth: 16}
 	a, b := newSide(t, dev, config), newSide(t, dev, config)
-	// The peer is like a C program, which tells neither its MTU nor its depths.
+	// The peer is like a C program, which tells neither its MTU nor its depths, nor that it needs no GRH.
 	peer := must(b.qp.Endpoint())
-	peer.MTU, peer.Depths, peer.HasDepths = 0, negotiation.Offer{}, false
+	peer.MTU, peer.Depths, peer.HasDepths, peer.GRHOptional = 0, negotiation.Offer{}, false, false
 	check(t, a.qp.Connect(peer, &uverbs.ConnectConfig{
 		MinRNRTimer: time.Millisecond, ACKTimeout: time.Second, Retries: 3, RNRRetries: uverbs.None,
 		TrafficClass: 0x68, FlowLabel: 0xabcde, PeerMTU: 2048, PeerDepths: &negotiation.Offer{InitiatorDepth: 2, ResponderResources: 4},
 	}))
 	want := uverbs.QPAttr{
 		State: uverbs.StateRTS, CurrentState: uverbs.StateRTS, Port: 1, PathMTU: 2048, DestQP: b.qp.Number(),
-		Address: uverbs.Address{GID: addr6, Port: 1, Source: source, TrafficClass: 0x68, FlowLabel: 0xabcde, HopLimit: 64},
+		Address: uverbs.Address{GID: source.Addr, LID: peer.LID, Port: 1, Source: source, TrafficClass: 0x68, FlowLabel: 0xabcde, HopLimit: 64},
 		RecvPSN: peer.PSN, SendPSN: must(a.qp.Endpoint()).PSN, InitiatorDepth: 4, ResponderResources: 2,
 		MinRNRTimer: 1280 * time.Microsecond, ACKTimeout: 4096 << 18, Retries: 3,
 	}
@@ -108,7 +124,7 @@ func TestConnectOptionsReadBack(t *testing.T) {
 		t.Error(diff)
 	}
 	peer = must(a.qp.Endpoint())
-	peer.MTU, peer.HasDepths = 0, false
+	peer.MTU, peer.HasDepths, peer.GRHOptional = 0, false, false
 	check(t, b.qp.Connect(peer, nil))
 	if got := must(b.qp.Query()); got.PathMTU != 1024 || got.InitiatorDepth != 1 || got.ResponderResources != 1 {
 		t.Errorf("with nothing known of the peer, got %+v", got)
@@ -117,28 +133,32 @@ func TestConnectOptionsReadBack(t *testing.T) {
 }
 
 func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
-	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: addr6}))}), newSide(t, dev, uverbs.QPConfig{})
-	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: addr4}, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
+	own := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	dev := openSubject(t)
+	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: own.Addr6}))}), newSide(t, dev, uverbs.QPConfig{})
+	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: own.Addr}, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
 	connect(t, server.qp, client.qp, nil)
-	if got := server.qp.Config().Source.Addr; got != addr6 {
+	if got := server.qp.Config().Source.Addr; got != own.Addr6 {
 		t.Errorf("the server sends from %s", got)
 	}
 	exchange(client, server, 1, 100)
 }
 
 func TestConnectErrors(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	rdmatest.NeedRC(t)
+	s := newSide(t, openSubject(t), uverbs.QPConfig{})
 	good := must(s.qp.Endpoint())
 	with := func(change func(*uverbs.Endpoint)) error {
 		e := good
 		change(&e)
 		return s.qp.Connect(e, nil)
 	}
-	wantError(t, with(func(e *uverbs.Endpoint) { e.GID = netip.Addr{} }), uverbs.ErrInvalid, "by GID")
-	wantError(t, with(func(e *uverbs.Endpoint) { e.GID = addr6 }), uverbs.ErrNoGID, "192.0.2.1", "2001:db8::1", "IP versions")
+	if own := rdmatest.Device(); onRoCE() {
+		wantError(t, with(func(e *uverbs.Endpoint) { e.GID = netip.Addr{} }), uverbs.ErrInvalid, "by GID")
+		wantError(t, with(func(e *uverbs.Endpoint) { e.GID = own.Addr6 }), uverbs.ErrNoGID, own.Addr.String(), own.Addr6.String(), "IP versions")
+	} else {
+		wantError(t, with(func(e *uverbs.Endpoint) { e.LID = 0 }), uverbs.ErrInvalid, "LID")
+	}
 	wantError(t, with(func(e *uverbs.Endpoint) { e.Transport = uverbs.UC }), uverbs.ErrInvalid, "peer is UC")
 	wantLimit(t, with(func(e *uverbs.Endpoint) { e.QP = 1 << 24 }), "QP", 1<<24, 1<<24-1)
 	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
@@ -150,9 +170,9 @@ func TestConnectErrors(t *testing.T) {
 }
 
 func TestModifyExplains(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
-	rtr := uverbs.QPAttr{State: uverbs.StateRTR, Address: uverbs.Address{GID: addr4}, PathMTU: 1024, DestQP: s.qp.Number()}
+	rdmatest.NeedRC(t)
+	s := newSide(t, openSubject(t), uverbs.QPConfig{})
+	rtr := uverbs.QPAttr{State: uverbs.StateRTR, Address: s.address(), PathMTU: 1024, DestQP: s.qp.Number()}
 	const mask = uverbs.AttrState | uverbs.AttrAddress | uverbs.AttrPathMTU | uverbs.AttrDestQP | uverbs.AttrRecvPSN |
 		uverbs.AttrResponderResources | uverbs.AttrMinRNRTimer
 
@@ -160,19 +180,23 @@ func TestModifyExplains(t *testing.T) {
 	wantError(t, err, syscall.EINVAL, "INIT to RTR", "needs RecvPSN", "does not allow QKey")
 	wantError(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState), uverbs.ErrState, "from INIT to RTS")
 	wantError(t, s.qp.Modify(rtr, mask|1<<25), uverbs.ErrInvalid, "bit 25")
-	wantError(t, s.qp.Modify(rtr, mask|uverbs.AttrAltPath), errors.ErrUnsupported, "only InfiniBand")
+	if onRoCE() {
+		wantError(t, s.qp.Modify(rtr, mask|uverbs.AttrAltPath), errors.ErrUnsupported, "only InfiniBand")
+	}
 	tooDeep := rtr
 	tooDeep.ResponderResources = 200 // Soft-RoCE would take this, and wrap it to 0.
-	wantLimit(t, s.qp.Modify(tooDeep, mask), "ResponderResources", 200, 128)
+	wantLimit(t, s.qp.Modify(tooDeep, mask), "ResponderResources", 200, byDevice(128, 16, 0))
 	check(t, s.qp.Modify(rtr, mask))
 }
 
 // The explanations come from a table of our own, which must agree with the kernel's.
 func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
+	dev := openSubject(t)
 	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
-	address := uverbs.Address{GID: addr4, Source: must(dev.SelectGID(uverbs.GIDQuery{}))}
+	address := newSide(t, dev, uverbs.QPConfig{}).address()
+	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))
 	for _, transport := range dev.Transports() {
 		qp := must(pd.NewQP(uverbs.QPConfig{Transport: transport, SendCQ: cq}))
 		modify := func(to uverbs.QPState, mask uverbs.QPAttrMask) error {
@@ -201,7 +225,7 @@ func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
 }
 
 func TestReconnectAfterReset(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 3, RecvDepth: 3}, nil)
 	for round := range uint64(5) {
 		exchange(a, b, round, 100)
@@ -218,8 +242,8 @@ func TestReconnectAfterReset(t *testing.T) {
 }
 
 func TestAcrossALink(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	x, y := rdmatest.Wire(t)
+	x, y := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	rdmatest.Slow(t)
 	a, b := newSide(t, open(t, x.Device), uverbs.QPConfig{InitiatorDepth: 2}), newSide(t, open(t, y.Device), uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, nil)
 	exchange(a, b, 1, 100000)
@@ -228,6 +252,9 @@ func TestAcrossALink(t *testing.T) {
 	a.wantBytes(0, want)
 
 	wantError(t, errOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: b.cq})), uverbs.ErrInvalid, "another Device", y.Device)
+	if !onRoCE() {
+		return
+	}
 	// Nobody answers ARP for this address.
 	absent := uverbs.Endpoint{GID: netip.MustParseAddr("198.51.100.77")}
 	for _, err := range []error{errOf(a.pd.NewAH(absent.Address())), newSide(t, a.dev, uverbs.QPConfig{}).qp.Connect(absent, nil)} {
@@ -237,7 +264,7 @@ func TestAcrossALink(t *testing.T) {
 
 // The peer takes a request from before the PSN that it expects for a repeat, as the protocol says.
 func TestAWrongPSNLosesWritesInSilence(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedSoftRoCE(t) // The emulated fabric has no packets, and so no repeats.
 	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
 	stale := must(a.qp.Endpoint())

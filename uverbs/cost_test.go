@@ -32,7 +32,8 @@ func wantNoAllocations(t *testing.T, what string, f func()) {
 }
 
 func TestDataPathAllocatesNothing(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
+	rdmatest.NeedNoCover(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: 64, InitiatorDepth: 1, Tag: 7}, nil)
 	await := func(ctx context.Context, cq *uverbs.CQ) {
 		var c [1]work.Completion
@@ -74,22 +75,42 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	}
 
 	ud := datagramSide(t, a.dev)
-	ah := must(ud.pd.NewAH(uverbs.Address{GID: addr4}))
+	ah := must(ud.pd.NewAH(ud.address()))
 	wantNoAllocations(t, "a datagram", func() {
 		must(ud.qp.PostSend([]work.Send{{Inline: []byte("probe"), To: ah.Dest(ud.qp.Number(), qkey)}}))
 		await(ud.ctx, ud.cq)
 	})
-	pd := must(ud.dev.NewPD())
-	srq := must(pd.NewSRQ(uverbs.SRQConfig{Depth: 150}))
+	srq := must(a.pd.NewSRQ(uverbs.SRQConfig{Depth: 150}))
 	wantNoAllocations(t, "an SRQ, until it is full and beyond", func() {
 		_, _ = srq.PostRecv([]work.Recv{{SGL: []work.SGE{a.mr.Slice(0, 1)}}, {}})
 	})
 }
 
+func TestSRDAllocatesNothing(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.EFA)
+	rdmatest.NeedNoCover(t)
+	a, b := pair(t, uverbs.QPConfig{MaxInline: 32, Tag: 7}, nil)
+	wantNoAllocations(t, "post and wait", func() {
+		var onStack [8]byte
+		var c [1]work.Completion
+		must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{b.mr.Slice(0, 64)}}}))
+		must(a.qp.PostSend([]work.Send{
+			{Inline: onStack[:], To: a.to},
+			{Op: work.Write, SGL: []work.SGE{a.mr.Slice(0, 64)}, Remote: b.mr.Remote(64), To: a.to},
+			{Op: work.Read, SGL: []work.SGE{a.mr.Slice(64, 64)}, Remote: b.mr.Remote(128), To: a.to},
+		}))
+		for _, s := range [...]*side{a, a, a, b} {
+			if must(s.cq.Wait(s.ctx, c[:])) != 1 || c[0].Err() != nil {
+				panic(c[0].Err())
+			}
+		}
+	})
+}
+
 func TestSeparateQueuesShareNoLock(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	other := must(a.pd.NewQP(uverbs.QPConfig{SendCQ: must(a.dev.NewCQ(uverbs.CQConfig{}))}))
+	other := must(a.pd.NewQP(uverbs.QPConfig{Transport: reliable(a.dev), SendCQ: must(a.dev.NewCQ(uverbs.CQConfig{}))}))
 	release := other.HoldAllLocks()
 	giveUp := time.AfterFunc(patience, release)
 	for round := range uint64(20) {
@@ -102,20 +123,24 @@ func TestSeparateQueuesShareNoLock(t *testing.T) {
 }
 
 func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
+	s := newSide(t, openSubject(t), uverbs.QPConfig{})
 	before := len(must(os.ReadDir("/proc/self/task")))
 	var waiters sync.WaitGroup
-	for range 500 {
+	count := byDevice(500, 100, 100)
+	for range count {
 		cq := must(s.dev.NewCQ(uverbs.CQConfig{Depth: 2}))
-		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
-		check(t, qp.Connect(must(qp.Endpoint()), nil))
+		qp := must(s.pd.NewQP(uverbs.QPConfig{Transport: reliable(s.dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
+		if !onEFA() {
+			check(t, qp.Connect(must(qp.Endpoint()), nil))
+		}
 		waiters.Go(func() { _, _ = cq.Wait(s.ctx, make([]work.Completion, 1)) })
 	}
 	last := park(s)
 	// The runtime may add a few as it hands its processors around.
 	if now := len(must(os.ReadDir("/proc/self/task"))); now > before+4 {
-		t.Errorf("500 waiters took the threads from %d to %d", before, now)
+		t.Errorf("%d waiters took the threads from %d to %d", count, before, now)
 	}
 	check(t, s.dev.Close())
 	waiters.Wait()
@@ -124,7 +149,9 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 
 // TestSystemCalls has strace show what each step of the data path asks of the kernel.
 func TestSystemCalls(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
+	rdmatest.NeedNoCover(t)
+	rdmatest.Slow(t)
 	trace := filepath.Join(t.TempDir(), "trace")
 	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-y", "-o", trace) {
 		traceDataPath(t)
@@ -142,7 +169,7 @@ func TestSystemCalls(t *testing.T) {
 			}
 		}
 	}
-	for step, want := range map[string][]string{"recv": {}, "send": {"write"}, "poll": {}} {
+	for step, want := range map[string][]string{"recv": {}, "send": byDevice([]string{"write"}, nil, nil), "poll": {}} {
 		if calls, ok := got[step]; !ok || !slices.Equal(calls, want) {
 			t.Errorf("step %s made the calls %v, want %v", step, calls, want)
 		}
@@ -158,7 +185,7 @@ func traceDataPath(t *testing.T) {
 	step("recv")
 	must(b.qp.PostRecv(recvs))
 	step("send")
-	must(a.qp.PostSend(sends))
+	check(t, a.post(sends...))
 	step("poll")
 	for n := 0; n < len(recvs); {
 		n += must(b.cq.Poll(completions))

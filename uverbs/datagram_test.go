@@ -13,19 +13,41 @@ import (
 const qkey = 0x11223344
 
 func datagramSide(t testing.TB, dev *uverbs.Device) *side {
-	s := newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD, QKey: qkey, MaxInline: 64})
+	s := newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD, QKey: qkey, MaxInline: 32})
 	check(t, s.qp.Activate())
 	return s
 }
 
+// addressesOf returns each form of address by which a side can be reached.
+func addressesOf(s *side) []uverbs.Address {
+	own := s.address()
+	own.TrafficClass, own.FlowLabel = 0x68, 0x12345
+	switch {
+	case onEFA():
+		return []uverbs.Address{s.address()}
+	case !onRoCE():
+		own.GRHOptional = false
+		return []uverbs.Address{own, s.address(), {LID: own.LID}}
+	}
+	all := []uverbs.Address{own}
+	for _, gid := range must(s.dev.GIDs(1)) {
+		if gid.Type == uverbs.GIDRoCEv2 && gid.Addr.Is6() && gid.Addr.IsGlobalUnicast() {
+			own.GID = gid.Addr
+			all = append(all, own)
+		}
+	}
+	return all
+}
+
 func TestDatagramsAndReplies(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
-	a, b := datagramSide(t, dev), datagramSide(t, dev)
-	for _, addr := range []netip.Addr{addr4, addr6} {
-		ah := must(a.pd.NewAH(uverbs.Address{GID: addr, TrafficClass: 0x68, FlowLabel: 0x12345}))
-		if got := ah.Address().Source.Addr; got != addr {
-			t.Errorf("the source for %s is %s", addr, got)
+	rdmatest.NeedDevice(t)
+	near, far := openSubjects(t)
+	a, b := datagramSide(t, near), datagramSide(t, far)
+	for _, address := range addressesOf(b) {
+		ah := must(a.pd.NewAH(address))
+		source, routed := ah.Address().Source.Addr, address.GID.IsValid() && !address.GRHOptional && !onEFA()
+		if routed && near == far && source != address.GID {
+			t.Errorf("the source for %s is %s", address.GID, source)
 		}
 		for i, size := range []int{0, 1, 4096} {
 			want := a.fill(uint64(i), 0, size)
@@ -33,27 +55,48 @@ func TestDatagramsAndReplies(t *testing.T) {
 			a.do(work.Send{Op: work.SendImm, Imm: 77, SGL: a.sgl(0, size), To: ah.Dest(b.qp.Number(), qkey)}, work.KindSend)
 			c := b.expect(1, work.KindRecv)
 			b.wantBytes(work.GRHSize, want)
-			if !c.HasGRH() || c.SourceQP != a.qp.Number() || int(c.Length) != work.GRHSize+size || c.Imm != 77 {
-				t.Fatalf("%d bytes were received as %+v", size, c)
+			if c.HasGRH() != routed || c.SourceQP != a.qp.Number() || int(c.Length) != work.GRHSize+size || c.Imm != 77 {
+				t.Fatalf("%d bytes for %+v were received as %+v", size, address, c)
 			}
 
-			back := must(b.qp.ReplyAddress(&c, b.mr.Bytes()))
-			if back.GID != addr || back.Source.Addr != addr || back.TrafficClass != 0x68 {
-				t.Errorf("the reply address is %+v", back)
+			back, err := b.qp.ReplyAddress(&c, b.mr.Bytes())
+			if onEFA() { // Its completions do not name the sender.
+				wantError(t, err, errors.ErrUnsupported)
+				back, err = a.address(), nil
+			}
+			check(t, err)
+			if back.LID != a.address().LID || routed && (back.GID != source || back.Source.Addr != address.GID || back.TrafficClass != 0x68) {
+				t.Errorf("the reply address for %+v is %+v", address, back)
 			}
 			a.recv(2, 0, 100)
 			b.do(work.Send{Inline: []byte("reply"), To: must(b.pd.NewAH(back)).Dest(c.SourceQP, qkey)}, work.KindSend)
 			a.expect(2, work.KindRecv)
 			a.wantBytes(work.GRHSize, []byte("reply"))
-			wantError(t, errOf(b.qp.ReplyAddress(&c, make([]byte, 40))), uverbs.ErrInvalid, "routing header")
-			wantError(t, errOf(a.qp.ReplyAddress(&c, b.mr.Bytes())), uverbs.ErrInvalid, "not of a datagram")
+			if routed {
+				wantError(t, errOf(b.qp.ReplyAddress(&c, make([]byte, 40))), uverbs.ErrInvalid, "routing header")
+			}
+			if routed && near == far {
+				wantError(t, errOf(a.qp.ReplyAddress(&c, b.mr.Bytes())), uverbs.ErrInvalid, "not of a datagram")
+			}
 		}
 	}
 }
 
+func TestADatagramWithTheWrongQKeyIsDropped(t *testing.T) {
+	rdmatest.NeedDevice(t)
+	a, b := pair(t, uverbs.QPConfig{Transport: uverbs.UD, QKey: qkey, MaxInline: 32}, nil)
+	b.recv(1, 0, 100)
+	wrong := a.to
+	wrong.QKey++
+	a.do(work.Send{Inline: []byte("wrong"), To: wrong}, work.KindSend)
+	a.do(work.Send{Inline: []byte("right")}, work.KindSend)
+	b.expect(1, work.KindRecv)
+	b.wantBytes(work.GRHSize, []byte("right"))
+}
+
 func TestRefusedDatagrams(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedDevice(t)
+	dev := openSubject(t)
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
 	address := must(b.qp.Endpoint()).Address()
 	ah, foreign := must(a.pd.NewAH(address)), must(b.pd.NewAH(address))
@@ -70,12 +113,11 @@ func TestRefusedDatagrams(t *testing.T) {
 }
 
 func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	hold := holder(t)
+	dev := openSubject(t)
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
-	// In SQD the sends wait in the queue, so they are certain to be outstanding at the Close.
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
-	ah := must(a.pd.NewAH(uverbs.Address{GID: addr4}))
+	release := hold(a.qp)
+	ah := must(a.pd.NewAH(b.address()))
 	for i := range 10 {
 		b.recv(uint64(i), i*100, 100)
 		check(t, a.post(work.Send{ID: uint64(i), Inline: pattern(uint64(i), 20), To: ah.Dest(b.qp.Number(), qkey)}))
@@ -84,8 +126,8 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 	if a.pd.RetiringAHs() != 1 {
 		t.Fatal("the handle was destroyed under its sends")
 	}
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
-	other := must(a.pd.NewAH(uverbs.Address{GID: addr4}))
+	release()
+	other := must(a.pd.NewAH(b.address()))
 	check(t, a.post(work.Send{ID: 10, To: other.Dest(b.qp.Number(), qkey)})) // for its doorbell
 	for i := range 10 {
 		a.expect(uint64(i), work.KindSend)
@@ -99,15 +141,22 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 	}
 }
 
+func someGroup() uverbs.MulticastGroup {
+	if onRoCE() {
+		return uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
+	}
+	return uverbs.MulticastGroup{GID: netip.MustParseAddr("ff12::1:2:3"), LID: 0xc100}
+}
+
 func TestMulticast(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	x, y := rdmatest.Wire(t)
-	group := uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
-	// Soft-RoCE joins only the link-layer group. The IP stack must be told to accept the address.
-	rdmatest.Run(t, "ip", "addr", "add", "239.1.2.3/32", "dev", y.Link, "autojoin")
+	x, y := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	group := someGroup()
+	if rdmatest.On(rdmatest.SoftRoCE) { // It joins only the link-layer group. The IP stack must be told to accept the address.
+		rdmatest.Run(t, "ip", "addr", "add", group.GID.String()+"/32", "dev", y.Link, "autojoin")
+	}
 	sender, receivers := datagramSide(t, open(t, x.Device)), open(t, y.Device)
 	a, b := datagramSide(t, receivers), datagramSide(t, receivers)
-	ah := must(sender.pd.NewAH(uverbs.Address{GID: group.GID}))
+	ah := must(sender.pd.NewAH(uverbs.Address{GID: group.GID, LID: group.LID}))
 	send := func(text string) {
 		sender.do(work.Send{Inline: []byte(text), To: ah.Dest(uverbs.MulticastQP, qkey)}, work.KindSend)
 	}
@@ -120,8 +169,8 @@ func TestMulticast(t *testing.T) {
 	for _, s := range []*side{a, b} {
 		c := s.expect(1, work.KindRecv)
 		s.wantBytes(work.GRHSize, []byte("both"))
-		if got := must(s.qp.ReplyAddress(&c, s.mr.Bytes())).GID; got != x.Addr {
-			t.Errorf("the sender is %s, want %s", got, x.Addr)
+		if got := must(s.qp.ReplyAddress(&c, s.mr.Bytes())).GID; got != sender.address().GID {
+			t.Errorf("the sender is %s, want %s", got, sender.address().GID)
 		}
 	}
 	check(t, a.qp.Detach(group))

@@ -4,17 +4,19 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // The examples have no Output comments, because go test would then run them where there is no device.
 func TestExamples(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
+	sender := newSide(t, open(t, ""), uverbs.QPConfig{}).address().GID.String()
 	for want, example := range map[string]func(){
 		"hello\n":                                Example_sendReceive,
 		"block 7\n":                              Example_write,
 		"value, with 8 reads served at once\n":   Example_read,
 		"was 5 and is 9\n":                       Example_atomics,
-		"probe from 192.0.2.1\n":                 Example_datagrams,
+		"probe from " + sender + "\n":            Example_datagrams,
 		"client 1 says one\nclient 2 says two\n": Example_sharedReceiveQueue,
 	} {
 		if got := rdmatest.Printed(t, example); got != want {

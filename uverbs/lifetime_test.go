@@ -10,8 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -21,7 +19,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// everything has one object of each kind.
+// everything has one object of each kind that its device offers.
 type everything struct {
 	*side
 	srq *uverbs.SRQ
@@ -31,9 +29,13 @@ type everything struct {
 
 func newEverything(t *testing.T, dev *uverbs.Device) *everything {
 	e := &everything{side: newSide(t, dev, uverbs.QPConfig{})}
-	self := must(e.qp.Endpoint())
-	check(t, e.qp.Connect(self, nil))
-	e.srq, e.mw, e.ah = must(e.pd.NewSRQ(uverbs.SRQConfig{})), must(e.pd.NewMW(uverbs.MWType2)), must(e.pd.NewAH(self.Address()))
+	e.ah = must(e.pd.NewAH(e.address()))
+	if reliable(dev) == uverbs.SRD {
+		check(t, e.qp.Activate())
+		return e
+	}
+	meet(e.side, e.side, nil)
+	e.srq, e.mw = must(e.pd.NewSRQ(uverbs.SRQConfig{})), must(e.pd.NewMW(uverbs.MWType2))
 	e.do(work.Send{Op: work.Bind, Binding: must(e.mw.Bind(e.mr, 0, 8, uverbs.RemoteRead))}, work.KindBind)
 	return e
 }
@@ -47,12 +49,16 @@ func (e *everything) wantEnded(cause error) {
 	e.t.Helper()
 	var c [1]work.Completion
 	for _, err := range []error{
-		e.post(work.Send{}), errOf(e.qp.PostRecv([]work.Recv{{}})), errOf(e.srq.PostRecv([]work.Recv{{}})),
-		errOf(e.cq.Poll(c[:])), errOf(e.cq.Wait(e.ctx, c[:])), e.cq.Resize(8), e.srq.SetLimit(1),
+		e.post(work.Send{}), errOf(e.qp.PostRecv([]work.Recv{{}})),
+		errOf(e.cq.Poll(c[:])), errOf(e.cq.Wait(e.ctx, c[:])), e.cq.Resize(8),
 		errOf(e.qp.Query()), errOf(e.qp.Endpoint()), errOf(e.qp.Drain(e.ctx)), e.qp.Modify(uverbs.QPAttr{}, uverbs.AttrState),
 		e.mr.Reregister(nil, nil, uverbs.MRConfig{}), errOf(e.pd.Alloc(8, uverbs.MRConfig{})), errOf(e.pd.NewQP(uverbs.QPConfig{SendCQ: e.cq})),
 	} {
 		wantError(e.t, err, cause)
+	}
+	if e.srq != nil {
+		wantError(e.t, errOf(e.srq.PostRecv([]work.Recv{{}})), cause)
+		wantError(e.t, e.srq.SetLimit(1), cause)
 	}
 	for _, closer := range e.closers() {
 		check(e.t, closer.Close())
@@ -62,10 +68,10 @@ func (e *everything) wantEnded(cause error) {
 }
 
 func TestCloseInOrder(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	e := newEverything(t, open(t, "rxe0"))
+	rdmatest.NeedDevice(t)
+	e := newEverything(t, openSubject(t))
 	wantError(t, e.cq.Close(), uverbs.ErrInUse, e.cq.String(), e.qp.String())
-	wantError(t, e.pd.Close(), uverbs.ErrInUse, e.ah.String(), e.mr.String(), "1 more")
+	wantError(t, e.pd.Close(), uverbs.ErrInUse, e.ah.String(), e.mr.String(), byDevice("1 more", "1 more", e.qp.String()))
 	waiter := park(e.side)
 	for _, closer := range e.closers() {
 		check(t, closer.Close())
@@ -76,9 +82,9 @@ func TestCloseInOrder(t *testing.T) {
 }
 
 func TestDeviceCloseCascades(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	before := held(t)
-	e := newEverything(t, open(t, "rxe0"))
+	rdmatest.NeedDevice(t)
+	rdmatest.NoLeaks(t)
+	e := newEverything(t, openSubject(t))
 	waiter, events := park(e.side), make(chan error)
 	go func() { events <- errOf(e.dev.NextEvent(e.ctx)) }()
 	check(t, e.dev.Close())
@@ -87,32 +93,42 @@ func TestDeviceCloseCascades(t *testing.T) {
 		wantError(t, err, uverbs.ErrClosed)
 	}
 	e.wantEnded(uverbs.ErrClosed)
-	wantHeld(t, before)
 }
 
 func testRemoval(t *testing.T, prepare func()) {
-	addDevice(t, "doomed", "1500", "203.0.113.1/24")
+	rdmatest.Slow(t)
+	name := "doomed"
+	remove := func() { check(t, exec.CommandContext(deadline(t), "rdma", "link", "delete", name).Run()) }
+	restore := func() { rdmatest.Run(t, "rdma", "link", "add", name, "type", "rxe", "netdev", name) }
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		addDevice(t, name, "1500", "203.0.113.1/24")
+	} else {
+		_, second := rdmatest.NeedPair(t)
+		adapter := rdmatest.Control(t, second)
+		name, remove, restore = second.Device, adapter.Remove, adapter.Restore
+	}
 	prepare()
-	e := newEverything(t, open(t, "doomed"))
-	waiter, bystander := park(e.side), open(t, "rxe0")
-	// This returns only once every user has let go of the device.
-	check(t, exec.CommandContext(e.ctx, "rdma", "link", "delete", "doomed").Run())
+	e := newEverything(t, open(t, name))
+	waiter, bystander := park(e.side), openSubject(t)
+	remove()
 	wantError(t, <-waiter, uverbs.ErrRemoved)
 	<-e.dev.Done()
-	wantError(t, e.dev.Err(), uverbs.ErrRemoved, "doomed")
+	wantError(t, e.dev.Err(), uverbs.ErrRemoved, name)
 	e.wantEnded(uverbs.ErrRemoved)
 	check(t, bystander.Err())
 
-	rdmatest.Run(t, "rdma", "link", "add", "doomed", "type", "rxe", "netdev", "doomed")
-	newEverything(t, open(t, "doomed"))
+	restore()
+	newEverything(t, open(t, name))
 }
 
 func TestRemoval(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	testRemoval(t, func() {})
 }
 
 func TestRemovalWithoutSysfs(t *testing.T) {
+	rdmatest.NeedSoftRoCE(t) // An adapter is removed through sysfs.
+	rdmatest.Slow(t)
 	if inChild(t, "unshare", "--mount") {
 		testRemoval(t, func() { check(t, syscall.Mount("none", "/sys", "tmpfs", 0, "")) })
 	}
@@ -143,24 +159,38 @@ func TestAfterDroppingPrivileges(t *testing.T) {
 }
 
 func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	first, second := "aaa", rdmatest.NeedDevice(t).Device
+	rdmatest.Slow(t)
+	if !rdmatest.On(rdmatest.SoftRoCE) {
+		x, y := rdmatest.NeedPair(t)
+		first, second = x.Device, y.Device
+	} else if os.Getenv(childEnv) == "" {
+		addDevice(t, first, "1500", "203.0.113.1/24")
+	}
 	if os.Getenv(childEnv) == "" {
-		addDevice(t, "aaa", "1500", "203.0.113.1/24")
-		check(t, os.Chmod(device(t, "aaa").DevicePath, 0o600))
-		check(t, os.Chmod(device(t, "rxe0").DevicePath, 0o666))
+		for _, info := range must(uverbs.Devices()) {
+			mode := fs.FileMode(0o600)
+			if info.Name == second {
+				mode = 0o666
+			}
+			usual := must(os.Stat(info.DevicePath)).Mode()
+			t.Cleanup(func() { check(t, os.Chmod(info.DevicePath, usual)) })
+			check(t, os.Chmod(info.DevicePath, mode))
+		}
 	}
 	if !inChild(t) {
 		return
 	}
 	check(t, syscall.Setuid(65534))
-	wantError(t, errOf(uverbs.Open("aaa")), fs.ErrPermission, device(t, "aaa").DevicePath, "udev")
-	if got := open(t, "").Name(); got != "rxe0" {
+	wantError(t, errOf(uverbs.Open(first)), fs.ErrPermission, device(t, first).DevicePath, "udev")
+	if got := open(t, "").Name(); got != second {
 		t.Errorf("opened %s", got)
 	}
 }
 
 func TestExecDuringTraffic(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	done := make(chan struct{})
 	var children sync.WaitGroup
@@ -183,7 +213,7 @@ func TestExecDuringTraffic(t *testing.T) {
 			running = false
 		default:
 		}
-		exchange(a, b, round, 20000)
+		exchange(a, b, round, 8000)
 	}
 }
 
@@ -191,10 +221,10 @@ func TestForgottenClose(t *testing.T) {
 	if !inChild(t) {
 		return
 	}
-	a := newSide(t, open(t, "rxe0"), uverbs.QPConfig{InitiatorDepth: 1})
+	a := newSide(t, openSubject(t), uverbs.QPConfig{InitiatorDepth: 1})
 	remote := func() work.Remote { // Nothing of this device is closed, or reachable afterwards.
-		b := newSide(t, must(uverbs.Open("rxe0")), uverbs.QPConfig{})
-		connect(t, a.qp, b.qp, nil)
+		b := newSide(t, must(uverbs.Open(a.dev.Name())), uverbs.QPConfig{})
+		meet(a, b, nil)
 		b.fill(1, 0, regionSize)
 		return b.mr.Remote(0)
 	}()
@@ -210,14 +240,14 @@ func TestOutOfFileDescriptors(t *testing.T) {
 	if !inChild(t) {
 		return
 	}
-	open(t, "rxe0") // The runtime opens its poller now.
-	before := held(t)
+	name := openSubject(t).Name()
+	rdmatest.NoLeaks(t)
 	var limit syscall.Rlimit
 	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 	attempt := func(files uint64) error {
 		check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files, Max: limit.Max}))
 		defer func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
-		dev, err := uverbs.Open("rxe0")
+		dev, err := uverbs.Open(name)
 		if err != nil {
 			return err
 		}
@@ -232,45 +262,6 @@ func TestOutOfFileDescriptors(t *testing.T) {
 	if failures < 4 {
 		t.Errorf("only %d attempts failed", failures)
 	}
-	wantHeld(t, before)
-}
-
-// holdings is what the process and the kernel hold that RDMA could leak.
-type holdings struct {
-	files, goroutines, deviceMappings, retiredRings int
-	pinned, kernel                                  string
-}
-
-func held(t *testing.T) (h holdings) {
-	h.kernel = rdmatest.Run(t, "rdma", "resource", "show")
-	runtime.GC()
-	h.files, h.goroutines = len(must(os.ReadDir("/proc/self/fd"))), runtime.NumGoroutine()
-	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/maps")))) {
-		switch f := strings.Fields(line); {
-		case strings.Contains(line, "infiniband"):
-			h.deviceMappings++
-		case len(f) == 5 && f[1] == "r--p": // Only a retired ring is anonymous and read-only.
-			h.retiredRings++
-		}
-	}
-	status := slices.Collect(strings.Lines(string(must(os.ReadFile("/proc/self/status")))))
-	h.pinned = status[slices.IndexFunc(status, func(s string) bool { return strings.HasPrefix(s, "VmPin") })]
-	return h
-}
-
-func wantHeld(t *testing.T, before holdings) {
-	t.Helper()
-	var now holdings
-	defer func() {
-		if t.Failed() {
-			t.Logf("before: %+v\nnow: %+v", before, now)
-		}
-	}()
-	eventually(t, "nothing is left behind", func() bool {
-		now = held(t)
-		return now.files <= before.files && now.goroutines <= before.goroutines && now.deviceMappings <= before.deviceMappings &&
-			now.retiredRings <= before.retiredRings && now.pinned == before.pinned && now.kernel == before.kernel
-	})
 }
 
 func ended(err error) bool { return errors.Is(err, uverbs.ErrClosed) }

@@ -32,7 +32,7 @@ func wantWritable(a *side, mr *uverbs.MR, seed uint64) {
 }
 
 func TestRegisterOwnMemory(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	mapped := must(syscall.Mmap(-1, 0, 16384, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
 	defer func() { check(t, syscall.Munmap(mapped)) }()
@@ -60,8 +60,25 @@ func TestRegisterOwnMemory(t *testing.T) {
 	wantError(t, errOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
 }
 
+// The list of an EFA region's pages goes in the command, in one buffer or in a chain of them, by its length.
+func TestLongTransfers(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
+	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
+	for _, size := range []int{10000, 1 << 20, 6 << 20} {
+		config := uverbs.MRConfig{Access: uverbs.RemoteRead | uverbs.RemoteWrite}
+		local, remote := must(a.pd.Alloc(size, config)), must(b.pd.Alloc(size, config))
+		want := bytes.Repeat(pattern(1, 4099), size/4099+1)[:size]
+		copy(local.Bytes(), want)
+		a.do(work.Send{Op: work.Write, SGL: []work.SGE{local.Slice(0, size)}, Remote: remote.Remote(0)}, work.KindWrite)
+		a.do(work.Send{Op: work.Read, SGL: []work.SGE{local.Slice(0, size-1)}, Remote: remote.Remote(1)}, work.KindRead)
+		if !bytes.Equal(remote.Bytes(), want) || !bytes.Equal(local.Bytes()[:size-1], want[1:]) {
+			t.Errorf("%d bytes changed on their way", size)
+		}
+	}
+}
+
 func TestChosenIOVA(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for iova, want := range map[uint64]uint64{uverbs.ZeroIOVA: 0, 0x7000_0000_0123: 0x7000_0000_0123} {
 		mr := must(b.pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RelaxedOrdering, IOVA: iova}))
@@ -77,7 +94,7 @@ func TestChosenIOVA(t *testing.T) {
 }
 
 func TestAllocAlignment(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for align, config := range map[uint64]uverbs.MRConfig{4096: {}, 1 << 16: {Alignment: 1 << 16}, 2 << 20: {HugePages: true}} {
 		config.Access = uverbs.RemoteWrite
@@ -98,26 +115,40 @@ func TestAllocAlignment(t *testing.T) {
 }
 
 func TestReregister(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	first := must(b.dev.NewPD())
 	mr := must(first.Alloc(8192, uverbs.MRConfig{}))
 	writable := uverbs.MRConfig{Access: uverbs.RemoteWrite}
-	// Neither kernel's Soft-RoCE can change a region's memory.
 	before := mr.Slice(0, 8192)
-	wantError(t, mr.Reregister(b.pd, make([]byte, 100), writable), errors.ErrUnsupported, "register a new region")
+	if onMLX5() {
+		readOnly := must(syscall.Mmap(-1, 0, 8192, syscall.PROT_READ, syscall.MAP_ANON|syscall.MAP_PRIVATE))
+		defer func() { check(t, syscall.Munmap(readOnly)) }()
+		wantError(t, mr.Reregister(b.pd, readOnly, writable), syscall.EFAULT, "read-only")
+	} else { // Neither kernel's Soft-RoCE can change a region's memory.
+		wantError(t, mr.Reregister(b.pd, make([]byte, 100), writable), errors.ErrUnsupported, "register a new region")
+	}
 	if mr.Slice(0, 8192) != before {
 		t.Error("a failed re-registration changed the region")
 	}
 	wantError(t, first.Close(), uverbs.ErrInUse, mr.String())
 	err := mr.Reregister(b.pd, nil, writable)
-	if rdmatest.OnKernel("6.1") {
+	if rdmatest.OnKernel("6.1") && !onMLX5() {
 		wantError(t, err, errors.ErrUnsupported)
 		return
 	}
 	check(t, err)
 	check(t, first.Close())
 	wantWritable(a, mr, 1)
+	if onMLX5() {
+		for _, size := range []int{6000, 1 << 20} { // The driver reuses the key for the first, and makes another for the second.
+			buf := make([]byte, size)
+			check(t, mr.Reregister(nil, buf, writable))
+			if wantWritable(a, mr, uint64(size)); &mr.Bytes()[0] != &buf[0] {
+				t.Error("the region is not the new memory")
+			}
+		}
+	}
 	check(t, mr.Reregister(nil, nil, uverbs.MRConfig{}))
 	wantError(t, a.outcome(work.Send{Op: work.Write, SGL: a.sgl(0, 1), Remote: mr.Remote(0)}), work.RemoteAccess)
 }
@@ -127,7 +158,7 @@ func TestMemlockError(t *testing.T) {
 		return
 	}
 	const rlimitMemlock = 8
-	pd := must(open(t, "rxe0").NewPD())
+	pd := must(openSubject(t).NewPD())
 	check(t, syscall.Setuid(65534))
 	for _, test := range []struct {
 		limit uint64
@@ -139,8 +170,10 @@ func TestMemlockError(t *testing.T) {
 }
 
 func TestReregisterCannotMakeMemoryWritable(t *testing.T) {
-	rdmatest.NeedKernel(t, "6.12")
-	pd := must(open(t, "rxe0").NewPD())
+	if rdmatest.NeedRC(t); !onMLX5() {
+		rdmatest.NeedKernel(t, "6.12")
+	}
+	pd := must(openSubject(t).NewPD())
 	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.RemoteRead}))
 	wantError(t, mr.Reregister(nil, nil, uverbs.MRConfig{Access: uverbs.LocalWrite}), syscall.EACCES, "register a new region")
 }

@@ -4,7 +4,7 @@ package uverbs_test
 
 import (
 	"errors"
-	"net/netip"
+	"fmt"
 	"sync"
 	"testing"
 
@@ -12,18 +12,16 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-var someGroup = netip.MustParseAddr("239.1.2.9")
-
 // Soft-RoCE can attach a QP to a group that another's leaving has just destroyed. That QP can then
 // be neither detached nor closed.
 func TestQPsComeAndGoInOneGroup(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	group := uverbs.MulticastGroup{GID: someGroup}
+	rdmatest.NeedRC(t)
+	group := someGroup()
 	var all sync.WaitGroup
 	for range 2 {
 		qp := datagramSide(t, openSubject(t)).qp
 		all.Go(func() {
-			for range 3000 {
+			for range rounds(3000) {
 				if err := errors.Join(qp.Attach(group), qp.Detach(group)); err != nil {
 					t.Error(err)
 					return
@@ -36,12 +34,13 @@ func TestQPsComeAndGoInOneGroup(t *testing.T) {
 
 // The kernel would count these as two groups, and the driver as one.
 func TestAGroupHasOneLID(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	qp := datagramSide(t, openSubject(t)).qp
-	first, second := uverbs.MulticastGroup{GID: someGroup}, uverbs.MulticastGroup{GID: someGroup, LID: 0xc001}
+	first := someGroup()
+	second, says := uverbs.MulticastGroup{GID: first.GID, LID: 0xc001}, fmt.Sprintf("attached to %s with LID %d", first.GID, first.LID)
 	check(t, qp.Attach(first))
 	check(t, qp.Attach(first))
-	wantError(t, qp.Attach(second), uverbs.ErrInvalid, "attached to 239.1.2.9 with LID 0")
-	wantError(t, qp.Detach(second), uverbs.ErrInvalid, "attached to 239.1.2.9 with LID 0")
+	wantError(t, qp.Attach(second), uverbs.ErrInvalid, says)
+	wantError(t, qp.Detach(second), uverbs.ErrInvalid, says)
 	check(t, qp.Close())
 }

@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -12,17 +13,18 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// sizes straddle the MTU of 4096.
-var sizes = []int{0, 1, 64, 4095, 4096, 4097, 70001}
+// sizes straddle the MTU of 4096, and include EFA's longest message.
+var sizes = []int{0, 1, 64, 4095, 4096, 4097, 8928, 70001}
 
+// eachConnected runs a test on each of the device's transports but UD.
 func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
-	rdmatest.NeedSoftRoCE(t)
-	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
-		if transport == uverbs.UC && onSIW(t) {
+	rdmatest.NeedDevice(t)
+	for _, transport := range openSubject(t).Transports() {
+		if transport == uverbs.UD {
 			continue
 		}
 		t.Run(transport.String(), func(t *testing.T) {
-			a, b := pair(t, uverbs.QPConfig{Transport: transport, MaxSendSGE: 4, MaxRecvSGE: 4, MaxInline: 64}, nil)
+			a, b := pair(t, uverbs.QPConfig{Transport: transport, MaxSendSGE: byDevice(4, 4, 2), MaxRecvSGE: 3, MaxInline: 32}, nil)
 			test(t, a, b)
 		})
 	}
@@ -30,7 +32,12 @@ func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
 
 func TestSend(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
+		longest := int(must(a.dev.Port(1)).MaxMessageSize)
 		for i, size := range sizes {
+			if onEFA() && size > longest {
+				wantLimit(t, a.post(work.Send{SGL: a.sgl(3, size)}), "length", size, 8928)
+				continue
+			}
 			for op, imm := range map[work.Op]uint32{work.SendMessage: 0, work.SendImm: 0x01020304} {
 				if op == work.SendImm && onSIW(t) {
 					continue
@@ -76,18 +83,28 @@ func TestWrite(t *testing.T) {
 			b.wantBytes(9, first)
 			b.wantBytes(100009, second)
 		}
-		writeAndTell(work.Send{Op: work.WriteImm, Inline: []byte("inline"), Remote: b.mr.Remote(0)}, 6)
+		inline := work.Send{Op: work.WriteImm, Inline: []byte("inline"), Remote: b.mr.Remote(0)}
+		if onEFA() {
+			wantError(t, a.post(inline), uverbs.ErrInvalid, "only a send can have Inline")
+			return
+		}
+		writeAndTell(inline, 6)
 		b.wantBytes(0, []byte("inline"))
 	})
 }
 
 func TestScatterGather(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
-		want := slices.Concat(a.fill(1, 20000, 5000), a.fill(2, 0, 1), a.fill(3, 100, 3999))
+		want := slices.Concat(a.fill(1, 20000, 5000), a.fill(2, 0, 1), a.fill(3, 100, 2999))
+		gather := []work.SGE{a.mr.Slice(20000, 5000), a.mr.Slice(0, 1), a.mr.Slice(9, 0), a.mr.Slice(100, 2999)}
+		if onEFA() { // It takes two pieces.
+			copy(a.mr.Bytes()[99:], want[5000:5001])
+			gather = append(gather[:1], a.mr.Slice(99, 3000))
+		}
 		check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(50000, 7), b.mr.Slice(0, 6000), b.mr.Slice(30000, 4000)}}})))
-		a.do(work.Send{SGL: []work.SGE{a.mr.Slice(20000, 5000), a.mr.Slice(0, 1), a.mr.Slice(9, 0), a.mr.Slice(100, 3999)}}, work.KindSend)
-		if c := b.expect(1, work.KindRecv); c.Length != 9000 {
-			t.Errorf("received %d bytes, want 9000", c.Length)
+		a.do(work.Send{SGL: gather}, work.KindSend)
+		if c := b.expect(1, work.KindRecv); c.Length != 8000 {
+			t.Errorf("received %d bytes, want 8000", c.Length)
 		}
 		b.wantBytes(50000, want[:7])
 		b.wantBytes(0, want[7:6007])
@@ -96,17 +113,17 @@ func TestScatterGather(t *testing.T) {
 }
 
 func TestRead(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 4, MaxSendSGE: 2}, nil)
 	for i, size := range sizes {
 		want := b.fill(uint64(i), 11, size)
 		half := size / 2
 		sgl := []work.SGE{a.mr.Slice(100000, half), a.mr.Slice(0, size-half)}
-		if onSIW(t) { // An iWARP read lands in one piece.
+		if onSIW(t) || onEFA() { // There a read lands in one piece.
 			wantLimit(t, a.post(work.Send{Op: work.Read, SGL: sgl, Remote: b.mr.Remote(11)}), "SGEs", 2, 1)
 			half, sgl = 0, a.sgl(0, size)
 		}
-		if c := a.do(work.Send{ID: 1, Op: work.Read, SGL: sgl, Remote: b.mr.Remote(11)}, work.KindRead); int(c.Length) != size {
+		if c := a.do(work.Send{ID: 1, Op: work.Read, SGL: sgl, Remote: b.mr.Remote(11)}, work.KindRead); int(c.Length) != size && !onEFA() {
 			t.Errorf("read %d bytes, want %d", c.Length, size)
 		}
 		a.wantBytes(100000, want[:half])
@@ -116,7 +133,7 @@ func TestRead(t *testing.T) {
 }
 
 func TestAtomics(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	word := func(s *side) uint64 { return binary.NativeEndian.Uint64(s.mr.Bytes()[16:]) }
 	const start = 0x0102030405060708
@@ -139,15 +156,15 @@ func TestAtomics(t *testing.T) {
 }
 
 func TestAtomicWriteAndFlush(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	flushable, err := b.pd.Alloc(4096, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RemoteFlush})
-	if rdmatest.OnKernel("6.1") {
+	if rdmatest.OnKernel("6.1") || onMLX5() {
 		wantError(t, err, errors.ErrUnsupported, "RemoteFlush")
 		for _, op := range []work.Op{work.AtomicWrite, work.Flush, work.FlushPersistent} {
 			wantError(t, a.post(work.Send{Op: op, Remote: b.mr.Remote(0)}), errors.ErrUnsupported, op.String())
 			if a.dev.Supports(uverbs.RC, op) {
-				t.Errorf("6.1 claims %s", op)
+				t.Errorf("%s claims %s", a.dev, op)
 			}
 		}
 		return
@@ -169,7 +186,7 @@ func TestAtomicWriteAndFlush(t *testing.T) {
 }
 
 func TestFenceHoldsASendUntilAReadHasLanded(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	want := b.fill(1, 0, 50000)
 	b.recv(1, 100000, 50000)
@@ -182,7 +199,7 @@ func TestFenceHoldsASendUntilAReadHasLanded(t *testing.T) {
 }
 
 func TestUnsignaledSends(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 7}, nil)
 	depth := a.qp.Config().SendDepth
 	for lap := range 3 {
@@ -207,13 +224,13 @@ func TestUnsignaledSends(t *testing.T) {
 }
 
 func TestRingsWrapWithBatches(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := openSubject(t)
-	small := func() *side {
+	rdmatest.NeedRC(t) // SRD keeps no order, and has TestSRDInAnyOrder.
+	near, far := openSubjects(t)
+	small := func(dev *uverbs.Device) *side {
 		return newSide(t, dev, uverbs.QPConfig{SendDepth: 5, RecvDepth: 5, MaxInline: 32, SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 5}))})
 	}
-	a, b := small(), small()
-	connect(t, a.qp, b.qp, nil)
+	a, b := small(near), small(far)
+	meet(a, b, nil)
 	id := uint64(0)
 	for round := range 100 {
 		var sends []work.Send
@@ -238,17 +255,24 @@ func TestRingsWrapWithBatches(t *testing.T) {
 }
 
 func TestInlineLimit(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: uverbs.Max}, nil)
-	limit := 512
-	if onSIW(t) {
-		limit = 80
+	limitOf := func(transport uverbs.Transport) int {
+		switch {
+		case onSIW(t):
+			return 80
+		case onMLX5() && transport == uverbs.UD:
+			return 940
+		}
+		return byDevice(512, 828, 32)
 	}
 	for _, transport := range a.dev.Transports() {
+		limit := limitOf(transport)
 		if got := must(a.dev.QPLimits(uverbs.QPConfig{Transport: transport})).MaxInline; got != limit {
 			t.Errorf("the inline limit of %s is %d, want %d", transport, got, limit)
 		}
 	}
+	limit := limitOf(reliable(a.dev))
 	if got := a.qp.Config().MaxInline; got != limit {
 		t.Errorf("Max was granted %d, want %d", got, limit)
 	}
@@ -261,40 +285,73 @@ func TestInlineLimit(t *testing.T) {
 
 	wantLimit(t, a.post(work.Send{Inline: make([]byte, limit+1)}), "inline", limit+1, limit)
 	for _, size := range []int{limit + 1, 1 << 20} {
-		_, err := a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq, MaxInline: size})
+		_, err := a.pd.NewQP(uverbs.QPConfig{Transport: reliable(a.dev), SendCQ: a.cq, MaxInline: size})
 		wantLimit(t, err, "MaxInline", size, limit)
 		wantError(t, err, nil, fmt.Sprint(size), fmt.Sprint(limit))
 	}
 }
 
 func TestSizeLimits(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	s := newSide(t, open(t, "rxe0"), uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max})
-	attr, limits := s.dev.Attr(), must(s.dev.QPLimits(uverbs.QPConfig{}))
-	if c := s.qp.Config(); c.MaxSendSGE != limits.MaxSendSGE || c.MaxRecvSGE != limits.MaxRecvSGE || c.MaxSendSGE != 32 || c.SendDepth < 64 {
+	rdmatest.NeedDevice(t)
+	s := newSide(t, openSubject(t), uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max})
+	transport, sendSGE, recvSGE := reliable(s.dev), byDevice(32, 30, 2), byDevice(32, 32, 3)
+	attr, limits := s.dev.Attr(), must(s.dev.QPLimits(uverbs.QPConfig{Transport: transport}))
+	if c := s.qp.Config(); c.MaxSendSGE != sendSGE || limits.MaxSendSGE != sendSGE || c.MaxRecvSGE != recvSGE || limits.MaxRecvSGE != recvSGE || c.SendDepth < 64 {
 		t.Errorf("granted %+v with limits %+v", c, limits)
 	}
-	qp := func(c uverbs.QPConfig) error { c.SendCQ = s.cq; return errOf(s.pd.NewQP(c)) }
+	qp := func(c uverbs.QPConfig) error {
+		c.SendCQ, c.Transport = s.cq, cmp.Or(c.Transport, transport)
+		return errOf(s.pd.NewQP(c))
+	}
 	wantLimit(t, qp(uverbs.QPConfig{SendDepth: limits.SendDepth + 1}), "SendDepth", limits.SendDepth+1, limits.SendDepth)
 	wantLimit(t, qp(uverbs.QPConfig{RecvDepth: limits.RecvDepth + 1}), "RecvDepth", limits.RecvDepth+1, limits.RecvDepth)
-	wantLimit(t, qp(uverbs.QPConfig{MaxSendSGE: 33}), "MaxSendSGE", 33, 32)
-	wantLimit(t, qp(uverbs.QPConfig{MaxRecvSGE: 33}), "MaxRecvSGE", 33, 32)
-	wantLimit(t, qp(uverbs.QPConfig{PKeyIndex: 1}), "PKeyIndex", 1, 0)
+	wantLimit(t, qp(uverbs.QPConfig{MaxSendSGE: 33}), "MaxSendSGE", 33, sendSGE)
+	wantLimit(t, qp(uverbs.QPConfig{MaxRecvSGE: 33}), "MaxRecvSGE", 33, recvSGE)
+	pkeys := must(s.dev.Port(1)).PKeyTableSize
+	wantLimit(t, qp(uverbs.QPConfig{PKeyIndex: pkeys}), "PKeyIndex", pkeys, pkeys-1)
 	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Depth: attr.MaxCQDepth + 1})), "Depth", attr.MaxCQDepth+1, attr.MaxCQDepth)
 	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Vector: 1000})), "Vector", 1000, attr.CompletionVectors-1)
-	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: 28})), "MaxSGE", 28, 27)
-	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{Depth: attr.MaxSRQDepth + 1})), "Depth", attr.MaxSRQDepth+1, attr.MaxSRQDepth)
 	wantError(t, qp(uverbs.QPConfig{SendDepth: -5}), uverbs.ErrInvalid, "SendDepth", "-5")
 	wantError(t, qp(uverbs.QPConfig{MaxInline: -5}), uverbs.ErrInvalid, "MaxInline", "-5")
 	wantError(t, qp(uverbs.QPConfig{Port: 2}), uverbs.ErrInvalid, "port 2")
 	wantError(t, qp(uverbs.QPConfig{MTU: 1500}), uverbs.ErrInvalid, "1500")
-	wantError(t, qp(uverbs.QPConfig{Transport: uverbs.UC, InitiatorDepth: 1}), uverbs.ErrInvalid, "UC has no reads")
-	wantError(t, qp(uverbs.QPConfig{Transport: 9}), errors.ErrUnsupported, "RC, UC, UD")
+	wantError(t, qp(uverbs.QPConfig{Transport: uverbs.UD, InitiatorDepth: 1}), uverbs.ErrInvalid, "UD has no reads")
+	wantError(t, qp(uverbs.QPConfig{Transport: 9}), errors.ErrUnsupported, byDevice("RC, UC, UD", "RC, UC, UD", "UD, SRD"))
 	wantError(t, errOf(s.pd.NewQP(uverbs.QPConfig{})), uverbs.ErrInvalid, "SendCQ")
-	if got := must(s.dev.NewCQ(uverbs.CQConfig{Depth: uverbs.Max})).Depth(); got < attr.MaxCQDepth {
-		t.Errorf("Max was granted a CQ of %d, and the limit is %d", got, attr.MaxCQDepth)
+	if onEFA() {
+		return
 	}
-	if got := must(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: uverbs.Max})).Config().MaxSGE; got != 27 {
+	srqSGE := byDevice(27, 31, 0)
+	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: srqSGE + 1})), "MaxSGE", srqSGE+1, srqSGE)
+	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{Depth: attr.MaxSRQDepth + 1})), "Depth", attr.MaxSRQDepth+1, attr.MaxSRQDepth)
+	if got := must(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: uverbs.Max})).Config().MaxSGE; got != srqSGE {
 		t.Errorf("Max was granted an SRQ with %d SGEs", got)
+	}
+}
+
+// The driver must grant the limits that the library reports.
+func TestTheDeepestQueues(t *testing.T) {
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
+	dev := openSubject(t)
+	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: uverbs.Max}))
+	if limit := dev.Attr().MaxCQDepth; cq.Depth() < limit {
+		t.Errorf("Max was granted a CQ of %d, and the limit is %d", cq.Depth(), limit)
+	}
+	if rdmatest.On(rdmatest.SoftRoCE) { // Its deepest QP needs more memory than the guest has.
+		return
+	}
+	for _, transport := range dev.Transports() {
+		for _, pieces := range []int{1, uverbs.Max} {
+			config := uverbs.QPConfig{Transport: transport, SendCQ: cq, MaxSendSGE: pieces, MaxRecvSGE: pieces}
+			limits := must(dev.QPLimits(config))
+			config.SendDepth, config.RecvDepth = uverbs.Max, uverbs.Max
+			qp, err := pd.NewQP(config)
+			check(t, err)
+			if got := qp.Config(); got.SendDepth < limits.SendDepth || got.RecvDepth < limits.RecvDepth {
+				t.Errorf("granted %+v with limits %+v", got, limits)
+			}
+			check(t, qp.Close())
+		}
 	}
 }

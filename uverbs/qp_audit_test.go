@@ -17,6 +17,7 @@ import (
 // and takes that for the atomic's answer. If a later kernel mends that, this test can go.
 func TestALostResultIsAFailure(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
 	x, y := rdmatest.Wire(t)
 	for name, flags := range map[string]work.Flags{"signalled": 0, "unsignalled": work.Unsignaled} {
 		t.Run(name, func(t *testing.T) {
@@ -56,6 +57,7 @@ func TestALostResultIsAFailure(t *testing.T) {
 // reader's driver warns, stores nothing, and reports success. If a later kernel mends that, this test can go.
 func TestAnEmptyReadIsAFailure(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
 	x, y := rdmatest.Wire(t)
 	a, b := newSide(t, open(t, x.Device), uverbs.QPConfig{InitiatorDepth: 1}), newSide(t, open(t, y.Device), uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, &uverbs.ConnectConfig{ACKTimeout: 200 * time.Millisecond, Retries: 7})
@@ -80,7 +82,7 @@ func TestAnEmptyReadIsAFailure(t *testing.T) {
 
 // A flushed read lacks its result too, which says nothing against those before it.
 func TestAFlushedReadSpoilsNoEarlierOne(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	want := b.fill(1, 0, 100)
 	read := work.Send{Op: work.Read, SGL: a.sgl(0, 100), Remote: b.mr.Remote(0)}

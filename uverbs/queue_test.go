@@ -40,7 +40,7 @@ func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
 }
 
 func TestSRQ(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	s := newServer(t, 8)
 	check(t, s.srq.SetLimit(4))
 	if got := must(s.srq.Limit()); got != 4 {
@@ -80,7 +80,7 @@ func TestSRQ(t *testing.T) {
 }
 
 func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	s := newServer(t, 8)
 	leaving, drained := s.accept(1)
 	staying, _ := s.accept(2)
@@ -110,7 +110,7 @@ func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
 }
 
 func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedSoftRoCE(t) // The emulated fabric moves whole messages.
 	s := newServer(t, 1)
 	client, qp := s.accept(1)
 	client.do(work.Send{}, work.KindSend)
@@ -133,7 +133,7 @@ func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
 }
 
 func TestDrainInEachStateAndTransport(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	dev := openSubject(t)
 	for _, transport := range dev.Transports() {
 		for _, ready := range []bool{false, true} {
@@ -163,7 +163,7 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 }
 
 func TestDrainOverrunsNoCQ(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	dev := openSubject(t)
 	s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
 	s.recv(1, 0, 1)
@@ -175,7 +175,7 @@ func TestDrainOverrunsNoCQ(t *testing.T) {
 
 // A waiter that found a completion, only for a poller to take it, must still be woken by the next.
 func TestAPollerCannotStrandAWaiter(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	var taken atomic.Int32
 	go func() {
@@ -184,7 +184,7 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 		}
 	}()
 	write, c := work.Send{Op: work.Write, Remote: b.mr.Remote(0)}, make([]work.Completion, 1)
-	for sent := int32(1); sent <= 3000; sent++ {
+	for sent := int32(1); sent <= int32(rounds(3000)); sent++ {
 		check(t, a.post(write))
 		for taken.Load() < sent {
 			check(t, a.ctx.Err())
@@ -199,10 +199,11 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 
 // Each request comes back exactly once, to Drain or to the goroutine that serves the CQ.
 func TestDrainBesideAWaiter(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	s := newSide(t, openSubject(t), uverbs.QPConfig{})
-	const rounds, each = 50, 20
-	var seen [rounds * each]atomic.Int32
+	const each = 20
+	laps := max(rounds(50), 10)
+	seen := make([]atomic.Int32, laps*each)
 	var total atomic.Int32
 	note := func(completions []work.Completion) {
 		for _, c := range completions {
@@ -221,7 +222,7 @@ func TestDrainBesideAWaiter(t *testing.T) {
 			note(batch[:n])
 		}
 	})
-	for round := range uint64(rounds) {
+	for round := range uint64(laps) {
 		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq}))
 		if onSIW(t) { // The peer has no receives, so the connection fails while requests are being posted.
 			connect(t, qp, must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq})), nil)
@@ -235,7 +236,7 @@ func TestDrainBesideAWaiter(t *testing.T) {
 		note(must(qp.Drain(s.ctx)))
 		check(t, qp.Close())
 	}
-	eventually(t, "every request is back", func() bool { return total.Load() >= rounds*each })
+	eventually(t, "every request is back", func() bool { return int(total.Load()) >= len(seen) })
 	check(t, s.dev.Close())
 	waiter.Wait()
 	for id := range seen {
@@ -246,8 +247,8 @@ func TestDrainBesideAWaiter(t *testing.T) {
 }
 
 func TestResizeKeepsCompletions(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))})
 	connect(t, a.qp, b.qp, nil)
 	sent := uint64(0)
@@ -274,12 +275,12 @@ func TestResizeKeepsCompletions(t *testing.T) {
 	check(t, b.cq.Resize(30))
 	send(1)
 	check(t, <-woken)
-	wantLimit(t, b.cq.Resize(1<<20), "Depth", 1<<20, dev.Attr().MaxCQDepth)
+	wantLimit(t, b.cq.Resize(1<<30), "Depth", 1<<30, dev.Attr().MaxCQDepth)
 }
 
 func TestSolicitedOnly(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
 	connect(t, a.qp, b.qp, nil)
 	b.recv(1, 0, 0)
@@ -297,7 +298,7 @@ func TestSolicitedOnly(t *testing.T) {
 }
 
 func TestWaitObeysItsContext(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	spinning := must(a.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
 	var c [1]work.Completion
@@ -325,9 +326,9 @@ func TestWaitObeysItsContext(t *testing.T) {
 }
 
 func TestEachCompletionGoesToOneWaiter(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	a, b := pair(t, uverbs.QPConfig{}, nil)
+	rdmatest.NeedDevice(t)
 	const waiters, each = 5, 40
+	a, b := pair(t, uverbs.QPConfig{RecvDepth: waiters * each}, nil) // On an adapter a receive keeps its slot until it is polled.
 	ids := make(chan uint64, waiters*each)
 	var group sync.WaitGroup
 	for range waiters {
@@ -358,14 +359,22 @@ func TestEachCompletionGoesToOneWaiter(t *testing.T) {
 }
 
 func TestPortEvents(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	addDevice(t, "flappy", "1500", "203.0.113.1/24")
-	dev, ctx := open(t, "flappy"), deadline(t)
+	end := rdmatest.NeedRC(t)
+	down := func() { rdmatest.Run(t, "ip", "link", "set", "flappy", "down") }
+	up := func() { rdmatest.Run(t, "ip", "link", "set", "flappy", "up") }
+	if onMLX5() {
+		adapter := rdmatest.Control(t, end)
+		down, up = adapter.Down, adapter.Up
+	} else {
+		end.Device = "flappy"
+		addDevice(t, end.Device, "1500", "203.0.113.1/24")
+	}
+	dev, ctx := open(t, end.Device), deadline(t)
 	for _, step := range []struct {
-		link string
-		want uverbs.EventType
-	}{{"down", uverbs.EventPortDown}, {"up", uverbs.EventPortActive}} {
-		rdmatest.Run(t, "ip", "link", "set", "flappy", step.link)
+		change func()
+		want   uverbs.EventType
+	}{{down, uverbs.EventPortDown}, {up, uverbs.EventPortActive}} {
+		step.change()
 		e := must(dev.NextEvent(ctx))
 		for e.Type != step.want {
 			e = must(dev.NextEvent(ctx))

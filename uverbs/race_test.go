@@ -31,16 +31,18 @@ func collectConstantly(t *testing.T, pause func()) {
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
+	rdmatest.NeedRC(t)
 	rdmatest.NeedRace(t)
+	rdmatest.Slow(t)
 	collectConstantly(t, func() {})
 	random := rand.New(rand.NewPCG(1, 2))
-	for round := range 60 {
-		dev := open(t, "rxe0")
+	for round := range rounds(60) {
+		dev := openSubject(t)
 		s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 8000})), Tag: 1})
 		check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
 		srq, ud := must(s.pd.NewSRQ(uverbs.SRQConfig{})), must(s.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: s.cq}))
 		check(t, ud.Activate())
-		sgl := s.sgl(0, 100)
+		sgl, address := s.sgl(0, 100), s.address()
 		uses := []func(c []work.Completion) error{
 			func([]work.Completion) error { return s.post(work.Send{SGL: sgl}) },
 			func([]work.Completion) error { return errOf(s.qp.PostRecv([]work.Recv{{SGL: sgl}})) },
@@ -49,7 +51,7 @@ func TestCloseRacesWithEverything(t *testing.T) {
 			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
 			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
 			func([]work.Completion) error {
-				ah, err := s.pd.NewAH(uverbs.Address{GID: addr4})
+				ah, err := s.pd.NewAH(address)
 				if err != nil {
 					return err
 				}
@@ -98,8 +100,10 @@ func TestCloseRacesWithEverything(t *testing.T) {
 	}
 }
 
-func TestTenThousandRoundsLeaveNothing(t *testing.T) {
+func TestManyRoundsLeaveNothing(t *testing.T) {
+	rdmatest.NeedDevice(t)
 	rdmatest.NeedRace(t)
+	rdmatest.Slow(t)
 	// Under emulation a collection costs as much as several rounds, and far more across two processors.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	// A pause measured in time would leave a busy machine doing little but collect.
@@ -113,24 +117,25 @@ func TestTenThousandRoundsLeaveNothing(t *testing.T) {
 			}
 		}
 	})
-	atStart := held(t)
-	dev := open(t, "rxe0")
-	whileOpen := held(t)
-	address := uverbs.Address{GID: addr4, Source: must(dev.SelectGID(uverbs.GIDQuery{}))}
+	rdmatest.NoLeaks(t)
+	dev := openSubject(t)
+	address := newSide(t, dev, uverbs.QPConfig{}).address()
+	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))
+	whileOpen := rdmatest.Held(t)
 	buf := make([]byte, 64)
-	for round := range 10000 {
+	for round := range byDevice(10000, 200, 200) {
 		pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))
-		closers := []io.Closer{must(pd.NewQP(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1})), must(pd.Register(buf, uverbs.MRConfig{}))}
-		switch round % 10 {
-		case 0:
+		closers := []io.Closer{must(pd.NewQP(uverbs.QPConfig{Transport: reliable(dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1})), must(pd.Register(buf, uverbs.MRConfig{}))}
+		switch kind := round % 10; {
+		case kind == 0 && !onEFA():
 			closers = append(closers, must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1})))
-		case 1:
+		case kind == 1 && !onEFA():
 			closers = append(closers, must(pd.NewMW(uverbs.MWType1)))
-		case 2:
+		case kind == 2:
 			closers = append(closers, must(pd.NewAH(address)))
 		}
 		if round%100 == 3 {
-			closers = append(closers, must(uverbs.Open("rxe0")))
+			closers = append(closers, must(uverbs.Open(dev.Name())))
 		}
 		for _, closer := range append(closers, cq, pd) {
 			check(t, closer.Close())
@@ -141,7 +146,5 @@ func TestTenThousandRoundsLeaveNothing(t *testing.T) {
 		default: // A collection is under way.
 		}
 	}
-	wantHeld(t, whileOpen)
-	check(t, dev.Close())
-	wantHeld(t, atStart)
+	whileOpen.WantRestored(t)
 }

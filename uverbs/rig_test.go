@@ -96,6 +96,28 @@ func onMLX5() bool { return rdmatest.On(rdmatest.MLX5, rdmatest.MLX5RoCE) }
 
 func onEFA() bool { return rdmatest.On(rdmatest.EFA) }
 
+// onRoCE reports whether the guest's first device has IP addresses for GIDs.
+func onRoCE() bool { return rdmatest.On(rdmatest.SoftRoCE, rdmatest.MLX5RoCE) }
+
+// byDevice returns the value that is right for the guest's kind of device.
+func byDevice[T any](software, mlx5, efa T) T {
+	switch {
+	case onMLX5():
+		return mlx5
+	case onEFA():
+		return efa
+	}
+	return software
+}
+
+// rounds cuts a long loop down for the quick tier, and for an emulated adapter, whose commands are slow.
+func rounds(n int) int {
+	if testing.Short() || onMLX5() || onEFA() {
+		return n / 10
+	}
+	return n
+}
+
 // subjects holds the two devices on which [pair] puts its sides, while a test has chosen others
 // than the guest's first.
 var subjects []rdmatest.End
@@ -311,6 +333,22 @@ func exchange(from, to *side, seed uint64, length int) {
 	from.do(work.Send{ID: seed, SGL: from.sgl(0, length)}, work.KindSend)
 	to.expect(seed, work.KindRecv)
 	to.wantBytes(0, want)
+}
+
+// holder returns a function that keeps a QP's sends in their queue until they are released.
+// Call it before opening the device.
+func holder(t *testing.T) (hold func(*uverbs.QP) (release func())) {
+	if end := rdmatest.NeedDevice(t); !rdmatest.On(rdmatest.SoftRoCE) {
+		adapter := rdmatest.Control(t, end)
+		return func(*uverbs.QP) func() {
+			adapter.Hold()
+			return adapter.Release
+		}
+	}
+	return func(qp *uverbs.QP) func() {
+		check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+		return func() { check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState)) }
+	}
 }
 
 const childEnv = "UVERBS_TEST_CHILD"

@@ -12,9 +12,10 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// TestSoftIWARP runs those tests of Soft-RoCE that apply, and then its own.
+// TestSoftIWARP runs those of the other devices' tests that apply, and then its own.
 func TestSoftIWARP(t *testing.T) {
 	rdmatest.NeedSIW(t)
+	rdmatest.Slow(t)
 	t.Run("Send", TestSend)
 	t.Run("Write", TestWrite)
 	t.Run("ScatterGather", TestScatterGather)
@@ -192,6 +193,8 @@ func testSIWDrainWithAnSRQ(t *testing.T) {
 
 func TestSoftIWARPAllocatesNothing(t *testing.T) {
 	rdmatest.NeedSIW(t)
+	rdmatest.NeedNoCover(t)
+	rdmatest.Slow(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1, Tag: 7}, nil)
 	if !a.dev.Attr().IWARP {
 		t.Fatalf("the test opened %s", a.dev)

@@ -37,7 +37,7 @@ func wantDenied(a *side, remote work.Remote) {
 }
 
 func TestWindowOfType1(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	t.Run("access", func(t *testing.T) {
 		a, b, mw, _ := windowRig(t, uverbs.MWType1)
 		readOnly := must(mw.Bind(b.mr, 0, 100, uverbs.RemoteRead))
@@ -59,7 +59,7 @@ func TestWindowOfType1(t *testing.T) {
 }
 
 func TestWindowOfType2(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	t.Run("local invalidate", func(t *testing.T) {
 		a, b, mw, remote := windowRig(t, uverbs.MWType2)
 		b.do(work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}, work.KindLocalInvalidate)
@@ -82,9 +82,13 @@ func TestWindowOfType2(t *testing.T) {
 		a, b, mw, remote := windowRig(t, uverbs.MWType2)
 		revoke := work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}
 		b.do(revoke, work.KindLocalInvalidate)
-		wantError(t, b.post(revoke), uverbs.ErrInvalid, mw.String(), "posted already", "close it")
-		revoke.Invalidate = must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead)).Remote.Key
-		wantError(t, b.post(revoke), uverbs.ErrInvalid, "never posted")
+		if onMLX5() { // Only Soft-RoCE needs protecting from this.
+			b.do(revoke, work.KindLocalInvalidate)
+		} else {
+			wantError(t, b.post(revoke), uverbs.ErrInvalid, mw.String(), "posted already", "close it")
+			revoke.Invalidate = must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead)).Remote.Key
+			wantError(t, b.post(revoke), uverbs.ErrInvalid, "never posted")
+		}
 		for range 300 { // The keys come round again.
 			binding := must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))
 			b.do(work.Send{Op: work.Bind, Binding: binding}, work.KindBind)
@@ -94,10 +98,15 @@ func TestWindowOfType2(t *testing.T) {
 	})
 	t.Run("a key that is not its Device's", func(t *testing.T) {
 		a, b, _, remote := windowRig(t, uverbs.MWType2)
-		other := newSide(t, open(t, "rxe0"), uverbs.QPConfig{})
-		connect(t, other.qp, newSide(t, open(t, "rxe0"), uverbs.QPConfig{}).qp, nil)
+		other := newSide(t, openSubject(t), uverbs.QPConfig{})
+		connect(t, other.qp, newSide(t, openSubject(t), uverbs.QPConfig{}).qp, nil)
 		for _, key := range []work.RKey{remote.Key, other.mr.Remote(0).Key} {
-			wantError(t, other.post(work.Send{Op: work.LocalInvalidate, Invalidate: key}), uverbs.ErrInvalid, "no open window")
+			revoke := work.Send{Op: work.LocalInvalidate, Invalidate: key}
+			if onMLX5() { // The adapter refuses it, and that fails the QP.
+				wantError(t, other.outcome(revoke), work.BindFailed)
+				break
+			}
+			wantError(t, other.post(revoke), uverbs.ErrInvalid, "no open window")
 		}
 		b.do(work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}, work.KindLocalInvalidate)
 		wantDenied(a, remote)
@@ -137,7 +146,7 @@ func TestWindowOfType2(t *testing.T) {
 }
 
 func TestRefusedBindings(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectConfig{MinRNRTimer: 10 * time.Millisecond})
 	mw := must(b.pd.NewMW(uverbs.MWType1))
 	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
@@ -169,11 +178,11 @@ func TestRefusedBindings(t *testing.T) {
 // Soft-RoCE looks for bound windows before it stops a QP. One that is bound just after that keeps
 // hold of the QP, whose destruction then stalls and makes the kernel warn.
 func TestCloseOvertakesABinding(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	dev := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	dev := openSubject(t)
 	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
 	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
-	for range 300 {
+	for range rounds(300) {
 		mw, qp := must(pd.NewMW(uverbs.MWType2)), must(pd.NewQP(uverbs.QPConfig{SendCQ: cq}))
 		check(t, qp.Connect(must(qp.Endpoint()), nil))
 		must(qp.PostSend([]work.Send{{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}}))
@@ -187,9 +196,10 @@ func TestCloseOvertakesABinding(t *testing.T) {
 
 // The same goes for a binding's region.
 func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
+	hold := holder(t)
 	_, b := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
-	check(t, b.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState)) // Requests now stay in the queue.
+	hold(b.qp)
 	bind := func(want error) (*uverbs.MR, *uverbs.MW) {
 		mr, mw := must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), must(b.pd.NewMW(uverbs.MWType1))
 		if err := b.post(work.Send{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}); !errors.Is(err, want) {
@@ -199,7 +209,9 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 	}
 	first, firstWindow := bind(nil)
 	second, secondWindow := bind(nil)
-	bind(nil)
+	for range b.qp.Config().SendDepth - 2 {
+		bind(nil)
+	}
 	unposted, _ := bind(uverbs.ErrQueueFull)
 	check(t, unposted.Close())
 	wantError(t, first.Close(), uverbs.ErrInUse, firstWindow.String(), "yet to complete")
@@ -214,14 +226,14 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 
 // Of a Close and a binding of one region that race, exactly one succeeds.
 func TestCloseOfARegionRacesItsBinding(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	_, b := pair(t, uverbs.QPConfig{}, nil)
-	for round := range 400 {
+	for round := range rounds(400) {
 		mr, mw := must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), must(b.pd.NewMW(uverbs.MWType1))
 		bind := work.Send{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}
 		closed := make(chan error)
 		go func() { closed <- mr.Close() }()
-		for start := time.Now(); time.Since(start) < time.Duration(round)*time.Microsecond; {
+		for start := time.Now(); time.Since(start) < 400*time.Microsecond*time.Duration(round)/time.Duration(rounds(400)); {
 			runtime.Gosched()
 		}
 		if posted, err := b.post(bind), <-closed; posted == nil {
@@ -236,7 +248,7 @@ func TestCloseOfARegionRacesItsBinding(t *testing.T) {
 }
 
 func TestARefusedCloseDisturbsNoBinding(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	_, b, mw, _ := windowRig(t, uverbs.MWType1)
 	pin := must(b.pd.NewMW(uverbs.MWType1)) // This one is never let go, so every Close is refused.
 	b.do(work.Send{Op: work.Bind, Binding: must(pin.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
@@ -253,7 +265,7 @@ func TestARefusedCloseDisturbsNoBinding(t *testing.T) {
 			time.Sleep(time.Millisecond)
 		}
 	})
-	for range 300 {
+	for range rounds(300) {
 		b.do(work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
 	}
 }

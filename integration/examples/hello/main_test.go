@@ -16,7 +16,7 @@ func TestTheREADMEShowsThisProgram(t *testing.T) {
 }
 
 func TestHello(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	if got := rdmatest.Printed(t, main); got != "hello\n" {
 		t.Errorf("it printed %q", got)
 	}
