@@ -172,9 +172,11 @@ func (q *qp) deliver(from *qp, w *request, data []byte, target pci.Span) outcome
 	if w.op() == opWrite {
 		need = 0
 	}
-	for last := false; !last && q.received != q.posted; q.received++ {
+	for first, last := q.received, false; !last && q.received != q.posted; q.received++ {
 		d := as[receiveBuffer](q.receiveRing[int(q.received)*receiveSize%len(q.receiveRing):])
-		e.Base.Common.Req_id, last = d.Req_id, d.Lkey_ctrl&receiveLast != 0
+		if last = d.Lkey_ctrl&receiveLast != 0; q.received == first { // libefa leaves the others' IDs zero.
+			e.Base.Common.Req_id = d.Req_id
+		}
 		n := min(need, uint64(d.Length))
 		s, allowed := q.translate(d.Lkey_ctrl&receiveKey, address{d.Buf_addr_lo, d.Buf_addr_hi}.value(), n, localWrite)
 		if !allowed {
