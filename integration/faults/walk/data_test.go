@@ -166,7 +166,7 @@ func (w *walker) post(qp *pair, entries ...*entry) {
 func (w *walker) chooseOp(qp *pair) work.Op {
 	op := oneOf(w, work.SendMessage, work.SendMessage, work.SendImm, work.Write, work.WriteImm, work.Read, work.Read,
 		work.CompareSwap, work.FetchAdd, work.AtomicWrite, work.Flush)
-	if op == work.WriteImm && w.smallCQs {
+	if op == work.WriteImm && w.smallCQs && onSoftRoCE {
 		op = work.Write
 	}
 	if op = mayBe(w, op, work.SendInvalidate, work.LocalInvalidate, work.FlushPersistent, work.Bind, 13, 64, 255); qp.v.PD().Device().Supports(qp.transport, op) {
@@ -187,7 +187,7 @@ func (w *walker) newSend(qp, peer *pair) *entry {
 	case work.SendInvalidate, work.LocalInvalidate:
 		s.Invalidate = w.staleBinding().Remote.Key
 		// Soft-RoCE crashes on a second revocation, which no library can refuse a peer.
-		if _, again := w.revoked.LoadOrStore(s.Invalidate, nil); again {
+		if _, again := w.revoked.LoadOrStore(s.Invalidate, nil); again && onSoftRoCE {
 			s.Invalidate = noKey
 		}
 	case work.Bind:

@@ -91,8 +91,7 @@ func must[T any](v T, err error) T {
 }
 
 func TestAWindowIsBlamedAfterItsRebindingFails(t *testing.T) {
-	rdmatest.NeedRace(t)
-	dev := must(uverbs.Open("rxe0"))
+	dev := must(uverbs.Open(rdmatest.NeedRC(t).Device))
 	defer dev.Close()
 	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
 	mw := must(pd.NewMW(uverbs.MWType2))

@@ -25,14 +25,12 @@ var madSteps = []step{
 }
 
 const (
-	madClass    mad.Class = 0x0a // a vendor's, with no header of its own
+	madClass    mad.Class = 0x0b // a vendor's, with no header of its own; mlx5's firmware takes the two below it
 	madDataSize           = mad.Size - 24
-	// ownIPv6Index is where the guest's GID table has ownIPv6.
-	ownIPv6Index = 2
 )
 
 func (w *walker) openPort() *madPort {
-	p, err := mad.Open(orBad(w, "name", oneOf(w, w.devices...), "rxe9"), w.number("port", w.IntN(2)))
+	p, err := mad.Open(orBad(w, "name", oneOf(w, w.devices...), "absent"), w.number("port", w.IntN(2)))
 	return keep(w, "mad.Open", &w.madPorts, &madPort{v: p}, err)
 }
 
@@ -43,15 +41,20 @@ func (w *walker) describePort() {
 	_, err := p.Local()
 	w.tried("mad.Port.Local", err)
 	// An address that is not there is sought in every entry, which is slow.
-	_, err = p.GIDIndex(mayBe(w, ownIPv6, netip.Addr{}))
+	_, err = p.GIDIndex(mayBe(w, w.self.GID, netip.Addr{}))
 	w.tried("mad.Port.GIDIndex", err)
 }
 
 func (w *walker) madAddr() mad.Addr {
-	return mad.Addr{
-		GID: orBad(w, "GID", ownIPv6, netip.Addr{}), GIDIndex: w.number("GIDIndex", mayBe(w, ownIPv6Index, 1, 200)),
-		PKeyIndex: w.number("PKeyIndex", mayBe(w, 0, 999)), ServiceLevel: orBad[uint8](w, "ServiceLevel", 0, 16),
+	a := w.self
+	if onRoCE {
+		a.GID = orBad(w, "GID", a.GID, netip.Addr{})
+	} else {
+		a.LID = orBad(w, "LID", a.LID, 0)
 	}
+	a.GIDIndex, a.PKeyIndex = w.number("GIDIndex", mayBe(w, a.GIDIndex, 1, 200)), w.number("PKeyIndex", mayBe(w, 0, 999))
+	a.ServiceLevel = orBad[uint8](w, "ServiceLevel", 0, 16)
+	return a
 }
 
 func (w *walker) madMessage(version uint8, method mad.Method) *mad.Message {

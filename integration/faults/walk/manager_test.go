@@ -87,7 +87,7 @@ func (w *walker) resolve(l *listener) *route {
 	if d := w.doors.find(w, nil); d != nil {
 		remote = mayBe(w, remote, reachable(d.v.Addr().(rdmacm.Addr)))
 	}
-	remote.IP = mayBe(w, remote.IP, vacant, netip.IPv6Loopback(), netip.MustParseAddr("203.0.113.1"))
+	remote.IP = mayBe(w, remote.IP, vacant, netip.IPv6Loopback(), unrouted)
 	return w.resolveAddr(remote, l.transport)
 }
 

@@ -65,7 +65,7 @@ func (w *walker) socketConfig() rsocket.Config {
 }
 
 func (w *walker) newDoor() *door {
-	address := orBad(w, "address", oneOf(w, ":0", "192.0.2.1:0", "[2001:db8::1]:0"), badAddresses...)
+	address := orBad(w, "address", oneOf(w, ":0", rdmacm.Addr{IP: ownIPv4}.String(), rdmacm.Addr{IP: ownIPv6}.String()), badAddresses...)
 	if w.chance(3) {
 		l, err := rsocket.Listen(address)
 		return keep(w, "rsocket.Listen", &w.doors, &door{v: l}, err)

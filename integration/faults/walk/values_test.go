@@ -21,7 +21,7 @@ var (
 		{4, (*walker).marshal, "Text Binary"},
 	}
 	machineSteps = []step{
-		{2, (*walker).list, "Devices Counters"},
+		{2, (*walker).list, "Devices Counters PKeys"},
 		{1, (*walker).openFor, "OpenFor"},
 	}
 )
@@ -105,11 +105,14 @@ func (w *walker) list() {
 			w.fail("the devices are %v: %v", infos, err)
 		}
 	}
-	_, err := orBad(w, "port", &uverbs.PortInfo{Device: "rxe0", Number: w.number("Number", 1)}, nil, new(uverbs.PortInfo)).Counters()
-	w.did("uverbs.PortInfo.Counters", err)
+	port := orBad(w, "port", &uverbs.PortInfo{Device: own.Device, Number: w.number("Number", 1)}, nil, new(uverbs.PortInfo))
+	doom := w.doom
+	w.did("uverbs.PortInfo.Counters", errorOf(port.Counters()))
+	w.doom = doom
+	w.did("uverbs.PortInfo.PKeys", errorOf(port.PKeys()))
 }
 
 func (w *walker) openFor() {
-	dev, _, err := uverbs.OpenFor(orBad(w, "name", oneOf(w, w.devices...), "rxe9"), w.gidQuery())
+	dev, _, err := uverbs.OpenFor(orBad(w, "name", oneOf(w, w.devices...), "absent"), w.gidQuery())
 	keep(w, "uverbs.OpenFor", &w.devs, &device{v: dev}, err)
 }

@@ -3,6 +3,7 @@
 package walk
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -10,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -26,7 +28,7 @@ var verbsSteps = []step{
 	{4, func(w *walker) { w.newAH(w.domain()) }, "NewAH"},
 	{10, func(w *walker) { w.newQP(w.domain(), nil) }, "NewQP"},
 	{6, func(w *walker) { w.readyQP(nil) }, "QP.Connect Activate QP.Endpoint"},
-	{8, (*walker).queryDevice, "Device.Port GID GIDs SelectGID QPLimits"},
+	{4, (*walker).queryDevice, "Device.Port GID GIDs SelectGID IPAddrs QPLimits"},
 	{3, (*walker).nextEvent, "Device.NextEvent"},
 	{2, (*walker).registerDMABuf, "RegisterDMABuf"},
 	{4, (*walker).reregister, "Reregister"},
@@ -51,14 +53,24 @@ var verbsSteps = []step{
 
 const (
 	regionSize = 32 << 10
+	dmabufSize = 4096
 	roomyDepth = 512
 	qkey       = rdmacm.DatagramQKey
 )
 
-// The guest's own addresses, and one beside them that nothing has.
+// These say where the walk is. The fake adapters are walked outside any guest.
 var (
-	ownIPv4, ownIPv6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
-	vacant           = netip.MustParseAddr("192.0.2.77")
+	own        = rdmatest.Device()
+	onSoftRoCE = rdmatest.On(rdmatest.SoftRoCE)
+	onRoCE     = rdmatest.On(rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	onEFA      = rdmatest.On(rdmatest.EFA)
+)
+
+// The device's own addresses, one beside them that nothing has, and one that has no route. An EFA has none.
+var (
+	ownIPv4, ownIPv6 = cmp.Or(own.Addr, unrouted), cmp.Or(own.Addr6, netip.MustParseAddr("2001:db8::1"))
+	vacant           = netip.AddrFrom4([4]byte(append(ownIPv4.AsSlice()[:3], 77)))
+	unrouted         = netip.MustParseAddr("198.18.0.1")
 )
 
 // keep adds an object if its call succeeded, and otherwise returns nil.
@@ -91,7 +103,7 @@ func (w *walker) anyQP() *pair {
 func (w *walker) open() *device {
 	name := oneOf(w, w.devices...)
 	if w.real {
-		name = orBad(w, "name", name, "rxe9", "../rxe0", "rxe0\x00")
+		name = orBad(w, "name", name, "absent", "../"+own.Device, own.Device+"\x00")
 	}
 	dev, err := uverbs.Open(name)
 	return keep(w, "uverbs.Open", &w.devs, &device{v: dev}, err)
@@ -104,7 +116,7 @@ func (w *walker) newPD() *domain {
 }
 
 func (w *walker) queueDepth() int {
-	if !w.real { // A fake takes an overrun for a fault of the library.
+	if !w.real || onEFA { // A fake takes an overrun for a fault of the library, and an EFA does not report one.
 		return w.number("Depth", 8*roomyDepth<<w.IntN(2))
 	}
 	if !w.smallCQs {
@@ -147,17 +159,17 @@ func (w *walker) newMR(pd *domain) *region {
 	if config.IOVA == 0 {
 		config.IOVA = oneOf(w, 0, 1<<50+w.lastID.Add(1)<<20+64)
 	}
-	if config.IOVA == 0 && w.real && w.chance(2) { // Each open of a fake has the same keys, so its addresses must differ.
+	if config.IOVA == 0 && onSoftRoCE && w.chance(2) { // An adapter gives a closed region's key to the next, so their addresses must differ.
 		config.IOVA = uverbs.ZeroIOVA
 	}
 	mr, err := pd.v.Alloc(w.number("size", orBad(w, "size", regionSize, 0, uverbs.Max)), config)
 	return keep(w, "uverbs.PD.Alloc", &w.mrs, in(pd, mr), err)
 }
 
-// registerDMABuf has no dma-buf to give, but a fake device takes any file for one.
+// A fake device takes any file for a dma-buf.
 func (w *walker) registerDMABuf() {
 	pd := w.domain()
-	buf := uverbs.DMABuf{FD: w.number("FD", 0), Offset: orBad(w, "Offset", 0, -1, uverbs.Max), Length: orBad(w, "Length", 4096, 0, -1)}
+	buf := uverbs.DMABuf{FD: w.number("FD", w.dmabuf), Offset: orBad(w, "Offset", 0, -1, uverbs.Max), Length: orBad(w, "Length", dmabufSize, 0, -1)}
 	mr, err := pd.v.RegisterDMABuf(buf, uverbs.MRConfig{Access: orBad(w, "Access", uverbs.RemoteRead, uverbs.BindWindows)})
 	if errors.Is(err, syscall.EINVAL) {
 		w.fail("the kernel was left to refuse an Access: %v", err)
@@ -197,7 +209,7 @@ func (w *walker) newSRQ(pd *domain) *shared {
 
 // ownAddress returns the address of a device's port, which is also every other device's.
 func (w *walker) ownAddress(dev *uverbs.Device) uverbs.Address {
-	if w.real {
+	if onRoCE {
 		return uverbs.Address{GID: oneOf(w, ownIPv4, ownIPv6)}
 	}
 	port, _ := dev.Port(1) // If these fail, so will whatever takes the address.
@@ -324,28 +336,23 @@ func (w *walker) connect(qp, peer *pair, e uverbs.Endpoint) {
 
 func (w *walker) queryDevice() {
 	dev := w.device().v
-	switch w.IntN(5) {
-	case 0:
-		_, err := dev.Port(w.number("port", 1))
-		w.did("uverbs.Device.Port", err)
-	case 1:
-		_, err := dev.GID(w.number("port", 1), w.number("index", w.IntN(2)))
-		w.did("uverbs.Device.GID", err)
-	case 2:
-		_, err := dev.GIDs(w.number("port", 1))
-		w.did("uverbs.Device.GIDs", err)
-	case 3:
-		_, err := dev.SelectGID(w.gidQuery())
-		w.did("uverbs.Device.SelectGID", err)
-	case 4:
-		_, err := dev.QPLimits(w.sizes(oneOf(w, uverbs.RC, uverbs.UD)))
-		w.did("uverbs.Device.QPLimits", err)
+	doom := w.doom
+	ask := func(method string, err error) {
+		w.did("uverbs.Device."+method, err)
+		w.doom = doom
 	}
+	ask("Port", errorOf(dev.Port(w.number("port", 1))))
+	ask("GID", errorOf(dev.GID(w.number("port", 1), w.number("index", w.IntN(2)))))
+	ask("GIDs", errorOf(dev.GIDs(w.number("port", 1))))
+	gid, err := dev.SelectGID(w.gidQuery())
+	ask("SelectGID", err)
+	ask("IPAddrs", errorOf(dev.IPAddrs(orBad(w, "GID", mayBe(w, gid, uverbs.GID{Port: 1, Index: 200}), uverbs.GID{}, uverbs.GID{Port: 2}))))
+	ask("QPLimits", errorOf(dev.QPLimits(w.sizes(oneOf(w, uverbs.RC, uverbs.UD)))))
 }
 
 func (w *walker) gidQuery() uverbs.GIDQuery {
 	return uverbs.GIDQuery{
-		Port: w.number("Port", w.IntN(2)), Peer: mayBe(w, oneOf(w, netip.Addr{}, vacant), ownIPv6.WithZone("999"), netip.MustParseAddr("203.0.113.1")),
+		Port: w.number("Port", w.IntN(2)), Peer: mayBe(w, oneOf(w, netip.Addr{}, vacant), ownIPv6.WithZone("999"), unrouted),
 		Addr: orBad(w, "Addr", netip.Addr{}, vacant), Interface: orBad(w, "Interface", "", "nowhere"),
 	}
 }
@@ -376,7 +383,7 @@ func (w *walker) nextEvent() {
 // overrun flushes more receives than a CQ has room for, and returns the device.
 func (w *walker) overrun(dev *device) *device {
 	pd := w.pds.find(w, func(pd *domain) bool { return pd.dev == dev })
-	if pd == nil || !w.real {
+	if pd == nil || !w.real || onEFA {
 		return dev
 	}
 	cq, err := dev.v.NewCQ(uverbs.CQConfig{Depth: 1})
@@ -453,7 +460,7 @@ func (w *walker) datagramQP() *pair {
 func (w *walker) attach() {
 	qp := w.datagramQP()
 	g := uverbs.MulticastGroup{GID: orBad(w, "GID", oneOf(w, multicastGroups...), netip.Addr{}, ownIPv4)}
-	if !w.real && g.GID.IsMulticast() {
+	if !onRoCE && g.GID.IsMulticast() {
 		g = uverbs.MulticastGroup{GID: netip.MustParseAddr("ff12::1"), LID: 0xc001}
 	}
 	if !w.slips() {

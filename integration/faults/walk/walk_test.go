@@ -5,6 +5,7 @@ package walk
 import (
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -13,6 +14,8 @@ import (
 	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A seed fixes each goroutine's choices only until it first meets another's doings, so a round
@@ -21,18 +24,60 @@ import (
 // often is how many times each call must have succeeded, and have been refused.
 const often = 3
 
-func TestWalk(t *testing.T) {
+func TestWalkOnSoftRoCE(t *testing.T) {
 	rdmatest.NeedRace(t)
-	calls := exports(t)
-	calls["uverbs.PD.RegisterDMABuf"] = onlyRefusal // It must succeed on the fake mlx5.
+	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	ground := wholeMachine(t)
+	ground.calls["uverbs.PD.RegisterDMABuf"] = onlyRefusal
 	if rdmatest.OnKernel("6.1") {
-		calls["uverbs.MR.Reregister"] = onlyRefusal
+		ground.calls["uverbs.MR.Reregister"] = onlyRefusal
 	}
-	walk(t, terrain{
-		devices: []string{"rxe0", ""}, real: true, length: 150,
+	ground.length, ground.rounds, ground.share = 150, 1, 6*time.Minute
+	walk(t, ground)
+}
+
+// The race detector is left to the fake adapters, which give it more processors and far more calls.
+func TestWalkOnAnAdapter(t *testing.T) {
+	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t))
+	rdmatest.Slow(t)
+	ground := wholeMachine(t)
+	if onEFA {
+		ground.steps = slices.Concat(verbsSteps, dataSteps, machineSteps, valueSteps)
+		for name := range ground.calls {
+			if needsManager.MatchString(name) {
+				delete(ground.calls, name)
+			} else if notOnEFA.MatchString(name) {
+				ground.calls[name] = onlyRefusal
+			}
+		}
+		ground.calls["uverbs.SRQ.Close"] = onlySuccess // There is none that a QP could hold.
+	}
+	dmabuf, _ := rdmatest.NewDMABuf(t, dmabufSize)
+	ground.dmabuf, ground.adapter = int(dmabuf.Fd()), &adapter
+	ground.length, ground.rounds, ground.share = 100, 2, 2*time.Minute
+	walk(t, ground)
+}
+
+var (
+	needsManager = regexp.MustCompile(`^(rdmacm|rsocket|mad)\.`)
+	notOnEFA     = regexp.MustCompile(`\.(NewSRQ|NewMW|NextEvent|Resize|Reregister|Connect|Drain|Attach|Detach|ReplyAddress|SRQ\.PostRecv|Limit|SetLimit|Bind|Unbind)$`)
+)
+
+// wholeMachine is every call, on the guest's first device.
+func wholeMachine(t *testing.T) terrain {
+	dev := must(uverbs.Open(own.Device))
+	defer dev.Close()
+	ground := terrain{
+		devices: []string{own.Device, ""}, real: true, calls: exports(t),
 		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, managerSteps, socketSteps, madSteps, valueSteps),
-		calls: calls, rounds: 1, share: 6 * time.Minute,
-	})
+	}
+	if onRoCE {
+		ground.self = mad.Addr{GID: ownIPv6, GIDIndex: must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
+	} else {
+		ground.self = mad.Addr{LID: must(dev.Port(1)).LID, GID: must(dev.GID(1, 0)).Addr}
+	}
+	return ground
 }
 
 func TestWalkOnAFakeMLX5(t *testing.T) {
@@ -64,8 +109,13 @@ func walkOnFake(t *testing.T, device string, itsOwn ...string) {
 type terrain struct {
 	devices []string
 	// real is set if the machine's own devices and routes may be used.
-	real  bool
-	steps []step
+	real bool
+	// self is the port's own address for MADs, and dmabuf is a dma-buf's file descriptor.
+	self   mad.Addr
+	dmabuf int
+	// adapter is set if the device is an emulated one. In every other round it works later than its doorbells.
+	adapter *rdmatest.Adapter
+	steps   []step
 	// calls names those that must be walked, with the least of each outcome.
 	calls map[string]outcomes
 	// length is how many steps each goroutine takes in a round.
@@ -76,6 +126,9 @@ type terrain struct {
 func walk(t *testing.T, ground terrain) {
 	counts := &tally{calls: map[string]outcomes{}, figures: map[string]int{}}
 	for round, random := range rdmatest.Rounds(t, ground.rounds, ground.share) {
+		if ground.adapter != nil {
+			ground.adapter.Delay(time.Duration(round%2) * 3 * time.Millisecond)
+		}
 		playRound(t, &ground, counts, fmt.Sprintf("the round of %s=%d", rdmatest.SeedVariable, round), random.Uint64(), nil)
 	}
 	// Rare outcomes are left to chance no longer: these rounds favour the steps that can give them.

@@ -86,8 +86,8 @@ type world struct {
 	complaints        sync.Map
 	// revoked has the keys that a request has been made to revoke.
 	revoked sync.Map
-	// smallCQs is set in the rounds whose CQs may overrun. Those have no WriteImm: if its completion does
-	// not fit, Soft-RoCE's QP keeps hold of the region, and closing that stalls and makes the kernel warn.
+	// smallCQs is set in the rounds whose CQs may overrun. On Soft-RoCE those have no WriteImm: if its
+	// completion does not fit, the QP keeps hold of the region, and closing that stalls and makes the kernel warn.
 	smallCQs bool
 	ledger
 
@@ -125,7 +125,7 @@ func playRound(t *testing.T, ground *terrain, counts *tally, round string, seed 
 	before := rdmatest.Held(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	w := &world{terrain: ground, t: t, counts: counts, round: round, ctx: ctx, smallCQs: ground.real && seed%2 == 0}
+	w := &world{terrain: ground, t: t, counts: counts, round: round, ctx: ctx, smallCQs: ground.real && !onEFA && seed%2 == 0}
 	var usual, wanted []step
 	for _, s := range ground.steps {
 		usual = append(usual, slices.Repeat([]step{s}, s.weight)...)
