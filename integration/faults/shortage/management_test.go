@@ -12,16 +12,24 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// madClass is a vendor's, with no header of its own.
-const madClass mad.Class = 0x0a
+// madClass is a vendor's, with no header of its own. An mlx5's firmware takes the two below it.
+const madClass mad.Class = 0x0b
 
 func management(s *scene) {
-	serving := create(s, "mad's Open", func() (*mad.Port, error) { return mad.Open(deviceName, 1) })
+	serving := create(s, "mad's Open", func() (*mad.Port, error) { return mad.Open(own.Device, 1) })
 	asking := create(s, "mad's Open of any port", func() (*mad.Port, error) { return mad.Open("", 0) })
-	ask(s, "Local", asking.Local)
-	index := ask(s, "GIDIndex", func() (int, error) { return asking.GIDIndex(ownIPv6) })
+	to := s.selfOf(asking)
 	s.do("mad's Listen", func() error { return serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: 1}) })
-	s.echo(serving, asking, mad.Addr{GID: ownIPv6, GIDIndex: index}, s.do)
+	s.echo(serving, asking, to, s.do)
+}
+
+// selfOf sweeps the questions that give a port's own address.
+func (s *scene) selfOf(p *mad.Port) mad.Addr {
+	local := ask(s, "Local", p.Local)
+	if onRoCE {
+		local.GID = own.Addr6
+	}
+	return mad.Addr{LID: local.LID, GID: local.GID, GIDIndex: ask(s, "GIDIndex", func() (int, error) { return p.GIDIndex(local.GID) })}
 }
 
 // echo has one port answer a request from another.

@@ -39,7 +39,7 @@ func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.R
 			return err
 		})
 	})
-	if r.Device != deviceName {
+	if r.Device != own.Device {
 		s.Errorf("the route to %s is through %q", address, r.Device)
 	}
 	return keep(s, r)
@@ -68,13 +68,15 @@ func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig
 
 func throughTheManager(s *scene) {
 	check(s.T, s.listen(":0", nil).Close())
-	check(s.T, s.resolve("192.0.2.1:7", nil).Close())
-	linkLocal := must(uverbs.Open(deviceName))
-	address := net.JoinHostPort(must(linkLocal.GID(1, 0)).Addr.String()+"%rdma0", "0")
-	check(s.T, linkLocal.Close())
-	s.listen(address, nil)
+	check(s.T, s.resolve(own.Addr.String()+":7", nil).Close())
+	if onRoCE {
+		linkLocal := must(uverbs.Open(own.Device))
+		address := net.JoinHostPort(must(linkLocal.GID(1, 0)).Addr.WithZone(own.Link).String(), "0")
+		check(s.T, linkLocal.Close())
+		s.listen(address, nil)
+	}
 
-	r, l := s.newRig(), s.listen("192.0.2.1:0", nil)
+	r, l := s.newRig(), s.listen(anyPort, nil)
 	newQP := func() *uverbs.QP { return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
 	client, server := newQP(), newQP()
 	request, connected := nextRequest(s, l, nil, func(route *rdmacm.Route) (*rdmacm.Conn, error) { return route.Connect(s.ctx, client, nil) })
@@ -106,10 +108,10 @@ func throughTheManager(s *scene) {
 }
 
 func datagrams(s *scene) {
-	r, l := s.newRig(), s.listen("192.0.2.1:0", &rdmacm.ListenConfig{Transport: uverbs.UD})
+	r, l := s.newRig(), s.listen(anyPort, &rdmacm.ListenConfig{Transport: uverbs.UD})
 	qp := must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, QKey: rdmacm.DatagramQKey}))
 	check(s.T, qp.Activate())
-	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ownIPv4}}
+	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: own.Addr}}
 	request, answered := nextRequest(s, l, config, func(route *rdmacm.Route) (*rdmacm.Service, error) { return route.Lookup(s.ctx, nil) })
 	s.do("Answer", func() error { return request.Answer(qp, nil) })
 	service := must(answered())
@@ -124,7 +126,7 @@ func datagrams(s *scene) {
 func sockets(s *scene) {
 	config := rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096 << s.IntN(2)}
 	l := create(s, "rsocket's Listen", func() (*rsocket.Listener, error) {
-		return (&rsocket.ListenConfig{Config: config}).Listen("192.0.2.1:0")
+		return (&rsocket.ListenConfig{Config: config}).Listen(anyPort)
 	})
 	var client, server *rsocket.Conn
 	refusals := 0

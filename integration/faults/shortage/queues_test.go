@@ -20,7 +20,7 @@ import (
 
 // fill plays a scenario in which a queue of its own runs out.
 func fill(t *testing.T, scenario func(*scene)) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t) // The queues of an EFA are filled by package uverbs's tests.
 	s := &scene{T: t, resource: resource{squeeze: func(*testing.T, int) func() { return func() {} }}}
 	for _, random := range rdmatest.Rounds(t, 1, 4*time.Second) {
 		s.play(random, scenario)
@@ -171,7 +171,7 @@ func TestAFullBacklog(t *testing.T) {
 		outcomes := make(chan outcome, 16)
 		newQP := func() *uverbs.QP { return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
 		for _, backlog := range []int{1, 2 + s.IntN(4)} {
-			l, clients := keep(s, must(rdmacm.Listen("192.0.2.1:0", &rdmacm.ListenConfig{Backlog: backlog}))), map[uint16]*uverbs.QP{}
+			l, clients := keep(s, must(rdmacm.Listen(anyPort, &rdmacm.ListenConfig{Backlog: backlog}))), map[uint16]*uverbs.QP{}
 			connect := func() {
 				route, qp := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil)), newQP()
 				clients[route.Local.Port] = qp
@@ -205,8 +205,12 @@ func TestAFullBacklog(t *testing.T) {
 
 // A group has room for only so many QPs, and a management port for only so many services.
 func TestFullTables(t *testing.T) {
+	rdmatest.Slow(t)
 	fill(t, func(s *scene) {
 		r, group := s.newRig(), uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
+		if !onRoCE {
+			group = uverbs.MulticastGroup{GID: netip.MustParseAddr("ff12::1:2:3"), LID: 0xc100}
+		}
 		var members []*uverbs.QP
 		var err error
 		for err == nil && len(members) <= r.dev.Attr().MaxMulticastQPs {
@@ -217,18 +221,19 @@ func TestFullTables(t *testing.T) {
 		check(t, members[0].Detach(group))
 		check(t, members[len(members)-1].Attach(group))
 
-		serving, asking := keep(s, must(mad.Open(deviceName, 1))), must(mad.Open(deviceName, 1))
+		serving, asking := keep(s, must(mad.Open(own.Device, 1))), must(mad.Open(own.Device, 1))
 		err = nil
 		for version := uint8(1); err == nil && version < 100; version++ {
 			err = serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: version})
 		}
 		s.wantError(err, syscall.ENOMEM, "open the port again")
-		s.echo(serving, asking, mad.Addr{GID: ownIPv6, GIDIndex: must(asking.GIDIndex(ownIPv6))}, func(_ string, f func() error) { check(t, f()) })
+		s.echo(serving, asking, s.selfOf(asking), func(_ string, f func() error) { check(t, f()) })
 	})
 }
 
 // Soft-RoCE would stall on closing the region, and make the kernel warn.
 func TestARegionOutlastsAQPWhoseCQIsFull(t *testing.T) {
+	rdmatest.NeedSoftRoCE(t)
 	fill(t, func(s *scene) {
 		r := s.newRig()
 		small, target := must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1})), must(r.pd.Alloc(half, uverbs.MRConfig{Access: uverbs.RemoteWrite}))

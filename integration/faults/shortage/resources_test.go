@@ -28,30 +28,50 @@ type resource struct {
 	least int
 }
 
+// scenarios returns those of verbs, and the others unless the device is an EFA, which has no
+// connection manager and no MADs.
+func scenarios(others ...func(*scene)) []func(*scene) {
+	if onEFA {
+		return []func(*scene){byHand}
+	}
+	return append(others, byHand)
+}
+
+// least returns how many failures a round must have, which are fewer on an EFA, as its steps are.
+func least(usual, efa int) int {
+	if onEFA {
+		return efa
+	}
+	return usual
+}
+
 func TestOutOfFiles(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", 30},
-		byHand, describing, throughTheManager, datagrams, sockets, management, localService)
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
+	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", least(30, 10)},
+		append(scenarios(throughTheManager, datagrams, sockets, management, localService), describing)...)
 }
 
 func TestOutOfMemlock(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
 	if inChildWithoutIPCLock(t) {
 		// The kernel gives EPERM if the limit is zero.
-		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", 10}, byHand, sockets)
+		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", least(10, 3)}, scenarios(sockets)...)
 	}
 }
 
 func TestOutOfObjects(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
 	enterCgroup(t)
-	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", 20}, byHand, sockets)
+	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", least(20, 8)}, scenarios(sockets)...)
 }
 
 func TestOutOfContexts(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
 	enterCgroup(t)
-	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", 3}, byHand, sockets)
+	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", least(3, 2)}, scenarios(sockets)...)
 }
 
 func setLimit(t *testing.T, which int, value uint64) (lift func()) {
@@ -115,13 +135,13 @@ func enterCgroup(t *testing.T) {
 }
 
 func squeezeCgroup(limit string) func(*testing.T, int) func() {
-	current := regexp.MustCompile(deviceName + ` .*` + limit + `=(\d+)`)
+	current := regexp.MustCompile(own.Device + ` .*` + limit + `=(\d+)`)
 	return func(t *testing.T, n int) func() {
 		text, err := os.ReadFile(cgroup + "/rdma.current")
 		check(t, err)
 		used, err := strconv.Atoi(string(current.FindSubmatch(text)[1]))
 		check(t, err)
-		writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", deviceName, limit, used+n))
-		return func() { writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=max", deviceName, limit)) }
+		writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", own.Device, limit, used+n))
+		return func() { writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=max", own.Device, limit)) }
 	}
 }

@@ -18,9 +18,14 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-const (
-	deviceName = "rxe0"
-	patience   = 2 * time.Minute
+const patience = 2 * time.Minute
+
+// own is the guest's first device, and anyPort is where to listen on it.
+var (
+	own     = rdmatest.Device()
+	anyPort = own.Addr.String() + ":0"
+	onRoCE  = rdmatest.On(rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	onEFA   = rdmatest.On(rdmatest.EFA)
 )
 
 func check(t *testing.T, err error) {

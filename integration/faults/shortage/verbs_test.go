@@ -15,9 +15,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// The guest's own addresses.
-var ownIPv4, ownIPv6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
-
 // A rig is what QPs need. Messages go from the first half of its region to the second.
 type rig struct {
 	*scene
@@ -30,7 +27,7 @@ type rig struct {
 const half = 4096
 
 func (s *scene) newRig() *rig {
-	r := &rig{scene: s, dev: keep(s, must(uverbs.Open(deviceName)))}
+	r := &rig{scene: s, dev: keep(s, must(uverbs.Open(own.Device)))}
 	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{}))
 	r.mr = must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
 	return r
@@ -39,7 +36,7 @@ func (s *scene) newRig() *rig {
 // carry sends one message, and checks it.
 func (r *rig) carry(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) (int, error)) error {
 	data, offset := r.noise(1+r.IntN(1000)), half
-	if dest.AH != 0 {
+	if from.Config().Transport == uverbs.UD {
 		offset += work.GRHSize
 	}
 	copy(r.mr.Bytes(), data)
@@ -62,23 +59,36 @@ func (r *rig) carry(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) 
 func byHand(s *scene) {
 	r := &rig{scene: s}
 	create(s, "Open of any device", func() (*uverbs.Device, error) { return uverbs.Open("") })
-	r.dev = create(s, "Open", func() (*uverbs.Device, error) { return uverbs.Open(deviceName) })
+	r.dev = create(s, "Open", func() (*uverbs.Device, error) { return uverbs.Open(own.Device) })
 	r.pd = create(s, "NewPD", r.dev.NewPD)
 	r.cq = create(s, "NewCQ", func() (*uverbs.CQ, error) { return r.dev.NewCQ(uverbs.CQConfig{Depth: 16}) })
-	s.do("Resize", func() error { return r.cq.Resize(64) })
 	r.mr = create(s, "Alloc", func() (*uverbs.MR, error) { return r.pd.Alloc(2*half, uverbs.MRConfig{}) })
 	buf := make([]byte, 1+s.IntN(4*half))
 	create(s, "Register", func() (*uverbs.MR, error) { return r.pd.Register(buf, uverbs.MRConfig{}) })
+	for _, transport := range r.dev.Transports() {
+		switch transport {
+		case uverbs.RC:
+			r.connectByHand()
+		case uverbs.UD, uverbs.SRD:
+			r.datagramsByHand(transport)
+		}
+	}
+}
+
+func (r *rig) newQP(name string, config uverbs.QPConfig) *uverbs.QP {
+	config.SendCQ = r.cq
+	return create(r.scene, name, func() (*uverbs.QP, error) { return r.pd.NewQP(config) })
+}
+
+func (r *rig) connectByHand() {
+	s := r.scene
+	s.do("Resize", func() error { return r.cq.Resize(64) })
 	create(s, "NewMW", func() (*uverbs.MW, error) { return r.pd.NewMW(uverbs.MWType2) })
 	srq := create(s, "NewSRQ", func() (*uverbs.SRQ, error) { return r.pd.NewSRQ(uverbs.SRQConfig{}) })
-	newQP := func(name string, config uverbs.QPConfig) *uverbs.QP {
-		config.SendCQ = r.cq
-		return create(s, name, func() (*uverbs.QP, error) { return r.pd.NewQP(config) })
-	}
-	// The inline limit is found by making objects.
+	// Soft-RoCE's inline limit is found by making objects.
 	ask(s, "QPLimits", func() (uverbs.QPLimits, error) { return r.dev.QPLimits(uverbs.QPConfig{MaxSendSGE: 2}) })
-	a := newQP("NewQP with the most inline data", uverbs.QPConfig{MaxInline: uverbs.Max})
-	b := newQP("NewQP on an SRQ", uverbs.QPConfig{SRQ: srq})
+	a := r.newQP("NewQP with the most inline data", uverbs.QPConfig{MaxInline: uverbs.Max, SendDepth: 8})
+	b := r.newQP("NewQP on an SRQ", uverbs.QPConfig{SRQ: srq})
 	first := ask(s, "Endpoint", a.Endpoint)
 	s.do("Connect, choosing a GID", func() error { return b.Connect(first, nil) })
 	second := ask(s, "Endpoint after Connect", b.Endpoint)
@@ -86,17 +96,26 @@ func byHand(s *scene) {
 	ask(s, "Query", a.Query)
 	s.do("the first message", func() error { return r.carry(a, work.Dest{}, srq.PostRecv) })
 	s.do("Drain", func() error { _, err := a.Drain(s.ctx); return err })
+}
 
-	ud := newQP("NewQP for datagrams", uverbs.QPConfig{Transport: uverbs.UD, QKey: 7})
-	s.do("Activate", ud.Activate)
-	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(uverbs.Address{GID: ownIPv6}) })
-	if source := ah.Address().Source; source.Addr != ownIPv6 || source.Interface != "rdma0" {
+func (r *rig) datagramsByHand(transport uverbs.Transport) {
+	s := r.scene
+	qp := r.newQP("NewQP for "+transport.String(), uverbs.QPConfig{Transport: transport, QKey: 7})
+	s.do("Activate", qp.Activate)
+	address := uverbs.Address{GID: own.Addr6}
+	if !onRoCE {
+		address = ask(s, "Endpoint", qp.Endpoint).Address()
+	}
+	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(address) })
+	if source := ah.Address().Source; onRoCE && (source.Addr != own.Addr6 || source.Interface != own.Link) {
 		s.Errorf("the address handle's source is %+v", source)
 	}
-	s.do("the first datagram", func() error { return r.carry(ud, ah.Dest(ud.Number(), 7), ud.PostRecv) })
-	ask(s, "ReplyAddress", func() (uverbs.Address, error) {
-		return ud.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: ud.Number(), SourceQP: ud.Number(), Flags: 1}, r.mr.Bytes()[half:])
-	})
+	s.do("the first datagram", func() error { return r.carry(qp, ah.Dest(qp.Number(), 7), qp.PostRecv) })
+	if onRoCE { // Elsewhere no GID is looked up.
+		ask(s, "ReplyAddress", func() (uverbs.Address, error) {
+			return qp.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: qp.Number(), SourceQP: qp.Number(), Flags: 1}, r.mr.Bytes()[half:])
+		})
+	}
 }
 
 // describing asks all that there is to ask of the devices.
@@ -106,17 +125,26 @@ func describing(s *scene) {
 		counters, err := port.Counters()
 		return slices.Sorted(maps.Keys(counters)), err
 	})
-	dev := keep(s, must(uverbs.Open(deviceName)))
+	ask(s, "PKeys", port.PKeys)
+	dev := keep(s, must(uverbs.Open(own.Device)))
+	ask(s, "IPAddrs", func() ([]netip.Addr, error) { return dev.IPAddrs(port.GIDs[0]) })
 	ask(s, "GIDs", func() ([]uverbs.GID, error) { return dev.GIDs(1) })
-	ask(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, 1) })
-	numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(must(net.InterfaceByName(port.Interface)).Index))
-	for _, q := range []uverbs.GIDQuery{{}, {Peer: ownIPv6.Next()}, {Interface: port.Interface}, {Peer: numbered}} {
+	ask(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, port.GIDs[len(port.GIDs)-1].Index) })
+	queries := []uverbs.GIDQuery{{}}
+	if !onEFA {
+		numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(must(net.InterfaceByName(own.Link)).Index))
+		queries = append(queries, uverbs.GIDQuery{Peer: neighbour(own.Addr6)}, uverbs.GIDQuery{Interface: own.Link}, uverbs.GIDQuery{Peer: numbered})
+	}
+	for _, q := range queries {
 		ask(s, fmt.Sprintf("SelectGID(%+v)", q), func() (uverbs.GID, error) { return dev.SelectGID(q) })
 	}
-	for _, name := range []string{"", deviceName} {
+	for _, name := range []string{"", own.Device} {
 		ask(s, "OpenFor "+name, func() (uverbs.GID, error) {
-			dev, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Peer: ownIPv4.Next()})
+			dev, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Peer: neighbour(own.Addr)})
 			return gid, errors.Join(err, dev.Close())
 		})
 	}
 }
+
+// neighbour returns an address on the same link that no device of the guest has.
+func neighbour(addr netip.Addr) netip.Addr { return addr.Next().Next() }
