@@ -67,6 +67,9 @@ func (q *qp) translate(key uint32, addr, n uint64, right string) (s pci.Span, al
 		for offset += start % size; n > 0; {
 			piece := min(n, size-offset%size)
 			page := be.Uint64(k.table[offset/size*8:]) &^ 7
+			if page == 0 { // absent, and no transport here can wait for a page
+				return nil, false
+			}
 			s = append(s, q.a.At(page+offset%size, int(piece)))
 			offset, n = offset+piece, n-piece
 		}
