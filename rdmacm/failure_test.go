@@ -288,7 +288,7 @@ func TestUnsuitableQPs(t *testing.T) {
 		{s.qp(t, uverbs.QPConfig{Transport: uverbs.UC}), uverbs.ErrInvalid, "is UC, and must be RC"},
 		{nil, uverbs.ErrInvalid, "nil"},
 		{closed, uverbs.ErrClosed, closed.String()},
-		{failed, uverbs.ErrState, "only from INIT"},
+		{failed, uverbs.ErrState, "only from INIT; call Recover"},
 		{busy, uverbs.ErrState, "is in RTS"},
 	} {
 		wantError(t, closing(resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, c.qp, nil)), c.want, c.words)

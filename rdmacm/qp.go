@@ -36,10 +36,11 @@ func (e *endpoint) checkHandshake(m message, qp *uverbs.QP, p *Params) error {
 }
 
 func checkState(qp *uverbs.QP) error {
+	advice := map[uverbs.QPState]string{uverbs.StateError: "; call Recover, or make a new QP"}
 	return kernel.Do(func() error {
 		attr, err := qp.Query()
 		if err == nil && attr.State != uverbs.StateInit {
-			return explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT", qp, attr.State)
+			return explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT%s", qp, attr.State, advice[attr.State])
 		}
 		return err
 	})

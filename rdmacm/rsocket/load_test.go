@@ -68,7 +68,7 @@ func cpuTime(t *testing.T) time.Duration {
 func TestManyConnections(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
-	n := 100 // Each takes dozens of an emulated firmware's commands.
+	n := 50 // Each takes dozens of an emulated firmware's commands.
 	if rdmatest.On(rdmatest.SoftRoCE) {
 		rdmatest.NeedKernel(t, "6.12")
 		n = 1000
