@@ -79,6 +79,11 @@ func (a *adapter) Switched(s pci.Switch) {
 	switch s {
 	case pci.PortDown:
 		a.announcePort()
+	case pci.Renumbered:
+		a.lid ^= 0x100
+		a.announce(portNewLID)
+	case pci.Moved:
+		a.announce(portNewGUID)
 	case pci.Holding:
 		for _, n := range slices.Sorted(maps.Keys(a.qps)) {
 			a.qps[n].run()

@@ -106,6 +106,7 @@ var layout = map[string]field{
 	"flow_table_prop_layout.modify_root":                         {0x4, 1},
 	"hca_vport_context.cap_mask1":                                {0x200, 32},
 	"hca_vport_context.cap_mask1_field_select":                   {0x220, 32},
+	"hca_vport_context.grh_required":                             {0x103, 1},
 	"hca_vport_context.lid":                                      {0x300, 16},
 	"hca_vport_context.node_guid":                                {0x1c0, 64},
 	"hca_vport_context.port_guid":                                {0x180, 64},

@@ -7,8 +7,11 @@ type gid [16]byte
 const (
 	managerLID   = 1
 	subnetPrefix = 0xfe80 << 48
+	otherPrefix  = 0xfec0 << 48
 	portDown     = 1
 	portActive   = 4
+	portNewLID   = 6
+	portNewGUID  = 8
 	portPolling  = 2
 	portLinkUp   = 5
 	portHasCM    = 1 << 16
@@ -42,6 +45,9 @@ func init() {
 			"hca_vport_context.sm_lid":                 managerLID,
 			"hca_vport_context.subnet_timeout":         18,
 		})
+		if a.Is(pci.Virtual) {
+			out.part("query_hca_vport_context_out.hca_vport_context").set("hca_vport_context.grh_required", 1)
+		}
 		return ok
 	}, "QUERY_HCA_VPORT_CONTEXT")
 	handle(func(a *adapter, in, out record) status {
@@ -73,7 +79,11 @@ func (a *adapter) announcePort() {
 	if !a.up() {
 		state = portDown
 	}
-	a.listener(eventPortChange).postSubtype(eventPortChange, state, []byte{8: 1 << 4})
+	a.announce(state)
+}
+
+func (a *adapter) announce(subtype byte) {
+	a.listener(eventPortChange).postSubtype(eventPortChange, subtype, []byte{8: 1 << 4})
 }
 
 // gid returns an entry of the port's table. On InfiniBand only the first has a GUID.
@@ -82,6 +92,9 @@ func (a *adapter) gid(index uint32) (g gid) {
 		return a.roceTable[index%roceGIDs].gid
 	}
 	be.PutUint64(g[:], subnetPrefix)
+	if a.Is(pci.Moved) {
+		be.PutUint64(g[:], otherPrefix)
+	}
 	if index == 0 {
 		be.PutUint64(g[8:], a.guid)
 	}

@@ -14,11 +14,14 @@ const (
 type Switch int
 
 const (
-	PortDown  Switch = iota
-	Dropping         // the link loses all that it carries
-	Holding          // programs' send queues stand still
-	Exhausted        // the firmware makes no more objects
-	Broken           // a fatal error
+	PortDown   Switch = iota
+	Dropping          // the link loses all that it carries
+	Holding           // programs' send queues stand still
+	Exhausted         // the firmware makes no more objects
+	Broken            // a fatal error
+	Renumbered        // the subnet manager has given the port another LID
+	Moved             // it has given the port another subnet prefix
+	Virtual           // the port requires a GRH, which the driver learns only when it starts
 )
 
 // A Counter is something that the guest can have counted.
