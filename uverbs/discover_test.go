@@ -3,9 +3,12 @@ package uverbs_test
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -17,26 +20,43 @@ import (
 )
 
 func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	info, dev := device(t, "rxe0"), open(t, "rxe0")
+	end := rdmatest.NeedDevice(t)
+	info, dev := device(t, end.Device), open(t, end.Device)
 	port, attr := must(dev.Port(1)), dev.Attr()
 	want := uverbs.DeviceInfo{
-		Name: "rxe0", Driver: "rxe", Type: uverbs.NodeAdapter, NodeGUID: attr.NodeGUID, SystemImageGUID: attr.SystemImageGUID,
+		Name: end.Device, Driver: "rxe", Type: uverbs.NodeAdapter, NodeGUID: attr.NodeGUID, SystemImageGUID: attr.SystemImageGUID,
 		NUMANode: uverbs.None, DevicePath: info.DevicePath, HasProvider: true,
 		Ports: []uverbs.PortInfo{{
-			Device: "rxe0", Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
-			Rate: port.Rate, Interface: "rdma0", GIDs: must(dev.GIDs(1)),
+			Device: end.Device, Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
+			Rate: port.Rate, LID: port.LID, SMLID: port.SMLID, Interface: end.Link, GIDs: must(dev.GIDs(1)),
 		}},
 	}
-	if diff := cmp.Diff(want, info, compareAddr, cmpopts.IgnoreUnexported(want)); diff != "" || attr.NodeGUID == 0 || port.Rate == 0 {
+	if class := "/sys/class/infiniband/" + end.Device; !rdmatest.On(rdmatest.SoftRoCE) {
+		want.Driver, want.PCIAddress = "mlx5", filepath.Base(must(os.Readlink(class+"/device")))
+		want.Firmware = strings.TrimSpace(string(must(os.ReadFile(class + "/fw_ver"))))
+	}
+	switch {
+	case onEFA():
+		want.Driver, want.Type, want.Ports[0].LinkLayer = "efa", uverbs.NodeUnspecified, uverbs.LinkLayerUnspecified
+	case rdmatest.On(rdmatest.MLX5):
+		want.Ports[0].LinkLayer = uverbs.InfiniBand
+	}
+	if diff := cmp.Diff(want, info, compareAddr, cmpopts.IgnoreUnexported(want)); diff != "" || attr.NodeGUID == 0 && !onEFA() || port.Rate == 0 {
 		t.Errorf("GUID %v, rate %v\n%s", attr.NodeGUID, port.Rate, diff)
 	}
-	for _, addr := range []netip.Addr{addr4, addr6} {
-		if !slices.ContainsFunc(info.Ports[0].GIDs, func(g uverbs.GID) bool {
-			return g == uverbs.GID{Port: 1, Index: g.Index, Addr: addr, Type: uverbs.GIDRoCEv2, Interface: "rdma0"}
-		}) {
-			t.Errorf("%s is not among %v", addr, info.Ports[0].GIDs)
+	if gids := info.Ports[0].GIDs; port.LinkLayer == uverbs.Ethernet {
+		for _, addr := range []netip.Addr{end.Addr, end.Addr6} {
+			if !slices.ContainsFunc(gids, func(g uverbs.GID) bool {
+				return g == uverbs.GID{Port: 1, Index: g.Index, Addr: addr, Type: uverbs.GIDRoCEv2, Interface: end.Link}
+			}) {
+				t.Errorf("%s is not among %v", addr, gids)
+			}
 		}
+	} else if len(gids) != 1 || gids[0].Type != uverbs.GIDInfiniBand {
+		t.Errorf("the GIDs are %v", gids)
+	}
+	if keys := must(info.Ports[0].PKeys()); !slices.Equal(keys, []uverbs.PKey{0xffff}) {
+		t.Errorf("the P_Keys are %x", keys)
 	}
 
 	bySysfs := must(uverbs.DevicesWithoutNetlink())[0]
@@ -47,14 +67,78 @@ func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 }
 
 func TestCounters(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	a, b := pair(t, uverbs.QPConfig{}, nil)
-	port := device(t, "rxe0").Ports[0]
+	end := rdmatest.NeedDevice(t)
+	port := device(t, end.Device).Ports[0]
 	before := must(port.Counters())
-	exchange(a, b, 1, 10)
-	eventually(t, "the counters show the message", func() bool { return must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
+	if !rdmatest.On(rdmatest.SoftRoCE) { // The emulator counts no traffic.
+		if _, ok := before[map[bool]string{false: "port_rcv_packets", true: "rx_pkts"}[onEFA()]]; !ok {
+			t.Errorf("the counters are %v", before)
+		}
+	} else {
+		a, b := pair(t, uverbs.QPConfig{}, nil)
+		exchange(a, b, 1, 10)
+		eventually(t, "the counters show the message", func() bool { return must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
+	}
 	port.Device = "gone"
 	wantError(t, errOf(port.Counters()), uverbs.ErrNoDevice, "gone")
+	wantError(t, errOf(port.PKeys()), uverbs.ErrNoDevice, "gone")
+}
+
+// fewestCommands returns how many commands f gives an adapter's firmware. The drivers have their own
+// work to do now and then, so it is the least of several tries, which end at the first within the limit.
+func fewestCommands(adapter rdmatest.Adapter, limit int, f func()) int {
+	fewest := math.MaxInt
+	for try := 0; try < 8 && fewest > limit; try++ {
+		before := adapter.Commands()
+		f()
+		fewest = min(fewest, adapter.Commands()-before)
+	}
+	return fewest
+}
+
+func TestDiscoverySparesTheFirmware(t *testing.T) {
+	rdmatest.Slow(t)
+	near, far := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
+	other := rdmatest.Control(t, far)
+	for _, name := range []string{near.Device, ""} {
+		if n := fewestCommands(other, 0, func() { check(t, must(uverbs.Open(name)).Close()) }); n != 0 {
+			t.Errorf("Open(%q) gave %s %d commands", name, far.Device, n)
+		}
+	}
+	// A port is queried twice, because netlink does not tell its rate.
+	limit := 0
+	switch {
+	case rdmatest.On(rdmatest.MLX5):
+		limit = 2 * 5
+	case rdmatest.On(rdmatest.MLX5RoCE):
+		limit = 2 * 2
+	}
+	n := fewestCommands(other, limit, func() { must(uverbs.Devices()) })
+	if t.Logf("Devices takes %d commands for each port", n); n > limit {
+		t.Errorf("that is above %d", limit)
+	}
+}
+
+func TestBrokenDeviceHidesNoOther(t *testing.T) {
+	rdmatest.Slow(t)
+	broken, healthy := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	adapter := rdmatest.Control(t, broken)
+	dev := open(t, broken.Device)
+	adapter.Fatal()
+	eventually(t, "the driver has noticed", func() bool { return dev.Err() != nil })
+	for _, list := range []func() ([]uverbs.DeviceInfo, error){uverbs.Devices, uverbs.DevicesWithoutNetlink} {
+		infos := must(list())
+		if len(infos) != 2 || infos[0].Name != broken.Device || len(infos[1].Ports) != 1 || infos[1].Ports[0].State != uverbs.PortActive {
+			t.Errorf("the devices are %+v", infos)
+		}
+	}
+	if got := open(t, "").Name(); got != healthy.Device {
+		t.Errorf("opened %s", got)
+	}
+	for _, q := range []uverbs.GIDQuery{{}, {Peer: healthy.Addr}, {Addr: healthy.Addr}} {
+		wantOpenFor(t, q, healthy.Device)
+	}
+	wantError(t, errOf(uverbs.Open(broken.Device)), nil, broken.Device, "kernel's log")
 }
 
 func TestDeviceWithNoProvider(t *testing.T) {

@@ -10,7 +10,8 @@ import (
 )
 
 // recentAge is how long an answer from the kernel is reused unchecked, unless a port's event comes
-// first. It spares a burst of connections the same system calls.
+// first. It spares a burst of connections the same system calls. GIDs are never kept longer: they cost
+// the firmware nothing, and on InfiniBand a new one raises no event (ib_cache_event_task).
 const recentAge = 10 * time.Millisecond
 
 // A stamp says when a question was put to the kernel.
