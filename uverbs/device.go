@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -22,6 +24,7 @@ type Device struct {
 	name     string
 	node     *sys.Device
 	driver   sys.DriverID
+	index    *uint32 // netlink's, if it listed the device
 	provider provider.Context
 	caps     *provider.Capabilities
 	attr     DeviceAttr
@@ -151,11 +154,22 @@ func open(info *DeviceInfo) (*Device, error) {
 		return nil, err
 	}
 	d, err := start(info, node, driver, gone)
-	if err == nil {
-		// QPs and address handles use this answer, and ask again if there is none.
-		_, _ = d.Port(1)
+	switch {
+	case err == nil:
+		_, _ = d.Port(1) // QPs and address handles use this answer, and ask again if there is none.
+	case info.failed(): // The error looks like a shortage then.
+		err = errFatal
 	}
 	return d, err
+}
+
+// failed reports whether the driver has given up on the device's firmware (mlx5_internal_err_ret_value).
+func (info *DeviceInfo) failed() bool {
+	_, err := askPort(info.index, 1)
+	if info.index == nil {
+		_, err = os.ReadFile(newSysfs().port(info.Name, 1).in("state").path)
+	}
+	return errors.Is(err, syscall.ENOLINK)
 }
 
 func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
@@ -174,7 +188,8 @@ func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
 // start makes a Device of an open node. It owns node and gone, even if it fails.
 func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone removalCheck) (*Device, error) {
 	d := &Device{
-		name: info.Name, node: node, driver: info.driver, events: make(chan Event, eventBacklog), done: make(chan struct{}),
+		name: info.Name, node: node, driver: info.driver, index: info.index,
+		events: make(chan Event, eventBacklog), done: make(chan struct{}),
 		objects: map[uint64]*object{}, ports: map[int]portAnswer{}, defaultGIDs: map[int]GID{}, maxInline: map[inlineKey]int{},
 	}
 	var err error

@@ -196,6 +196,19 @@ func portsByNetlink(conn *nldev.Conn, d *nldev.Device) (ports []PortInfo) {
 	return ports
 }
 
+// askPort asks netlink about one port of a device, if it listed that device.
+func askPort(device *uint32, port int) (nldev.Port, error) {
+	if device == nil {
+		return nldev.Port{}, errors.ErrUnsupported
+	}
+	conn, err := nldev.Dial()
+	if err != nil {
+		return nldev.Port{}, err
+	}
+	defer conn.Close()
+	return conn.Port(*device, port)
+}
+
 // Counters reads the port's counters afresh, by the kernel's names for them: the standard ones,
 // such as "port_rcv_errors", and the driver's own. One that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {

@@ -138,7 +138,8 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	for _, q := range []uverbs.GIDQuery{{}, {Peer: healthy.Addr}, {Addr: healthy.Addr}} {
 		wantOpenFor(t, q, healthy.Device)
 	}
-	wantError(t, errOf(uverbs.Open(broken.Device)), nil, broken.Device, "kernel's log")
+	wantError(t, errOf(uverbs.Open(broken.Device)), uverbs.ErrRemoved, broken.Device, "kernel's log")
+	wantError(t, errOf(must(uverbs.DevicesWithoutNetlink())[0].Open()), uverbs.ErrRemoved, "kernel's log")
 }
 
 func TestDeviceWithNoProvider(t *testing.T) {

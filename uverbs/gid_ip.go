@@ -3,6 +3,7 @@ package uverbs
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -25,6 +26,13 @@ func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
 	gid, err := d.currentGID(given)
 	if err != nil {
 		return nil, err
+	}
+	if d.caps.IWARP && gid.Interface == "" { // Linux 6.1 names it only for the port.
+		port, err := askPort(d.index, gid.Port)
+		if err != nil {
+			return nil, fmt.Errorf("find the interface of port %d: %w", gid.Port, err)
+		}
+		gid.Interface = port.Interface
 	}
 	aliases := []GID{gid}
 	if gid.Type == GIDInfiniBand {
@@ -60,8 +68,8 @@ func ipAliases(gids []GID, links []ifaddr.Link, iwarp bool) (aliases []GID) {
 		for _, link := range links {
 			hw := link.Hardware
 			ours := len(hw) == ipoibAddressSize && bytes.HasSuffix(hw, raw[:])
-			if iwarp { // Its GID begins with its Ethernet address. Linux 6.1 does not name the interface.
-				ours = link.Name == gid.Interface || bytes.Equal(hw, raw[:6])
+			if iwarp {
+				ours = link.Name == gid.Interface
 			}
 			if !ours {
 				continue

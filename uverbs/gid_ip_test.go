@@ -78,6 +78,16 @@ func TestIPAddrs(t *testing.T) {
 	wantError(t, errOf(dev.IPAddrs(uverbs.GID{Port: 1, Index: 7})), uverbs.ErrNoGID, "index 7")
 }
 
+func TestIPAddrsOfIWARP(t *testing.T) {
+	end := rdmatest.NeedSIW(t)
+	dev := open(t, end.Device)
+	for _, gid := range []uverbs.GID{must(dev.GID(1, 0)), {Port: 1}} { // The second names no interface, as on Linux 6.1.
+		if got := must(dev.IPAddrs(gid)); len(got) < 2 || got[0] != end.Addr || got[1] != end.Addr6 {
+			t.Errorf("%+v has the addresses %v", gid, got)
+		}
+	}
+}
+
 func TestIPoIBChildAndPortWithoutIP(t *testing.T) {
 	rdmatest.Slow(t)
 	first, second := rdmatest.NeedPair(t, rdmatest.MLX5)
