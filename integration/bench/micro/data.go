@@ -36,6 +36,10 @@ type lap struct{ recv, send, poll time.Duration }
 
 func runLaps(r *rig, fill func(*rig)) (total lap) {
 	var completions [batch]work.Completion
+	send := sendConnected
+	if r.to != (work.Dest{}) {
+		send = sendDatagrams
+	}
 	for i := range laps + 1 {
 		if i == 1 {
 			total = lap{}
@@ -45,11 +49,7 @@ func runLaps(r *rig, fill func(*rig)) (total lap) {
 		total.recv += time.Since(start)
 		for range depth / batch {
 			start = time.Now()
-			for range batch {
-				if _, err := r.sender.PostSend([]work.Send{{ID: 1, SGL: []work.SGE{r.mr.Slice(0, smallSize)}}}); err != nil {
-					log.Fatal(err)
-				}
-			}
+			send(r)
 			total.send += time.Since(start)
 			r.await(r.sendCQ, batch)
 		}
@@ -64,10 +64,26 @@ func runLaps(r *rig, fill func(*rig)) (total lap) {
 	return total
 }
 
+func sendConnected(r *rig) {
+	for range batch {
+		if _, err := r.sender.PostSend([]work.Send{{ID: 1, SGL: []work.SGE{r.mr.Slice(0, smallSize)}}}); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func sendDatagrams(r *rig) {
+	for range batch {
+		if _, err := r.sender.PostSend([]work.Send{{ID: 1, SGL: []work.SGE{r.mr.Slice(0, smallSize)}, To: r.to}}); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
 func fillSingly(r *rig) {
 	qp, mr := r.receiver, r.mr
 	for i := range uint64(depth) {
-		if _, err := qp.PostRecv([]work.Recv{{ID: i, SGL: []work.SGE{mr.Slice(largeSize, smallSize)}}}); err != nil {
+		if _, err := qp.PostRecv([]work.Recv{{ID: i, SGL: []work.SGE{mr.Slice(largeSize, work.GRHSize+smallSize)}}}); err != nil {
 			log.Fatal(err)
 		}
 	}
@@ -79,7 +95,7 @@ func fillInBatches(r *rig) {
 	var recvs [batch]work.Recv
 	for range depth / batch {
 		for i := range recvs {
-			sges[i] = mr.Slice(largeSize, smallSize)
+			sges[i] = mr.Slice(largeSize, work.GRHSize+smallSize)
 			recvs[i] = work.Recv{ID: uint64(i), SGL: sges[i : i+1]}
 		}
 		if _, err := qp.PostRecv(recvs[:]); err != nil {

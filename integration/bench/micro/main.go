@@ -53,7 +53,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// rig is a sender connected to a receiver, each with its own CQ.
+// rig is a sender connected to a receiver, each with its own CQ. On EFA they use UD.
 type rig struct {
 	ctx              context.Context
 	dev              *uverbs.Device
@@ -61,13 +61,23 @@ type rig struct {
 	mr               *uverbs.MR
 	sendCQ, recvCQ   *uverbs.CQ
 	sender, receiver *uverbs.QP
+	to               work.Dest
 }
 
 func newRig() *rig {
-	r := &rig{ctx: context.Background(), dev: must(uverbs.Open("rxe0"))}
+	r := &rig{ctx: context.Background(), dev: must(uverbs.Open(""))}
 	r.pd = must(r.dev.NewPD())
 	r.mr = must(r.pd.Alloc(2*largeSize, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RemoteRead}))
 	r.sendCQ, r.recvCQ = must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth})), must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
+	if !r.dev.Supports(uverbs.RC, work.SendMessage) {
+		r.sender = must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.sendCQ, SendDepth: 4 * batch}))
+		r.receiver = must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.recvCQ, RecvDepth: depth}))
+		check(r.sender.Activate())
+		check(r.receiver.Activate())
+		peer := must(r.receiver.Endpoint())
+		r.to = must(r.pd.NewAH(peer.Address())).Dest(peer.QP, peer.QKey)
+		return r
+	}
 	r.sender = must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.sendCQ, SendDepth: depth, InitiatorDepth: batch}))
 	r.receiver = must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.recvCQ, RecvDepth: depth, InitiatorDepth: batch}))
 	check(r.sender.Connect(must(r.receiver.Endpoint()), nil))

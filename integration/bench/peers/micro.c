@@ -10,9 +10,28 @@ static struct rig rig, *r = &rig;
 
 struct lap { double recv, send, poll; };
 
+static void send_connected(void)
+{
+	for (int i = 0; i < BATCH; i++)
+		CHECK(!post_send(r->sender, 1, (uintptr_t)r->mr->addr, SMALL, r->mr->lkey));
+}
+
+static void send_datagrams(void)
+{
+	for (int i = 0; i < BATCH; i++) {
+		struct ibv_sge sge = {(uintptr_t)r->mr->addr, SMALL, r->mr->lkey};
+		struct ibv_send_wr *bad, wr = {
+			.wr_id = 1, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED,
+			.wr.ud = {r->ah, r->receiver->qp_num, QKEY},
+		};
+		CHECK(!ibv_post_send(r->sender, &wr, &bad));
+	}
+}
+
 static struct lap run_laps(void (*fill)(struct rig *))
 {
 	struct lap total = {0};
+	void (*send_batch)(void) = r->ah ? send_datagrams : send_connected;
 	for (int lap = 0; lap <= LAPS; lap++) {
 		if (lap == 1)
 			total = (struct lap){0};
@@ -21,8 +40,7 @@ static struct lap run_laps(void (*fill)(struct rig *))
 		total.recv += nanos() - start;
 		for (int n = 0; n < DEPTH / BATCH; n++) {
 			start = nanos();
-			for (int i = 0; i < BATCH; i++)
-				CHECK(!post_send(r->sender, 1, (uintptr_t)r->mr->addr, SMALL, r->mr->lkey));
+			send_batch();
 			total.send += nanos() - start;
 			await(r->send_cq, BATCH);
 		}
@@ -156,10 +174,14 @@ static double measure(const char *name)
 
 int main(int argc, char **argv)
 {
-	/* librdmacm's QPs must be on its own context. */
-	struct ibv_context **contexts = rdma_get_devices(NULL);
-	CHECK(argc == 2 && contexts && contexts[0]);
-	make_rig(r, contexts[0]);
+	CHECK(argc == 2);
+	if (strcmp(argv[1], "connections")) {
+		make_rig(r, open_first());
+	} else { /* librdmacm's QPs must be on its own context. */
+		struct ibv_context **contexts = rdma_get_devices(NULL);
+		CHECK(contexts && contexts[0]);
+		make_rig(r, contexts[0]);
+	}
 	printf("figure %f\n", measure(argv[1]));
 	return 0;
 }

@@ -7,7 +7,7 @@
 
 #define CHECK(x) do { if (!(x)) { perror(#x); exit(1); } } while (0)
 
-enum { DEPTH = 1024, BATCH = 16, SMALL = 64, LARGE = 64 << 10, LAPS = 5, GID_INDEX = 1 };
+enum { DEPTH = 1024, BATCH = 16, SMALL = 64, LARGE = 64 << 10, ROOM = 40 + SMALL, LAPS = 5, QKEY = 1 };
 
 struct rig {
 	struct ibv_context *ctx;
@@ -15,7 +15,8 @@ struct rig {
 	struct ibv_mr *mr;
 	struct ibv_cq *send_cq, *recv_cq;
 	struct ibv_qp *sender, *receiver;
-	union ibv_gid gid;
+	struct ibv_ah_attr path;
+	struct ibv_ah *ah; /* on EFA, where the QPs are UD */
 };
 
 static inline double nanos(void)
@@ -45,13 +46,28 @@ static inline void connect_qp(struct rig *r, struct ibv_qp *qp, struct ibv_qp *p
 	struct ibv_qp_attr a = {
 		.qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_4096, .dest_qp_num = peer->qp_num, .min_rnr_timer = 12,
 		.max_dest_rd_atomic = reads, .max_rd_atomic = reads, .timeout = 17, .retry_cnt = 7, .rnr_retry = 7,
-		.ah_attr = {.is_global = 1, .port_num = 1, .grh = {.dgid = r->gid, .sgid_index = GID_INDEX, .hop_limit = 64}},
+		.ah_attr = r->path,
 	};
 	CHECK(!ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
 			     IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
 	a.qp_state = IBV_QPS_RTS;
 	CHECK(!ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
 			     IBV_QP_MAX_QP_RD_ATOMIC));
+}
+
+static inline struct ibv_qp *new_datagram_qp(struct rig *r, struct ibv_cq *cq, int sends, int recvs)
+{
+	struct ibv_qp_init_attr config = qp_config(cq, sends, recvs);
+	struct ibv_qp_attr a = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY};
+	struct ibv_qp *qp;
+	config.qp_type = IBV_QPT_UD;
+	CHECK(qp = ibv_create_qp(r->pd, &config));
+	CHECK(!ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+	a.qp_state = IBV_QPS_RTR;
+	CHECK(!ibv_modify_qp(qp, &a, IBV_QP_STATE));
+	a.qp_state = IBV_QPS_RTS;
+	CHECK(!ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	return qp;
 }
 
 static inline struct ibv_context *open_first(void)
@@ -64,13 +80,27 @@ static inline struct ibv_context *open_first(void)
 
 static inline void make_rig(struct rig *r, struct ibv_context *ctx)
 {
-	int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+	int access = IBV_ACCESS_LOCAL_WRITE;
+	struct ibv_port_attr port;
 	r->ctx = ctx;
-	CHECK(!ibv_query_gid(ctx, 1, GID_INDEX, &r->gid));
+	CHECK(!ibv_query_port(ctx, 1, &port));
+	r->path = (struct ibv_ah_attr){
+		.dlid = port.lid, .is_global = port.link_layer != IBV_LINK_LAYER_INFINIBAND, .port_num = 1,
+		.grh = {.sgid_index = port.link_layer == IBV_LINK_LAYER_ETHERNET, .hop_limit = 64},
+	};
+	CHECK(!ibv_query_gid(ctx, 1, r->path.grh.sgid_index, &r->path.grh.dgid));
+	if (port.link_layer != IBV_LINK_LAYER_UNSPECIFIED)
+		access |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
 	CHECK(r->pd = ibv_alloc_pd(ctx));
 	CHECK(r->mr = ibv_reg_mr(r->pd, aligned_alloc(4096, 2 * LARGE), 2 * LARGE, access));
 	CHECK(r->send_cq = ibv_create_cq(ctx, DEPTH, NULL, ibv_create_comp_channel(ctx), 0));
 	CHECK(r->recv_cq = ibv_create_cq(ctx, DEPTH, NULL, ibv_create_comp_channel(ctx), 0));
+	if (port.link_layer == IBV_LINK_LAYER_UNSPECIFIED) {
+		r->sender = new_datagram_qp(r, r->send_cq, 64, 64);
+		r->receiver = new_datagram_qp(r, r->recv_cq, 64, DEPTH);
+		CHECK(r->ah = ibv_create_ah(r->pd, &r->path));
+		return;
+	}
 	r->sender = new_qp(r, r->send_cq, DEPTH, 64);
 	r->receiver = new_qp(r, r->recv_cq, 64, DEPTH);
 	connect_qp(r, r->sender, r->receiver, BATCH);
@@ -118,7 +148,7 @@ static inline void fill_singly(struct rig *r)
 	struct ibv_qp *qp = r->receiver;
 	struct ibv_mr *mr = r->mr;
 	for (int i = 0; i < DEPTH; i++)
-		CHECK(!post_recv(qp, i, (uintptr_t)mr->addr + LARGE, SMALL, mr->lkey));
+		CHECK(!post_recv(qp, i, (uintptr_t)mr->addr + LARGE, ROOM, mr->lkey));
 }
 
 static inline void fill_in_batches(struct rig *r)
@@ -129,7 +159,7 @@ static inline void fill_in_batches(struct rig *r)
 	struct ibv_recv_wr wr[BATCH], *bad;
 	for (int n = 0; n < DEPTH / BATCH; n++) {
 		for (int i = 0; i < BATCH; i++) {
-			sge[i] = (struct ibv_sge){(uintptr_t)mr->addr + LARGE, SMALL, mr->lkey};
+			sge[i] = (struct ibv_sge){(uintptr_t)mr->addr + LARGE, ROOM, mr->lkey};
 			wr[i] = (struct ibv_recv_wr){.wr_id = i, .next = i + 1 < BATCH ? &wr[i + 1] : NULL, .sg_list = &sge[i], .num_sge = 1};
 		}
 		CHECK(!ibv_post_recv(qp, wr, &bad));

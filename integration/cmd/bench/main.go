@@ -1,9 +1,10 @@
-// Bench measures goverbs beside rdma-core's programs. Each kernel is booted once, on a clock that
-// counts instructions, and in that boot the programs of each measure take turns.
+// Bench measures goverbs beside rdma-core's programs. Each kernel is booted once with each device, on
+// a clock that counts instructions, and in that boot the programs of each measure take turns.
 package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,10 +23,11 @@ import (
 )
 
 func main() {
-	kernels := flag.String("kernel", "6.12,6.1", "comma-separated kernel series or paths")
+	kernels := flag.String("kernel", "6.12,6.1", "comma-separated kernel series or paths; adapters run on the first")
 	pattern := flag.String("run", "", "take only the measures whose names match this `regexp`")
 	rounds := flag.Int("rounds", 3, "how often each program runs")
 	inside := flag.Bool("inside", false, "take the samples here and print them as JSON, as the guest does")
+	adapter := flag.String("adapter", "", "with -inside, the guest's adapter")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	chosen, err := choose(*pattern)
@@ -34,7 +36,7 @@ func main() {
 	case *rounds < 1 || flag.NArg() > 0:
 		err = errors.New("want at least one round, and no operands")
 	case *inside:
-		err = printSamples(ctx, only(chosen, false), *rounds)
+		err = printSamples(ctx, on(chosen, guest.Adapter(*adapter)), *rounds)
 	default:
 		err = compare(ctx, chosen, strings.Split(*kernels, ","), *pattern, *rounds)
 	}
@@ -57,12 +59,12 @@ func choose(pattern string) ([]measure, error) {
 	return chosen, nil
 }
 
-// only returns the native measures, or the others.
-func only(chosen []measure, native bool) []measure {
-	return slices.DeleteFunc(slices.Clone(chosen), func(m measure) bool { return m.native != native })
+// on returns the measures for a guest with this adapter, or with none.
+func on(chosen []measure, adapter guest.Adapter) []measure {
+	return slices.DeleteFunc(slices.Clone(chosen), func(m measure) bool { return m.native || m.adapter != adapter })
 }
 
-// compare runs this program in a guest for each kernel, takes the native measures, and prints the table.
+// compare runs this program in a guest for each kernel and device, takes the native measures, and prints the table.
 func compare(ctx context.Context, chosen []measure, kernels []string, pattern string, rounds int) error {
 	dir, err := os.MkdirTemp("", "bench")
 	if err != nil {
@@ -73,24 +75,25 @@ func compare(ctx context.Context, chosen []measure, kernels []string, pattern st
 		return err
 	}
 	var rows []row
-	if len(only(chosen, false)) == 0 {
-		kernels = nil
-	}
-	for _, name := range kernels {
-		kernel, err := guest.FindKernel(ctx, name)
-		if err != nil {
-			return err
-		}
-		fmt.Fprintf(os.Stderr, "Measuring on %s\n", kernel.Release())
-		all, err := sampleInGuest(ctx, kernel, dir, []string{"-run", pattern, "-rounds", strconv.Itoa(rounds)})
-		if err != nil {
-			return fmt.Errorf("on %s: %w", name, err)
-		}
-		for _, m := range only(chosen, false) {
-			rows = append(rows, row{m, name, all[m.name]})
+	for _, adapter := range []guest.Adapter{"", guest.MLX5, guest.MLX5RoCE, guest.EFA} {
+		here := on(chosen, adapter)
+		for i, name := range kernels {
+			if len(here) == 0 || adapter != "" && i > 0 { // An adapter's data path does not go through the kernel.
+				break
+			}
+			all, err := sampleInGuest(ctx, name, adapter, dir, []string{"-run", pattern, "-rounds", strconv.Itoa(rounds)})
+			if err != nil {
+				return fmt.Errorf("on %s: %w", name, err)
+			}
+			for _, m := range here {
+				rows = append(rows, row{m, name, all[m.name]})
+			}
 		}
 	}
-	for _, m := range only(chosen, true) {
+	for _, m := range chosen {
+		if !m.native {
+			continue
+		}
 		s, err := m.sample(ctx, dir, rounds)
 		if err != nil {
 			return err
@@ -100,10 +103,18 @@ func compare(ctx context.Context, chosen []measure, kernels []string, pattern st
 	return printTable(os.Stdout, rows)
 }
 
-func sampleInGuest(ctx context.Context, kernel *guest.Kernel, dir string, args []string) (all map[string]samples, err error) {
+func sampleInGuest(ctx context.Context, kernelName string, adapter guest.Adapter, dir string, args []string) (all map[string]samples, err error) {
+	kernel, err := guest.FindKernel(ctx, kernelName)
+	if err != nil {
+		return nil, err
+	}
+	fmt.Fprintf(os.Stderr, "Measuring %s on %s\n", cmp.Or(adapter, "Soft-RoCE"), kernel.Release())
 	var stdout bytes.Buffer
 	config := guest.Config{Kernel: kernel, CountInstructions: true, Timeout: time.Hour, Dir: dir, Stdout: &stdout, Stderr: os.Stderr}
-	status, err := guest.Run(ctx, config, filepath.Join(dir, "bench"), append([]string{"-inside"}, args...)...)
+	if adapter != "" {
+		config.Adapters = []guest.Adapter{adapter}
+	}
+	status, err := guest.Run(ctx, config, filepath.Join(dir, "bench"), append([]string{"-inside", "-adapter", string(adapter)}, args...)...)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,10 @@
 package main
 
-import "regexp"
+import (
+	"regexp"
+
+	"github.com/goverbs/goverbs/integration/guest"
+)
 
 // A measure is one piece of work, done by goverbs and by a peer, which is a C program unless the name says otherwise.
 type measure struct {
@@ -12,6 +16,8 @@ type measure struct {
 	moreIsBetter bool
 	// native measures are timed on the host, in true nanoseconds.
 	native bool
+	// adapter is the emulated adapter that the measure runs on. Without one, it runs on Soft-RoCE.
+	adapter guest.Adapter
 	// slow measures take one round, however many the others take.
 	slow bool
 	// cgo is optional.
@@ -36,8 +42,8 @@ var measures = []measure{
 	withCgo(micro("post-recv", measure{name: "post one receive", unit: "ns", goal: 1.2})),
 	withCgo(micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", goal: 1})),
 	withCgo(micro("post-send", measure{name: "post one small send", unit: "ns", goal: 1.1, goalKernel: "6.1"})),
-	{name: "pingpong -e -s 64", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong"), peer: pingpong("ibv_rc_pingpong")},
-	{name: "pingpong, doing the peer's work", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong")},
+	{name: "pingpong -e -s 64", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "-g", "1"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
+	{name: "pingpong, doing the peer's work", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "-g", "1", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
 	micro("write", measure{name: "write 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
 	micro("read", measure{name: "read 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
 	micro("rate", measure{name: "64-byte writes in batches", unit: "thousand/s", goal: 1, moreIsBetter: true}),
@@ -76,7 +82,7 @@ func rings(arg, name string) measure {
 
 func pingpong(name string, flags ...string) program {
 	return program{
-		name: name, args: append(flags, "-d", "rxe0", "-g", "1", "-e", "-s", "64", "-n", "3000"),
+		name: name, args: append(flags, "-e", "-s", "64", "-n", "3000"),
 		tcpPort: 18515, figure: regexp.MustCompile(`([0-9.]+) usec/iter`),
 	}
 }

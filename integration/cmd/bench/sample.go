@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-const guestAddress = "192.0.2.1"
+const guestAddress = "127.0.0.1"
 
 // samples holds a measure's figures from one boot.
 type samples struct{ Ours, Peer, Cgo []float64 }

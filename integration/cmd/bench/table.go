@@ -19,13 +19,16 @@ func printTable(w io.Writer, rows []row) error {
 	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tpeer\tspread\tcgo\tratio\tgoal"}
 	for _, r := range rows {
 		ratio, cgo := median(r.Ours)/median(r.Peer), "-"
+		if median(r.Ours) == median(r.Peer) { // Counts can both be zero.
+			ratio = 1
+		}
 		if len(r.Cgo) > 0 {
 			cgo = fmt.Sprintf("%.2f", median(r.Cgo))
 		}
 		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%s\t%.3f\t%s", r.name, r.kernel, r.unit,
 			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), cgo, ratio, r.verdict(ratio)))
 	}
-	lines = append(lines, "", "Figures are medians. Those with a kernel count 1 ns for each instruction, and the rest are true time. The spread is the range over the median.")
+	lines = append(lines, "", "Figures are medians. Times with a kernel count 1 ns for each instruction, and the rest are true time. The spread is the range over the median.")
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if _, err := fmt.Fprintln(table, strings.Join(lines, "\n")); err != nil {
 		return err
@@ -53,5 +56,8 @@ func median(figures []float64) float64 {
 }
 
 func spread(figures []float64) float64 {
-	return (slices.Max(figures) - slices.Min(figures)) / median(figures)
+	if width := slices.Max(figures) - slices.Min(figures); width != 0 {
+		return width / median(figures)
+	}
+	return 0
 }
