@@ -112,7 +112,7 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	case qp.datagram:
 		return explain(ErrInvalid, "a %s QP has no one peer; call Activate, and give each send a destination", transport)
 	case qp.state != StateInit:
-		return explain(ErrState, "it is in %s, and can be connected only from INIT", qp.state)
+		return qp.errNotInit("connected")
 	case peer.Transport != transport:
 		return explain(ErrInvalid, "it is %s and the peer is %s", transport, peer.Transport)
 	}
