@@ -40,13 +40,21 @@ func (a *adapter) registerMR(in *registerMRCommand, out *registerMRAnswer) statu
 	return result
 }
 
+// regionOf returns nil unless the key is of a region in the QP's PD.
+func (q *qp) regionOf(key uint32) *region {
+	if r := q.a.regions.get(key - firstKey); r != nil && r.pd == q.pd {
+		return r
+	}
+	return nil
+}
+
 // translate checks a QP's right to n bytes, and finds them.
 func (q *qp) translate(key uint32, addr, n uint64, right byte) (s pci.Span, allowed bool) {
 	if n == 0 {
 		return nil, true
 	}
-	r := q.a.regions.get(key - firstKey)
-	if r == nil || r.pd != q.pd || r.rights&right != right || addr-r.start > r.length || n > r.length-(addr-r.start) {
+	r := q.regionOf(key)
+	if r == nil || r.rights&right != right || addr-r.start > r.length || n > r.length-(addr-r.start) {
 		return nil, false
 	}
 	for offset := addr - r.start + r.start%r.pageSize; n > 0; {

@@ -118,6 +118,8 @@ func (q *qp) gather(w *request) (all pci.Span, _ outcome) {
 		return pci.Span{w.Data[:count]}, success
 	case count > len(list):
 		return nil, badLength
+	case w.op() != opSend && (count == 0 || q.regionOf(list[0].Lkey&sendKey) == nil):
+		return nil, badKey // Even an empty read or write names a region. libfabric keeps one for the purpose.
 	}
 	for _, d := range list[:count] {
 		s, allowed := q.translate(d.Lkey&sendKey, address{d.Addr_lo, d.Addr_hi}.value(), uint64(d.Length), right)
