@@ -85,3 +85,12 @@ func (pd *PD) NewQPAround(pause func(), config QPConfig) (*QP, error) {
 	defer func() { d.provider = inner }()
 	return pd.NewQP(config)
 }
+
+// Unpolled counts the completions that wait in the QP's send CQ.
+func (qp *QP) Unpolled() int {
+	_ = qp.sweepCQs()
+	cq := qp.granted.SendCQ
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return len(cq.backlog)
+}

@@ -20,7 +20,7 @@ const module = "github.com/goverbs/goverbs/"
 
 // mustPass names, for each package, tests that must run and not skip. All its others run too.
 var mustPass = map[string][]string{
-	"internal/sys":           {"TestRegisterStores", "TestBurst"},
+	"internal/sys":           {"TestRegisterStores", "TestBurst", "TestBurstBlock"},
 	"internal/fakedev":       nil,
 	"internal/provider/efa":  nil,
 	"internal/provider/mlx5": nil,
@@ -32,11 +32,12 @@ var mustPass = map[string][]string{
 }
 
 func TestProviders(t *testing.T) {
+	rdmatest.Slow(t)
 	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" || os.Getenv(rdmatest.DownloadEnv) == "" {
-		t.Skip("takes minutes on linux/amd64, so only make test runs it")
+		t.Skip("takes minutes on linux/amd64, so only make test-all runs it")
 	}
 	// One release of each C library is enough here, and EFA's must be the one with writes.
-	args := []string{"test", "-json", "-short", "-count=1", "-vet=off", "-ldflags=-w", "-skip", "^(TestMLX5Newer|TestEFA)$", "-exec", rdmatest.NeedProgram(t, "qemu-aarch64")}
+	args := []string{"test", "-json", "-count=1", "-vet=off", "-ldflags=-w", "-skip", "^(TestMLX5Newer|TestEFA)$", "-exec", rdmatest.NeedProgram(t, "qemu-aarch64")}
 	for path := range mustPass {
 		args = append(args, module+path)
 	}

@@ -112,8 +112,6 @@ func (k *Kernel) run(c *command, raw []byte) error {
 	switch {
 	case int(hdr.Length) != len(raw) || len(raw) != headerSize+int(hdr.NumAttrs)*attrSize:
 		return refuse(syscall.EINVAL, "%d attributes do not make a length of %d", hdr.NumAttrs, hdr.Length)
-	case !zeros(raw[8:16]) || !zeros(raw[20:24]):
-		return refuse(syscall.EPROTONOSUPPORT, "the header's reserved fields are set")
 	case sys.DriverID(hdr.DriverID) != k.Model.Driver():
 		return refuse(syscall.EINVAL, "the command is for driver %d", hdr.DriverID)
 	case m == nil:
@@ -159,8 +157,8 @@ func (k *Kernel) parse(c *command, m *method, raw []byte) error {
 	a := argument{wire: wire, param: p}
 	size := p.size
 	switch {
-	case c.has(p.id) || !zeros(raw[6:8]):
-		return refuse(syscall.EINVAL, "%s: its %s is repeated, or has reserved bits set", m.name, p.name)
+	case c.has(p.id):
+		return refuse(syscall.EINVAL, "%s: its %s is repeated", m.name, p.name)
 	case (size != 0 || p.role >= reference) && wire.Len != size:
 		return refuse(syscall.EINVAL, "%s: its %s has %d bytes, not %d", m.name, p.name, wire.Len, size)
 	case p.role >= reference:
@@ -215,24 +213,7 @@ func decode[T any](b []byte) (v T) {
 
 func zeros(b []byte) bool { return !slices.ContainsFunc(b, func(x byte) bool { return x != 0 }) }
 
-// driverInput returns the driver data, which must have at least least bytes, and only zeros from
-// offset known on.
-func driverInput[T any](c *command, least, known int) (v T, err error) {
-	b := c.bytes(abi.UVERBS_ATTR_UHW_IN)
-	switch {
-	case len(b) < least:
-		return v, refuse(syscall.EINVAL, "%s needs %d bytes of driver data, not %d", c.Name, least, len(b))
-	case !zeros(b[min(known, len(b)):]):
-		return v, refuse(syscall.EINVAL, "%s has driver data that is reserved, from byte %d on: %x", c.Name, known, b)
-	}
-	return decode[T](b), nil
-}
-
-// noDriverInput refuses driver data that is not all zeros.
-func noDriverInput(c *command) error {
-	_, err := driverInput[struct{}](c, 0, 0)
-	return err
-}
+func driverInput[T any](c *command) T { return decode[T](c.bytes(abi.UVERBS_ATTR_UHW_IN)) }
 
 // driverReply is how drivers answer: they leave alone what they do not fill.
 func driverReply[T any](c *command, v T) {

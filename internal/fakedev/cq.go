@@ -48,7 +48,7 @@ func (k *Kernel) createCQ(c *command) error {
 	if vector := c.value(abi.UVERBS_ATTR_CREATE_CQ_COMP_VECTOR); vector >= vectors {
 		return refuse(syscall.EINVAL, "there is no vector %d", vector)
 	}
-	granted, err := k.Model.createCQ(k, c, cq, uint32(c.value(abi.UVERBS_ATTR_CREATE_CQ_CQE)), uint32(c.value(abi.UVERBS_ATTR_CREATE_CQ_FLAGS)))
+	granted, err := k.Model.createCQ(k, c, cq, uint32(c.value(abi.UVERBS_ATTR_CREATE_CQ_CQE)))
 	if err != nil {
 		return err
 	}

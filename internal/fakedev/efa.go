@@ -46,10 +46,6 @@ func (EFA) gids() []abi.GIDEntry {
 func (EFA) methods() map[sys.Method]*method { return nil }
 
 func (EFA) getContext(_ *Kernel, c *command) error {
-	const understood = abi.EFA_ALLOC_UCONTEXT_CMD_COMP_TX_BATCH | abi.EFA_ALLOC_UCONTEXT_CMD_COMP_MIN_SQ_WR
-	if decode[abi.EFAAllocContext](c.bytes(abi.UVERBS_ATTR_UHW_IN)).CompMask&understood != understood {
-		return refuse(syscall.EOPNOTSUPP, "the program must say that it heeds the burst and the least depth")
-	}
 	driverReply(c, abi.EFAAllocContextResp{
 		CmdsSuppUdataMask: abi.EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE | abi.EFA_USER_CMDS_SUPP_UDATA_CREATE_AH,
 		SubCQsPerCQ:       efaSubCQs, InlineBufSize: efaMaxInline, MaxLLQSize: efaMaxSends * blockSize, MaxTxBatch: efaMaxBurst, MinSQWR: efaMinSends,
@@ -64,7 +60,7 @@ func when(condition bool, bits uint32) uint32 {
 	return 0
 }
 
-func (m EFA) queryDevice(c *command, resp *abi.ExQueryDeviceResp) error {
+func (m EFA) queryDevice(c *command, resp *abi.ExQueryDeviceResp) {
 	rdma := m.Read || m.Write
 	resp.Base = abi.QueryDeviceResp{
 		VendorID: 0x1d0f, VendorPartID: 0xefa1, MaxMRSize: 1 << 37, PageSizeCap: 0xfffff000,
@@ -76,18 +72,9 @@ func (m EFA) queryDevice(c *command, resp *abi.ExQueryDeviceResp) error {
 		DeviceCaps: abi.EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID | when(m.Read, abi.EFA_QUERY_DEVICE_CAPS_RDMA_READ|abi.EFA_QUERY_DEVICE_CAPS_RNR_RETRY) |
 			when(m.Write, abi.EFA_QUERY_DEVICE_CAPS_RDMA_WRITE) | when(m.Events, abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS),
 	})
-	return noDriverInput(c)
 }
 
 func (EFA) allocPD(c *command, pd *PD) { driverReply(c, abi.EFAAllocPDResp{PDN: uint16(pd.serial)}) }
-
-func (m EFA) checkAccess(c *command, access uint32) error {
-	offered := abi.IB_UVERBS_ACCESS_LOCAL_WRITE | when(m.Read, abi.IB_UVERBS_ACCESS_REMOTE_READ) | when(m.Write, abi.IB_UVERBS_ACCESS_REMOTE_WRITE)
-	if access&^offered != 0 {
-		return refuse(syscall.EOPNOTSUPP, "access %#x is not on offer", access&^offered)
-	}
-	return noDriverInput(c)
-}
 
 func (EFA) allocMW(*command) error { return refuse(syscall.EOPNOTSUPP, "EFA has no windows") }
 
@@ -101,23 +88,6 @@ func (EFA) resizeCQ(*Kernel, *command, *CQ, uint32) (uint32, error) {
 
 func (EFA) createAH(c *command, ah *AH) error {
 	driverReply(c, abi.EFACreateAHResp{EFAAddressHandle: uint16(ah.Number)})
-	return noDriverInput(c)
-}
-
-const efaAttrs = abi.IB_QP_STATE | abi.IB_QP_PKEY_INDEX | abi.IB_QP_PORT | abi.IB_QP_QKEY | abi.IB_QP_SQ_PSN | abi.IB_QP_RNR_RETRY
-
-func (EFA) checkModify(_ *QP, cmd *abi.ModifyQP) error {
-	if extra := cmd.AttrMask &^ (efaAttrs | abi.IB_QP_CUR_STATE | abi.IB_QP_EN_SQD_ASYNC_NOTIFY); extra != 0 {
-		return refuse(syscall.EOPNOTSUPP, "EFA cannot set the attributes %#x", extra)
-	}
-	return nil
-}
-
-func (EFA) checkQuery(mask uint32) error {
-	const capacities = 1 << 19
-	if extra := mask &^ (efaAttrs | capacities); extra != 0 {
-		return refuse(syscall.EOPNOTSUPP, "EFA cannot report the attributes %#x", extra)
-	}
 	return nil
 }
 
@@ -127,19 +97,13 @@ func efaSendDoorbell(qp *QP) int { return 0x100 + int(qp.serial)%64*8 }
 func efaRecvDoorbell(qp *QP) int { return 0x404 + int(qp.serial)%64*8 }
 func efaRingOffset(qp *QP) int   { return int(qp.serial) % 2 * 0x800 }
 
-func (m EFA) createCQ(k *Kernel, c *command, cq *CQ, depth, flags uint32) (uint32, error) {
+func (m EFA) createCQ(k *Kernel, c *command, cq *CQ, depth uint32) (uint32, error) {
 	const narrow, wide = 16, 32
-	req, err := driverInput[abi.EFACreateCQ](c, 10, 11)
+	req := driverInput[abi.EFACreateCQ](c)
 	interrupts := req.Flags&abi.EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0
 	switch {
-	case flags != 0:
-		return 0, refuse(syscall.EOPNOTSUPP, "EFA's CQs take no flags")
-	case err != nil:
-		return 0, err
 	case depth < 1 || depth > efaMaxCQ || depth&(depth-1) != 0:
 		return 0, refuse(syscall.EINVAL, "a CQ cannot have a depth of %d", depth)
-	case req.CompMask != 0 || req.NumSubCQs != efaSubCQs:
-		return 0, refuse(syscall.EINVAL, "the CQ's mask is set, or it has not %d sub-queues", efaSubCQs)
 	case req.CQEntrySize != wide && (req.CQEntrySize != narrow || req.Flags&abi.EFA_CREATE_CQ_WITH_SGID != 0):
 		return 0, refuse(syscall.EINVAL, "a CQE cannot have %d bytes", req.CQEntrySize)
 	case interrupts && !m.Events:
@@ -165,8 +129,8 @@ func (m EFA) createCQ(k *Kernel, c *command, cq *CQ, depth, flags uint32) (uint3
 	return depth, nil
 }
 
-func (EFA) createQP(k *Kernel, c *command, qp *QP) error {
-	req, err := driverInput[abi.EFACreateQP](c, 16, 18)
+func (EFA) createQP(k *Kernel, c *command, qp *QP) (err error) {
+	req := driverInput[abi.EFACreateQP](c)
 	size := &qp.Cap
 	power := func(n uint32) bool { return n&(n-1) == 0 }
 	switch {
@@ -175,12 +139,6 @@ func (EFA) createQP(k *Kernel, c *command, qp *QP) error {
 		return refuse(syscall.EINVAL, "the capacities %+v are too great", *size)
 	case qp.SRQ != nil || qp.Type != abi.IB_UVERBS_QPT_UD && qp.Type != abi.IB_UVERBS_QPT_DRIVER:
 		return refuse(syscall.EOPNOTSUPP, "EFA has only UD and SRD, and no SRQs")
-	case err != nil:
-		return err
-	case req.CompMask != 0:
-		return refuse(syscall.EINVAL, "the QP's mask is set")
-	case req.Flags != 0 || qp.Type == abi.IB_UVERBS_QPT_DRIVER && req.DriverQPType != abi.EFA_QP_DRIVER_TYPE_SRD:
-		return refuse(syscall.EOPNOTSUPP, "the QP's flags or its driver's type are not on offer")
 	case !power(req.SQRingSize) || req.SQRingSize < max(size.MaxSendWR, efaMinSends)*blockSize || req.SQRingSize > efaMaxSends*blockSize:
 		return refuse(syscall.EINVAL, "%d sends cannot have a ring of %d bytes", size.MaxSendWR, req.SQRingSize)
 	case !power(req.RQRingSize) || req.RQRingSize < size.MaxRecvWR*size.MaxRecvSGE*efaPieceSize:

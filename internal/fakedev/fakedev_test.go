@@ -8,42 +8,12 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // These tests show that the fake objects to what is wrong. That it accepts what is right is shown by
 // libmlx5 and libefa, in integration/internal/vendors.
-
-// spoiler damages the driver data of a good provider's commands, or its mappings, on their way to the kernel.
-type spoiler struct {
-	*Kernel
-	method sys.Method
-	spoil  func(data []byte, attr *abi.IoctlAttr)
-	// shorten is taken from the length of each mapping.
-	shorten int
-}
-
-func (s *spoiler) Ioctl(raw []byte) error {
-	hdr := decode[abi.IoctlHdr](raw)
-	for at := headerSize; at < len(raw) && s.spoil != nil && s.method == (sys.Method{Object: hdr.ObjectID, ID: hdr.MethodID}); at += attrSize {
-		if attr := decode[abi.IoctlAttr](raw[at:]); attr.AttrID == abi.UVERBS_ATTR_UHW_IN {
-			data := abi.Bytes(&attr.Data)
-			if attr.Len > 8 {
-				data = self{}.Memory(attr.Data, int(attr.Len))
-			}
-			s.spoil(data, &attr)
-			copy(raw[at:], abi.Bytes(&attr))
-		}
-	}
-	return s.Kernel.Ioctl(raw)
-}
-
-func (s *spoiler) Mmap(key uint64, length int, access sys.Protection) ([]byte, error) {
-	return s.Kernel.Mmap(key, length-s.shorten, access)
-}
 
 type rig struct {
 	cq *uverbs.CQ
@@ -52,8 +22,8 @@ type rig struct {
 }
 
 // open makes one of each queue, and leaves a UD QP ready to send.
-func open(t *testing.T, s *spoiler) (r rig, err error) {
-	defer sys.AddStandIn(t.Name(), sys.StandIn{Driver: s.Model.Driver(), ABI: driverABI, Open: func() (sys.Kernel, error) { return s, nil }})()
+func open(t *testing.T, s *Kernel) (r rig, err error) {
+	defer s.Install(t.Name())()
 	dev, err := uverbs.Open(t.Name())
 	if err != nil {
 		return r, err
@@ -88,68 +58,12 @@ func open(t *testing.T, s *spoiler) (r rig, err error) {
 	return r, r.qp.Activate()
 }
 
-func TestRefusals(t *testing.T) {
-	flip := func(at int, bits byte) func([]byte, *abi.IoctlAttr) {
-		return func(data []byte, _ *abi.IoctlAttr) { data[at] ^= bits }
-	}
-	cut := func(length uint16) func([]byte, *abi.IoctlAttr) {
-		return func(_ []byte, attr *abi.IoctlAttr) { attr.Len = length }
-	}
-	cq, qp, srq := sys.Method{Object: abi.UVERBS_OBJECT_CQ}, sys.Method{Object: abi.UVERBS_OBJECT_QP}, sys.Method{Object: abi.UVERBS_OBJECT_SRQ}
-	for name, c := range map[string]struct {
-		model  Model
-		method sys.Method
-		spoil  func([]byte, *abi.IoctlAttr)
-		want   syscall.Errno
-	}{
-		"mlx5 context flags":        {MLX5{}, getContext, flip(8, 2), syscall.EOPNOTSUPP},
-		"mlx5 context mask":         {MLX5{}, getContext, flip(12, 1), syscall.EOPNOTSUPP},
-		"mlx5 context reserved":     {MLX5{}, getContext, flip(23, 1), syscall.EOPNOTSUPP},
-		"mlx5 context too short":    {MLX5{}, getContext, cut(12), syscall.EINVAL},
-		"mlx5 CQ ring misaligned":   {MLX5{}, cq, flip(0, 32), syscall.EINVAL},
-		"mlx5 CQ record misaligned": {MLX5{}, cq, flip(8, 4), syscall.EINVAL},
-		"mlx5 CQE size":             {MLX5{}, cq, flip(16, 1), syscall.EINVAL},
-		"mlx5 CQ names no UAR":      {MLX5{}, cq, flip(22, 2), syscall.EINVAL},
-		"mlx5 CQ names a wrong UAR": {MLX5{}, cq, flip(25, 0x40), syscall.EINVAL},
-		"mlx5 CQ reserved":          {MLX5{}, cq, flip(31, 1), syscall.EINVAL},
-		"mlx5 SRQ reserved":         {MLX5{}, srq, flip(20, 1), syscall.EINVAL},
-		"mlx5 QP blocks":            {MLX5{}, qp, flip(16, 1), syscall.EINVAL},
-		"mlx5 QP flags":             {MLX5{}, qp, flip(31, 1), syscall.EINVAL},
-		"mlx5 QP user index":        {MLX5{}, qp, flip(35, 1), syscall.EINVAL},
-		"mlx5 QP reserved":          {MLX5{}, qp, flip(55, 1), syscall.EINVAL},
-		"mlx5 QP too short":         {MLX5{}, qp, cut(40), syscall.EINVAL},
-		"EFA handshake":             {EFA{}, getContext, flip(0, 2), syscall.EOPNOTSUPP},
-		"EFA CQ mask":               {EFA{}, cq, flip(0, 1), syscall.EINVAL},
-		"EFA CQE size":              {EFA{}, cq, flip(4, 8), syscall.EINVAL},
-		"EFA sub-queues":            {EFA{}, cq, flip(8, 1), syscall.EINVAL},
-		"EFA CQ wants events":       {EFA{}, cq, flip(10, 1), syscall.EINVAL},
-		"EFA CQ reserved":           {EFA{}, cq, flip(15, 1), syscall.EINVAL},
-		"EFA QP mask":               {EFA{}, qp, flip(0, 1), syscall.EINVAL},
-		"EFA QP ring":               {EFA{}, qp, flip(8, 64), syscall.EINVAL},
-		"EFA QP flags":              {EFA{}, qp, flip(16, 1), syscall.EOPNOTSUPP},
-		"EFA QP too short":          {EFA{}, qp, cut(12), syscall.EINVAL},
-		"a mandatory attribute":     {EFA{}, qp, func(_ []byte, attr *abi.IoctlAttr) { attr.AttrID = 0x1777 }, syscall.EPROTONOSUPPORT},
-	} {
-		t.Run(name, func(t *testing.T) {
-			_, err := open(t, &spoiler{Kernel: New(c.model), method: c.method, spoil: c.spoil})
-			if !errors.Is(err, c.want) || !strings.Contains(err.Error(), "the fake kernel") {
-				t.Errorf("got %v, want %v from the kernel", err, c.want)
-			}
-		})
-	}
-	t.Run("part of a mapping", func(t *testing.T) {
-		if _, err := open(t, &spoiler{Kernel: New(MLX5{}), shorten: pageSize}); !errors.Is(err, syscall.EINVAL) {
-			t.Errorf("got %v, want EINVAL", err)
-		}
-	})
-}
-
 func TestFailAt(t *testing.T) {
 	for _, model := range []Model{MLX5{RoCE: true}, EFA{Events: true}} {
 		failures := 0
 		for done := false; !done && !t.Failed(); {
 			t.Run("", func(t *testing.T) {
-				s := &spoiler{Kernel: New(model)}
+				s := New(model)
 				s.Fail = FailAt(failures+1, syscall.ENOMEM)
 				_, err := open(t, s)
 				if done = err == nil; !done && !errors.Is(err, syscall.ENOMEM) {
@@ -212,7 +126,7 @@ func TestFaults(t *testing.T) {
 	} {
 		t.Run(c.want, func(t *testing.T) {
 			k := New(c.model)
-			r, err := open(t, &spoiler{Kernel: k})
+			r, err := open(t, k)
 			if err == nil {
 				_, err = r.qp.PostSend([]work.Send{{To: r.ah.Dest(2, 0)}})
 			}

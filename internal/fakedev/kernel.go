@@ -26,17 +26,14 @@ type Model interface {
 	methods() map[sys.Method]*method
 
 	getContext(k *Kernel, c *command) error
-	queryDevice(c *command, resp *abi.ExQueryDeviceResp) error
+	queryDevice(c *command, resp *abi.ExQueryDeviceResp)
 	allocPD(c *command, pd *PD)
-	checkAccess(c *command, access uint32) error
 	allocMW(c *command) error
 	createAH(c *command, ah *AH) error
-	createCQ(k *Kernel, c *command, cq *CQ, depth, flags uint32) (granted uint32, err error)
+	createCQ(k *Kernel, c *command, cq *CQ, depth uint32) (granted uint32, err error)
 	resizeCQ(k *Kernel, c *command, cq *CQ, depth uint32) (granted uint32, err error)
 	createSRQ(k *Kernel, c *command, srq *SRQ, depth uint32) error
 	createQP(k *Kernel, c *command, qp *QP) error
-	checkModify(qp *QP, cmd *abi.ModifyQP) error
-	checkQuery(mask uint32) error
 
 	nextSend(qp *QP) (Send, bool)
 	nextRecv(qp *QP) (Recv, bool)

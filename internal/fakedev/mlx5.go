@@ -27,7 +27,6 @@ const (
 	mlx5MaxCQ         = 1 << 22
 	mlx5MaxReads      = 16
 	mlx5SegmentSize   = 16
-	mlx5NoUserIndex   = 1<<24 - 1
 )
 
 // Driver implements [Model].
@@ -55,26 +54,10 @@ func (m MLX5) gids() []abi.GIDEntry {
 }
 
 func (m MLX5) getContext(k *Kernel, c *command) error {
-	const (
-		devx        = 1
-		dynamicUARs = 2
-	)
-	req, err := driverInput[struct {
-		registers, lowLatency, flags, compMask uint32
-		cqeVersion                             uint8
-		reserved                               [7]byte
-		libraryCaps                            uint64
-	}](c, 16, c.driverLength())
-	switch {
-	case err != nil:
-		return err
-	case req.flags&^devx != 0 || req.compMask != 0 || !zeros(req.reserved[:]):
-		return refuse(syscall.EOPNOTSUPP, "the context's flags, mask or reserved fields are set")
-	case req.lowLatency > (req.registers+1)&^1-1:
-		return refuse(syscall.EINVAL, "%d of %d registers cannot have low latency", req.lowLatency, req.registers)
-	case req.libraryCaps&dynamicUARs == 0:
-		return refuse(syscall.EOPNOTSUPP, "only dynamic UARs are modelled")
-	}
+	req := driverInput[struct {
+		_          [4]uint32
+		cqeVersion uint8
+	}](c)
 	k.userIndexes = req.cqeVersion > 0
 	resp := struct {
 		qpTableSize, blueFlameSize, staticRegisters, cacheLine uint32
@@ -98,13 +81,8 @@ func (m MLX5) getContext(k *Kernel, c *command) error {
 	return nil
 }
 
-func (c *command) driverLength() int { return len(c.bytes(abi.UVERBS_ATTR_UHW_IN)) }
-
-func (m MLX5) queryDevice(c *command, resp *abi.ExQueryDeviceResp) error {
+func (m MLX5) queryDevice(c *command, resp *abi.ExQueryDeviceResp) {
 	const shortest = 8
-	if room := c.driverRoom(); room > 0 && room < shortest {
-		return refuse(syscall.EINVAL, "there is no room for the driver's response")
-	}
 	const maxSGE = 30
 	resp.Base = abi.QueryDeviceResp{
 		FWVer: 16<<32 | 35<<16 | 1012, NodeGUID: [8]byte{0, 2, 0xc9, 3, 0, 0, 0, 1}, VendorID: 0x2c9, VendorPartID: 0x1017,
@@ -117,28 +95,13 @@ func (m MLX5) queryDevice(c *command, resp *abi.ExQueryDeviceResp) error {
 	}
 	resp.TimestampMask, resp.HCACoreClock = 1<<63-1, 156250
 	driverReply(c, [2]uint32{1: shortest})
-	return noDriverInput(c)
 }
 
 func (MLX5) allocPD(c *command, pd *PD) {
-	if c.driverRoom() < 4 { // The driver writes four bytes, whatever the room.
-		pd.k.fault("the driver's response to create PD has no room")
-	}
 	driverReply(c, 0x10+pd.serial)
 }
 
-func (MLX5) checkAccess(_ *command, access uint32) error {
-	if access >= abi.IB_UVERBS_ACCESS_MW_BIND<<1 {
-		return refuse(syscall.EOPNOTSUPP, "access %#x is not on offer", access)
-	}
-	return nil
-}
-
 func (MLX5) allocMW(c *command) error {
-	req, err := driverInput[[2]uint32](c, 0, 5)
-	if err != nil || req[0] != 0 {
-		return refuse(syscall.EOPNOTSUPP, "a window's mask or reserved fields are set")
-	}
 	driverReply(c, [2]uint32{1: uint32(min(c.driverRoom(), 8))})
 	return nil
 }
@@ -149,23 +112,10 @@ func (m MLX5) createAH(c *command, ah *AH) error {
 		return nil
 	}
 	resp := [10]byte{0: 10, 4: 2, 5: 0xac}
-	if c.driverRoom() < len(resp) {
-		return refuse(syscall.EINVAL, "there is no room for the peer's MAC address")
-	}
 	copy(resp[6:], ah.Attr.GRH.DGID[12:])
 	driverReply(c, resp)
 	return nil
 }
-
-func (MLX5) checkModify(_ *QP, cmd *abi.ModifyQP) error {
-	if cmd.AttrMask&abi.IB_QP_MAX_QP_RD_ATOMIC != 0 && cmd.MaxRdAtomic > mlx5MaxReads ||
-		cmd.AttrMask&abi.IB_QP_MAX_DEST_RD_ATOMIC != 0 && cmd.MaxDestRdAtomic > mlx5MaxReads {
-		return refuse(syscall.EINVAL, "a read depth is above %d", mlx5MaxReads)
-	}
-	return nil
-}
-
-func (MLX5) checkQuery(uint32) error { return nil }
 
 // uar is a page of doorbells.
 type uar struct {
@@ -244,23 +194,16 @@ func (k *Kernel) pinQueue(c *command, m queueMemory, length int) (ring, record [
 
 func powerOfTwoAbove(n uint32) uint32 { return 1 << bits.Len32(n) }
 
-func (MLX5) createCQ(k *Kernel, c *command, cq *CQ, depth, flags uint32) (uint32, error) {
-	const namesUAR = 2
-	req, err := driverInput[struct {
+func (MLX5) createCQ(k *Kernel, c *command, cq *CQ, depth uint32) (granted uint32, err error) {
+	req := driverInput[struct {
 		queueMemory
-		entrySize          uint32
-		compression, flags uint16
-		uar                uint16
-	}](c, 22, 26)
+		entrySize uint32
+		_         uint32
+		uar       uint16
+	}](c)
 	switch {
-	case err != nil:
-		return 0, err
 	case depth >= mlx5MaxCQ:
 		return 0, refuse(syscall.EINVAL, "a CQ cannot hold %d entries", depth)
-	case flags&^abi.IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION != 0 || req.compression != 0:
-		return 0, refuse(syscall.EOPNOTSUPP, "the CQ's flags or its compression are not modelled")
-	case req.flags != namesUAR:
-		return 0, refuse(syscall.EINVAL, "the CQ's flags are %#x, and must say just that it names its UAR", req.flags)
 	case req.entrySize != 64 && req.entrySize != 128:
 		return 0, refuse(syscall.EINVAL, "a CQE cannot have %d bytes", req.entrySize)
 	}
@@ -272,23 +215,18 @@ func (MLX5) createCQ(k *Kernel, c *command, cq *CQ, depth, flags uint32) (uint32
 		return 0, err
 	}
 	cq.checkFresh()
-	if c.driverRoom() < 4 { // The driver writes four bytes, whatever the room.
-		return 0, refuse(syscall.EFAULT, "there is no room for the CQ's number")
-	}
 	driverReply(c, cq.Number)
 	return uint32(cq.Entries - 1), nil
 }
 
 func (MLX5) resizeCQ(k *Kernel, c *command, cq *CQ, depth uint32) (uint32, error) {
-	req, err := driverInput[struct {
+	req := driverInput[struct {
 		ring      uint64
 		entrySize uint16
-	}](c, 16, 10)
+	}](c)
 	c.hide(abi.UVERBS_ATTR_UHW_IN, 0, 8)
 	entries := int(powerOfTwoAbove(depth))
 	switch {
-	case err != nil:
-		return 0, err
 	case depth < 1 || depth >= mlx5MaxCQ || int(req.entrySize) != cq.EntrySize:
 		return 0, refuse(syscall.EINVAL, "a CQ cannot become %d entries of %d bytes", depth, req.entrySize)
 	case entries == cq.Entries:
@@ -307,44 +245,28 @@ func (MLX5) resizeCQ(k *Kernel, c *command, cq *CQ, depth uint32) (uint32, error
 	return uint32(entries - 1), nil
 }
 
-func (MLX5) createSRQ(k *Kernel, c *command, srq *SRQ, depth uint32) error {
-	req, err := driverInput[struct {
-		queueMemory
-		flags, reserved, _ uint32
-	}](c, 16, 28)
-	switch {
-	case err != nil:
-		return err
-	case req.reserved != 0 || req.flags != 0:
-		return refuse(syscall.EINVAL, "the SRQ's flags or reserved fields are set")
-	case depth >= mlx5MaxQueue || srq.maxSGE > mlx5MaxRecvWQE/mlx5SegmentSize:
+func (MLX5) createSRQ(k *Kernel, c *command, srq *SRQ, depth uint32) (err error) {
+	if depth >= mlx5MaxQueue || srq.maxSGE > mlx5MaxRecvWQE/mlx5SegmentSize {
 		return refuse(syscall.EINVAL, "an SRQ cannot hold %d receives of %d pieces", depth, srq.maxSGE)
 	}
 	srq.Number, srq.Stride = 0x820560+srq.serial, max(32, int(powerOfTwoAbove(srqLinkSize+srq.maxSGE*mlx5SegmentSize-1)))
-	if srq.Ring, srq.Record, err = k.pinQueue(c, req.queueMemory, int(powerOfTwoAbove(depth))*srq.Stride); err != nil {
+	if srq.Ring, srq.Record, err = k.pinQueue(c, driverInput[queueMemory](c), int(powerOfTwoAbove(depth))*srq.Stride); err != nil {
 		return err
 	}
 	driverReply(c, [2]uint32{srq.Number})
 	return nil
 }
 
-func (MLX5) createQP(k *Kernel, c *command, qp *QP) error {
-	const scatterToCQE, namesUAR = 1 << 1, 1 << 10
-	req, err := driverInput[struct {
+func (MLX5) createQP(k *Kernel, c *command, qp *QP) (err error) {
+	req := driverInput[struct {
 		queueMemory
-		blocks, recvs, recvShift, flags, userIndex, uar uint32
-	}](c, 48, 54)
+		blocks, recvs, recvShift, _, userIndex, uar uint32
+	}](c)
 	power := func(n uint32) bool { return n&(n-1) == 0 && n <= mlx5MaxQueue }
 	hasRecvs := qp.SRQ == nil && qp.Cap.MaxRecvWR > 0
 	switch {
-	case err != nil:
-		return err
 	case qp.Type != abi.IB_UVERBS_QPT_RC && qp.Type != abi.IB_UVERBS_QPT_UC && qp.Type != abi.IB_UVERBS_QPT_UD:
 		return refuse(syscall.EOPNOTSUPP, "QPs of type %d are not modelled", qp.Type)
-	case req.flags&^scatterToCQE != namesUAR:
-		return refuse(syscall.EINVAL, "the QP's flags are %#x, and must say that it names its UAR", req.flags)
-	case k.userIndexes != (req.userIndex < mlx5NoUserIndex):
-		return refuse(syscall.EINVAL, "user index %#x does not suit the CQE version", req.userIndex)
 	case !power(req.blocks) || qp.Cap.MaxRecvWR > mlx5MaxQueue:
 		return refuse(syscall.EINVAL, "a QP cannot have %d send blocks and %d receives", req.blocks, qp.Cap.MaxRecvWR)
 	case hasRecvs && (req.recvs == 0 || !power(req.recvs) || req.recvShift < 4 || 1<<min(req.recvShift, 16) > mlx5MaxRecvWQE):

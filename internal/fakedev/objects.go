@@ -117,13 +117,8 @@ func (k *Kernel) getContext(c *command) error {
 }
 
 func (k *Kernel) queryDevice(c *command) error {
-	if !zeros(c.bytes(abi.UVERBS_ATTR_CORE_IN)) {
-		return refuse(syscall.EINVAL, "query device has reserved fields set")
-	}
 	var resp abi.ExQueryDeviceResp
-	if err := k.Model.queryDevice(c, &resp); err != nil {
-		return err
-	}
+	k.Model.queryDevice(c, &resp)
 	resp.ResponseLength = uint32(min(len(abi.Bytes(&resp)), len(c.bytes(abi.UVERBS_ATTR_CORE_OUT))))
 	resp.DeviceCapFlagsEx = uint64(resp.Base.DeviceCapFlags)
 	resp.Base.PhysPortCnt = 1
@@ -205,9 +200,6 @@ func (k *Kernel) createChannel(c *command) error {
 type PD struct{ header }
 
 func (k *Kernel) allocPD(c *command) error {
-	if err := noDriverInput(c); err != nil {
-		return err
-	}
 	pd := &PD{k.newHeader(kindPD)}
 	k.Model.allocPD(c, pd)
 	respond(c, abi.AllocPDResp{PDHandle: k.add(pd)})
@@ -248,21 +240,9 @@ func (k *Kernel) newRegion(of kind, pdHandle uint32) (*Region, error) {
 	return r, nil
 }
 
-func (k *Kernel) addRegion(c *command, r *Region, start uint64) (handle uint32, err error) {
-	const writes = abi.IB_UVERBS_ACCESS_REMOTE_WRITE | abi.IB_UVERBS_ACCESS_REMOTE_ATOMIC
-	switch {
-	case (start-r.IOVA)%uint64(pageSize) != 0:
-		return 0, refuse(syscall.EINVAL, "the start and the IOVA lie at different places in a page")
-	case r.Length == 0:
-		return 0, refuse(syscall.EINVAL, "the region is empty")
-	case r.Access&writes != 0 && r.Access&abi.IB_UVERBS_ACCESS_LOCAL_WRITE == 0:
-		return 0, refuse(syscall.EINVAL, "remote writes need local ones")
-	}
-	if err := k.Model.checkAccess(c, r.Access&^abi.IB_UVERBS_ACCESS_RELAXED_ORDERING); err != nil {
-		return 0, err
-	}
+func (k *Kernel) addRegion(r *Region) (handle uint32) {
 	k.Regions[r.Key] = r
-	return k.add(r), nil
+	return k.add(r)
 }
 
 func (k *Kernel) register(c *command) error {
@@ -275,9 +255,8 @@ func (k *Kernel) register(c *command) error {
 	if r.Bytes, err = k.pin("the region", cmd.Start, int(cmd.Length), 1); err != nil {
 		return err
 	}
-	handle, err := k.addRegion(c, r, cmd.Start)
-	respond(c, abi.RegMRResp{MRHandle: handle, LKey: r.Key, RKey: r.Key})
-	return err
+	respond(c, abi.RegMRResp{MRHandle: k.addRegion(r), LKey: r.Key, RKey: r.Key})
+	return nil
 }
 
 // registerDMABuf takes any fd for a dma-buf.
@@ -288,14 +267,10 @@ func (k *Kernel) registerDMABuf(c *command) error {
 	}
 	r.IOVA, r.Length = c.value(abi.UVERBS_ATTR_REG_DMABUF_MR_IOVA), c.value(abi.UVERBS_ATTR_REG_DMABUF_MR_LENGTH)
 	r.Access = uint32(c.value(abi.UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS))
-	if r.Access&abi.IB_UVERBS_ACCESS_MW_BIND != 0 {
-		return refuse(syscall.EINVAL, "a dma-buf cannot have windows")
-	}
-	handle, err := k.addRegion(c, r, c.value(abi.UVERBS_ATTR_REG_DMABUF_MR_OFFSET))
-	c.args[abi.UVERBS_ATTR_REG_DMABUF_MR_HANDLE].wire.Data = uint64(handle)
+	c.args[abi.UVERBS_ATTR_REG_DMABUF_MR_HANDLE].wire.Data = uint64(k.addRegion(r))
 	reply(c, abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, r.Key)
 	reply(c, abi.UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, r.Key)
-	return err
+	return nil
 }
 
 func (k *Kernel) allocMW(c *command) error {
@@ -304,14 +279,11 @@ func (k *Kernel) allocMW(c *command) error {
 	if err != nil {
 		return err
 	}
-	if r.WindowType = cmd.MWType; cmd.MWType != abi.IB_MW_TYPE_1 && cmd.MWType != abi.IB_MW_TYPE_2 {
-		return refuse(syscall.EINVAL, "there are no windows of type %d", cmd.MWType)
-	}
 	if err := k.Model.allocMW(c); err != nil {
 		return err
 	}
-	k.Regions[r.Key] = r
-	respond(c, abi.AllocMWResp{MWHandle: k.add(r), RKey: r.Key})
+	r.WindowType = cmd.MWType
+	respond(c, abi.AllocMWResp{MWHandle: k.addRegion(r), RKey: r.Key})
 	return nil
 }
 

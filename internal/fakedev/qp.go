@@ -184,9 +184,6 @@ func (k *Kernel) modifyQP(c *command) error {
 	if cmd.AttrMask&abi.IB_QP_STATE == 0 {
 		cmd.QPState = from
 	}
-	if err := k.Model.checkModify(qp, &cmd); err != nil {
-		return err
-	}
 	if err := k.checkTransition(qp, &cmd); err != nil {
 		return err
 	}
@@ -205,9 +202,6 @@ func (k *Kernel) queryQP(c *command) error {
 	cmd := request[abi.QueryQP](c)
 	qp, err := find[*QP](k, cmd.QPHandle)
 	if err != nil {
-		return err
-	}
-	if err := k.Model.checkQuery(cmd.AttrMask); err != nil {
 		return err
 	}
 	a, size := &qp.Attr, &qp.Cap

@@ -343,6 +343,7 @@ func TestSizeLimits(t *testing.T) {
 
 // TestEachLie gives each word of each response the extreme values, one at a time.
 func TestEachLie(t *testing.T) {
+	rdmatest.Slow(t)
 	for _, d := range drivers {
 		t.Run(d.name, func(t *testing.T) {
 			honest := try(t, d, nil)

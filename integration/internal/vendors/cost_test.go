@@ -10,12 +10,14 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // No post or poll allocates: of any operation, alone or in a batch, on a full queue, or of a failure.
 func TestPostingAndPollingAllocateNothing(t *testing.T) {
+	rdmatest.NeedNoCover(t)
 	for _, model := range []fakedev.Model{
 		fakedev.MLX5{}, fakedev.MLX5{RoCE: true, NoBlueFlame: true}, fakedev.EFA{Read: true, Write: true, Events: true}, fakedev.EFA{},
 	} {
@@ -132,6 +134,7 @@ func allocateNothing(t *testing.T, model fakedev.Model, transport uverbs.Transpo
 
 // The benchmark's two adapters give each library all the completions that it waits for.
 func TestTimings(t *testing.T) {
+	rdmatest.Slow(t)
 	l := installed(t)
 	for _, model := range []fakedev.Model{fakedev.MLX5{}, fakedev.EFA{Read: true, Events: true}} {
 		for _, w := range []Work{Send, SendInline, Recv} {

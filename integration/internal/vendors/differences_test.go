@@ -3,7 +3,6 @@
 package vendors
 
 import (
-	"bytes"
 	"slices"
 	"strings"
 
@@ -114,7 +113,7 @@ var differences = []difference{
 		remove: crowdedRegisters,
 	},
 	{
-		name: "a receive with no pieces", driver: efa, reason: "We post one empty descriptor. libefa posts none, so the receive never completes.",
+		name: "a receive with no pieces", driver: efa, reason: "We post one empty descriptor, with the key of a page that the PD registers then. libefa posts none, so the receive never completes.",
 		remove: emptyReceive,
 	},
 
@@ -344,12 +343,17 @@ func randomPort(p *pair) bool {
 
 // emptyReceive wants our doorbell to be one further on than libefa's, for a piece that is first, last and empty.
 func emptyReceive(p *pair) bool {
+	hasPage := slices.ContainsFunc(p.steps, func(s *step) bool { return s.name == postEmptyReceive })
+	if hasPage && p.step.last {
+		return drop(&p.ours, func(e event) bool { return e.of == "destroy MR" })
+	}
 	if p.step.name != postEmptyReceive || len(p.theirs) == 0 {
 		return false
 	}
+	const firstAndLast = 0xc0
 	p.theirs[0].data = string(le.AppendUint32(nil, le.Uint32([]byte(p.theirs[0].data))+1))
 	return drop(&p.ours, func(e event) bool {
-		return e.class == recvWQE && bytes.Equal([]byte(e.data), []byte{8: 1, 15: 0xc0})
+		return e.of == "register" || e.class == recvWQE && e.data[8:12] == "\x01\x00\x00\x00" && e.data[15] == firstAndLast
 	})
 }
 

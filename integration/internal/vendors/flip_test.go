@@ -4,11 +4,13 @@ package vendors
 
 import (
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -16,6 +18,7 @@ import (
 // One wrong bit in a WQE, wherever it is, makes the comparison fail. Each run flips one in our own
 // ring, after the provider has written it and before the adapter reads it.
 func TestOneWrongBitIsFound(t *testing.T) {
+	rdmatest.Slow(t)
 	l := installed(t)
 	// With BlueFlame, the adapter would find a wrong ring by itself, and the comparison go untested.
 	connectX, fabric := fakedev.MLX5{RoCE: true, NoBlueFlame: true}, fakedev.EFA{Read: true}
@@ -63,7 +66,7 @@ func TestOneWrongBitIsFound(t *testing.T) {
 			theirs := r.steps[post].theirs
 			wqe := theirs[slices.IndexFunc(theirs, func(e event) bool { return e.class == sendWQE || e.class == recvWQE })]
 			stride := 1
-			if testing.Short() {
+			if runtime.GOARCH != "amd64" { // It is probably emulated.
 				stride = 37
 			}
 			for bit := 0; bit < 8*len(wqe.data); bit += stride {

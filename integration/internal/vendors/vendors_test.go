@@ -153,17 +153,38 @@ func efaTrials(l Library) []trial {
 }
 
 // The providers do as the vendors' libraries do, but for the intended differences.
-func TestMLX5(t *testing.T)      { hold(t, installed(t), mlx5Trials) }
-func TestMLX5Newer(t *testing.T) { hold(t, newer(t), mlx5Trials) }
+func TestMLX5(t *testing.T) {
+	rdmatest.Slow(t)
+	hold(t, installed(t), mlx5Trials)
+}
+
+func TestMLX5Newer(t *testing.T) {
+	rdmatest.Slow(t)
+	hold(t, newer(t), mlx5Trials)
+}
 
 func TestEFA(t *testing.T) {
+	rdmatest.Slow(t)
 	l := installed(t)
 	hold(t, l, efaTrials(l))
 }
 
 func TestEFANewer(t *testing.T) {
+	rdmatest.Slow(t)
 	l := newer(t)
 	hold(t, l, efaTrials(l))
+}
+
+// This is the quick tier's share of those.
+func TestASample(t *testing.T) {
+	l := installed(t)
+	for _, trial := range []trial{mlx5Trials[0], efaTrials(l)[0]} {
+		t.Run(trial.name, func(t *testing.T) {
+			if err := play(t, l, trial.model, mixed).replay(map[string]int{}); err != nil {
+				t.Fatalf("%s, -seed %d, %v", l, *seed, err)
+			}
+		})
+	}
 }
 
 // hold compares the two libraries in each trial. If all ran, it checks that the scenarios reached

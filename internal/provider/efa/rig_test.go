@@ -157,16 +157,6 @@ func (r *rig) expect(want ...work.Completion) {
 	}
 }
 
-// ownAH returns the adapter's number for the rig's address handle.
-func (r *rig) ownAH() (number uint16) {
-	r.adapter.Do(func(k *fakedev.Kernel) {
-		for n := range k.AHs {
-			number = uint16(n)
-		}
-	})
-	return number
-}
-
 func deadline(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)

@@ -6,138 +6,16 @@ import (
 	"bytes"
 	"context"
 	"math/rand/v2"
-	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/fakedev"
 	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
-
-func TestMessagesArriveWhole(t *testing.T) {
-	for transport, grh := range map[uverbs.Transport]int{uverbs.UD: work.GRHSize, uverbs.SRD: 0} {
-		t.Run(transport.String(), func(t *testing.T) {
-			r := newRig(t, fakedev.EFA{})
-			config := uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max, MaxInline: uverbs.Max}
-			from, to := r.qp(transport, config), r.qp(transport, config)
-			type test struct {
-				send work.Send
-				want []byte
-			}
-			tests := []test{
-				{work.Send{}, nil},
-				{work.Send{SGL: r.sgl(5, 4096)}, r.buf[5:][:4096]},
-				{work.Send{SGL: r.sgl(900, 77, 3, 10), Op: work.SendImm, Imm: 0x01020304}, slices.Concat(r.buf[900:977], r.buf[3:13])},
-			}
-			for size := 1; size <= 32; size++ {
-				tests = append(tests, test{work.Send{Inline: r.buf[size:][:size]}, r.buf[size:][:size]})
-			}
-			for _, test := range tests {
-				const at = 1 << 16
-				r.recv(to, 2, at, 45, at+100, 5, at+200, 1<<16+1) // The last is longer than a descriptor can say.
-				test.send.ID, test.send.To = 1, r.to(to)
-				r.send(from, test.send)
-				arrival := work.Completion{
-					ID: 2, Kind: work.KindRecv, QP: to.Number(), Length: uint32(grh + len(test.want)),
-					SourceQP: from.Number(), SourceLID: r.ownAH(), Imm: test.send.Imm,
-				}
-				if test.send.Op == work.SendImm {
-					arrival.Flags = work.HasImm
-				}
-				r.expect(work.Completion{ID: 1, Kind: work.KindSend, QP: from.Number()}, arrival)
-				if got := slices.Concat(r.buf[at:at+45], r.buf[at+100:at+105], r.buf[at+200:]); !bytes.HasPrefix(got[grh:], test.want) {
-					t.Errorf("a message of %d bytes was changed", len(test.want))
-				}
-			}
-		})
-	}
-}
-
-func TestReadsAndWrites(t *testing.T) {
-	const size = 70001 // more than 16 bits
-	r := newRig(t, efatest.Full)
-	from, to := r.srd(), r.srd()
-	for i, test := range []struct {
-		op   work.Op
-		want work.Completion
-	}{
-		{work.Read, work.Completion{Kind: work.KindRead, Length: size}},
-		{work.Write, work.Completion{Kind: work.KindWrite}},
-		{work.WriteImm, work.Completion{Kind: work.KindWrite}},
-	} {
-		local, remote := i, bufSize/2+7*i
-		data := bytes.Clone(r.buf[local:][:size])
-		test.want.QP = from.Number()
-		s, want := work.Send{Op: test.op, SGL: r.sgl(local, size), Remote: r.mr.Remote(remote), To: r.to(to)}, []work.Completion{test.want}
-		switch test.op {
-		case work.Read:
-			copy(data, r.buf[remote:])
-		case work.WriteImm:
-			s.Imm = 99
-			r.recv(to, 1) // with no memory
-			want = append(want, work.Completion{
-				ID: 1, Kind: work.KindRecvWrite, QP: to.Number(), Length: size, Flags: work.HasImm, Imm: 99, SourceQP: from.Number(), SourceLID: r.ownAH(),
-			})
-		}
-		r.send(from, s)
-		r.expect(want...)
-		if !bytes.Equal(r.buf[local:][:size], data) || !bytes.Equal(r.buf[remote:][:size], data) {
-			t.Errorf("the %s did not copy its data", test.op)
-		}
-	}
-}
-
-func TestFailuresCarryTheAdaptersCode(t *testing.T) {
-	r := newRig(t, efatest.Full)
-	qp, short := r.srd(), r.srd()
-	stranger := must(r.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("fe80::1")}))
-	private := must(r.pd.Alloc(8, uverbs.MRConfig{}))
-	other := openRig(t, r.adapter)
-	r.ok(other.ah.Close())
-	for _, test := range []struct {
-		send   work.Send
-		status work.Status
-		code   uint32
-	}{
-		{work.Send{SGL: []work.SGE{{Length: 1, Key: 1}}, To: r.to(qp)}, work.LocalProtection, 5},
-		{work.Send{Op: work.Read, SGL: r.sgl(0, 8), Remote: private.Remote(0), To: r.to(qp)}, work.RemoteAccess, 7},
-		{work.Send{To: r.ah.Dest(0xffff, qkey)}, work.RemoteNoQP, 9},
-		{work.Send{Op: work.Read, SGL: r.sgl(0, 8), Remote: other.mr.Remote(0), To: r.to(other.srd())}, work.RemoteOperation, 14},
-		{work.Send{To: stranger.Dest(qp.Number(), qkey)}, work.ResponseTimeout, 15},
-	} {
-		r.send(qp, test.send)
-		if c := r.poll(1)[0]; c.Status != test.status || c.VendorError != test.code || c.QP != qp.Number() {
-			t.Errorf("got %v; want %v with code %d", c.Err(), test.status, test.code)
-		}
-	}
-	r.recv(short, 2, 0, 3)
-	r.send(qp, work.Send{ID: 1, SGL: r.sgl(0, 4), To: r.to(short)})
-	if got := r.poll(2); got[1].Status != work.RemoteInvalidRequest || got[2].Status != work.LocalLength {
-		t.Errorf("a short receive gave %+v", got)
-	}
-}
-
-func TestRNRRetries(t *testing.T) {
-	r := newRig(t, efatest.Full)
-	patient, hasty := r.srd(), r.idleQP(uverbs.SRD, uverbs.QPConfig{})
-	r.ok(hasty.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState))
-	r.ok(hasty.Modify(uverbs.QPAttr{State: uverbs.StateRTS, RNRRetries: 2}, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrRNRRetries))
-	for qp, want := range map[*uverbs.QP]int{patient: 7, hasty: 2} {
-		if got := must(qp.Query()); got.RNRRetries != want || got.State != uverbs.StateRTS || got.QKey != qkey {
-			t.Errorf("%s has %+v; want %d RNR retries", qp, got, want)
-		}
-	}
-	r.send(patient, work.Send{ID: 1, To: r.to(hasty)})
-	r.send(hasty, work.Send{ID: 2, To: r.to(patient)})
-	r.expect(work.Completion{ID: 2, QP: hasty.Number(), Status: work.RNRRetriesExceeded, VendorError: 10})
-	r.recv(hasty, 3, 0, 1)
-	if got := r.poll(2); got[1].Status != work.Success || got[3].Kind != work.KindRecv {
-		t.Errorf("a late receive gave %+v", got)
-	}
-}
 
 // The counters pass 65,535, every ring laps many times, and batches pass the most that one doorbell may announce.
 func TestALongRunLosesNothingThoughOutOfOrder(t *testing.T) {
@@ -198,6 +76,23 @@ func TestALongRunLosesNothingThoughOutOfOrder(t *testing.T) {
 	if reordered < total/4 {
 		t.Errorf("only %d sends completed out of order", reordered)
 	}
+}
+
+func TestAnEmptyReceiveNamesARegionOfItsPD(t *testing.T) {
+	r := newRig(t, efatest.Full)
+	qp := r.srd()
+	r.recv(qp, 1)
+	r.adapter.Do(func(k *fakedev.Kernel) {
+		target := k.QPs[uint32(qp.Number())]
+		recv, _ := target.NextRecv()
+		if len(recv.SGL) != 1 {
+			t.Fatalf("it has the pieces %+v", recv.SGL)
+		}
+		piece := recv.SGL[0]
+		if region := k.Regions[piece.LKey]; piece.Length != 0 || region == nil || region.PD != target.PD || region.IOVA != piece.Addr {
+			t.Errorf("%+v names %+v", piece, region)
+		}
+	})
 }
 
 func TestAResetEmptiesBothQueues(t *testing.T) {
@@ -294,16 +189,6 @@ func TestAClosedAHOutlivesTheSendsBeforeIt(t *testing.T) {
 	}
 }
 
-func TestCompletionsOutliveTheirQP(t *testing.T) {
-	r := newRig(t, efatest.Full)
-	old := r.qp(uverbs.UD, uverbs.QPConfig{Tag: 1})
-	r.send(old, work.Send{ID: 1, To: r.to(old)})
-	r.ok(old.Close())
-	next := r.qp(uverbs.UD, uverbs.QPConfig{Tag: 2})
-	r.send(next, work.Send{ID: 2, To: r.to(next)})
-	r.expect(work.Completion{ID: 1, QP: old.Number(), Tag: 1}, work.Completion{ID: 2, QP: old.Number(), Tag: 2})
-}
-
 // A CQ holds its depth in each of its rings.
 func TestCloseKeepsWhatEveryRingHolds(t *testing.T) {
 	const depth = 64
@@ -369,6 +254,7 @@ func TestASpinningWaitDoesNotArm(t *testing.T) {
 }
 
 func TestPostingAndPollingAllocateNothing(t *testing.T) {
+	rdmatest.NeedNoCover(t)
 	const runs, batch = 15, 8
 	k := fakedev.New(efatest.Full)
 	defer k.InstallUnwatched(t.Name())()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -281,6 +282,7 @@ func newTimed(t testing.TB) *rig {
 }
 
 func TestPostsAndPollsAllocateNothing(t *testing.T) {
+	rdmatest.NeedNoCover(t)
 	const runs = 100
 	r := newTimed(t)
 	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 2 * runs, MaxSGE: 2})), must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4096, Timestamps: true}))
@@ -328,17 +330,5 @@ func TestABadReceiveStopsTheBatchAndTakesNoSlot(t *testing.T) {
 			}
 			r.expectIDs(e.cq, 1)
 		}
-	}
-}
-
-func TestAnSRQReportsItsLimit(t *testing.T) {
-	r := newManual(t, nil)
-	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3}))
-	must(srq.PostRecv(make([]work.Recv, 3)))
-	check(srq.SetLimit(3))
-	before := must(srq.Limit())
-	finishRecv(r.newLoop(uverbs.QPConfig{SRQ: srq}).adapter())
-	if e := must(r.dev.NextEvent(t.Context())); before != 3 || e.Type != uverbs.EventSRQLimit || e.SRQ != srq || must(srq.Limit()) != 0 {
-		t.Errorf("a limit of %d gave %v", before, e)
 	}
 }

@@ -237,3 +237,25 @@ func TestAQPNamesItsECEVersionOnlyToFirmwareThatHasECE(t *testing.T) {
 		})
 	}
 }
+
+// The driver asks for a vector's interrupt when its first CQ is made.
+func TestACQFallsBackToTheFirstVector(t *testing.T) {
+	r := newManual(t, nil)
+	for r.newCQ(1).Vector() != 0 {
+	}
+	r.kernel.Fail = func(name string) error {
+		if name != "create CQ" {
+			return nil
+		}
+		r.kernel.Fail = nil
+		return syscall.ENOSPC
+	}
+	fail := r.kernel.Fail
+	if got := r.newCQ(1).Vector(); got != 0 || r.kernel.Fail != nil {
+		t.Errorf("got vector %d", got)
+	}
+	r.kernel.Fail = fail
+	if _, err := r.dev.NewCQ(uverbs.CQConfig{Vector: 1}); !errors.Is(err, syscall.ENOSPC) {
+		t.Errorf("a vector that was chosen gave %v", err)
+	}
+}

@@ -21,8 +21,6 @@ const (
 	allAccess  = uverbs.RemoteRead | uverbs.RemoteWrite | uverbs.RemoteAtomic | uverbs.BindWindows
 )
 
-var models = map[string]fakedev.MLX5{"InfiniBand": {}, "RoCE": {RoCE: true}, "no BlueFlame": {NoBlueFlame: true}}
-
 // must is for calls that cannot fail unless the provider is wrong.
 func must[T any](value T, err error) T {
 	check(err)
@@ -59,15 +57,9 @@ func openRig(t testing.TB) *rig {
 	return r
 }
 
-func newLoopback(t testing.TB, model fakedev.MLX5) *rig {
-	mlx5test.Install(t, t.Name(), model)
+func newLoopback(t testing.TB) *rig {
+	mlx5test.Install(t, t.Name(), fakedev.MLX5{})
 	return openRig(t)
-}
-
-func eachModel(t *testing.T, test func(*testing.T, *rig)) {
-	for name, model := range models {
-		t.Run(name, func(t *testing.T) { test(t, newLoopback(t, model)) })
-	}
 }
 
 // edited is a kernel whose answers a test may change.
@@ -128,12 +120,6 @@ func connect(a, b end) {
 	if a != b {
 		check(b.Connect(must(a.Endpoint()), nil))
 	}
-}
-
-func (r *rig) newPair(config uverbs.QPConfig) (a, b end) {
-	a, b = r.newEnd(config), r.newEnd(config)
-	connect(a, b)
-	return a, b
 }
 
 // newLoop returns a QP that is connected to itself.

@@ -18,7 +18,6 @@ import (
 // adapter has one port, and may be opened any number of times. All its QPs can reach each other.
 type adapter struct {
 	model fakedev.MLX5
-	start time.Time
 
 	// mu is held for every call into any of the kernels, so their own locks are not needed.
 	mu       sync.Mutex
@@ -30,7 +29,7 @@ type adapter struct {
 // Install makes a device of this name for the length of a test, which fails if the adapter was
 // driven wrongly or the device was closed with objects left.
 func Install(t testing.TB, name string, model fakedev.MLX5) {
-	remove := Start(name, model)
+	remove := start(name, model)
 	t.Cleanup(func() {
 		if err := remove(); err != nil {
 			t.Error(err)
@@ -38,9 +37,9 @@ func Install(t testing.TB, name string, model fakedev.MLX5) {
 	})
 }
 
-// Start is Install outside a test. remove reports what went wrong on devices that have been closed.
-func Start(name string, model fakedev.MLX5) (remove func() error) {
-	a := &adapter{model: model, start: time.Now(), qps: map[uint32]*queuePair{}, lastQP: 0x100}
+// start returns a function that reports what went wrong on devices that have been closed.
+func start(name string, model fakedev.MLX5) (remove func() error) {
+	a := &adapter{model: model, qps: map[uint32]*queuePair{}, lastQP: 0x100}
 	removeStandIn := sys.AddStandIn(name, sys.StandIn{Driver: model.Driver(), ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Open: a.open})
 	stop := make(chan struct{})
 	var retrier sync.WaitGroup
@@ -73,23 +72,15 @@ func (a *adapter) retry(stop <-chan struct{}) {
 	}
 }
 
-// clock is the adapter's, which runs at 156.25 MHz and did not start at zero.
-func (a *adapter) clock() uint64 { return 1<<40 + uint64(time.Since(a.start))*5/32 }
-
 // context is one opening of the adapter.
 type context struct {
 	adapter *adapter
 	kernel  *fakedev.Kernel
 	windows map[*fakedev.Region]*window
-	gids    map[uint8]abi.GIDEntry
 }
 
 func (a *adapter) open() (sys.Kernel, error) {
-	gids, err := readGIDs(fakedev.New(a.model))
-	if err != nil {
-		return nil, err
-	}
-	c := &context{adapter: a, gids: gids, kernel: fakedev.New(a.model), windows: map[*fakedev.Region]*window{}}
+	c := &context{adapter: a, kernel: fakedev.New(a.model), windows: map[*fakedev.Region]*window{}}
 	c.kernel.SendDoorbell = func(qp *fakedev.QP) { a.qps[qp.Number].run() }
 	c.kernel.Modified = func(qp *fakedev.QP, from uint8) { a.qps[qp.Number].modified(from) }
 	return c, nil

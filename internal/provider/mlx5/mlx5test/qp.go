@@ -51,7 +51,7 @@ func (qp *queuePair) fail() {
 }
 
 func (qp *queuePair) result(o outcome, length int) fakedev.Result {
-	return fakedev.Result{Status: uint8(o), VendorError: vendorError, Length: uint32(length), Timestamp: qp.context.adapter.clock()}
+	return fakedev.Result{Status: uint8(o), VendorError: vendorError, Length: uint32(length)}
 }
 
 // run does all that can be done with the QP's queues.
