@@ -105,6 +105,13 @@ linters:
           deny:
             - { pkg: github.com/goverbs/goverbs/internal/, desc: commands use only the public API }
             - { pkg: github.com/goverbs/goverbs/integration, desc: commands use only the public API }
+        emulator: # It must not repeat the library's mistakes.
+          list-mode: strict
+          files: ["**/integration/guest/internal/emulator/**"]
+          allow:
+            - $gostd
+            - golang.org/x/sys
+            - github.com/goverbs/goverbs/integration/guest/internal/emulator
         rdmatest:
           list-mode: strict
           files: ["**/internal/rdmatest/**", "!$test"]

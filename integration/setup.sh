@@ -11,7 +11,7 @@ guest="qemu-system-x86 busybox-static kmod iproute2 xz-utils zstd"
 certificates=ca-certificates
 compilers="git make gcc libc6-dev libelf-dev"
 peers="ibverbs-providers ibverbs-utils rdmacm-utils libibverbs-dev librdmacm-dev libibumad-dev libibmad-dev
-	perftest infiniband-diags ibsim-utils opensm tshark strace qemu-user e2fsprogs"
+	perftest infiniband-diags ibsim-utils opensm tshark strace qemu-user e2fsprogs python3 libpython3-dev"
 
 case ${1-} in
 build)

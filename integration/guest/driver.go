@@ -55,7 +55,7 @@ func (k *Kernel) driver(ctx context.Context, d driver, mend func(source, dir str
 // source returns a kernel tree that has only those drivers, and the headers that the emulator's layouts come from.
 func (k *Kernel) source(ctx context.Context) (string, error) {
 	tree, err := cached(ctx, "debian-"+k.series+"/source", func(dir string) error {
-		return k.fetchSource(ctx, dir, siwDriver.folder, efaDriver.folder, "include/linux/mlx5")
+		return k.fetchSource(ctx, dir, siwDriver.folder, efaDriver.folder, "include/linux/mlx5", "include/linux/bitfield.h")
 	})
 	if err != nil {
 		return "", fmt.Errorf("guest: fetching the source of %s: %w", k.release, err)

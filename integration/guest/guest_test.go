@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -17,8 +18,9 @@ import (
 // debianKernel skips where it would have to download unasked.
 func debianKernel(t *testing.T, series string) *Kernel {
 	t.Helper()
+	rdmatest.Slow(t)
 	if os.Getenv(rdmatest.DownloadEnv) == "" {
-		t.Skip("needs Debian's kernel " + series + ", which make test downloads")
+		t.Skip("needs Debian's kernel " + series + ", which make test-all downloads")
 	}
 	rdmatest.NeedProgram(t, qemu)
 	kernel, err := FindKernel(t.Context(), series)
@@ -148,9 +150,6 @@ func TestStaleTrapIsRepaired(t *testing.T) {
 
 func TestSoftIWARP(t *testing.T) {
 	kernel := debianKernel(t, "6.12")
-	if !exists(filepath.Join(kernel.root, "siw")) && os.Getenv(rdmatest.DownloadEnv) == "" {
-		t.Skip("needs Debian's kernel source, which make test downloads")
-	}
 	var out strings.Builder
 	status, err := Run(t.Context(), Config{Kernel: kernel, CPUs: 1, SoftIWARP: true, Stdout: &out, Stderr: &out}, "rdma", "link")
 	if err != nil || status != 0 || !strings.Contains(out.String(), "siw0/1 state ACTIVE") {
@@ -199,6 +198,8 @@ func TestBadConfigIsRefused(t *testing.T) {
 		"must not be negative": {Timeout: -1},
 		"allows only 1":        {CPUs: 2, CountInstructions: true},
 		"not NAME=VALUE":       {Env: []string{"NAME"}},
+		`no adapter "mlx4"`:    {Adapters: []Adapter{MLX5, "mlx4"}},
+		"the limit is 8":       {Adapters: slices.Repeat([]Adapter{EFA}, 9)},
 		"Dir":                  {Dir: "testdata/missing"},
 	} {
 		if _, err := Run(t.Context(), config, "true"); err == nil || !strings.Contains(err.Error(), want) {

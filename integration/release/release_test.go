@@ -25,8 +25,9 @@ var commands = []string{"ibinfo", "ibperf", "ibpingpong", "ibquery", "ibresolved
 
 func needFullRun(t *testing.T) {
 	t.Helper()
+	rdmatest.Slow(t)
 	if os.Getenv(rdmatest.DownloadEnv) == "" {
-		t.Skip("builds everything afresh and needs Debian's kernel, so only make test runs it")
+		t.Skip("builds everything afresh and needs Debian's kernel, so only make test-all runs it")
 	}
 }
 

@@ -11,8 +11,9 @@ import (
 )
 
 func TestRecordHoldsWhatWasOffered(t *testing.T) {
+	rdmatest.Slow(t)
 	if os.Getenv(rdmatest.DownloadEnv) == "" {
-		t.Skip("needs apidiff, which make test downloads")
+		t.Skip("needs apidiff, which make test-all downloads")
 	}
 	root := t.TempDir()
 	write := func(path, text string) {

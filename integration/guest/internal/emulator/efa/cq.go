@@ -18,6 +18,7 @@ type cq struct {
 	total         uint16
 	users         uint16
 	events        *eq
+	withSource    bool // a completion names a sender that has no address handle
 
 	armed           bool
 	sequence, fired int // of the newest arming, and of the one that last gave an event
@@ -28,6 +29,7 @@ func (a *adapter) createCQ(in *createCQCommand, out *createCQAnswer) (result sta
 	if c.depth == 0 || c.depth&(c.depth-1) != 0 {
 		return badParameter
 	}
+	c.withSource = in.Cq_caps_2&cqWantsSource != 0
 	if in.Cq_caps_1&cqWantsEvents != 0 {
 		c.events = a.eqs.get(uint32(in.Eqn))
 	}

@@ -405,6 +405,7 @@ const (
 	modifyRNR    = 0x20
 
 	cqWantsEvents = 0x20
+	cqWantsSource = 0x20
 	cqEntryWords  = 0x1f
 	cqHasDoorbell = 0x1
 

@@ -198,6 +198,8 @@ func (q *qp) deliver(from *qp, w *request, data []byte, target pci.Span) outcome
 	}
 	if w.op() == opWrite {
 		as[writeCompletion](e.U[:]).Hi = uint16(len(data) >> 16)
+	} else if e.Base.Ah == unknownAH && q.receiveOut.withSource {
+		e.U = from.a.gid
 	}
 	q.receiveOut.complete(e)
 	return result
