@@ -2,7 +2,6 @@ package mad
 
 import (
 	"errors"
-	"net/netip"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -11,18 +10,18 @@ import (
 // The kernel keeps a message until it has been read whole, so one over the
 // limit must not block those behind it.
 func TestPortSurvivesAnOversizedMessage(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	on := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	check := func(err error) {
 		t.Helper()
 		if err != nil {
 			t.Fatal(err)
 		}
 	}
-	p, err := Open("rxe0", 1)
+	p, err := Open(on.Device, 1)
 	check(err)
 	defer func() { check(p.Close()) }()
 	check(p.Listen(ListenConfig{Class: ClassVendor, ClassVersion: 1, OUI: 0x5e}))
-	to := Addr{GID: netip.MustParseAddr("2001:db8::1")}
+	to := Addr{GID: on.Addr6}
 	to.GIDIndex, err = p.GIDIndex(to.GID)
 	check(err)
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"net/netip"
 	"runtime/pprof"
 	"slices"
 	"strings"
@@ -14,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
@@ -22,8 +22,11 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// The kernel matches responses on RoCE only for IPv6 GIDs.
-var guestGID = netip.MustParseAddr("2001:db8::1")
+var (
+	guestDevice = rdmatest.Device().Device
+	// The kernel matches responses on RoCE only for IPv6 GIDs.
+	guestGID = rdmatest.Device().Addr6
+)
 
 var (
 	vendorService = mad.ListenConfig{Class: mad.ClassVendor + 2, ClassVersion: 1, OUI: 0x00005e}
@@ -52,37 +55,45 @@ func open(t *testing.T, device string) *mad.Port {
 	return p
 }
 
-func addrOf(t *testing.T, p *mad.Port, from, to netip.Addr) mad.Addr {
+// addrOf returns the address at which a port reaches itself.
+func addrOf(t *testing.T, p *mad.Port) mad.Addr {
 	t.Helper()
-	index, err := p.GIDIndex(from)
+	local, err := p.Local()
+	if err != nil {
+		t.Fatal(err)
+	} else if !local.Ethernet {
+		return mad.Addr{LID: local.LID}
+	}
+	index, err := p.GIDIndex(guestGID)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return mad.Addr{GID: to, GIDIndex: index}
+	return mad.Addr{GID: guestGID, GIDIndex: index}
 }
 
-// dial returns a client on rxe0, and the address of rxe0 itself.
+// dial returns a client on the first device, and the address of that.
 func dial(t *testing.T, config *mad.ClientConfig) (*mad.Client, mad.Addr) {
 	t.Helper()
-	p := open(t, "rxe0")
+	p := open(t, guestDevice)
 	c, err := mad.NewClient(p, config)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = c.Close() })
-	return c, addrOf(t, p, guestGID, guestGID)
+	return c, addrOf(t, p)
 }
 
-// serveEcho answers the vendor service on rxe0, with each byte inverted.
+// serveEcho answers the vendor service on the first device, with each byte inverted.
 func serveEcho(t *testing.T) {
-	p := open(t, "rxe0")
+	p := open(t, guestDevice)
 	if err := p.Listen(vendorService); err != nil {
 		t.Fatal(err)
 	}
+	own := addrOf(t, p)
 	s := mad.Server{
 		Logger: logTo(func(line string) { t.Error(line) }),
 		Handler: func(_ context.Context, from mad.Addr, req *mad.Message) (*mad.Message, error) {
-			if from.GID != guestGID || from.QP != 1 || req.Attr != 0x99 {
+			if from.GID != own.GID || own.LID != 0 && from.LID != own.LID || from.QP != 1 || req.Attr != 0x99 {
 				return nil, mad.StatusUnsupportedAttribute
 			}
 			return req.Reply(slices.Concat(vendorHeader, invert(req.Data[4:]))), nil
@@ -106,7 +117,7 @@ func invert(b []byte) []byte {
 }
 
 func TestPortRequestAndReply(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	serveEcho(t)
 	c, to := dial(t, patient)
 	var wg sync.WaitGroup
@@ -126,18 +137,18 @@ func TestPortRequestAndReply(t *testing.T) {
 	if _, err := c.Do(t.Context(), to, refused); !errors.Is(err, mad.StatusUnsupportedAttribute) {
 		t.Errorf("a refusal by the server: %v", err)
 	}
-	// The kernel answers a Get that nobody listens for. This class has no RMPP.
-	unheard := &mad.Message{Header: mad.Header{Class: 0x0a, ClassVersion: 1, Method: mad.MethodGet}}
+	// The kernel answers a Get that nobody listens for. This class has no RMPP, and is not the firmware's.
+	unheard := &mad.Message{Header: mad.Header{Class: 0x0b, ClassVersion: 1, Method: mad.MethodGet}}
 	if _, err := c.Do(t.Context(), to, unheard); !errors.Is(err, mad.StatusUnsupportedAttribute) {
 		t.Errorf("a refusal by the kernel: %v", err)
 	}
-	if err := open(t, "rxe0").Listen(vendorService); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "already serve") {
+	if err := open(t, guestDevice).Listen(vendorService); !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), "already serve") {
 		t.Errorf("a second listener: %v", err)
 	}
 }
 
 func TestPortRMPP(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	serveEcho(t)
 	c, to := dial(t, patient)
 	for _, method := range []mad.Method{mad.MethodGet, mad.MethodSet} {
@@ -156,8 +167,8 @@ func TestPortRMPP(t *testing.T) {
 
 // TestPortTable sends a table through the kernel's RMPP, which ibsim lacks.
 func TestPortTable(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	p := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	p := open(t, guestDevice)
 	if err := p.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion, Methods: []mad.Method{mad.MethodGetTable}}); err != nil {
 		t.Fatal(err)
 	}
@@ -175,8 +186,8 @@ func TestPortTable(t *testing.T) {
 	}}
 	go func() { _ = s.Serve(t.Context(), p) }()
 
-	port := open(t, "rxe0")
-	c, err := mad.NewClient(managed{port, addrOf(t, port, guestGID, guestGID)}, patient)
+	port := open(t, guestDevice)
+	c, err := mad.NewClient(managed{port, addrOf(t, port)}, patient)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -193,7 +204,7 @@ func TestPortTable(t *testing.T) {
 	}
 }
 
-// managed is a RoCE port that claims to have a subnet manager at an address.
+// managed is a port that claims to have a subnet manager at an address.
 type managed struct {
 	*mad.Port
 	manager mad.Addr
@@ -207,8 +218,8 @@ func (m managed) Send(p mad.Packet) error {
 }
 
 func TestPortTimeout(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	mute := open(t, "rxe0")
+	rdmatest.NeedRC(t)
+	mute := open(t, guestDevice)
 	if err := mute.Listen(vendorService); err != nil {
 		t.Fatal(err)
 	}
@@ -229,7 +240,7 @@ func TestPortTimeout(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := open(t, "rxe0")
+	p := open(t, guestDevice)
 	if err := p.Send(mad.Packet{Addr: to, Data: b, Timeout: time.Nanosecond}); err != nil {
 		t.Fatal(err)
 	}
@@ -254,12 +265,12 @@ func receive(ctx context.Context, p *mad.Port) <-chan error {
 }
 
 func TestPortWaitsOnThePoller(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	threads := pprof.Lookup("threadcreate").Count()
 	waits := make(map[*mad.Port]<-chan error)
 	for range 20 {
-		p := open(t, "rxe0")
+		p := open(t, guestDevice)
 		waits[p] = receive(ctx, p)
 	}
 	if grown := pprof.Lookup("threadcreate").Count() - threads; grown >= 10 {
@@ -286,13 +297,12 @@ func TestPortWaitsOnThePoller(t *testing.T) {
 }
 
 func TestPortRemoval(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	rdmatest.Run(t, "ip", "link", "add", "madgone", "type", "dummy")
-	t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "del", "madgone") })
-	rdmatest.Run(t, "rdma", "link", "add", "rxegone", "type", "rxe", "netdev", "madgone")
-	p := open(t, "rxegone")
+	rdmatest.NeedRC(t)
+	_, end := rdmatest.NeedPair(t)
+	remove, _ := cmtest.Plug(t, end)
+	p := open(t, end.Device)
 	done := receive(t.Context(), p)
-	rdmatest.Run(t, "rdma", "link", "del", "rxegone")
+	remove()
 	woken := <-done
 	_, again := p.Receive(t.Context())
 	for what, err := range map[string]error{"a waiting Receive": woken, "a later Receive": again, "Listen": p.Listen(vendorService)} {
@@ -303,12 +313,12 @@ func TestPortRemoval(t *testing.T) {
 }
 
 func TestPortOnEthernet(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	c, to := dial(t, nil)
-	if l, err := c.Local(); err != nil || !l.Ethernet || !l.Active || l.String() != "rxe0 port 1" {
+	if l, err := c.Local(); err != nil || !l.Ethernet || !l.Active || l.String() != guestDevice+" port 1" {
 		t.Errorf("got %#v, %v", l, err)
 	}
-	_, openErr := sa.Open("rxe0", 1, nil)
+	_, openErr := sa.Open(guestDevice, 1, nil)
 	_, saErr := sa.NewClient(c).ClassPortInfo(t.Context())
 	_, smpErr := smp.NewClient(c, nil).NodeInfo(t.Context(), smp.Route{})
 	for _, err := range []error{openErr, saErr, smpErr} {

@@ -27,6 +27,10 @@ const patience = time.Minute
 
 func listenOnFakePort(t *testing.T) *Conn {
 	rdmatest.LoadModule(t, "fakeib")
+	return listenPatiently(t)
+}
+
+func listenPatiently(t *testing.T) *Conn {
 	if err := SetKernelTimeout(MaxKernelTimeout); err != nil {
 		t.Fatal(err)
 	}
@@ -105,6 +109,29 @@ func TestKernelTakesTheManagementPath(t *testing.T) {
 	}
 	if n := queriesToAdministrator(t); n != "0" {
 		t.Errorf("the kernel asked the administrator %s times", n)
+	}
+}
+
+// The other tests need the fake port, which counts the kernel's queries. This one has an administrator to fall back on.
+func TestKernelOnAnAdapter(t *testing.T) {
+	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
+	const known, unknown = 7471, 7472
+	serveKernel(t, &Server{Timeout: patience, Paths: PathResolverFunc(func(_ context.Context, r PathRequest) ([]Path, error) {
+		if r.Device != a.Device || uint16(r.ServiceID) != known {
+			return nil, errors.New("no such path")
+		}
+		set := sixPaths()
+		set.Primary.Management = &mad.PathRecord{SGID: r.SGID, DGID: r.DGID, SLID: 2, DLID: 3, PKey: r.PKey, Reversible: true, SL: 5, MTU: mad.MTU1024}
+		return set.For(r.Use)
+	})}, listenPatiently(t))
+	for port, want := range map[uint16]mad.PathRecord{known: {SL: 5, MTU: mad.MTU1024}, unknown: {MTU: mad.MTU4096}} {
+		r, err := rdmacm.ResolveAddr(t.Context(), rdmacm.Addr{IP: b.Addr, Port: port}, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}, Timeout: patience})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := r.Close(); err != nil || r.Path.DLID != 3 || r.Path.SL != want.SL || r.Path.MTU != want.MTU {
+			t.Errorf("the path to port %d is %+v, %v", port, r.Path, err)
+		}
 	}
 }
 

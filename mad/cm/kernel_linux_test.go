@@ -50,6 +50,7 @@ func sniff(t *testing.T, link string) func() cm.Message {
 	}
 }
 
+// Only Soft-RoCE's packets pass through a link, where they can be seen.
 func TestKernelAnswers(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	a, b := rdmatest.Wire(t)

@@ -1,9 +1,8 @@
 package sa_test
 
 import (
-	"context"
+	"errors"
 	"net/netip"
-	"os"
 	"testing"
 	"time"
 
@@ -12,37 +11,31 @@ import (
 	"github.com/goverbs/goverbs/mad/sa"
 )
 
-// TestOpenOnInfiniBand queries by LID through a real umad device. The fake
-// port loops its sends back, as if from its own LID, so it is its own manager.
+// TestOpenOnInfiniBand queries the emulated subnet's administrator through a real umad device.
 func TestOpenOnInfiniBand(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	rdmatest.LoadModule(t, "fakeib", "loopback=1")
-	check := func(err error) {
-		t.Helper()
+	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
+	open := func(device string) (*sa.Client, mad.Local) {
+		c, err := sa.Open(device, 0, &mad.ClientConfig{Timeout: 10 * time.Second})
 		if err != nil {
 			t.Fatal(err)
 		}
+		t.Cleanup(func() { c.Close() })
+		local, err := c.Local()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return c, local
 	}
-	check(os.WriteFile("/sys/module/fakeib/parameters/sm_lid", []byte("2"), 0))
-	c, err := sa.Open("", 0, &mad.ClientConfig{Timeout: 10 * time.Second})
-	check(err)
-	defer c.Close()
-	local, err := c.Local()
-	check(err)
-	if want := (mad.Local{Device: "fakeib0", Port: 1, Active: true, LID: 2, SMLID: 2, GID: netip.MustParseAddr("fe80::1")}); local != want {
+	c, local := open("")
+	if want := (mad.Local{Device: a.Device, Port: 1, Active: true, LID: 2, SMLID: 1, GID: netip.MustParseAddr("fe80::200:ff:fe00:a00")}); local != want {
 		t.Fatalf("opened %#v, want %#v", local, want)
 	}
-
-	port, err := mad.Open(local.Device, local.Port)
-	check(err)
-	defer port.Close()
-	check(port.Listen(mad.ListenConfig{Class: mad.ClassSA, ClassVersion: sa.ClassVersion}))
-	server := mad.Server{Handler: func(_ context.Context, from mad.Addr, req *mad.Message) (*mad.Message, error) {
-		path, err := mad.PathRecord{SLID: from.LID, DLID: 77}.MarshalBinary()
-		return req.Reply(append(req.Data[:sa.HeaderSize], path...)), err
-	}}
-	go func() { _ = server.Serve(t.Context(), port) }()
-	if path, err := c.Path(t.Context(), mad.PathRecord{}, 0); err != nil || path != (mad.PathRecord{SLID: 2, DLID: 77}) {
+	_, other := open(b.Device)
+	path, err := c.Path(t.Context(), mad.PathRecord{SGID: local.GID, DGID: other.GID}, sa.PathSGID|sa.PathDGID)
+	if err != nil || path.SLID != local.LID || path.DLID != other.LID || path.MTU != mad.MTU4096 {
 		t.Errorf("got %+v, %v", path, err)
+	}
+	if _, err := c.Path(t.Context(), mad.PathRecord{DGID: netip.MustParseAddr("fe80::77")}, sa.PathDGID); !errors.Is(err, sa.StatusNoRecords) {
+		t.Errorf("a path to nobody gave %v", err)
 	}
 }
