@@ -48,7 +48,7 @@ func TestManyConnections(t *testing.T) {
 	ctx := start(t)
 	n := 1000
 	if !softRoCE { // Each takes about twenty of the emulated firmware's commands.
-		n = 100
+		n = 50
 	}
 	near, far, ln := newSide(t, local.Device), newSide(t, local.Device), listen(t, at(ipv4, 0), nil)
 	files, threads, goroutines := entries(t, "/proc/self/fd"), entries(t, "/proc/self/task"), runtime.NumGoroutine()

@@ -18,20 +18,20 @@ import (
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
-const rxe = "192.0.2.1"
-
 func TestConn(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	nettest.TestConn(t, pipes(t, rxe, rsocket.Config{}))
+	rdmatest.Slow(t)
+	nettest.TestConn(t, pipes(t, rdmatest.NeedRC(t).Addr.String(), rsocket.Config{}))
 }
 
 func TestConnOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	nettest.TestConn(t, pipes(t, rdmatest.NeedSIW(t).Addr.String(), rsocket.Config{}))
 }
 
 func TestConnUnderRace(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
-	nettest.TestConn(t, pipes(t, rxe, rsocket.Config{}))
+	nettest.TestConn(t, pipes(t, rdmatest.NeedRC(t).Addr.String(), rsocket.Config{}))
 }
 
 func pipes(t *testing.T, host string, config rsocket.Config) nettest.MakePipe {
@@ -60,9 +60,10 @@ func (zeros) Read(p []byte) (int, error) {
 
 // TestCloseRacesWithEverything covers what nettest does not know of: the copies, CloseWrite and the timers.
 func TestCloseRacesWithEverything(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
 	random := rand.New(rand.NewPCG(1, 2))
-	pipe := pipes(t, rxe, rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, KeepAlive: 10 * time.Millisecond})
+	pipe := pipes(t, rdmatest.NeedRC(t).Addr.String(), rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, KeepAlive: 10 * time.Millisecond})
 	// busy repeats a call until the connection has ended.
 	busy := func(call func() error) {
 		for {

@@ -284,7 +284,9 @@ func TestNoAllocationOnIWARP(t *testing.T) {
 // credits and buffers, with both sides parking and a deadline moved each time.
 func testNoAllocation(t *testing.T, on rdmatest.End) {
 	noLeaks(t)
-	client, server := pair(t, on, usual)
+	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
+	client, server := connect(t, rsocket.Dialer{Config: usual}, ln)
+	check(t, ln.Close()) // It allocates when it looks at its port.
 	const longest = 20_000
 	echoed := background(func() error {
 		return errorOf(io.CopyBuffer(struct{ io.Writer }{server}, struct{ io.Reader }{server}, make([]byte, longest)))

@@ -18,19 +18,23 @@ func (r *rig) send(c *client, message []byte) {
 }
 
 func TestNonsenseHarmsNobodyElse(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
 	good := r.dial()
 	r.check(good.put(r.ctx, "a", valueOf("a", 1)))
 	get := encode(header{Code: codeGet}, "a")
+	tooLong := work.LocalLength.Error()
+	if rdmatest.On(rdmatest.SoftRoCE) { // It has another status for that.
+		tooLong = "too long for the receive"
+	}
 	for _, test := range []struct {
 		name, logged string
 		commit       func(c *client)
 	}{
 		{"an empty message", "only 0 bytes", func(c *client) { _ = do(r.ctx, c.qp, work.Send{}) }},
 		{"a short message", "only 16 bytes", func(c *client) { r.send(c, get[:headerSize-1]) }},
-		{"a long message", "too long for the receive", func(c *client) { r.send(c, make([]byte, maxRequest+1)) }},
-		{"a message of several packets", "too long for the receive", func(c *client) { r.send(c, make([]byte, maxValue)) }},
+		{"a long message", tooLong, func(c *client) { r.send(c, make([]byte, maxRequest+1)) }},
+		{"a message of several packets", tooLong, func(c *client) { r.send(c, make([]byte, maxValue)) }},
 		{"an unknown code", "code 4", func(c *client) { r.send(c, encode(header{Code: codeOK}, "a")) }},
 		{"a long value", "16385 bytes", func(c *client) {
 			r.send(c, encode(header{Code: codePut, Length: maxValue + 1, Value: c.value.Remote(0)}, "a"))
@@ -89,7 +93,8 @@ func (r *rig) wantAllReceives() {
 }
 
 func TestAVanishedClientLosesItsPlace(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: 3 * time.Second})
 	idle, gone := r.dial(), r.dial()
 	r.check(idle.put(r.ctx, "a", valueOf("a", 1)))

@@ -18,16 +18,20 @@ import (
 )
 
 func TestManyClients(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	crowd(t, anyPort, receives+4, 14)
 }
 
 func TestManyClientsOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	crowd(t, rdmatest.NeedSIW(t).Addr.String()+":0", 3, 20)
 }
 
 func TestManyClientsUnderTheRaceDetector(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
+	rdmatest.NeedRC(t)
 	crowd(t, anyPort, 3, 14)
 }
 
@@ -87,7 +91,7 @@ func crowd(t *testing.T, address string, clients, steps int) {
 }
 
 func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
 	reader, writer := r.dial(), r.dial()
 	for name, lose := range map[string]func() error{
@@ -109,7 +113,7 @@ func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 1, patience: time.Minute})
 	c := r.dial()
 	longKey, longValue := strings.Repeat("k", maxKey), bytes.Repeat([]byte("goverbs!"), maxValue/8)
@@ -137,7 +141,7 @@ func TestLimits(t *testing.T) {
 }
 
 func TestACancelledCallEndsTheConnection(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
 	c := r.dial()
 	ctx, cancel := context.WithCancel(r.ctx)
@@ -158,9 +162,9 @@ func TestACancelledCallEndsTheConnection(t *testing.T) {
 }
 
 func TestShutdownUnderLoad(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	round := func(t *testing.T) {
-		r := start(t, "192.0.2.1:7471", limits{keys: 1, clients: 5, patience: time.Minute})
+		r := start(t, host+":7471", limits{keys: 1, clients: 5, patience: time.Minute})
 		idle := r.dial()
 		r.check(idle.put(r.ctx, "a", valueOf("a", 0)))
 		var steps atomic.Uint64

@@ -67,9 +67,9 @@ func TestUsage(t *testing.T) {
 }
 
 func TestTheCommand(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedRC(t)
 	server, line := spawn(t, "command", "serve", ":7472")
-	if !strings.Contains(line, ":7472 on rxe0") {
+	if !strings.Contains(line, ":7472 on "+rdmatest.Device().Device) {
 		t.Fatalf("the server said %q", line)
 	}
 	for _, step := range []struct {
@@ -86,7 +86,7 @@ func TestTheCommand(t *testing.T) {
 		{line: "delete %s a", err: errNotFound},
 	} {
 		var out bytes.Buffer
-		err := run(t.Context(), strings.Fields(fmt.Sprintf(step.line, "192.0.2.1:7472")), bytes.NewReader(step.in), &out)
+		err := run(t.Context(), strings.Fields(fmt.Sprintf(step.line, host+":7472")), bytes.NewReader(step.in), &out)
 		if !errors.Is(err, step.err) || !bytes.Equal(out.Bytes(), step.out) {
 			t.Errorf("%s: %d bytes, %v; want %d, %v", step.line, out.Len(), err, len(step.out), step.err)
 		}
@@ -97,7 +97,8 @@ func TestTheCommand(t *testing.T) {
 }
 
 func TestAKilledClientHarmsNobodyElse(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
+	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
 	good := r.dial()
 	for version := range uint64(2) {

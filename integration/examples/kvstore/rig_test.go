@@ -12,9 +12,14 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
-const anyPort = "192.0.2.1:0"
+var (
+	host    = rdmatest.Device().Addr.String()
+	anyPort = host + ":0"
+)
 
 // A rig is a running server.
 type rig struct {
