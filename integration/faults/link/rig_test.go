@@ -63,6 +63,9 @@ func newRig(t *testing.T) *rig {
 		r.free <- &r.relay[i]
 	}
 	names := strings.Split(os.Getenv(rdmatest.KernelsEnv), ",")
+	if os.Getenv(rdmatest.SoakVariable) == "" {
+		names = names[:1]
+	}
 	for i := range r.kernels { // One kernel alone is booted twice.
 		var err error
 		if r.kernels[i], err = guest.FindKernel(t.Context(), names[i%len(names)]); err != nil {
