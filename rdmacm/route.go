@@ -172,6 +172,7 @@ func (e *endpoint) resolveAgain(ctx context.Context, c RouteConfig, ackTimeout *
 // to wait, and then looks again only when its time is up. Nor does it ask again once ARP has given up.
 func findNeighbour(ctx context.Context, id *ucma.ID, sockaddr []byte, timeout time.Duration) error {
 	const first, longest = 4 * time.Millisecond, 500 * time.Millisecond
+	checks := time.Tick(portCheckInterval)
 	for turn, left := first, timeout; ; turn = min(2*turn, longest) {
 		err := id.ResolveAddr(sockaddr, min(turn, left))
 		if err == nil {
@@ -179,6 +180,13 @@ func findNeighbour(ctx context.Context, id *ucma.ID, sockaddr []byte, timeout ti
 		}
 		if left -= turn; left <= 0 || !errors.Is(err, syscall.ETIMEDOUT) {
 			return err
+		}
+		select {
+		case <-checks:
+			if err := portDown(id); err != nil {
+				return err
+			}
+		default:
 		}
 	}
 }
