@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -225,7 +226,7 @@ func (cq *CQ) park(ctx context.Context) error {
 // channelFailed breaks the CQ, unless Close is the cause. Otherwise the kernel has taken the device away.
 func (cq *CQ) channelFailed(err error) {
 	if cq.broken == nil {
-		cq.breakLocked(explain(ErrRemoved, "the device stopped answering: %w", err))
+		cq.breakLocked(fmt.Errorf("%w (%w)", ErrRemoved, err))
 	}
 }
 

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // Causes to test for with errors.Is. A missing feature is errors.ErrUnsupported, and an error from
@@ -16,7 +18,7 @@ var (
 	ErrState     = errors.New("the QP is in the wrong state")
 	ErrInUse     = errors.New("still in use")
 	ErrClosed    = errors.New("already closed")
-	ErrRemoved   = errors.New("the device was removed")
+	ErrRemoved   = sys.ErrRemoved
 	ErrQueueFull = errors.New("the queue is full")
 	ErrOverrun   = errors.New("the CQ overran and lost completions")
 )

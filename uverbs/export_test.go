@@ -94,3 +94,18 @@ func (qp *QP) Unpolled() int {
 	defer cq.mu.Unlock()
 	return len(cq.backlog)
 }
+
+// HoldOffItsEnd keeps the device from ending, as a control operation does, until release is called.
+func (d *Device) HoldOffItsEnd() (release func()) {
+	d.life.RLock()
+	return d.life.RUnlock
+}
+
+// TryCommand sends the firmware two commands, for a caller of HoldOffItsEnd.
+func (d *Device) TryCommand() error {
+	pd, err := d.provider.NewPD()
+	if err != nil {
+		return err
+	}
+	return discard(pd)
+}

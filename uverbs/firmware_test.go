@@ -24,6 +24,7 @@ func TestAFatalErrorEndsTheDevice(t *testing.T) {
 	wantError(t, a.post(work.Send{}), uverbs.ErrRemoved)
 	wantError(t, errOf(b.qp.PostRecv([]work.Recv{{}})), uverbs.ErrRemoved)
 	wantError(t, errOf(a.qp.Recover(a.ctx)), uverbs.ErrRemoved)
+	wantError(t, errOf(uverbs.Open(a.dev.Name())), uverbs.ErrRemoved, "fatal error")
 	var last uverbs.Event
 	for {
 		e, err := a.dev.NextEvent(a.ctx)
@@ -35,6 +36,27 @@ func TestAFatalErrorEndsTheDevice(t *testing.T) {
 	}
 	if last.Type != uverbs.EventDeviceFatal {
 		t.Errorf("the last event was %v", last)
+	}
+}
+
+// A command may meet the loss before the device's event has been read.
+func TestCommandsNameTheLossOfTheDevice(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t, rdmatest.MLX5)
+	for says, lose := range map[string]func(rdmatest.Adapter){"was removed": rdmatest.Adapter.Remove, "fatal error": rdmatest.Adapter.Fatal} {
+		t.Run(says, func(t *testing.T) {
+			adapter := rdmatest.Control(t, end)
+			dev := open(t, end.Device)
+			release := dev.HoldOffItsEnd()
+			defer release()
+			lose(adapter)
+			var err error
+			eventually(t, "a command fails", func() bool {
+				err = dev.TryCommand()
+				return err != nil
+			})
+			wantError(t, err, uverbs.ErrRemoved, says)
+		})
 	}
 }
 

@@ -106,4 +106,4 @@ func (d *Device) watch(gone removalCheck) {
 	}
 }
 
-var errFatal = explain(ErrRemoved, "the device had a fatal error, and counts as removed; see the kernel's log, and open it again once its driver has recovered it")
+var errFatal = sys.ErrFatal

@@ -102,6 +102,13 @@ func (d *Device) Call(m Method, attrs ...Attr) error { return d.CallLists(m, fal
 // CallLists is Call with the attributes in several lists, since joining them would move them to the heap.
 // A brief call keeps its processor and holds up the collector, so it must wait for nothing but memory.
 func (d *Device) CallLists(m Method, brief bool, lists ...[]Attr) error {
+	if err := d.call(m, brief, lists...); err != nil {
+		return d.explainLoss(err)
+	}
+	return nil
+}
+
+func (d *Device) call(m Method, brief bool, lists ...[]Attr) error {
 	count, payload := 0, 0
 	for _, attrs := range lists {
 		for i := range attrs {
@@ -189,7 +196,7 @@ func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
 func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
 	if len(driverIn)+len(driverOut) == 0 {
 		if done, err := d.invokeByWrite(command, in, out); done {
-			return err
+			return d.explainLoss(err)
 		}
 	}
 	return d.invokeBriefly(command, false, in, out, driverIn, driverOut)
