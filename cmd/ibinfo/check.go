@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -59,16 +60,19 @@ func diagnose(devices []device) []finding {
 	if len(devices) == 0 {
 		found = append(found, noDevice)
 	}
+	memlock := checkMemlock(devices)
 	for i := range devices {
 		d := &devices[i]
-		if d.err != nil && !uverbsMissing {
+		// An adapter's queues count against that limit too.
+		explained := uverbsMissing || memlock != nil && errors.Is(d.err, syscall.ENOMEM)
+		if d.err != nil && !explained {
 			found = append(found, explainFailure(d))
 		}
 		for _, p := range d.Ports {
 			found = append(found, checkPort(&p.info)...)
 		}
 	}
-	return append(found, checkMemlock(devices)...)
+	return append(found, memlock...)
 }
 
 func exists(path string) bool {
