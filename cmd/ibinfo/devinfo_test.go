@@ -52,7 +52,8 @@ func canonical(value string) string {
 		return strconv.FormatUint(n, 10)
 	}
 	names := map[string]string{
-		"PORT_ACTIVE": "active", "PORT_DOWN": "down", "LINK_UP": "link up", "DISABLED": "disabled", "POLLING": "polling", "ATOMIC_HCA": "device",
+		"PORT_ACTIVE": "active", "PORT_DOWN": "down", "LINK_UP": "link up", "DISABLED": "disabled", "POLLING": "polling",
+		"ATOMIC_HCA": "device", "ATOMIC_NONE": "none", "Unspecified": "unspecified", "invalid value": "0",
 	}
 	if name, ok := names[value]; ok {
 		return name
@@ -110,9 +111,12 @@ func TestAgreesWithDevinfo(t *testing.T) {
 			devicePart, portPart, _ := strings.Cut(rdmatest.Run(t, devinfo, "-v", "-d", d.text("name")), "\t\tport:")
 			theirs := devinfoFields(devicePart)
 			theirs["name"] = theirs["hca_id"]
-			// rxe has no firmware. The kernel gives an empty name for it, and libibverbs spells out the number zero.
-			if theirs["fw_ver"] == "0.0.0" {
+			// For rxe and EFA the kernel gives an empty name for the firmware, and libibverbs spells out the number zero.
+			if strings.Trim(theirs["fw_ver"], "0.") == "" {
 				theirs["fw_ver"] = ""
+			}
+			if theirs["max_srq"] == "0" { // It then leaves these out.
+				theirs["max_srq_wr"], theirs["max_srq_sge"] = "0", "0"
 			}
 			agree(t, d, theirs, "driver", "node_type", "device_path", "pci_address", "numa_node", "has_provider", "transports", "max_inline_data", "ports")
 
@@ -123,14 +127,22 @@ func TestAgreesWithDevinfo(t *testing.T) {
 				t.Fatal(err)
 			}
 			theirs["rate_bits_per_sec"] = fmt.Sprintf("%.0f", lanes*gbps*1e9)
-			agree(t, p, theirs, "interface", "gids", "pkeys", "counters")
+			onlyOurs := []string{"interface", "gids", "pkeys", "counters"}
+			if d.text("driver") == "efa" {
+				onlyOurs = append(onlyOurs, "phys_state")
+			}
+			agree(t, p, theirs, onlyOurs...)
 
 			var got, want []string
 			for _, g := range decode[[]gid](t, p["gids"]) {
 				got = append(got, fmt.Sprintf("%d %s, %s", g.Index, netip.AddrFrom16(g.Addr.As16()), g.Type))
 			}
 			for _, m := range regexp.MustCompile(`GID\[ *(\d+)\]:\t+(.+)`).FindAllStringSubmatch(portPart, -1) {
-				want = append(want, m[1]+" "+m[2])
+				addr, kind, _ := strings.Cut(m[2], ", ")
+				if kind == "" { // It names the type only on Ethernet.
+					kind = "InfiniBand"
+				}
+				want = append(want, fmt.Sprintf("%s %s, %s", m[1], netip.MustParseAddr(addr), kind))
 			}
 			least := 1
 			if p.text("link_layer") == "Ethernet" {

@@ -39,7 +39,6 @@ func wantFields(t *testing.T, o object, want map[string]string) {
 func TestShowsAdapter(t *testing.T) {
 	end := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
 	table := cmdtest.Run(t, rdmatest.Command(t, "ibinfo"), "-d", end.Device).Succeeds()
-	t.Log("\n" + table)
 	slot, err := os.Readlink("/sys/class/infiniband/" + end.Device + "/device")
 	if err != nil {
 		t.Fatal(err)

@@ -11,13 +11,8 @@ import (
 // No privilege is needed, and a device that cannot be tested does not fail the rest.
 func TestSelfTest(t *testing.T) {
 	rdmatest.Slow(t)
-	end := rdmatest.NeedDevice(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	ibinfo := rdmatest.Command(t, "ibinfo")
-	if rdmatest.On(rdmatest.EFA) { // Its port is always up.
-		report := cmdtest.RunAsNobody(t, ibinfo, "--selftest", "--timeout", "1m", "-d", end.Device).Succeeds()
-		wantRows(t, report, "RC QPs|not offered", "SRD send|pass|1 to 8928 bytes", "UD inline data|pass|every size up to 32 bytes")
-		return
-	}
 	down := downDevice(t)
 	if rdmatest.On(rdmatest.SoftRoCE) {
 		rdmatest.LoadModule(t, "fakeib")
@@ -51,4 +46,10 @@ func TestSelfTest(t *testing.T) {
 	}
 	cmdtest.Run(t, ibinfo, "--selftest", "--check").Fails(2, "leave out --check")
 	cmdtest.Run(t, ibinfo, "--timeout", "1s").Fails(2, "add --selftest")
+}
+
+func TestSelfTestOnEFA(t *testing.T) {
+	end := rdmatest.NeedDevice(t, rdmatest.EFA)
+	report := cmdtest.RunAsNobody(t, rdmatest.Command(t, "ibinfo"), "--selftest", "--timeout", "1m", "-d", end.Device).Succeeds()
+	wantRows(t, report, "RC QPs|not offered", "SRD send|pass|1 to 8928 bytes", "UD inline data|pass|every size up to 32 bytes")
 }

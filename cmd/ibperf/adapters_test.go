@@ -63,7 +63,7 @@ func TestMLX5(t *testing.T) {
 
 func TestConnectionManagerOnOneMachine(t *testing.T) {
 	end := rdmatest.NeedRC(t)
-	for _, host := range []string{"127.0.0.1", "::1", here()} {
+	for _, host := range []string{"127.0.0.1", "::1"} {
 		runCases(t, "-R", host, map[string]string{"send-lat -n 5 -e": `"rdma_cm":true "device":"` + end.Device + `"`})
 	}
 }

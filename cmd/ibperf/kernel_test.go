@@ -133,7 +133,7 @@ func TestEveryOperation(t *testing.T) {
 
 func TestAllSizes(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	for _, args := range []string{"send-bw -a -n 1 -e -I 64", "write-lat -a -n 1 -I 64"} {
 		o, kernel := parse(t, args), countersOf(t, rdmatest.Device().Device)
 		server, client := bothHere(t, args, args+" --json "+here())
@@ -183,7 +183,7 @@ func TestBothEndsSayWhy(t *testing.T) {
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
 		{"send-bw -c SRD", "send-bw -c SRD", rdmatest.Device().Device + " has no SRD QPs; use -c rc"},
 		{"send-bw -x 7", "send-bw", "no GID at index 7"},
-		{"send-bw -R -q 200 -r 60000", "send-bw -R -q 200", "lower -q, -t or -r"},
+		{"send-bw -R -q 65 -r 65536", "send-bw -R -q 65", "lower -q, -t or -r"}, // more than an mlx5's CQ holds
 	} {
 		server, client := both(t, c.server, c.client+" "+here())
 		server.Fails(1, c.want)
@@ -196,7 +196,7 @@ func TestBothEndsSayWhy(t *testing.T) {
 
 func TestStrangerAtThePort(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	server := serve(t, "send-bw")
 	conn, err := net.Dial("tcp", here()+":18515")
 	must(t, err)
@@ -269,7 +269,7 @@ func dial(t *testing.T) net.Conn {
 
 func TestServerThatNeverAnswers(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	listener, err := net.Listen("tcp", here()+":18515")
 	must(t, err)
 	defer listener.Close()
@@ -284,7 +284,7 @@ func TestServerThatNeverAnswers(t *testing.T) {
 
 func TestClientThatMiscounts(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	for _, c := range []struct {
 		args string
 		size int

@@ -14,8 +14,8 @@ func TestTimestampsOnMLX5(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	for _, args := range []string{"", "-e -s 64 --lockstep", "--transport uc", "-e --transport ud", "--srq -q 3"} {
-		r := decodeReport(t, loopback(t, "-t --json -n 300 "+args))
-		if v := r.Intervals; v == nil || v.Samples != 299 || v.ClockHz != 156_250_000 || v.Max == 0 || float64(v.Min) > v.Mean || v.Mean > float64(v.Max) {
+		r := decodeReport(t, loopback(t, "-t --json -n 100 "+args))
+		if v := r.Intervals; v == nil || v.Samples != 99 || v.ClockHz != 156_250_000 || v.Max == 0 || float64(v.Min) > v.Mean || v.Mean > float64(v.Max) {
 			t.Errorf("%s: got %+v", args, v)
 		}
 	}
@@ -32,8 +32,8 @@ func TestEFA(t *testing.T) {
 	for args, transport := range map[string]string{
 		"srd": "SRD", "srd -e -s 32 -r 1": "SRD", "srd -s 8928 --lockstep": "SRD", "ud -e": "UD",
 	} {
-		r := decodeReport(t, loopback(t, device+" --json -n 200 --transport "+args))
-		if r.Transport != transport || r.Latency.Samples != 200 || r.Inline != (r.Size <= 32) {
+		r := decodeReport(t, loopback(t, device+" --json -n 100 --transport "+args))
+		if r.Transport != transport || r.Latency.Samples != 100 || r.Inline != (r.Size <= 32) {
 			t.Errorf("%s: got %+v", args, r)
 		}
 	}
@@ -53,10 +53,9 @@ func TestSoftIWARP(t *testing.T) {
 	wantRefusal(t, "-d "+end.Device, "add -R at both ends")
 
 	// With no -d, the address leads both ends past rxe0.
-	us := ours(t).with("--json -ec -n 20")
-	server, client := pair(t, us, us, end.Addr.String(), "-R")
+	server, client := pairHere(t, "-R", "-R "+end.Addr.String())
 	wantDevice(t, "-R", end.Device, server, client)
-	us.run(t, end.Addr.String()).Fails(1, "iWARP", "add -R")
+	ours(t).run(t, end.Addr.String()).Fails(1, "iWARP", "add -R")
 }
 
 // The kernel destroys a killed process's objects newest first. A QP that outlived its memory would

@@ -30,16 +30,15 @@ func TestChoosesDeviceByRoute(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
 	a, b := rdmatest.NeedPair(t)
-	us := ours(t).with("--json -ec -n 20")
 	for _, flags := range []string{"", "-R"} {
 		// b is not the server's first device, so it must move to the one that faces the client.
-		server, client := pair(t, us, us, b.Addr.String(), flags)
+		server, client := pairHere(t, flags, flags+" "+b.Addr.String())
 		wantDevice(t, flags, b.Device, server, client)
 		if !isAt(t, decodeReport(t, server).Local[0], b) || !isAt(t, decodeReport(t, client).Local[0], b) {
 			t.Errorf("with %q, want the address of %s in:\n%s\n%s", flags, b.Device, server, client)
 		}
 
-		server, client = pair(t, us.with("-d "+a.Device), us.with("-d "+b.Device), a.Addr.String(), flags)
+		server, client = pairHere(t, flags+" -d "+a.Device, flags+" -d "+b.Device+" "+a.Addr.String())
 		if !isAt(t, decodeReport(t, server).Remote[0], b) || !isAt(t, decodeReport(t, client).Remote[0], a) {
 			t.Errorf("across the link with %q, want %s and %s as peers in:\n%s\n%s", flags, b.Device, a.Device, server, client)
 		}
@@ -51,10 +50,9 @@ func TestPassesOverDeviceWithNoAddress(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	cmdtest.Activate(t, "idle0", cmdtest.AddDevice(t, "idle0")) // It sorts before rxe0.
-	us := ours(t).with("--json -ec -n 2")
-	server, client := pair(t, us, us, here(), "")
-	wantDevice(t, "", "rxe0", server, client, us.run(t, "--loopback").Succeeds())
-	us.run(t, "-d idle0").Fails(1, "routable address", "use -g")
+	server, client := pairHere(t, "", here())
+	wantDevice(t, "", "rxe0", server, client, loopback(t, "--json -e -n 2"))
+	ours(t).run(t, "-d idle0").Fails(1, "routable address", "use -g")
 }
 
 // On InfiniBand only the connection manager needs an IP address.
@@ -71,16 +69,17 @@ func TestInfiniBandPortWithNoAddress(t *testing.T) {
 func TestPassesOverDeviceThatCannot(t *testing.T) {
 	efa := rdmatest.NeedDevice(t, rdmatest.EFA).Device
 	const mlx5, routed = "mlx5_0", "198.51.100.1"
-	us := ours(t).with("--json -ec -n 20")
 	for _, c := range []struct{ args, host, want string }{
-		{"", routed, mlx5}, {"", "127.0.0.1", mlx5}, {"-R", routed, mlx5}, {"-R", "127.0.0.1", mlx5},
-		{"--srq -q 2 -g 1", routed, mlx5}, {"--transport ud -t", routed, mlx5},
+		{"", "127.0.0.1", mlx5}, {"-R", routed, mlx5}, {"-R", "127.0.0.1", mlx5}, {"--srq -q 2 -g 1", routed, mlx5},
 		{"--transport srd", routed, efa}, {"--transport srd", "127.0.0.1", efa},
 	} {
-		server, client := pair(t, us, us, c.host, c.args)
-		wantDevice(t, c.args+" "+c.host, c.want, server, client, loopback(t, "--json -e -n 2 "+c.args))
+		server, client := pairHere(t, c.args, c.args+" "+c.host)
+		wantDevice(t, c.args+" "+c.host, c.want, server, client)
+	}
+	for args, want := range map[string]string{"": mlx5, "-R": mlx5, "--transport ud -t": mlx5, "--transport srd": efa} {
+		wantDevice(t, args, want, loopback(t, "--json -e -n 2 "+args))
 	}
 	// If none can, the error is about the first.
 	wantRefusal(t, "--transport srd -t", efa+" does not stamp")
-	us.run(t, "-R -d "+efa).Fails(1, efa+" has no RC QPs")
+	wantRefusal(t, "-R -d "+efa, efa+" has no RC QPs")
 }

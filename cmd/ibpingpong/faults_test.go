@@ -202,7 +202,7 @@ func untouched(int, []byte) {}
 
 func TestBadEchoIsCaught(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	t.Run("one bit", func(t *testing.T) {
 		p := newPuppet(t, "-ec")
 		p.echo(t, 4, func(i int, message []byte) {
@@ -233,7 +233,7 @@ func TestBadEchoIsCaught(t *testing.T) {
 
 func TestTimeout(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	source := cmdtest.GID(t, rdmatest.Device().Device, rdmatest.Device().Addr)
 	var clients []*cmdtest.Process
 	for _, flags := range []string{"-e", ""} {
@@ -249,7 +249,7 @@ func TestTimeout(t *testing.T) {
 // The puppet acts as if the client's last acknowledgement had been lost: it sends that message again.
 func TestStaysForLastAcknowledgement(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	p := newPuppet(t, "-e -n 1")
 	p.echo(t, 1, untouched)
 	must(t, p.x.expect(t.Context(), finished))

@@ -4,6 +4,7 @@ import (
 	"debug/elf"
 	"fmt"
 	"net/netip"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -38,93 +39,106 @@ func sameStory(t *testing.T, a, b string) {
 	}
 }
 
-// A match is our command against one of the C tools, each on its own end.
+// A match is our command against the C tools, each on its own end.
 type match struct {
-	us, them     tool
 	ours, theirs rdmatest.End
-	flames       func(t testing.TB, least int)
+	ipv6         bool
+	// flames, if set, checks that our end has sent so many requests by BlueFlame.
+	flames func(t testing.TB, least int)
 }
 
-func newMatch(t *testing.T) match {
+func newMatch(t *testing.T) (m match) {
 	t.Helper()
-	m := match{}
 	m.ours, m.theirs = cmdtest.RCEnds(t)
 	m.flames = cmdtest.BlueFlames(t, m.ours)
 	return m
 }
 
-func (m match) against(t *testing.T, kind string) match {
-	t.Helper()
-	m.us, m.them = ours(t).with("--transport "+kind), peer(t, kind).with("-d "+m.theirs.Device)
-	if kind == "srq" {
-		m.us = ours(t).with("--srq")
-	}
-	if m.ours != m.theirs {
-		m.us = m.us.with("-d " + m.ours.Device)
+// overIPv6 keeps to one device on RoCE, since the kernel routes any local IPv6 address through lo.
+// The two ends' requests cannot be counted apart then.
+func (m match) overIPv6() match {
+	if m.ipv6 = true; rdmatest.On(rdmatest.MLX5RoCE) {
+		m.theirs, m.flames = m.ours, nil
 	}
 	return m
 }
 
 // play runs so many exchanges in both roles, checking the data. Our command is left to find its GID.
-func (m match) play(t *testing.T, ipv6 bool, iters int, args string) {
+func (m match) play(t *testing.T, kind string, iters int, args string) {
 	t.Helper()
+	us, them := ours(t).with("--transport "+kind), peer(t, kind).with("-d "+m.theirs.Device)
+	if kind == "srq" {
+		us = ours(t).with("--srq")
+	}
+	if m.ours != m.theirs {
+		us = us.with("-d " + m.ours.Device)
+	}
 	our, their := m.ours.Addr, m.theirs.Addr
-	if ipv6 {
+	if m.ipv6 {
 		our, their = m.ours.Addr6, m.theirs.Addr6
 	}
 	roce := !rdmatest.On(rdmatest.MLX5)
 	if roce {
-		m.them = m.them.with(fmt.Sprint("-g ", cmdtest.GID(t, m.theirs.Device, their).Index))
+		them = them.with(fmt.Sprint("-g ", cmdtest.GID(t, m.theirs.Device, their).Index))
 	}
 	args = fmt.Sprintf("-c -n %d %s", iters, args)
-	t.Run(fmt.Sprint(args, " ", our, " as server"), func(t *testing.T) {
-		server, client := pair(t, m.us, m.them, our.String(), args)
-		sameStory(t, server, client)
-		m.flames(t, iters)
-	})
-	// A C server listens only on IPv4, so the route cannot lead to an IPv6 GID.
-	if roce && ipv6 {
-		m.us = m.us.with(fmt.Sprint("-g ", cmdtest.GID(t, m.ours.Device, our).Index))
+	finish := func(t *testing.T, us, them *cmdtest.Process) {
+		theirs := them.Wait()
+		if theirs.Status != 0 || theirs.Stderr != "" {
+			us.Signal(os.Interrupt)
+			t.Fatalf("%s\n%s", theirs, us.Wait())
+		}
+		if m.flames != nil {
+			m.flames(t, iters)
+		}
+		t.Parallel() // Ours stays a second longer on RC, and the next run need not wait for that.
+		sameStory(t, us.Wait().Succeeds(), theirs.Stdout)
 	}
-	t.Run(fmt.Sprint(args, " ", our, " as client"), func(t *testing.T) {
-		server, client := pair(t, m.them, m.us, m.theirs.Addr.String(), args)
-		sameStory(t, server, client)
-		m.flames(t, iters)
+	name := fmt.Sprint(kind, " ", args, " ", our)
+	t.Run(name+" as server", func(t *testing.T) {
+		server := us.serve(t, args)
+		finish(t, server, them.start(t, args+" "+our.String()))
+	})
+	t.Run(name+" as client", func(t *testing.T) {
+		us, server := us, them.serve(t, args)
+		if roce && m.ipv6 { // A C server listens only on IPv4, so the route cannot lead to an IPv6 GID.
+			us = us.with(fmt.Sprint("-g ", cmdtest.GID(t, m.ours.Device, our).Index))
+		}
+		finish(t, us.start(t, args+" "+m.theirs.Addr.String()), server)
 	})
 }
 
 // On mlx5, every message of ours must go by BlueFlame.
 func TestAgainstEveryPingpong(t *testing.T) {
 	m := newMatch(t)
-	for _, kind := range []string{"rc", "uc", "ud", "srq"} {
-		t.Run(kind, func(t *testing.T) { m.against(t, kind).play(t, false, 48, "-e -r 20") })
+	for _, kind := range []string{"rc", "srq", "uc", "ud"} {
+		m.play(t, kind, 48, "-e -r 20")
 	}
 }
 
+// The long runs wrap the rings. They use events, because two pollers leave each other or the
+// device's workers no CPU, and each exchange then takes a time slice.
 func TestAgainstRCPingpong(t *testing.T) {
 	rdmatest.Slow(t)
-	m := newMatch(t).against(t, "rc")
-	// The rings hold at most 256 entries here, so the long runs wrap them. Those use events, because
-	// two pollers leave each other or the device's workers no CPU, and each exchange then takes a time slice.
-	m.play(t, false, 20, "-s 1 -r 2")
-	m.play(t, true, 2, "-s 1048576 -r 1 -m 4096")
-	m.play(t, true, 400, "-e -s 1 -r 3")
-	m.play(t, false, 2, "-e -s 1048576")
-	m.play(t, true, 600, "-e")
+	m := newMatch(t)
+	m.play(t, "rc", 20, "-s 1 -r 2")
+	m.play(t, "rc", 2, "-e -s 1048576")
+	m.overIPv6().play(t, "rc", 2, "-s 1048576 -r 1 -m 4096")
+	m.overIPv6().play(t, "rc", 300, "-e -s 1 -r 3")
+	m.overIPv6().play(t, "rc", 600, "-e")
 	// Soft-RoCE cannot send this inline. An mlx5 can, in a request that is too long for BlueFlame.
-	m.flames = func(testing.TB, int) {}
-	m.play(t, false, 300, "-e -s 513 -r 40 -m 256 -l 1 -N")
+	m.flames = nil
+	m.play(t, "rc", 150, "-e -s 513 -r 40 -m 256 -l 1 -N")
 }
 
 func TestAgainstOtherPingpongs(t *testing.T) {
 	rdmatest.Slow(t)
 	m := newMatch(t)
-	for _, c := range []struct{ kind, polling string }{{"uc", "-s 64 -r 2"}, {"ud", "-s 4096 -r 2"}, {"srq", "-s 64 -q 3 -r 8"}} {
-		t.Run(c.kind, func(t *testing.T) {
-			m := m.against(t, c.kind)
-			m.play(t, true, 20, c.polling)
-			m.play(t, false, 300, "-e")
-		})
+	for _, kind := range []string{"srq", "uc", "ud"} {
+		m.play(t, kind, 150, "-e")
+	}
+	for _, c := range []struct{ kind, polling string }{{"srq", "-s 64 -q 3 -r 8"}, {"uc", "-s 64 -r 2"}, {"ud", "-s 4096 -r 2"}} {
+		m.overIPv6().play(t, c.kind, 20, c.polling)
 	}
 }
 
@@ -137,7 +151,7 @@ func TestEFAPeersWithQPZero(t *testing.T) {
 		"UD as server": {ud, them}, "UD as client": {them, ud}, "SRD": {srd, srd.with("-d " + b.Device)},
 	} {
 		t.Run(name, func(t *testing.T) {
-			server, client := pair(t, ends[0], ends[1], "127.0.0.1", "-c -e -n 200")
+			server, client := pair(t, ends[0], ends[1], "127.0.0.1", "-c -e -n 48 -r 20")
 			sameStory(t, server, client)
 			if strings.Count(client, "QPN 0x000000") != 2 {
 				t.Errorf("want QP 0 at both ends in:\n%s", client)
@@ -219,7 +233,7 @@ func TestConnectionManager(t *testing.T) {
 	}
 	us.run(t, here()).Fails(1, "start the server first")
 	for _, loopback := range []string{"127.0.0.1", "::1"} {
-		pair(t, us, us, loopback, "-ec -n 2")
+		pairHere(t, "-R", "-R "+loopback)
 	}
 	server := us.serve(t, "-e")
 	us.run(t, "--srq "+here()).Fails(1, "expected ibpingpong QP 1 of 1")

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"io"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -57,6 +59,33 @@ func pair(t *testing.T, server, client tool, host, args string) (serverOut, clie
 		t.Fatalf("%s\n%s", c, s.Wait())
 	}
 	return s.Wait().Succeeds(), c.Succeeds()
+}
+
+// pairHere is pair for our command at both ends, with --json. It runs them in this process, which an
+// emulated guest does much sooner.
+func pairHere(t *testing.T, serverArgs, clientArgs string) (serverOut, clientOut string) {
+	t.Helper()
+	const always = "--timeout 1m --json -ec -n 5 "
+	listening := cmdtest.Listening(defaultPort)
+	if strings.Contains(serverArgs, "-R") {
+		listening = cmdtest.ListeningCM(t)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	defer cancel()
+	var server, client strings.Builder
+	served := make(chan error, 1)
+	go func() { served <- run(ctx, strings.Fields(always+serverArgs), &server, io.Discard) }()
+	for len(served) == 0 && !listening() {
+		time.Sleep(10 * time.Millisecond)
+	}
+	clientErr := run(ctx, strings.Fields(always+clientArgs), &client, io.Discard)
+	if clientErr != nil {
+		cancel()
+	}
+	if serverErr := <-served; serverErr != nil || clientErr != nil {
+		t.Fatalf("the server, with %q: %v\nthe client, with %q: %v", serverArgs, serverErr, clientArgs, clientErr)
+	}
+	return server.String(), client.String()
 }
 
 // loopback runs both ends in this process, with checked data.

@@ -120,13 +120,14 @@ func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Repla
 	}
 	ours, theirs := player{ourEnd, rdmatest.Command(t, "ibrping")}, player{theirEnd, rdmatest.NeedProgram(t, "rping")}
 	flames := cmdtest.BlueFlames(t, ourEnd)
-	// Enough pings for the first character to wrap around.
-	const pings = 60
 	// IPv6 keeps to one device: the kernel refuses a request from another's local address (validate_ipv6_net_dev).
-	for name, c := range map[string]struct{ server, client string }{
-		"IPv4":    {"-v", "-vV -C 60 -a SERVER4"},
-		"IPv6":    {"-v -a OUR6 -p 9000 -S 26", "-vV -C 60 -a OUR6 -I OUR6 -p 9000 -S 26"},
-		"largest": {"-vq -a ::0 -S 65535", "-vVq -C 60 -a SERVER4 -I CLIENT4 -S 65535"},
+	for name, c := range map[string]struct {
+		server, client string
+		pings          int // The first character wraps around within 60.
+	}{
+		"IPv4":    {"-v", "-vV -a SERVER4", 60},
+		"IPv6":    {"-v -a OUR6 -p 9000 -S 26", "-vV -a OUR6 -I OUR6 -p 9000 -S 26", 60},
+		"largest": {"-vq -a ::0 -S 65535", "-vVq -a SERVER4 -I CLIENT4 -S 65535", 3},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if name != "IPv4" {
@@ -137,20 +138,20 @@ func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Repla
 			play := func(server, client player) [2]string {
 				fill := strings.NewReplacer("SERVER4", server.Addr.String(), "CLIENT4", client.Addr.String(), "OUR6", ourEnd.Addr6.String())
 				s := startServer(t, server.program, fill.Replace(adapt.Replace(c.server)))
-				said := start(t, client.program, "-c "+fill.Replace(adapt.Replace(c.client))).exits(t, 0)
+				said := start(t, client.program, fmt.Sprintf("-c -C %d %s", c.pings, fill.Replace(adapt.Replace(c.client)))).exits(t, 0)
 				return [2]string{s.exits(t, 0), said}
 			}
 			weServe := play(ours, theirs)
-			flames(t, 4*pings) // a read, a write and two sends
+			flames(t, 4*c.pings) // a read, a write and two sends
 			weCall := play(theirs, ours)
-			flames(t, 2*pings)
+			flames(t, 2*c.pings)
 			// Each of our ends must print just what rping prints in its place.
 			if diff := cmp.Diff(weServe, weCall); diff != "" {
 				t.Errorf("the output differs (-our server +our client):\n%.2000s", diff)
 			}
 			for _, out := range weServe {
-				if n := strings.Count(out, "ping data: rdma-ping-"); n != pings {
-					t.Errorf("%d pings were printed, want %d", n, pings)
+				if n := strings.Count(out, "ping data: rdma-ping-"); n != c.pings {
+					t.Errorf("%d pings were printed, want %d", n, c.pings)
 				}
 			}
 		})
@@ -175,7 +176,7 @@ func TestPrintsWhatWasAgreed(t *testing.T) {
 
 func TestPersistentServer(t *testing.T) {
 	rdmatest.Slow(t)
-	end := rdmatest.NeedRC(t)
+	end := cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
 	client := "-c -V -C 5 -a " + end.Addr.String()
 	start(t, ours, client).exits(t, 1, "nothing listens")

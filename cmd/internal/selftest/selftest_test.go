@@ -145,7 +145,7 @@ func faults(t *testing.T) []fault {
 
 func TestFaultsAreCaught(t *testing.T) {
 	rdmatest.Slow(t)
-	end := rdmatest.NeedRC(t)
+	end := cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	for _, f := range faults(t) {
 		t.Run(f.name, func(t *testing.T) {
 			config := Config{Device: end.Device, Timeout: cmdtest.Patience}
