@@ -27,7 +27,7 @@ func main() {
 	if len(os.Args) != 2 || !slices.Contains(steps, os.Args[1]) {
 		log.Fatalf("usage: commands STEP, which is one of %v", steps)
 	}
-	fmt.Println("figure", fewest()[os.Args[1]])
+	fmt.Println("figure", fewest(os.Args[1])[os.Args[1]])
 }
 
 func check(err error) {
@@ -53,10 +53,13 @@ func commands() (total int) {
 	return total
 }
 
-// fewest returns the count for each step. Each is the first of its kind on a newly opened device.
-func fewest() map[string]int {
+// fewest returns the count for each step asked for. Each is the first of its kind on a newly opened device.
+func fewest(wanted ...string) map[string]int {
 	counts := map[string]int{}
 	step := func(name string, f func()) {
+		if name != "open" && !slices.Contains(wanted, name) {
+			return
+		}
 		time.Sleep(20 * time.Millisecond) // What the library keeps only for a burst of calls must not help.
 		before := commands()
 		f()

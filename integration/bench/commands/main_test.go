@@ -14,7 +14,7 @@ func TestNoMoreCommandsThanLibibverbs(t *testing.T) {
 	adapter := rdmatest.Control(t, end)
 	peer := rdmatest.Run(t, rdmatest.CProgram(t, "commands"))
 	before, all := adapter.Commands(), -commands()
-	ours := fewest()
+	ours := fewest(steps...)
 	if one := adapter.Commands() - before; one == 0 || all+commands() < one {
 		t.Fatalf("%s had %d commands, which are not among those counted", end.Device, one)
 	}

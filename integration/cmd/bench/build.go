@@ -39,7 +39,7 @@ func build(ctx context.Context, dir string, chosen []measure) error {
 			continue
 		}
 		cmd := exec.CommandContext(ctx, "sh", "-c", `cd "$(dirname "$(go env GOMOD)")" && `+recipe)
-		cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOFLAGS=-buildvcs=false", "OUT="+filepath.Join(dir, name))
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOFLAGS=-trimpath -buildvcs=false", "OUT="+filepath.Join(dir, name))
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("build %s: %w\n%s", name, err, out)
 		}

@@ -28,11 +28,12 @@ func timings(adapter guest.Adapter) []measure {
 	case guest.EFA:
 		transport, gid = "ud", []string{"-g", "0"}
 	}
+	both := append(gid, "-n", "1000") // Each doorbell takes the emulator long.
 	roundTrip := func(name string, flags ...string) measure {
 		return measure{
 			name: name, unit: "µs/round trip", goal: 1.05,
-			ours: pingpong("ibpingpong", slices.Concat(gid, flags, []string{"--transport", transport})...),
-			peer: pingpong("ibv_"+transport+"_pingpong", gid...),
+			ours: pingpong("ibpingpong", slices.Concat(both, flags, []string{"--transport", transport})...),
+			peer: pingpong("ibv_"+transport+"_pingpong", both...),
 		}
 	}
 	trips := []measure{roundTrip("pingpong -e -s 64"), roundTrip("pingpong, doing the peer's work", "--lockstep", "--inline", "0")}
@@ -40,11 +41,11 @@ func timings(adapter guest.Adapter) []measure {
 		return trips
 	}
 	return append(trips,
-		micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns"}),
-		micro("poll", measure{name: "poll, each completion", unit: "ns"}),
-		micro("post-recv", measure{name: "post one receive", unit: "ns"}),
-		micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns"}),
-		micro("post-send", measure{name: "post one small send", unit: "ns"}),
+		micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns", slow: true}),
+		micro("poll", measure{name: "poll, each completion", unit: "ns", slow: true}),
+		micro("post-recv", measure{name: "post one receive", unit: "ns", slow: true}),
+		micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", slow: true}),
+		micro("post-send", measure{name: "post one small send", unit: "ns", slow: true}),
 	)
 }
 

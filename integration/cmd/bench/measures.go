@@ -82,7 +82,7 @@ func rings(arg, name string) measure {
 
 func pingpong(name string, flags ...string) program {
 	return program{
-		name: name, args: append(flags, "-e", "-s", "64", "-n", "3000"),
+		name: name, args: append([]string{"-e", "-s", "64", "-n", "3000"}, flags...),
 		tcpPort: 18515, figure: regexp.MustCompile(`([0-9.]+) usec/iter`),
 	}
 }

@@ -29,6 +29,8 @@ static int commands(void)
 }
 
 #define STEP(step, work) do { \
+	if (step != OPEN && argc > 1 && strcmp(argv[1], names[step])) \
+		break; \
 	int before = commands(); \
 	work; \
 	int n = commands() - before; \
@@ -84,7 +86,7 @@ int main(int argc, char **argv)
 	for (int i = 0; i < TRIES; i++) {
 		struct ibv_pd *pd;
 		struct ibv_cq *cq;
-		struct ibv_mr *mr;
+		struct ibv_mr *mr = NULL;
 		STEP(OPEN, ctx = open_first());
 		CHECK((pd = ibv_alloc_pd(ctx)) && (cq = ibv_create_cq(ctx, 64, NULL, NULL, 0)));
 		STEP(AH, CHECK(ibv_create_ah(pd, &path)));
@@ -93,7 +95,7 @@ int main(int argc, char **argv)
 		STEP(ACTIVATE, ready_qp(pd, cq, IBV_QPT_UD, &path));
 		STEP(REGISTER, CHECK(mr = ibv_reg_mr(pd, aligned_alloc(4096, REGION), REGION, IBV_ACCESS_LOCAL_WRITE)));
 		/* mlx5_ib keeps the key of a closed region for the next. */
-		CHECK(!ibv_dereg_mr(mr) && !ibv_close_device(ctx));
+		CHECK((!mr || !ibv_dereg_mr(mr)) && !ibv_close_device(ctx));
 	}
 	for (int step = 0; step < STEPS; step++) {
 		if (fewest[step] >= 0 && (argc == 1 || !strcmp(argv[1], names[step])))
