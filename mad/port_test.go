@@ -265,6 +265,7 @@ func receive(ctx context.Context, p *mad.Port) <-chan error {
 }
 
 func TestPortWaitsOnThePoller(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	threads := pprof.Lookup("threadcreate").Count()

@@ -172,6 +172,7 @@ func TestNativeAddress(t *testing.T) {
 
 // Each side creates a QP and modifies it three times. The client also asks for its state first.
 func TestFirmwareCommandsOfAHandshake(t *testing.T) {
+	rdmatest.Slow(t)
 	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE))
 	ctx := start(t)
 	// The driver has commands of its own now and then.

@@ -16,6 +16,7 @@ import (
 
 // Any change of credentials makes the kernel refuse the file that holds every ID, even if the process stays root.
 func TestEverythingSurvivesChangesOfCredentials(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	if !rdmatest.InChild(t) {
 		return

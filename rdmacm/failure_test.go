@@ -131,6 +131,7 @@ func closing(conn *rdmacm.Conn, err error) error {
 }
 
 func TestCancelAtEveryStep(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	s := newSide(t, local.Device)
 	listen(t, at(ipv4, 0), nil)

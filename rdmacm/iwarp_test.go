@@ -32,6 +32,7 @@ type iwarp struct {
 }
 
 func TestIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)
 	run := func(name string, test func(iwarp)) {
 		t.Run(name, func(t *testing.T) { test(iwarp{t, siw, start(t)}) })

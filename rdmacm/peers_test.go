@@ -113,6 +113,7 @@ func (s *side) burst(t *testing.T, qp *uverbs.QP, request work.Send) {
 }
 
 func TestUcmatose(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	t.Run("server", func(t *testing.T) {
 		e, p := meet(ctx, t, "ucmatose -b "+ipv4.String(), true, messages)
@@ -151,6 +152,7 @@ func (s *side) dest(t *testing.T, service rdmacm.Service) work.Dest {
 }
 
 func TestUdaddy(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	t.Run("server", func(t *testing.T) {
 		s := newSide(t, local.Device)
@@ -290,6 +292,7 @@ func TestJoinErrors(t *testing.T) {
 }
 
 func TestFaultyReplyIsRejected(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	server := rdmatest.CProgram(t, "fixed_reply")
 	p := spawn(ctx, t, server, ipv4.String(), "7471", "4", "16", "16", "2")

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -98,6 +99,7 @@ func serveUnprivileged() error {
 }
 
 func TestListenerOutlivesPrivileges(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	p := spawnRole(ctx, t, "unprivileged")
 	s := newSide(t, local.Device)

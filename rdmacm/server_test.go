@@ -5,6 +5,7 @@ package rdmacm_test
 import (
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -19,6 +20,7 @@ func TestListenerNamesItsDevice(t *testing.T) {
 }
 
 func TestAFlushedReceiveHasItsReason(t *testing.T) {
+	rdmatest.Slow(t)
 	ctx := start(t)
 	for range 5 {
 		client, server := &end{}, &end{}

@@ -17,6 +17,7 @@ import (
 // The runtime sends SIGURG to preempt a goroutine. If that interrupts Soft-iWARP's TCP connect, the
 // driver drops the connection unused, which can make the peer's driver free its listener.
 func TestSignalsLeaveIWARPHandshakesAlone(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := iwarp{t, rdmatest.NeedSIW(t), start(t)}
 	var (
 		stop  atomic.Bool

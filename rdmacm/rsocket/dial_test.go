@@ -16,6 +16,7 @@ import (
 )
 
 func TestDialTriesEachAddress(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
 	noLeaks(t)
 	v4, v6 := local.Addr.String(), local.Addr6.String()

@@ -22,6 +22,7 @@ import (
 )
 
 func TestVanishedPeer(t *testing.T) {
+	rdmatest.Slow(t)
 	a, b := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	noLeaks(t)
 	ln := listen(t, b, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})

@@ -17,9 +17,15 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-func TestOnIWARP(t *testing.T) { behaves(t, rdmatest.NeedSIW(t)) }
+func TestOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
+	behaves(t, rdmatest.NeedSIW(t))
+}
 
-func TestAgainstCOnIWARP(t *testing.T) { againstC(t, rdmatest.NeedSIW(t)) }
+func TestAgainstCOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
+	againstC(t, rdmatest.NeedSIW(t))
+}
 
 func TestLongStreamsOnIWARP(t *testing.T) {
 	rdmatest.Slow(t)
@@ -28,6 +34,7 @@ func TestLongStreamsOnIWARP(t *testing.T) {
 
 // A probe must be harmless when it arrives while the peer is transmitting, which takes a few tries to meet.
 func TestProbesMeetTrafficOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)
 	for range 20 {
 		t.Run("", func(t *testing.T) { testKeepAlivesPass(t, siw) })
@@ -35,6 +42,7 @@ func TestProbesMeetTrafficOnIWARP(t *testing.T) {
 }
 
 func TestVanishedPeerOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)
 	ln := listen(t, siw, rsocket.ListenConfig{Config: rsocket.Config{KeepAlive: uverbs.None, Linger: time.Millisecond}})

@@ -139,7 +139,10 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 	wait()
 }
 
-func TestAgainstC(t *testing.T) { againstC(t, rdmatest.NeedRC(t)) }
+func TestAgainstC(t *testing.T) {
+	rdmatest.Slow(t)
+	againstC(t, rdmatest.NeedRC(t))
+}
 
 func againstC(t *testing.T, on rdmatest.End) {
 	noLeaks(t)
