@@ -38,6 +38,7 @@ type qp struct {
 	rung           uint16 // how far doorbells have announced the send queue
 	retries        [2]uint32
 	established    bool
+	executing      bool
 	waiting        bool // for a timer, which a new epoch cancels
 	epoch          int
 }

@@ -71,7 +71,7 @@ func (q *qp) run() {
 	if q.a.Is(pci.Holding) && q.forProgram() {
 		return
 	}
-	for q.sent != q.rung && !q.waiting && q.state() >= stateRTS {
+	for q.sent != q.rung && !q.waiting && !q.executing && q.state() >= stateRTS {
 		w := q.request(q.sent)
 		m := &message{opcode: w[wqeOpcode], solicited: w[wqeFlags]&wqeSolicited != 0, immediate: be.Uint32(w[wqeImmediate:])}
 		result := flushed
@@ -79,9 +79,9 @@ func (q *qp) run() {
 			q.a.Complain("QP %#x: block %d holds %x", q.number, q.sent, w[:16])
 			result = localOperation
 		} else if q.state() == stateRTS {
-			q.waiting = true // a QP that is its own peer must not come back in here
+			q.executing = true // a QP that is its own peer must not come back in here
 			result = q.execute(m, w[16:])
-			q.waiting = false
+			q.executing = false
 		}
 		q.a.Trace("QP %#x: block %d, opcode %#x, %d bytes: syndrome %#x", q.number, q.sent, m.opcode, m.length, result)
 		if q.retry(result, m) {
