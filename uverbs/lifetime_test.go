@@ -83,7 +83,7 @@ func TestCloseInOrder(t *testing.T) {
 
 func TestDeviceCloseCascades(t *testing.T) {
 	rdmatest.NeedDevice(t)
-	rdmatest.NoLeaks(t)
+	noLeaks(t)
 	e := newEverything(t, openSubject(t))
 	waiter, events := park(e.side), make(chan error)
 	go func() { events <- errOf(e.dev.NextEvent(e.ctx)) }()

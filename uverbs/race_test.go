@@ -117,7 +117,7 @@ func TestManyRoundsLeaveNothing(t *testing.T) {
 			}
 		}
 	})
-	rdmatest.NoLeaks(t)
+	noLeaks(t)
 	dev := openSubject(t)
 	address := newSide(t, dev, uverbs.QPConfig{}).address()
 	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))

@@ -149,6 +149,14 @@ func openSubjects(t testing.TB) (near, far *uverbs.Device) {
 	return near, open(t, subjects[1].Device)
 }
 
+// noLeaks is rdmatest.NoLeaks, once mlx5_ib has made the CQ that it keeps from its first registration on.
+func noLeaks(t testing.TB) {
+	dev := openSubject(t)
+	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
+	check(t, dev.Close())
+	rdmatest.NoLeaks(t)
+}
+
 // accessOf returns all the access that the device can give a region.
 func accessOf(dev *uverbs.Device) uverbs.Access {
 	if reliable(dev) == uverbs.SRD {

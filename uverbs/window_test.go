@@ -221,6 +221,10 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 	// A Close that was refused bars no later binding, which here finds the queue full.
 	wantError(t, b.post(work.Send{Op: work.Bind, Binding: must(secondWindow.Bind(second, 0, 1, uverbs.RemoteRead))}), uverbs.ErrQueueFull)
 	check(t, b.qp.Close())
+	if onMLX5() { // Nothing tells whether the adapter carried the binding out.
+		wantError(t, second.Close(), uverbs.ErrInUse, secondWindow.String())
+		check(t, secondWindow.Close())
+	}
 	check(t, second.Close())
 }
 
