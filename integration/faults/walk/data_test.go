@@ -21,6 +21,7 @@ var dataSteps = []step{
 	{16, func(w *walker) { w.poll(w.cqs.pick(w, nil, nil)) }, "Poll"},
 	{8, (*walker).wait, "Wait"},
 	{4, (*walker).drain, "Drain"},
+	{5, (*walker).recoverQP, "Recover"},
 	{4, (*walker).reply, "ReplyAddress"},
 	{2, (*walker).converse, ""},
 }
@@ -303,6 +304,17 @@ func (w *walker) drain() {
 	completions, err := qp.v.Drain(w.context(context.Background()))
 	w.did("uverbs.QP.Drain", err)
 	w.settle(completions)
+}
+
+// recoverQP prefers a QP that may have failed. One that is connected afresh would need a peer that is too, so it stays spoilt.
+func (w *walker) recoverQP() {
+	qp := w.qps.pick(w, func(qp *pair) bool { return qp.spoilt.Load() }, (*walker).anyQP)
+	state, err := qp.v.Recover(w.context(context.Background()))
+	if w.did("uverbs.QP.Recover", err) && (state == uverbs.StateError || state == uverbs.StateSQE || state == uverbs.StateReset) {
+		w.fail("Recover left a %s QP in %s", qp.transport, state)
+	} else if err == nil && qp.datagram() && state == uverbs.StateRTS {
+		qp.spoilt.Store(false)
+	}
 }
 
 func (w *walker) reply() {

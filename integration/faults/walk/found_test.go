@@ -109,7 +109,11 @@ func TestAWindowIsBlamedAfterItsRebindingFails(t *testing.T) {
 	if _, _, again := bind(); err != nil || again == nil {
 		t.Fatalf("binding gave %v, and binding a window that is still bound gave %v", err, again)
 	}
-	for _, err := range []error{qp.Close(), mr.Close()} {
+	refusals := []error{mr.Close()}
+	if onSoftRoCE { // An adapter lets a QP go while it holds a window.
+		refusals = append(refusals, qp.Close())
+	}
+	for _, err := range refusals {
 		if !errors.Is(err, uverbs.ErrInUse) || !strings.Contains(err.Error(), mw.String()) {
 			t.Errorf("got %v, want ErrInUse by %s", err, mw)
 		}

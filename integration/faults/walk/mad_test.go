@@ -74,8 +74,12 @@ func (w *walker) checkMAD(data []byte) {
 // listenOn returns a version of the class that no other port has, unless it slips.
 func (w *walker) listenOn(p *madPort) (version uint8) {
 	version = uint8(1 + w.lastID.Add(1)%127)
+	badClasses := []mad.Class{0}
+	if onRoCE {
+		badClasses = append(badClasses, mad.ClassSubnetDirected)
+	}
 	config := mad.ListenConfig{
-		Class: orBad(w, "Class", madClass, 0, mad.ClassSubnetDirected), ClassVersion: mayBe(w, version, 1, 255), OUI: orBad[uint32](w, "OUI", 0, 1),
+		Class: orBad(w, "Class", madClass, badClasses...), ClassVersion: mayBe(w, version, 1, 255), OUI: orBad[uint32](w, "OUI", 0, 1),
 		Methods: orBad(w, "Methods", []mad.Method{mad.MethodGet, mad.MethodSend}, []mad.Method{mad.MethodGetResp}),
 	}
 	w.did("mad.Port.Listen", p.v.Listen(config))

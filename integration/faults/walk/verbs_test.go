@@ -36,7 +36,7 @@ var verbsSteps = []step{
 	{4, (*walker).limit, "SRQ.Limit SetLimit"},
 	{10, (*walker).modify, "Modify Query"},
 	{4, (*walker).attach, "Attach Detach"},
-	{3, (*walker).getters, "String Name Attr Transports Supports Done Err Device Depth Number PD Config Negotiation ReadDepths Bytes AH.Address"},
+	{3, (*walker).getters, "String Name Attr Transports Supports Done Err Device Depth Vector Number PD Config Negotiation ReadDepths Bytes AH.Address"},
 	{1, func(w *walker) {
 		if w.chance(2) { // It undoes much.
 			closeOne(w, "uverbs.Device.Close", &w.devs, (*uverbs.Device).Close)
@@ -127,7 +127,7 @@ func (w *walker) queueDepth() int {
 
 func (w *walker) newCQ(dev *device) *queue {
 	config := uverbs.CQConfig{
-		Depth: w.queueDepth(), Vector: w.number("Vector", 0), SolicitedOnly: mayBe(w, false, true),
+		Depth: w.queueDepth(), Vector: w.number("Vector", oneOf(w, 0, uverbs.None)), SolicitedOnly: mayBe(w, false, true),
 		Spin: w.duration("Spin", oneOf(w, 0, 20*time.Microsecond)), Timestamps: mayBe(w, false, true),
 	}
 	cq, err := dev.v.NewCQ(config)

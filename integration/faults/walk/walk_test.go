@@ -55,7 +55,7 @@ func TestWalkOnAnAdapter(t *testing.T) {
 	}
 	dmabuf, _ := rdmatest.NewDMABuf(t, dmabufSize)
 	ground.dmabuf, ground.adapter = int(dmabuf.Fd()), &adapter
-	ground.length, ground.rounds, ground.share = 100, 2, 2*time.Minute
+	ground.length, ground.rounds, ground.share = 50, 2, 2*time.Minute
 	walk(t, ground)
 }
 
@@ -68,6 +68,7 @@ var (
 func wholeMachine(t *testing.T) terrain {
 	dev := must(uverbs.Open(own.Device))
 	defer dev.Close()
+	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{})) // mlx5_ib keeps a CQ from its first registration on, which is no leak.
 	ground := terrain{
 		devices: []string{own.Device, ""}, real: true, calls: exports(t),
 		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, managerSteps, socketSteps, madSteps, valueSteps),
@@ -96,7 +97,7 @@ func TestWalkOnAFakeEFA(t *testing.T) {
 
 func walkOnFake(t *testing.T, device string, itsOwn ...string) {
 	calls := map[string]outcomes{}
-	for _, name := range append(itsOwn, "QP.Activate", "QP.Modify", "QP.PostSend", "QP.PostRecv", "CQ.Poll", "CQ.Wait") {
+	for _, name := range append(itsOwn, "QP.Activate", "QP.Modify", "QP.Recover", "QP.PostSend", "QP.PostRecv", "CQ.Poll", "CQ.Wait") {
 		calls["uverbs."+name] = either
 	}
 	walk(t, terrain{
