@@ -4,6 +4,7 @@ package shortage
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -85,25 +86,40 @@ func throughTheManager(s *scene) {
 	s.do("the first message", func() error { return r.carry(client, work.Dest{}, server.PostRecv) })
 	s.do("Disconnect", func() error { return conn.Disconnect(s.ctx) })
 
-	// With an ACKTimeout, Connect makes its route again.
-	client, server = newQP(), newQP()
-	accepted := background(func() (*rdmacm.Conn, error) {
-		request, err := l.Next(s.ctx)
-		if err != nil {
-			return nil, err
-		}
-		return request.Accept(s.ctx, server, nil)
-	})
+	// With an ACKTimeout, Connect makes its route again. Either side may be the first to run short.
 	s.sweep("Connect", func(tightly tight) error {
+		client, server = newQP(), newQP()
 		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
+		ctx, giveUp := context.WithCancel(s.ctx)
+		defer giveUp()
+		accepted := background(func() (*rdmacm.Conn, error) {
+			request, err := l.Next(ctx)
+			if err != nil {
+				return nil, err
+			}
+			return request.Accept(ctx, server, nil)
+		})
 		forget()
-		return tightly(func() (err error) {
+		err := tightly(func() (err error) {
 			conn, err = route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
 			return err
 		})
+		switch {
+		case err == nil:
+			keep(s, conn)
+			keep(s, must(accepted()))
+			return nil
+		case errors.Is(err, syscall.ECONNREFUSED):
+			_, err = accepted()
+		default:
+			giveUp()
+			if _, acceptErr := accepted(); !errors.Is(acceptErr, context.Canceled) {
+				s.Errorf("Connect gave %q, and its peer got %v", err, acceptErr)
+			}
+		}
+		check(s.T, errors.Join(client.Close(), server.Close()))
+		return err
 	})
-	keep(s, conn)
-	keep(s, must(accepted()))
 	check(s.T, r.carry(server, work.Dest{}, client.PostRecv))
 }
 
@@ -152,7 +168,7 @@ func sockets(s *scene) {
 		s.sweep("Dial and Accept of "+which+" connection", dial)
 		keep(s, client)
 		keep(s, server)
-		s.lateGoroutines += 2 // One watches each end, once that is idle.
+		s.spare["goroutines"] += 2 // One watches each end, once that is idle.
 	}
 	if refusals == 0 && s.words != "hca_handle" { // The two sides share one open device.
 		s.Error("the server never ran short")

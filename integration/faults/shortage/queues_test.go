@@ -203,14 +203,10 @@ func TestAFullBacklog(t *testing.T) {
 	})
 }
 
-// A group has room for only so many QPs, and a management port for only so many services.
-func TestFullTables(t *testing.T) {
-	rdmatest.Slow(t)
+func TestAFullGroup(t *testing.T) {
+	rdmatest.NeedSoftRoCE(t) // On an adapter the limit is the firmware's, and nothing says how that refuses.
 	fill(t, func(s *scene) {
 		r, group := s.newRig(), uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
-		if !onRoCE {
-			group = uverbs.MulticastGroup{GID: netip.MustParseAddr("ff12::1:2:3"), LID: 0xc100}
-		}
 		var members []*uverbs.QP
 		var err error
 		for err == nil && len(members) <= r.dev.Attr().MaxMulticastQPs {
@@ -220,9 +216,14 @@ func TestFullTables(t *testing.T) {
 		s.wantError(err, syscall.ENOMEM, "MaxMulticastQPs")
 		check(t, members[0].Detach(group))
 		check(t, members[len(members)-1].Attach(group))
+	})
+}
 
+// A management port has room for only so many services.
+func TestAFullPort(t *testing.T) {
+	fill(t, func(s *scene) {
 		serving, asking := keep(s, must(mad.Open(own.Device, 1))), must(mad.Open(own.Device, 1))
-		err = nil
+		var err error
 		for version := uint8(1); err == nil && version < 100; version++ {
 			err = serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: version})
 		}

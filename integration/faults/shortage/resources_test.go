@@ -74,6 +74,20 @@ func TestOutOfContexts(t *testing.T) {
 	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", least(3, 2)}, scenarios(sockets)...)
 }
 
+// The firmware has either no room, or all that is needed.
+func TestOutOfFirmwareResources(t *testing.T) {
+	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t))
+	rdmatest.Slow(t)
+	squeeze := func(_ *testing.T, n int) func() {
+		if n > 0 {
+			return func() {}
+		}
+		adapter.Exhaust()
+		return adapter.Restore
+	}
+	sweepAll(t, resource{squeeze, []syscall.Errno{syscall.EAGAIN, syscall.ENOMEM}, "rdma resource show", 7}, byHand)
+}
+
 func setLimit(t *testing.T, which int, value uint64) (lift func()) {
 	var usual syscall.Rlimit
 	check(t, syscall.Getrlimit(which, &usual))
@@ -134,14 +148,18 @@ func enterCgroup(t *testing.T) {
 	})
 }
 
+// squeezeCgroup limits every device, since opening any device would pass over one that has no room.
 func squeezeCgroup(limit string) func(*testing.T, int) func() {
-	current := regexp.MustCompile(own.Device + ` .*` + limit + `=(\d+)`)
+	current := regexp.MustCompile(`(\S+) .*` + limit + `=(\d+)`)
 	return func(t *testing.T, n int) func() {
-		text, err := os.ReadFile(cgroup + "/rdma.current")
-		check(t, err)
-		used, err := strconv.Atoi(string(current.FindSubmatch(text)[1]))
-		check(t, err)
-		writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", own.Device, limit, used+n))
-		return func() { writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=max", own.Device, limit)) }
+		devices := current.FindAllStringSubmatch(string(must(os.ReadFile(cgroup+"/rdma.current"))), -1)
+		for _, d := range devices {
+			writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", d[1], limit, must(strconv.Atoi(d[2]))+n))
+		}
+		return func() {
+			for _, d := range devices {
+				writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=max", d[1], limit))
+			}
+		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -44,8 +45,8 @@ type scene struct {
 	ctx             context.Context
 	closers         []io.Closer
 	steps, failures int
-	// lateGoroutines is how many an earlier step may yet start.
-	lateGoroutines int
+	// spare is what a failed attempt may seem to have left, since an open device or an earlier step owns it.
+	spare rdmatest.Holdings
 }
 
 func sweepAll(t *testing.T, r resource, scenarios ...func(*scene)) {
@@ -63,11 +64,22 @@ func sweepAll(t *testing.T, r resource, scenarios ...func(*scene)) {
 	t.Logf("count: %d clean failures", s.failures)
 }
 
+// registerOnce has mlx5_ib make the CQ that it keeps from its first registration on, which is no leak.
+var registerOnce = sync.OnceValue(func() error {
+	dev := must(uverbs.Open(own.Device))
+	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
+	return dev.Close()
+})
+
 func (s *scene) play(random *rand.Rand, scenario func(*scene)) {
+	check(s.T, registerOnce())
 	before := rdmatest.Held(s)
 	ctx, cancel := context.WithTimeout(s.Context(), patience)
 	defer cancel()
-	s.Rand, s.ctx, s.lateGoroutines = random, ctx, 0
+	s.Rand, s.ctx, s.spare = random, ctx, rdmatest.Holdings{}
+	if rdmatest.On(rdmatest.MLX5, rdmatest.MLX5RoCE) { // An open device keeps a page of doorbells for its next QP.
+		s.spare["mappings of a device"] = 1
+	}
 	defer s.closeAll()
 	scenario(s)
 	s.closeAll()
@@ -94,7 +106,9 @@ func (s *scene) sweep(name string, attempt func(tight) error) {
 	s.steps++
 	const mostRoom = 64
 	before := rdmatest.Held(s)
-	before["goroutines"] += s.lateGoroutines
+	for name, n := range s.spare {
+		before[name] += n
+	}
 	for room := range mostRoom {
 		err := attempt(func(f func() error) error {
 			defer s.squeeze(s.T, room)()
