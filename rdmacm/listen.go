@@ -96,6 +96,9 @@ func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
 			return nil, err
 		}
 		l.device, l.index, l.port = device.Name, device.Index, int(bound.PortNum)
+		if hadFatalError(l.index, l.port) { // The kernel would listen all the same.
+			return nil, errFatal
+		}
 	}
 	if both {
 		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: l.addr.Port}
