@@ -65,6 +65,7 @@ func checkSomeManaged() error {
 	if len(names) == 0 {
 		return nil
 	}
+	slices.Sort(names)
 	return explain(errors.ErrUnsupported, "rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
 		"on EFA, use UD or SRD and exchange uverbs.Endpoint values", strings.Join(names, ", "))
 }
