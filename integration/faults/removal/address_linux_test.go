@@ -17,7 +17,7 @@ import (
 )
 
 // An alias is an address that a test adds to a link, with both ends of a stream on it. Removing one
-// can fail the device's management QP, so the guest's own device, which later tests need, is not used.
+// can fail Soft-RoCE's management QP, so the guest's own rxe0, which later tests need, is not used.
 type alias struct {
 	t      *testing.T
 	device string
@@ -76,7 +76,9 @@ func wildcard(t *testing.T) *rsocket.Listener {
 // A stream that fails hangs up at once. If that message left before the kernel had dropped the GID,
 // no program could connect through the device again. A listener on every address outlives it all.
 func TestAddressComesAndGoes(t *testing.T) {
-	end, _ := rdmatest.Wire(t)
+	rdmatest.Slow(t)
+	end, _ := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	warm(t, end)
 	for name, ip := range map[string]string{"IPv4": "198.51.100.77", "IPv6": "2001:db8:1::77"} {
 		t.Run(name, func(t *testing.T) {
 			rdmatest.NoLeaks(t)
@@ -110,7 +112,8 @@ func TestAddressComesAndGoes(t *testing.T) {
 
 // Only the loss of a connection's own address ends it.
 func TestOtherAddressesDoNotMatter(t *testing.T) {
-	end, _ := rdmatest.Wire(t)
+	end, _ := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	warm(t, end)
 	rdmatest.NoLeaks(t)
 	a := newAlias(t, "198.51.100.77", end)
 	c := a.stream(wildcard(t))
@@ -141,7 +144,6 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 
 // The kernel overlooks an ARP reply that comes at once, until its time is up.
 func TestResolveFindsANewNeighbourPromptly(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
 	f := newFabric(t)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()

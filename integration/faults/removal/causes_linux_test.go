@@ -6,6 +6,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -26,7 +27,9 @@ type kind int
 
 const (
 	onDevice  kind = iota // a wait for the device's events, or on an idle QP that no peer manages
-	onAddress             // a listener, a route or a membership
+	onPort                // a wait for a MAD
+	onAddress             // a listener
+	onSubnet              // a route or a membership, which on InfiniBand needs the subnet manager
 	byHand                // traffic on a QP that was connected by hand
 	idleConn
 	busyConn
@@ -41,19 +44,22 @@ type verdict struct {
 	causes []cause
 	// slow is set if the kernel may take minutes to give up, which only a soak waits for.
 	slow bool
+	// possible is set if the call may also go on.
+	possible bool
 	// succeeds is set if the fault brings what the call was waiting for.
 	succeeds bool
 }
 
 var (
+	broken   = cause{uverbs.ErrRemoved, "fatal error"}
 	removed  = cause{uverbs.ErrRemoved, "the device was removed"}
 	portDown = cause{uverbs.ErrPortDown, "down"}
-	lost     = cause{syscall.EADDRNOTAVAIL, "198.51.100.1 was removed"}
+	lost     = cause{syscall.EADDRNOTAVAIL, nearAddr() + " was removed"}
 
 	// A call that begins after the fault finds only that something is missing.
 	noDevice  = cause{uverbs.ErrNoDevice, "no such RDMA device"}
-	noAdapter = cause{syscall.ENODEV, "no RDMA device has the address 198.51.100.1"}
-	notOurs   = cause{syscall.EADDRNOTAVAIL, "198.51.100.1 is this machine's"}
+	noAdapter = cause{syscall.ENODEV, "no RDMA device has the address " + nearAddr()}
+	notOurs   = cause{syscall.EADDRNOTAVAIL, nearAddr() + " is this machine's"}
 
 	hungUp     = cause{rdmacm.ErrDisconnected, "the peer disconnected"}
 	refused    = cause{syscall.ECONNREFUSED, "the peer refused"}
@@ -68,25 +74,43 @@ var (
 	flushed    = cause{work.Flushed, "the link went down"}
 )
 
+func nearAddr() string {
+	if rdmatest.On(rdmatest.MLX5) {
+		return rdmatest.Device().Addr.String()
+	}
+	return "198.51.100.1"
+}
+
 func (f fault) verdict(k kind) verdict {
 	noMore := []cause{removed, noDevice, noAdapter}
 	switch {
-	case f == deviceDeleted:
+	case f == deviceDeleted && softRoCE:
 		return verdict{causes: noMore}
-	case f == interfaceDeleted && (k == onDevice || k == byHand):
+	case f == deviceDeleted: // An adapter's interface goes with it.
+		return verdict{causes: append(noMore, notOurs)}
+	case f == fatalError && k != onPort:
+		return verdict{causes: []cause{broken}}
+	case f == interfaceDeleted && (k == onDevice || k == onPort || k == byHand):
 		return verdict{causes: append(noMore, portDown, flushed, unsendable)}
 	case f == interfaceDeleted: // The kernel takes the link down, then its address, and then the device.
 		return verdict{causes: append(noMore, portDown, lost, notOurs)}
-	case k == onDevice:
+	case k == onDevice || k == onPort:
 		return verdict{}
 	case f == addressRemoved && k == byHand:
 		return verdict{causes: []cause{unsendable, unanswered}}
 	case f == addressRemoved:
 		return verdict{causes: []cause{lost, notOurs, noAdapter}}
-	case k == onAddress:
+	case f == linkDown && k == onSubnet:
+		return verdict{causes: []cause{portDown}, possible: true}
+	case k == onAddress || k == onSubnet:
 		return verdict{}
 	case k == byHand:
 		return verdict{causes: []cause{unanswered}}
+	case f == linkDown:
+		return map[kind]verdict{
+			busyConn: {causes: []cause{unanswered}}, stream: {causes: []cause{portDown}},
+			handshake: {causes: []cause{portDown, unanswered}}, parting: {causes: []cause{portDown}},
+		}[k]
 	case f == peerKilled && k == parting: // Its kernel answers for it.
 		return verdict{succeeds: true}
 	case f == peerKilled:

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -91,10 +92,13 @@ var complaints = map[fault]*regexp.Regexp{
 	deviceDeleted:      regexp.MustCompile(`the device was removed`),
 	interfaceDeleted:   regexp.MustCompile(`the device was removed|the link of \S+ went down|port 1 of \S+ is down|address 198.51.100.1 was removed`),
 	addressRemoved:     regexp.MustCompile(`address 198.51.100.1 was removed`),
+	fatalError:         regexp.MustCompile(`the device had a fatal error`),
+	linkDown:           regexp.MustCompile(`the link of \S+ went down|port 1 of \S+ is down`),
+	linkSilent:         regexp.MustCompile(`peer (did not answer|sent nothing|failed: .*peer (did not answer|sent nothing))|check that the peer is running`),
 	peerAddressRemoved: regexp.MustCompile(`peer (did not answer|sent nothing|failed: .*address 198.51.100.2 was removed)|check that the peer is running`),
 }
 
-func (f fault) isLocal() bool { return f != peerKilled && f != peerAddressRemoved }
+func (f fault) isLocal() bool { return f != peerKilled && !f.silences() }
 
 // names reports whether a complaint names the fault. For one at its own end, that must come before any word of the peer.
 func names(complaint string, what fault) bool {
@@ -110,7 +114,7 @@ func TestAGuessNamesNoFault(t *testing.T) {
 	for status := range work.General + 1 {
 		guesses = append(guesses, (&work.Error{Status: status}).Error())
 	}
-	for _, what := range faults {
+	for what := range complaints {
 		for _, guess := range guesses {
 			if what.isLocal() && names(guess, what) {
 				t.Errorf("%q passes for %s", guess, what)
@@ -119,23 +123,20 @@ func TestAGuessNamesNoFault(t *testing.T) {
 	}
 }
 
-// The short form gives each fault one of the pairings, in one role, and the local faults ibperf's idle
-// server too. Six rounds give each fault them all.
+// The short form gives each fault one of the pairings, in one role, and Soft-RoCE's local faults ibperf's
+// idle server too. Six rounds give each fault them all.
 func TestCommands(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	f := newFabric(t)
-	for i, what := range faults {
-		t.Run(string(what), func(t *testing.T) {
-			for round, random := range rdmatest.Rounds(t, 1, 18*time.Second) {
-				before, turn := rdmatest.Held(t), round+i
-				f.interrupt(t, what, pairings[turn%len(pairings)], turn%2 == 0, random)
-				if soaking() || what.isLocal() {
-					f.interrupt(t, what, measurements[(round+3)/2%2], round%2 == 1, random)
-				}
-				before.WantRestored(t)
+	rdmatest.Slow(t)
+	newFabric(t).each(t, share(2), func(t *testing.T, f fabric, what fault) {
+		for round, random := range rdmatest.Rounds(t, 1, 18*time.Second) {
+			before, turn := rdmatest.Held(t), round+slices.Index(faults(), what)
+			f.interrupt(t, what, pairings[turn%len(pairings)], turn%2 == 0, random)
+			if soaking() || softRoCE && what.isLocal() {
+				f.interrupt(t, what, measurements[(round+3)/2%2], round%2 == 1, random)
 			}
-		})
-	}
+			before.WantRestored(t)
+		}
+	})
 }
 
 func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, random *rand.Rand) {
@@ -153,9 +154,9 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 		eventually(t, "the server listens", func() bool { return server.exited() || p.listeners(t, own) > before })
 		return server
 	}
-	// A fault at the near end also meets a server that is still waiting for its client.
+	// A fault at the near end also meets a server that is still waiting for its client. That outlasts a dead link.
 	var lonely *program
-	if what.isLocal() {
+	if what.isLocal() && what != linkDown {
 		lonely = serve(f.near, " -p 7100")
 	}
 	server := serve(serving, "")
@@ -187,13 +188,28 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 		await(t, p.name+" with no client", lonely.ended)
 		lonely.wantComplaint(t, what)
 	}
-	f.mend(t)
+	f.undo(t, what)
 	if end, ok := f.stripped(what); ok {
 		f.revive(t, end)
 	}
 }
 
-func packets(t *testing.T, end rdmatest.End) uint64 { return link(t, end).Attrs().Statistics.TxPackets }
+// packets returns a count that rises with traffic. An adapter's passes no interface, but its completions interrupt.
+func packets(t *testing.T, end rdmatest.End) (n uint64) {
+	if softRoCE {
+		return link(t, end).Attrs().Statistics.TxPackets
+	}
+	table, err := os.ReadFile("/proc/interrupts")
+	check(t, err)
+	for line := range strings.Lines(string(table)) {
+		if strings.Contains(line, "mlx5_comp") {
+			count, err := strconv.ParseUint(strings.Fields(line)[1], 10, 64)
+			check(t, err)
+			n += count
+		}
+	}
+	return n
+}
 
 // listeners returns a count that rises when a server starts to listen.
 func (p pairing) listeners(t *testing.T, end rdmatest.End) int {

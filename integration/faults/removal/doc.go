@@ -1,3 +1,3 @@
 // Package removal tests what happens when the peer is killed, the device is
-// deleted or an address is removed, with both ends in one guest.
+// removed or breaks, or its link or an address goes, with both ends in one guest.
 package removal

@@ -18,6 +18,9 @@ import (
 // connection manager takes to give up by itself.
 const patience = 45 * time.Second
 
+// lateness is the time from an adapter's doorbell to its work.
+const lateness = time.Millisecond
+
 // A fault is something that befalls the near end, which is under test, or the far end, its peer.
 type fault string
 
@@ -27,18 +30,78 @@ const (
 	interfaceDeleted   fault = "InterfaceDeleted"
 	addressRemoved     fault = "AddressRemoved"
 	peerAddressRemoved fault = "PeerAddressRemoved"
+	fatalError         fault = "FatalError"
+	linkDown           fault = "LinkDown"
+	linkSilent         fault = "LinkSilent" // the peer's
 )
 
-var faults = []fault{peerKilled, deviceDeleted, interfaceDeleted, addressRemoved, peerAddressRemoved}
+var softRoCE = rdmatest.On(rdmatest.SoftRoCE)
 
-// A fabric is rdmatest.Wire, which it breaks and mends through netlink, since ip and rdma are slow to start.
-type fabric struct{ near, far rdmatest.End }
+// faults returns those that the guest's devices can have. Soft-RoCE's links are broken by package link,
+// and a connection on InfiniBand has no use for an address.
+func faults() []fault {
+	all := []fault{linkDown, fatalError, deviceDeleted, linkSilent, peerKilled}
+	switch {
+	case softRoCE:
+		return []fault{peerKilled, deviceDeleted, interfaceDeleted, addressRemoved, peerAddressRemoved}
+	case rdmatest.On(rdmatest.MLX5):
+		return all
+	}
+	return append(all, peerAddressRemoved, addressRemoved)
+}
 
-func newFabric(t *testing.T) fabric {
-	near, far := rdmatest.Wire(t)
-	f := fabric{near, far}
-	f.mend(t)
+// share returns the faults of one of three tests. An adapter's round takes several seconds, so outside a
+// soak each fault there goes to only one test, and to another on InfiniBand than on RoCE.
+func share(test int) (some []fault) {
+	if rdmatest.On(rdmatest.MLX5) {
+		test++
+	}
+	for i, what := range faults() {
+		if softRoCE || soaking() || i%3 == test%3 {
+			some = append(some, what)
+		}
+	}
+	return some
+}
+
+// silences reports whether the near end hears no more from its peer, and is told nothing.
+func (f fault) silences() bool { return f == peerAddressRemoved || f == linkSilent }
+
+// A fabric is two adapters, or rdmatest.Wire. That it breaks and mends through netlink, since ip and rdma are slow to start.
+type fabric struct {
+	near, far               rdmatest.End
+	nearAdapter, farAdapter rdmatest.Adapter
+}
+
+func newFabric(t *testing.T) (f fabric) {
+	rdmatest.NeedRC(t)
+	if f.near, f.far = rdmatest.NeedPair(t); softRoCE {
+		f.mend(t)
+	}
 	return f
+}
+
+// each runs a subtest for each fault. Adapters complete requests after their doorbells, so that some are in flight when it comes.
+func (f fabric) each(t *testing.T, faults []fault, test func(*testing.T, fabric, fault)) {
+	for _, what := range faults {
+		t.Run(string(what), func(t *testing.T) {
+			if !softRoCE {
+				f.nearAdapter, f.farAdapter = rdmatest.Control(t, f.near), rdmatest.Control(t, f.far)
+				f.nearAdapter.Delay(lateness)
+				f.farAdapter.Delay(lateness)
+				warm(t, f.near)
+				warm(t, f.far)
+			}
+			test(t, f, what)
+		})
+	}
+}
+
+// warm has mlx5 make the objects of its own that come with first use, and are no leak.
+func warm(t *testing.T, end rdmatest.End) {
+	l, err := newLane(end.Device, uverbs.QPConfig{})
+	check(t, err)
+	l.close()
 }
 
 // inflict returns once the kernel has finished, which for a device means that every user has let go.
@@ -48,7 +111,17 @@ func (f fabric) inflict(t *testing.T, what fault, thaw func()) {
 	t.Helper()
 	switch what {
 	case deviceDeleted:
-		f.delete(t, f.near)
+		if softRoCE {
+			f.delete(t, f.near)
+		} else {
+			f.nearAdapter.Remove()
+		}
+	case fatalError:
+		f.nearAdapter.Fatal()
+	case linkDown:
+		f.nearAdapter.Down()
+	case linkSilent:
+		f.farAdapter.Drop()
 	case interfaceDeleted:
 		deleted := make(chan error, 1)
 		go func(l netlink.Link) { deleted <- netlink.LinkDel(l) }(link(t, f.near))
@@ -62,7 +135,22 @@ func (f fabric) inflict(t *testing.T, what fault, thaw func()) {
 	}
 }
 
-// mend puts back whatever is missing, and waits until it works.
+// undo returns once the fabric works again.
+func (f fabric) undo(t *testing.T, what fault) {
+	t.Helper()
+	switch {
+	case softRoCE:
+		f.mend(t)
+	case what.silences():
+		f.farAdapter.Restore()
+		f.farAdapter.Delay(lateness)
+	case what != peerKilled:
+		f.nearAdapter.Restore()
+		f.nearAdapter.Delay(lateness)
+	}
+}
+
+// mend puts back whatever Soft-RoCE's fabric lacks, and waits until it works.
 func (f fabric) mend(t *testing.T) {
 	t.Helper()
 	ends := []rdmatest.End{f.near, f.far}
@@ -89,10 +177,10 @@ func (f fabric) mend(t *testing.T) {
 	}
 }
 
-// stripped returns the end that loses its address, if either does.
+// stripped returns the Soft-RoCE device that loses its address, if either does.
 func (f fabric) stripped(what fault) (end rdmatest.End, ok bool) {
 	end, ok = map[fault]rdmatest.End{addressRemoved: f.near, peerAddressRemoved: f.far}[what]
-	return end, ok
+	return end, ok && softRoCE
 }
 
 // nobody returns an address on the link that is never found.

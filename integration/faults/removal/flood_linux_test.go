@@ -16,6 +16,7 @@ import (
 // Nothing has the deleted device open, so this tests the guest: without its madfix module, the kernel
 // warns from rxe_post_recv in about one round of five, as it rarely would in any test that deletes a device.
 func TestDeletionWhileMADsArrive(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedKernel(t, "6.12") // 6.1 has the race too, but says nothing.
 	// An earlier test may have unloaded the module. Each device that it has amended holds a reference.
 	if holders, err := os.ReadFile("/sys/module/madfix/refcnt"); err != nil || string(holders) == "0\n" {

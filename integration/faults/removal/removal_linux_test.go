@@ -24,10 +24,10 @@ func soaking() bool { return os.Getenv(rdmatest.SoakVariable) != "" }
 
 // Every kind of call is waiting when the fault comes, and every handshake is half done.
 func TestWhileBlocked(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.Slow(t)
 	waitedOut := false
-	eachFault(t, 1, 30*time.Second, func(r *round, _ *rand.Rand) {
-		if r.fault == peerAddressRemoved && soaking() && !waitedOut {
+	eachFault(t, share(0), 30*time.Second, func(r *round, _ *rand.Rand) {
+		if r.fault.silences() && soaking() && !waitedOut {
 			r.patient, waitedOut = true, true
 		}
 		r.waitOnDevice()
@@ -77,7 +77,7 @@ func (r *round) waitOnDevice() {
 	r.closing(func() { port.Close() })
 	check(r.t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x001405}))
 	r.askInVain(port)
-	r.start("mad.Port.Receive", onDevice, func() error { return errorOf(port.Receive(r.ctx)) })
+	r.start("mad.Port.Receive", onPort, func() error { return errorOf(port.Receive(r.ctx)) })
 }
 
 // askInVain returns once a service has taken a request, which it will never answer.
@@ -87,11 +87,16 @@ func (r *round) askInVain(service *mad.Port) {
 	client, err := mad.NewClient(port, &mad.ClientConfig{Timeout: time.Hour, Retries: uverbs.None})
 	check(r.t, err)
 	r.closing(func() { client.Close() })
-	to := mad.Addr{GID: r.near.Addr, GIDIndex: gidIndex(r.t, r.near)}
+	local, err := port.Local()
+	check(r.t, err)
+	to := mad.Addr{LID: local.LID}
+	if local.Ethernet {
+		to = mad.Addr{GID: r.near.Addr, GIDIndex: gidIndex(r.t, r.near)}
+	}
 	request := &mad.Message{
 		Header: mad.Header{Class: mad.ClassVendor, ClassVersion: 1, Method: mad.MethodGet, Attr: 0x99}, Data: []byte{0, 0x00, 0x14, 0x05},
 	}
-	r.start("mad.Client.Do", onDevice, func() error { return errorOf(client.Do(r.ctx, to, request)) })
+	r.start("mad.Client.Do", onPort, func() error { return errorOf(client.Do(r.ctx, to, request)) })
 	ctx, cancel := context.WithTimeout(r.ctx, patience)
 	defer cancel()
 	check(r.t, errorOf(service.Receive(ctx)))
@@ -109,7 +114,7 @@ func (r *round) waitOnConnections() {
 	member, err := r.route(at(group, 0), uverbs.UD).Join(r.ctx, r.keep(newLane(r.near.Device, datagrams)).qp, nil)
 	check(r.t, err)
 	r.closing(func() { member.Close() })
-	r.start("Membership.Done", onAddress, func() error {
+	r.start("Membership.Done", onSubnet, func() error {
 		select {
 		case <-member.Done():
 			return member.Err()
@@ -146,7 +151,7 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 	r.start("Conn.Disconnect", parting, func() error { return leaving.conn.Disconnect(r.ctx) })
 	await(r.t, "the start of Disconnect", leaving.conn.Done())
 	nobody := at(r.nobody(), connPort)
-	r.start("Resolve", onAddress, func() error { return errorOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
+	r.start("Resolve", onSubnet, func() error { return errorOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
 	r.start("Listener.Next", onAddress, func() error { return errorOf(conns.Next(r.ctx)) })
 	r.start("Listener.Next, again", onAddress, func() error { return errorOf(conns.Next(r.ctx)) })
 	r.start("rsocket Accept", onAddress, func() error { return errorOf(streams.Accept()) })
@@ -179,15 +184,15 @@ func (r *round) closeAfterFault(c *rsocket.Conn) {
 		closed <- c.Close()
 	}()
 	err := await(r.t, "rsocket Close", closed)
-	if r.blame("rsocket Close", stream, err); err == nil && r.fault == peerAddressRemoved {
+	if r.blame("rsocket Close", stream, err); err == nil && r.fault.silences() {
 		r.t.Error("rsocket Close did not report what was lost")
 	}
 }
 
 // The fault comes at a seeded moment, while there is traffic of every kind, and everything is being set up over and over.
 func TestWhileBusy(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
-	eachFault(t, 1, 3*time.Minute, func(r *round, random *rand.Rand) {
+	rdmatest.Slow(t)
+	eachFault(t, share(1), 3*time.Minute, func(r *round, random *rand.Rand) {
 		var warm sync.WaitGroup
 		loop := func(name string, k kind, step func() error) {
 			warm.Add(1)
@@ -219,7 +224,7 @@ func TestWhileBusy(t *testing.T) {
 			loop("Lookup", handshake, r.lookUp)
 		}
 		loop("Listen", onAddress, r.listenBriefly)
-		loop("Join", onAddress, r.joinBriefly)
+		loop("Join", onSubnet, r.joinBriefly)
 		loop("Open and Drain", onDevice, r.openAndDrain)
 		warm.Wait()
 		time.Sleep(time.Duration(random.Int64N(int64(200 * time.Millisecond))))

@@ -65,6 +65,8 @@ func (f fabric) revive(t *testing.T, end rdmatest.End) (deaf bool) {
 // A lookup from an interface that is down names the cause, and fails the management QP. revive
 // must tell that QP from a sound one.
 func TestLookupFromADownInterface(t *testing.T) {
+	rdmatest.Slow(t)
+	rdmatest.NeedSoftRoCE(t)
 	f := newFabric(t)
 	if f.revive(t, f.near) {
 		t.Error("a new device was taken for a failed one")

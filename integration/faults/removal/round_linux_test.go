@@ -49,20 +49,17 @@ type call struct {
 
 // eachFault runs rounds of each fault. play must call strike. Each round ends by proving that the same
 // process can move data again, and has leaked nothing.
-func eachFault(t *testing.T, short int, share time.Duration, play func(*round, *rand.Rand)) {
-	f := newFabric(t)
-	for _, what := range faults {
-		t.Run(string(what), func(t *testing.T) {
-			var sum tally
-			for _, random := range rdmatest.Rounds(t, short, share/time.Duration(len(faults))) {
-				(&round{fabric: f, t: t, fault: what, tally: &sum}).run(func(r *round) { play(r, random) })
-			}
-			t.Logf("count: %d calls failed with the true cause", sum.failures.Load())
-			if _, ok := f.stripped(what); ok {
-				t.Logf("count: %d devices whose management QP the kernel failed", sum.revived)
-			}
-		})
-	}
+func eachFault(t *testing.T, faults []fault, soak time.Duration, play func(*round, *rand.Rand)) {
+	newFabric(t).each(t, faults, func(t *testing.T, f fabric, what fault) {
+		var sum tally
+		for _, random := range rdmatest.Rounds(t, 1, soak/time.Duration(len(faults))) {
+			(&round{fabric: f, t: t, fault: what, tally: &sum}).run(func(r *round) { play(r, random) })
+		}
+		t.Logf("count: %d calls failed with the true cause", sum.failures.Load())
+		if _, ok := f.stripped(what); ok {
+			t.Logf("count: %d devices whose management QP the kernel failed", sum.revived)
+		}
+	})
 }
 
 func (r *round) run(play func(*round)) {
@@ -73,7 +70,7 @@ func (r *round) run(play func(*round)) {
 		if r.t.Failed() {
 			r.peer.kill()
 			r.release()
-			r.mend(r.t)
+			r.undo(r.t, r.fault)
 		}
 	}()
 	play(r)
@@ -81,7 +78,7 @@ func (r *round) run(play func(*round)) {
 	if r.fault == peerAddressRemoved {
 		r.peer.kill() // Otherwise it could refuse a lookup from its old address at any time; see revive.
 	}
-	r.mend(r.t)
+	r.undo(r.t, r.fault)
 	if r.fault == peerKilled || r.fault == peerAddressRemoved {
 		r.peer = startPeer(r.t, r.fabric)
 	}
@@ -155,7 +152,7 @@ func (r *round) judge() {
 	overdue, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	for _, c := range r.calls {
-		if len(c.causes) == 0 && !c.succeeds || c.slow && !r.patient {
+		if len(c.causes) == 0 && !c.succeeds || c.possible || c.slow && !r.patient {
 			continue
 		}
 		select {

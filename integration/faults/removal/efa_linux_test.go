@@ -1,0 +1,103 @@
+package removal
+
+import (
+	"bytes"
+	"context"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// An srdPair is an SRD QP on each of two EFAs, of which the first sends.
+type srdPair struct {
+	from, to *lane
+	dest     work.Dest
+}
+
+func newSRDPair(t *testing.T, from, to rdmatest.End) srdPair {
+	open := func(end rdmatest.End) *lane {
+		dev, err := uverbs.Open(end.Device)
+		check(t, err)
+		l := &lane{dev: dev}
+		t.Cleanup(l.close)
+		pd, err := dev.NewPD()
+		check(t, err)
+		l.cq, err = dev.NewCQ(uverbs.CQConfig{})
+		check(t, err)
+		l.mr, err = pd.Alloc(4096, uverbs.MRConfig{})
+		check(t, err)
+		l.qp, err = pd.NewQP(uverbs.QPConfig{Transport: uverbs.SRD, SendCQ: l.cq})
+		check(t, err)
+		check(t, l.qp.Activate())
+		return l
+	}
+	p := srdPair{from: open(from), to: open(to)}
+	peer, err := p.to.qp.Endpoint()
+	check(t, err)
+	ah, err := p.from.qp.PD().NewAH(peer.Address())
+	check(t, err)
+	p.dest = ah.Dest(peer.QP, peer.QKey)
+	return p
+}
+
+func (p srdPair) transfer(ctx context.Context) error {
+	out := make([]byte, 4096)
+	pattern(out)
+	copy(p.from.mr.Bytes(), out)
+	if _, err := p.to.qp.PostRecv([]work.Recv{{SGL: []work.SGE{p.to.mr.Slice(0, len(out))}}}); err != nil {
+		return err
+	}
+	if _, err := p.from.qp.PostSend([]work.Send{{SGL: []work.SGE{p.from.mr.Slice(0, len(out))}, To: p.dest}}); err != nil {
+		return err
+	}
+	for _, l := range []*lane{p.from, p.to} {
+		if err := l.wait(ctx); err != nil {
+			return err
+		}
+	}
+	if !bytes.Equal(p.to.mr.Bytes(), out) {
+		return errCorrupt
+	}
+	return nil
+}
+
+// The efa driver cannot take a device from a program, so the library must notice the removal and let go.
+func TestEFARemoved(t *testing.T) {
+	near, far := rdmatest.NeedPair(t, rdmatest.EFA)
+	adapter := rdmatest.Control(t, near)
+	rdmatest.NoLeaks(t)
+	ctx := t.Context()
+	for range rdmatest.Rounds(t, 1, patience/3) {
+		adapter.Delay(lateness)
+		busy, idle := newSRDPair(t, near, far), newSRDPair(t, far, near)
+		check(t, busy.transfer(ctx))
+		check(t, idle.transfer(ctx))
+		calls := map[string]func() error{
+			"traffic":          func() error { return busy.transfer(ctx) },
+			"CQ.Wait":          func() error { return idle.to.wait(ctx) },
+			"Device.NextEvent": func() error { return errorOf(idle.to.dev.NextEvent(ctx)) },
+		}
+		ended := map[string]chan error{}
+		for name, call := range calls {
+			done := make(chan error, 1)
+			ended[name] = done
+			go func() { done <- repeat(call) }()
+		}
+		adapter.Remove()
+		for name, done := range ended {
+			if err := await(t, name, done); !removed.explains(err) {
+				t.Errorf("%s does not name the cause: %v", name, err)
+			}
+		}
+		adapter.Restore() // It waits for the removal to finish, and the test has closed nothing.
+		check(t, idle.from.dev.Err())
+		again := newSRDPair(t, near, far)
+		check(t, again.transfer(ctx))
+		for _, p := range []srdPair{busy, idle, again} {
+			p.from.close()
+			p.to.close()
+		}
+	}
+}
