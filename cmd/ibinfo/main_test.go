@@ -67,7 +67,7 @@ func addressRows(t *testing.T, end rdmatest.End) []string {
 
 func TestShowsEveryDevice(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedSoftRoCE(t) // TestShowsAdapter is its like for the others.
 	rdmatest.LoadModule(t, "fakeib")
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	table := cmdtest.Run(t, ibinfo).Succeeds()

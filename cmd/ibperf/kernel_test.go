@@ -177,7 +177,7 @@ func TestTwoDevicesWithProgress(t *testing.T) {
 
 func TestBothEndsSayWhy(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	for _, c := range []struct{ server, client, want string }{
 		{"write-bw", "read-bw", "the settings differ"},
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
@@ -223,7 +223,7 @@ func trafficFrom(t *testing.T) func() bool {
 
 func TestPeerEndsMidRun(t *testing.T) {
 	rdmatest.Slow(t)
-	rdmatest.NeedRC(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	for _, c := range []struct {
 		args       string
 		serverEnds bool

@@ -120,6 +120,7 @@ func TestAgainstEveryPingpong(t *testing.T) {
 // device's workers no CPU, and each exchange then takes a time slice.
 func TestAgainstRCPingpong(t *testing.T) {
 	rdmatest.Slow(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5)
 	m := newMatch(t)
 	m.play(t, "rc", 20, "-s 1 -r 2")
 	m.play(t, "rc", 2, "-e -s 1048576")
@@ -133,6 +134,7 @@ func TestAgainstRCPingpong(t *testing.T) {
 
 func TestAgainstOtherPingpongs(t *testing.T) {
 	rdmatest.Slow(t)
+	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
 	m := newMatch(t)
 	for _, kind := range []string{"srq", "uc", "ud"} {
 		m.play(t, kind, 150, "-e")

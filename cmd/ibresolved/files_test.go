@@ -226,6 +226,7 @@ func writeFabric(t testing.TB) files {
 }
 
 func TestLargeFabricKeepsOnlyThisHostsPaths(t *testing.T) {
+	rdmatest.Slow(t)
 	f := writeFabric(t)
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/rdmatest" //nolint:depguard // Only tests import this package.
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -28,8 +28,8 @@ func RCEnds(t testing.TB) (ours, theirs rdmatest.End) {
 	return Ends(t)
 }
 
-// NeedRCOn is [rdmatest.NeedRC] for a test to which the link layer makes no difference. Of the two
-// guests with mlx5, only one runs it, except in a soak.
+// NeedRCOn is [rdmatest.NeedRC] for a slow test that is not about the link layer. Of the two guests
+// with mlx5, only one runs it, except in a soak.
 func NeedRCOn(t testing.TB, adapter rdmatest.Kind) rdmatest.End {
 	t.Helper()
 	if os.Getenv(rdmatest.SoakVariable) != "" {

@@ -17,7 +17,7 @@ import (
 
 // On 6.1, the sends before the one that fails for want of an address can be reported first, as flushed.
 func TestAFlushIsBlamedOnWhatHasGone(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedSoftRoCE(t) // It takes the links of Wire apart.
 	end, _ := rdmatest.Wire(t)
 	dev, gid, err := uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: end.Addr})
 	if err != nil {
@@ -41,7 +41,7 @@ func TestAFlushIsBlamedOnWhatHasGone(t *testing.T) {
 
 // An interface that goes down loses its IPv6 addresses, which is the effect and not the cause.
 func TestWatchNamesTheLinkBeforeTheAddress(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t)
+	rdmatest.NeedSoftRoCE(t) // It takes the links of Wire apart.
 	end, _ := rdmatest.Wire(t)
 	addr := netip.MustParseAddr("2001:db8:1::77")
 	rdmatest.Run(t, "ip", "addr", "add", addr.String()+"/64", "dev", end.Link, "nodad")
