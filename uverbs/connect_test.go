@@ -205,18 +205,20 @@ func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
 		}
 		path := []uverbs.QPState{uverbs.StateReset, uverbs.StateInit, uverbs.StateInit, uverbs.StateRTR, uverbs.StateRTS, uverbs.StateRTS, uverbs.StateError}
 		for step := 1; step < len(path); step++ {
-			from, to := path[step-1], path[step]
+			from, to, moved := path[step-1], path[step], true
 			for bit := uverbs.AttrCurrentState; bit <= uverbs.AttrDestQP; bit <<= 1 {
 				if bit == uverbs.AttrMigrationState<<1 || bit == uverbs.AttrAltPath {
 					continue // One is no attribute, and RoCE lacks the other.
 				}
-				check(t, modify(uverbs.StateReset, uverbs.AttrState))
-				for i := 1; i < step; i++ {
-					check(t, modify(path[i], uverbs.NeededAttrs(transport, path[i-1], path[i])))
+				if moved || must(qp.Query()).State != from {
+					check(t, modify(uverbs.StateReset, uverbs.AttrState))
+					for i := 1; i < step; i++ {
+						check(t, modify(path[i], uverbs.NeededAttrs(transport, path[i-1], path[i])))
+					}
 				}
 				mask := uverbs.NeededAttrs(transport, from, to) ^ bit
 				err, predicted := modify(to, mask), uverbs.CheckTransition(transport, from, to, mask)
-				if (err == nil) != (predicted == nil) || err != nil && !errors.Is(err, uverbs.ErrInvalid) {
+				if moved = err == nil; moved != (predicted == nil) || err != nil && !errors.Is(err, uverbs.ErrInvalid) {
 					t.Errorf("%s, %s to %s with %s: the kernel said %v, and the table %v", transport, from, to, mask, err, predicted)
 				}
 			}

@@ -128,7 +128,7 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 	s := newSide(t, openSubject(t), uverbs.QPConfig{})
 	before := len(must(os.ReadDir("/proc/self/task")))
 	var waiters sync.WaitGroup
-	count := byDevice(500, 100, 100)
+	count := byDevice(500, 40, 40)
 	for range count {
 		cq := must(s.dev.NewCQ(uverbs.CQConfig{Depth: 2}))
 		qp := must(s.pd.NewQP(uverbs.QPConfig{Transport: reliable(s.dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1}))

@@ -44,6 +44,9 @@ func TestDatagramsAndReplies(t *testing.T) {
 	near, far := openSubjects(t)
 	a, b := datagramSide(t, near), datagramSide(t, far)
 	for _, address := range addressesOf(b) {
+		if near != far && onRoCE() && address.GID.Is6() { // IPv6 routes to an address of this host from that address.
+			address.Source = must(near.SelectGID(uverbs.GIDQuery{Addr: rdmatest.Device().Addr6}))
+		}
 		ah := must(a.pd.NewAH(address))
 		source, routed := ah.Address().Source.Addr, address.GID.IsValid() && !address.GRHOptional && !onEFA()
 		if routed && near == far && source != address.GID {

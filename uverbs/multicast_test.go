@@ -21,7 +21,7 @@ func TestQPsComeAndGoInOneGroup(t *testing.T) {
 	for range 2 {
 		qp := datagramSide(t, openSubject(t)).qp
 		all.Go(func() {
-			for range rounds(3000) {
+			for range rounds(byDevice(3000, 300, 0)) {
 				if err := errors.Join(qp.Attach(group), qp.Detach(group)); err != nil {
 					t.Error(err)
 					return

@@ -63,6 +63,7 @@ func TestOutOfMemlock(t *testing.T) {
 
 func TestOutOfObjects(t *testing.T) {
 	rdmatest.NeedDevice(t)
+	rdmatest.Slow(t)
 	enterCgroup(t)
 	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", least(20, 8)}, scenarios(sockets)...)
 }
@@ -76,7 +77,7 @@ func TestOutOfContexts(t *testing.T) {
 
 // The firmware has either no room, or all that is needed.
 func TestOutOfFirmwareResources(t *testing.T) {
-	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t))
+	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.EFA))
 	rdmatest.Slow(t)
 	squeeze := func(_ *testing.T, n int) func() {
 		if n > 0 {

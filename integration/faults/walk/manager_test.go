@@ -19,7 +19,7 @@ import (
 var managerSteps = []step{
 	{3, func(w *walker) { w.listen(w.managerTransport()) }, "rdmacm.Listen ListenAddr"},
 	{3, func(w *walker) { w.resolve(w.listener(w.managerTransport())) }, "Resolve ResolveAddr"},
-	{10, func(w *walker) { w.handshake(uverbs.RC) }, "Route.Connect Request.Accept Reject"},
+	{10, func(w *walker) { w.handshake(uverbs.RC) }, "Route.Connect Request.Accept Reject Conn.NextEvent Disconnect"},
 	{4, func(w *walker) { w.handshake(uverbs.UD) }, "Lookup Answer"},
 	{2, (*walker).next, "Listener.Next"},
 	{4, func(w *walker) { w.meet(w.requests.pick(w, nil, nil)) }, "Request.Accept Answer Reject"},
