@@ -20,13 +20,16 @@ func (s shortage) Unwrap() error { return s.error }
 
 // explainMemlock adds the likely cause to a failure to pin size bytes, or an unknown amount if that is zero.
 func explainMemlock(err error, size int) error {
-	if !errors.Is(err, syscall.ENOMEM) && (size == 0 || !errors.Is(err, syscall.EPERM)) {
+	forbidden := errors.Is(err, syscall.EPERM) // The kernel gives that for a limit of zero.
+	if !forbidden && !errors.Is(err, syscall.ENOMEM) {
 		return err
 	}
 	const raise = "raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker) or grant CAP_IPC_LOCK"
 	switch limit, limited := sys.MemlockLimit(); {
-	case !limited || !sys.MayPassMemlock(limit, size):
+	case !limited || forbidden && limit > 0 || !sys.MayPassMemlock(limit, size):
 		return explainNoRoom(err)
+	case size == 0 && forbidden:
+		return fmt.Errorf("%w: this adapter pins its queues against RLIMIT_MEMLOCK, which is 0 bytes; %s", err, raise)
 	case size == 0:
 		return shortage{fmt.Errorf("%w; if this adapter pins its queues against RLIMIT_MEMLOCK, which is %d bytes, %s; "+
 			"otherwise the device has no room, so ask for less, or %s", err, limit, raise, closeSome)}
