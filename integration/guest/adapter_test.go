@@ -14,6 +14,7 @@ func TestAdaptersComeUpAndObey(t *testing.T) {
 	const script = `
 		echo $(ls /sys/class/infiniband /sys/class/net | grep -v /)
 		[ ! -e /sys/module/rdma_rxe ]
+		echo vectors $(ibv_devinfo -v | awk '/num_comp_vectors/ {print $2}')
 		for link in ib0 eth0 eth1; do echo $link $(ip -o addr show $link scope global | awk '{print $4}'); done
 		reach() { busybox ping -I eth0 -c 1 -W "$1" 198.51.100.2 >/dev/null && echo reached || echo lost; }
 		state() { cat /sys/class/infiniband/mlx5_2/ports/1/state 2>/dev/null || echo gone; }
@@ -28,6 +29,7 @@ func TestAdaptersComeUpAndObey(t *testing.T) {
 		wait; cmp /.guest/busybox /scratch/copy
 		for bad in 'mlx5_9 up' 'efa_0 down' 'efa_0 delay 1ms' 'efa_0 explode'; do rdmaadapter $bad || :; done`
 	const want = `efa_0 mlx5_0 mlx5_1 mlx5_2 eth0 eth1 ib0 lo
+vectors 2 2 2 2
 ib0 203.0.113.1/24 2001:db8:113::1/64
 eth0 198.51.100.1/24 2001:db8:100::1/64
 eth1 198.51.100.2/24 2001:db8:100::2/64
@@ -44,7 +46,7 @@ rdmaadapter: the delay is '1ms', but must be a number of microseconds, of at mos
 rdmaadapter: there is no action named explode
 `
 	var out strings.Builder
-	config := Config{Kernel: debianKernel(t, "6.1"), Adapters: []Adapter{EFA, MLX5, MLX5RoCE, MLX5RoCE}, Stdout: &out}
+	config := Config{Kernel: debianKernel(t, "6.1"), Adapters: []Adapter{EFA, MLX5, MLX5RoCE, MLX5RoCE}, CPUs: 2, Stdout: &out}
 	if status, err := Run(t.Context(), config, "sh", "-ec", "exec 2>&1"+script); status != 0 || err != nil || out.String() != want {
 		t.Errorf("Run = %d, %v, with output\n%swant\n%s", status, err, &out, want)
 	}

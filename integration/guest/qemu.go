@@ -29,8 +29,8 @@ var commandLine = strings.Join([]string{
 	"printk.time=1",
 	// A busy host is not a fault of the guest's.
 	"nowatchdog no_timer_check tsc=reliable",
-	// init.sh starts the other CPUs.
-	"maxcpus=1 noreplace-smp",
+	// init.sh may start more CPUs.
+	"noreplace-smp",
 	// Each of these saves time under emulation.
 	"mitigations=off cryptomgr.notests=1 rodata=off lpj=4000000",
 	"initcall_blacklist=ftrace_check_for_weak_functions",
@@ -41,7 +41,8 @@ var commandLine = strings.Join([]string{
 func (c *Config) commandLine() string {
 	line := commandLine + " rdmaguest=" + c.devices()
 	if len(c.Adapters) == 0 {
-		line += " pci=noacpi" // It saves time, but leaves no room for an adapter's BARs.
+		// An adapter's driver must find every CPU, to give each a vector. pci=noacpi saves time, but leaves no room for its BARs.
+		line += " maxcpus=1 pci=noacpi"
 	}
 	if !c.CountInstructions {
 		line += " sysctl.kernel.hung_task_panic=1"
