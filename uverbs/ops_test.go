@@ -32,7 +32,7 @@ func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
 
 func TestSend(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
-		longest := int(must(a.dev.Port(1)).MaxMessageSize)
+		longest := must(a.dev.Port(1)).MaxMessageSize
 		for i, size := range sizes {
 			if onEFA() && size > longest {
 				wantLimit(t, a.post(work.Send{SGL: a.sgl(3, size)}), "length", size, 8928)
