@@ -120,7 +120,12 @@ func Example_datagrams() {
 	ah := try(pd.NewAH(peer.Address()))
 	try(sender.PostSend([]work.Send{{Inline: []byte("probe"), To: ah.Dest(peer.QP, peer.QKey)}}))
 	c := await(cq)
-	fmt.Printf("%s from %s\n", mr.Bytes()[work.GRHSize:c.Length], try(receiver.ReplyAddress(&c, mr.Bytes())).GID)
+	message, from := mr.Bytes()[work.GRHSize:c.Length], try(receiver.ReplyAddress(&c, mr.Bytes()))
+	if c.HasGRH() {
+		fmt.Printf("%s from %s\n", message, from.GID)
+	} else { // Within an InfiniBand subnet a LID is the whole address.
+		fmt.Printf("%s from LID %d\n", message, from.LID)
+	}
 }
 
 func Example_sharedReceiveQueue() {

@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -10,7 +11,11 @@ import (
 // The examples have no Output comments, because go test would then run them where there is no device.
 func TestExamples(t *testing.T) {
 	rdmatest.NeedRC(t)
-	sender := newSide(t, open(t, ""), uverbs.QPConfig{}).address().GID.String()
+	own := newSide(t, open(t, ""), uverbs.QPConfig{}).address()
+	sender := own.GID.String()
+	if !onRoCE() {
+		sender = fmt.Sprint("LID ", own.LID)
+	}
 	for want, example := range map[string]func(){
 		"hello\n":                                Example_sendReceive,
 		"block 7\n":                              Example_write,
