@@ -196,6 +196,15 @@ func TestAddressFollowsTheGIDTable(t *testing.T) {
 	}
 }
 
+func TestPeerOnAnotherPortOfThisMachine(t *testing.T) {
+	near, far := rdmatest.NeedPair(t, rdmatest.MLX5RoCE)
+	pd := must(open(t, near.Device).NewPD())
+	if got := must(pd.NewAH(uverbs.Address{GID: far.Addr})).Address().Source; got.Addr != near.Addr || got.Type != uverbs.GIDRoCEv2 {
+		t.Errorf("%s is reached from %v", far.Addr, got)
+	}
+	wantError(t, errOf(pd.NewAH(uverbs.Address{GID: far.Addr6})), uverbs.ErrNoGID, "another interface of this machine", "use IPv4")
+}
+
 func TestUnreachableEFA(t *testing.T) {
 	pd := must(open(t, rdmatest.NeedDevice(t, rdmatest.EFA).Device).NewPD())
 	for _, gid := range []string{"fe80::99", "198.51.100.1"} {

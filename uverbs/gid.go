@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -87,7 +89,11 @@ func (d *Device) gids(port int) ([]GID, error) {
 	if err != nil {
 		return nil, err
 	}
-	entries, err := command.QueryGIDs(d.node)
+	var entries []abi.GIDEntry
+	awaitFirstGID(facts.linkLayer, func() bool {
+		entries, err = command.QueryGIDs(d.node)
+		return err != nil || slices.ContainsFunc(entries, func(e abi.GIDEntry) bool { return int(e.PortNum) == port && e.GIDIndex == 0 })
+	})
 	var gids []GID
 	for i := range entries {
 		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr, facts.linkLayer) {
@@ -107,7 +113,10 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 		return entry, err
 	}
 	if index >= 0 && index < facts.gidTableSize {
-		entry, err = command.QueryGID(d.node, uint8(port), uint32(index))
+		awaitFirstGID(facts.linkLayer, func() bool {
+			entry, err = command.QueryGID(d.node, uint8(port), uint32(index))
+			return index != 0 || !errors.Is(err, sys.ENODATA)
+		})
 		if unused := errors.Is(err, sys.ENODATA) || err == nil && emptyGID(gidOf(&entry).Addr, facts.linkLayer); !unused {
 			return entry, err
 		}
@@ -117,6 +126,15 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 		return entry, explain(ErrNoGID, "port %d has no GID at index %d", port, index)
 	}
 	return entry, explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
+}
+
+// awaitFirstGID repeats a query until it is answered. An InfiniBand port always has its first GID,
+// but the kernel drops it for a moment whenever it reads the table again (add_modify_gid).
+func awaitFirstGID(layer LinkLayer, answered func() bool) {
+	const pause, mostPauses = time.Millisecond, 200
+	for n := 0; !answered() && layer == InfiniBand && n < mostPauses; n++ {
+		time.Sleep(pause)
+	}
 }
 
 func choices(gids []GID) string {

@@ -232,9 +232,12 @@ func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid
 				return g, ""
 			}
 		}
-		if err != nil {
+		switch {
+		case err != nil:
 			why = cmp.Or(why, err.Error())
-		} else {
+		case source == peer && peer.Is6(): // It would get the sender's own MAC address (addr_resolve_neigh).
+			why = cmp.Or(why, "that is another interface of this machine, which IPv6 reaches only by loopback; use IPv4, or another network namespace")
+		default:
 			why = cmp.Or(why, "the route leaves from "+source.String())
 		}
 	}
