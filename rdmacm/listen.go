@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ucma"
@@ -32,6 +34,7 @@ type Listener struct {
 	// index and port are the device's, if there is one.
 	index     uint32
 	port      int
+	looked    atomic.Pointer[time.Time]
 	transport uverbs.Transport
 }
 
@@ -168,8 +171,10 @@ func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
 		return next(ctx)
 	}
 	return checking(ctx, next, func() error {
-		if hadFatalError(l.index, l.port) {
-			l.id.Lose(errFatal) // That wakes every caller.
+		// One caller looks for them all, and the loss wakes the rest.
+		last, now := l.looked.Load(), time.Now()
+		if (last == nil || now.Sub(*last) >= portCheckInterval) && l.looked.CompareAndSwap(last, &now) && hadFatalError(l.index, l.port) {
+			l.id.Lose(errFatal)
 		}
 		return nil
 	})
