@@ -2,7 +2,7 @@
 // names, by apidiff, and the commands' flags and JSON fields.
 //
 // It fails on any difference. With -record it adds what is new to the record, and still refuses a
-// change that would break a program.
+// change that would break a program, unless the newest upgrade steps in CHANGELOG.md name it.
 package main
 
 import (
@@ -10,6 +10,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 )
 
@@ -26,7 +27,7 @@ func main() {
 type difference struct{ broken, added []string }
 
 var (
-	errBroken     = errors.New("programs must keep working, so undo these")
+	errBroken     = errors.New("programs must keep working, so undo these, or name them in the upgrade steps of CHANGELOG.md")
 	errUnrecorded = errors.New("these will be kept for good; if that is meant, run make api and commit the record")
 )
 
@@ -39,7 +40,21 @@ func check(root string, record bool) error {
 	if err != nil {
 		return err
 	}
-	broken, added := append(names.broken, commands.broken...), append(names.added, commands.added...)
+	changelog, err := os.ReadFile(filepath.Join(root, "CHANGELOG.md"))
+	if err != nil {
+		return err
+	}
+	_, steps, _ := strings.Cut(string(changelog), "\n### Upgrading\n")
+	steps, _, _ = strings.Cut(steps, "\n#")
+	broken, added := commands.broken, append(names.added, commands.added...)
+	for _, change := range names.broken { // such as "./uverbs.PortInfo.PKeys: removed"
+		name, _, _ := strings.Cut(filepath.Base(strings.Fields(change)[0]), ":")
+		if _, name, _ = strings.Cut(name, "."); strings.Contains(steps, "`"+name+"`") {
+			added = append(added, change)
+		} else {
+			broken = append(broken, change)
+		}
+	}
 	switch {
 	case len(broken) > 0:
 		return fmt.Errorf("%w:\n  %s", errBroken, strings.Join(broken, "\n  "))
@@ -48,7 +63,7 @@ func check(root string, record bool) error {
 	case !record:
 		return fmt.Errorf("%w:\n  %s", errUnrecorded, strings.Join(added, "\n  "))
 	}
-	if len(names.added) > 0 {
+	if len(names.added)+len(names.broken) > 0 {
 		err = recordNames(root)
 	}
 	return errors.Join(err, recordCommands(root))

@@ -41,14 +41,15 @@ func TestRecordHoldsWhatWasOffered(t *testing.T) {
 	}
 	write("go.mod", "module example.com/m\ngo 1.26\n")
 	write("api/.keep", "")
-	write("lib/lib.go", "package lib\ntype Config struct{ Depth int }\n")
+	write("CHANGELOG.md", "# Changes\n### Upgrading\n`Config.Old`\n### New\n`Config.Vector`\n")
+	write("lib/lib.go", "package lib\ntype Config struct{ Depth, Old int }\n")
 	write("cmd/tool/main.go", tool("s=BYTES", "size"))
 	want(false, errUnrecorded, namesFile)
 	want(true, nil)
 
 	write("lib/lib.go", "package lib\ntype Config struct{ Depth, Vector int }\n")
 	write("cmd/tool/main.go", tool("s,size=BYTES", "size"))
-	want(false, errUnrecorded, "Config.Vector", "tool flag --size VALUE")
+	want(false, errUnrecorded, "Config.Old: removed", "Config.Vector", "tool flag --size VALUE")
 	want(true, nil)
 	want(false, nil)
 

@@ -50,7 +50,7 @@ func installed(t *testing.T) Library {
 func newer(t *testing.T) Library {
 	l, err := installed(t).Newer(t.Context(), os.Getenv(rdmatest.DownloadEnv) != "")
 	if errors.Is(err, fs.ErrNotExist) {
-		t.Skip("needs Debian 13's rdma-core, which make test downloads")
+		t.Skip("needs Debian 13's rdma-core, which make test-all downloads")
 	} else if err != nil {
 		t.Fatal(err)
 	}
