@@ -16,7 +16,7 @@ pci=/sys/bus/pci/devices/$slot
 port=$pci/infiniband/$device/ports/1
 
 # These offsets in the configuration space are those of the emulator's pci/control.go.
-down=192 dropping=193 holding=194 exhausted=195 broken=196 delay=200 commands=208 blueflames=212
+down=192 dropping=193 holding=194 exhausted=195 broken=196 delay=200 leaving=204 commands=208 blueflames=212
 
 # put OFFSET BYTE...
 put() {
@@ -101,7 +101,9 @@ remove)
 		(echo "$slot" >"$pci/driver/unbind") >/dev/null 2>&1 &
 		await "the removal" [ ! -e "$1" ]
 	else
+		put $leaving 1
 		echo "$slot" >"$pci/driver/unbind"
+		put $leaving 0
 	fi
 	;;
 restore)

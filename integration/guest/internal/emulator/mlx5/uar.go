@@ -20,7 +20,7 @@ const (
 // the first 8 bytes of a request, and a BlueFlame write goes on to give the
 // rest. Requests are always taken from the ring, and the rest is only compared.
 type blueFlame struct {
-	sq      *sq // one of these two
+	sq      *sq // one of these two, unless the queue has been taken away
 	qp      *qp
 	request []byte
 }
@@ -37,6 +37,9 @@ func (a *adapter) writeUAR(page uint32, offset uint64, b []byte) {
 		a.Complain("store of %d bytes at %#x of a UAR", len(b), offset)
 	case offset == uarArmCQ:
 		q := a.cqs[be.Uint32(b[4:])&0xffffff]
+		if q == nil && a.Leaving() {
+			return
+		}
 		if q == nil || q.context.get("cqc.uar_page") != page {
 			a.Complain("UAR %d does not own CQ %x", page, b[4:])
 			return
@@ -59,6 +62,9 @@ func (a *adapter) doorbell(page uint32, b []byte) *blueFlame {
 		return &blueFlame{sq: s}
 	}
 	q := a.qps[n]
+	if q == nil && a.Leaving() {
+		return new(blueFlame)
+	}
 	if q == nil || q.context.get("qpc.uar_page") != page || q.sendBlocks() == 0 {
 		a.Complain("UAR %d does not own a QP %#x that can send", page, n)
 		return nil
@@ -85,6 +91,7 @@ func (a *adapter) continueBlueFlame(f *blueFlame, at int, b []byte) {
 		a.Complain("BlueFlame data without a doorbell")
 	case f.sq != nil:
 		f.sq.blueFlame(at, b)
+	case f.qp == nil:
 	case f.request[wqeOpcode] == opNothing: // Linux 6.1 runs the test that sq.blueFlame describes on a QP
 		if at == 8 && be.Uint16(f.request[1:]) == 0 && b[wqeFlags-8]&^f.request[wqeFlags]&wqeSignaled != 0 {
 			f.qp.complete("qpc.cqn_snd", cqeRequest, 0, new(cqe))

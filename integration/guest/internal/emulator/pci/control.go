@@ -7,6 +7,7 @@ import "time"
 const (
 	configSwitches = 0xc0 // a byte each
 	configDelay    = 0xc8 // in microseconds
+	configLeaving  = 0xcc // a byte
 	configCounters = 0xd0 // 32 bits each
 )
 
@@ -34,6 +35,10 @@ const (
 
 // Is reports whether a switch is on.
 func (f *Function) Is(s Switch) bool { return f.config[configSwitches+s] != 0 }
+
+// Leaving reports whether the guest is taking the function from its driver. The kernel then destroys a
+// program's queues before it takes away the program's doorbells (uverbs_destroy_ufile_hw).
+func (f *Function) Leaving() bool { return f.config[configLeaving] != 0 }
 
 // Delay is the time from a program's doorbell to its work. With zero, the work is done within the store.
 func (f *Function) Delay() time.Duration {
