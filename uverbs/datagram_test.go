@@ -44,8 +44,10 @@ func TestDatagramsAndReplies(t *testing.T) {
 	near, far := openSubjects(t)
 	a, b := datagramSide(t, near), datagramSide(t, far)
 	for _, address := range addressesOf(b) {
-		if near != far && onRoCE() && address.GID.Is6() { // IPv6 routes to an address of this host from that address.
-			address.Source = must(near.SelectGID(uverbs.GIDQuery{Addr: rdmatest.Device().Addr6}))
+		if near != far && onRoCE() && address.GID.Is6() {
+			// The kernel routes this host's IPv6 addresses by loopback, and would send to the near port's own MAC.
+			wantError(t, errOf(a.pd.NewAH(address)), uverbs.ErrNoGID, address.GID.String())
+			continue
 		}
 		ah := must(a.pd.NewAH(address))
 		source, routed := ah.Address().Source.Addr, address.GID.IsValid() && !address.GRHOptional && !onEFA()
