@@ -32,8 +32,8 @@ func wantNoAllocations(t *testing.T, what string, f func()) {
 }
 
 func TestDataPathAllocatesNothing(t *testing.T) {
-	rdmatest.NeedRC(t)
 	rdmatest.NeedNoCover(t)
+	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: 64, InitiatorDepth: 1, Tag: 7}, nil)
 	await := func(ctx context.Context, cq *uverbs.CQ) {
 		var c [1]work.Completion
@@ -87,8 +87,8 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 }
 
 func TestSRDAllocatesNothing(t *testing.T) {
-	rdmatest.NeedDevice(t, rdmatest.EFA)
 	rdmatest.NeedNoCover(t)
+	rdmatest.NeedDevice(t, rdmatest.EFA)
 	a, b := pair(t, uverbs.QPConfig{MaxInline: 32, Tag: 7}, nil)
 	wantNoAllocations(t, "post and wait", func() {
 		var onStack [8]byte
@@ -149,9 +149,9 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 
 // TestSystemCalls has strace show what each step of the data path asks of the kernel.
 func TestSystemCalls(t *testing.T) {
-	rdmatest.NeedDevice(t)
-	rdmatest.NeedNoCover(t)
 	rdmatest.Slow(t)
+	rdmatest.NeedNoCover(t)
+	rdmatest.NeedDevice(t)
 	trace := filepath.Join(t.TempDir(), "trace")
 	if inChild(t, rdmatest.NeedProgram(t, "strace"), "-ff", "-y", "-o", trace) {
 		traceDataPath(t)

@@ -31,9 +31,9 @@ func collectConstantly(t *testing.T, pause func()) {
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
-	rdmatest.NeedRC(t)
-	rdmatest.NeedRace(t)
 	rdmatest.Slow(t)
+	rdmatest.NeedRace(t)
+	rdmatest.NeedRC(t)
 	collectConstantly(t, func() {})
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range rounds(60) {
@@ -101,9 +101,9 @@ func TestCloseRacesWithEverything(t *testing.T) {
 }
 
 func TestManyRoundsLeaveNothing(t *testing.T) {
-	rdmatest.NeedDevice(t)
-	rdmatest.NeedRace(t)
 	rdmatest.Slow(t)
+	rdmatest.NeedRace(t)
+	rdmatest.NeedDevice(t)
 	// Under emulation a collection costs as much as several rounds, and far more across two processors.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	// A pause measured in time would leave a busy machine doing little but collect.

@@ -192,9 +192,9 @@ func testSIWDrainWithAnSRQ(t *testing.T) {
 }
 
 func TestSoftIWARPAllocatesNothing(t *testing.T) {
-	rdmatest.NeedSIW(t)
-	rdmatest.NeedNoCover(t)
 	rdmatest.Slow(t)
+	rdmatest.NeedNoCover(t)
+	rdmatest.NeedSIW(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1, Tag: 7}, nil)
 	if !a.dev.Attr().IWARP {
 		t.Fatalf("the test opened %s", a.dev)

@@ -25,9 +25,9 @@ import (
 const often = 3
 
 func TestWalkOnSoftRoCE(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
 	rdmatest.NeedSoftRoCE(t)
-	rdmatest.Slow(t)
 	ground := wholeMachine(t)
 	ground.calls["uverbs.PD.RegisterDMABuf"] = onlyRefusal
 	if rdmatest.OnKernel("6.1") {
