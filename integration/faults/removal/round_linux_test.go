@@ -75,11 +75,14 @@ func (r *round) run(play func(*round)) {
 	}()
 	play(r)
 	r.judge()
-	if r.fault == peerAddressRemoved {
-		r.peer.kill() // Otherwise it could refuse a lookup from its old address at any time; see revive.
+	// A peer that has lost its address could refuse a lookup from it at any time; see revive. And an adapter
+	// that comes back uses its QP numbers again, which a peer that still has their connections refuses as stale.
+	replace := r.fault == peerKilled || r.fault == peerAddressRemoved || !softRoCE && (r.fault == fatalError || r.fault == deviceDeleted)
+	if replace {
+		r.peer.kill()
 	}
 	r.undo(r.t, r.fault)
-	if r.fault == peerKilled || r.fault == peerAddressRemoved {
+	if replace {
 		r.peer = startPeer(r.t, r.fabric)
 	}
 	r.prove()
