@@ -28,9 +28,10 @@ type RejectError struct {
 // Error gives the reason in words, and the peer's data without its padding.
 func (e *RejectError) Error() string {
 	text := "the peer refused: " + e.Reason.String()
-	if e.Reason == cm.ReasonInvalidServiceID {
+	switch e.Reason {
+	case cm.ReasonInvalidServiceID:
 		text = "the peer refused: nothing listens on that port (" + e.Reason.String() + ")"
-	} else if e.Reason == cm.ReasonStaleConnection {
+	case cm.ReasonStaleConnection:
 		text += "; it still has a connection to a QP of that number, as after this side's device was reset, and is now ending that; try again"
 	}
 	if data := bytes.TrimRight(e.PrivateData, "\x00"); len(data) > 0 {
