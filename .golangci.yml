@@ -101,7 +101,7 @@ linters:
             - github.com/goverbs/goverbs/uverbs
             - github.com/vishvananda/netlink
         commands:
-          files: ["**/cmd/**", "!**/integration/**", "!$test"]
+          files: ["**/cmd/**", "!**/integration/**", "!**/cmdtest/**", "!$test"]
           deny:
             - { pkg: github.com/goverbs/goverbs/internal/, desc: commands use only the public API }
             - { pkg: github.com/goverbs/goverbs/integration, desc: commands use only the public API }

@@ -90,12 +90,13 @@ func (d *driver) runInGuest(ctx context.Context, m machine, jobs []job) error {
 	if err := d.buildModules(ctx, m, out); err != nil {
 		fmt.Printf("%v: tests that need a module will fail: %v\n", m, err)
 	}
-	// A soak has time for two guests side by side.
-	soak := d.soak * 2 / time.Duration(max(2, len(d.machines)))
+	env := slices.Concat(d.env, []string{rdmatest.ModulesEnv + "=" + out})
+	if d.soak > 0 { // It has time for two guests side by side.
+		env = append(env, fmt.Sprint(rdmatest.SoakVariable, "=", d.soak*2/time.Duration(max(2, len(d.machines)))))
+	}
 	status, err := guest.Run(ctx, guest.Config{
 		Kernel: m.kernel, Adapters: adapters[m.kind], Dir: d.root, OutDir: out, Stdout: os.Stdout, Stderr: os.Stdout,
-		Env:     slices.Concat(d.env, []string{rdmatest.ModulesEnv + "=" + out, rdmatest.SoakVariable + "=" + soak.String()}),
-		Timeout: 5*time.Minute + time.Duration(len(jobs))*(d.timeout+time.Minute),
+		Env: env, Timeout: 5*time.Minute + time.Duration(len(jobs))*(d.timeout+time.Minute),
 	}, "sh", d.script(m.String(), "/out", jobs...)...)
 	if _, ok := errors.AsType[*guest.Error](err); err != nil && !ok {
 		return err
