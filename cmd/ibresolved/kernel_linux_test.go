@@ -136,6 +136,7 @@ func expectRoute(t *testing.T, to rdmacm.Addr, want mad.PathRecord) {
 }
 
 func TestKernelGetsTheFilesAnswers(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.LoadModule(t, "fakeib")
 	rdmatest.Run(t, "sh", "-ec", `ip link set fib0 up
 		ip address add 198.51.100.1/24 dev fib0; ip route add 203.0.113.0/24 via 198.51.100.2
@@ -271,6 +272,7 @@ func TestKernelsEventsEmptyTheCache(t *testing.T) {
 }
 
 func TestPollingEmptiesTheCacheWithoutAProvider(t *testing.T) {
+	rdmatest.Slow(t)
 	expectFlushes(t, "N", []disturbance{{"link_downed", "1", "cause=counters/link_downed"}, {"pkey", "0x8002", "cause=pkeys/1"}})
 }
 
@@ -299,6 +301,7 @@ func expireKernelTimer(t *testing.T) {
 }
 
 func TestKernelWaitsForTheTimeoutGiven(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.LoadModule(t, "fakeib")
 	expireKernelTimer(t)
 	const timeout = 2 * netlinkls.DefaultKernelTimeout

@@ -31,6 +31,7 @@ func expect(t *testing.T, script string, success bool, phrases ...string) {
 const pingPong = " --loopback -ec -n 5 --timeout 2m"
 
 func TestAnImageFromScratch(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	image := t.TempDir()
 	rdmatest.Run(t, "cp", rdmatest.Command(t, "ibpingpong"), rdmatest.Command(t, "ibquery"), image)
@@ -61,6 +62,7 @@ func TestOnlyTheHostsCapabilityLiftsMemlock(t *testing.T) {
 }
 
 func TestANetworkNamespace(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Run(t, "ip", "netns", "add", "pod")
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "netns", "delete", "pod") })

@@ -16,6 +16,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
 // arches share one C layout for everything here, since both are LP64 with
@@ -49,6 +51,7 @@ func TestDeclarationsMatchKernelHeaders(t *testing.T) {
 }
 
 func TestWrongDeclarationsAreCaught(t *testing.T) {
+	rdmatest.Slow(t)
 	const source = `package abi
 const (
 	IB_QPS_RTS      = 3

@@ -29,6 +29,7 @@ func TestNeedKernel(t *testing.T) {
 }
 
 func TestWireCarriesTrafficAndIsUndone(t *testing.T) {
+	rdmatest.Slow(t)
 	rdmatest.NeedSoftRoCE(t)
 	pingpong := rdmatest.NeedProgram(t, "ibv_rc_pingpong")
 	state := func() string {

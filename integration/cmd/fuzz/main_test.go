@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
 )
 
 const sample = `package sample
@@ -30,6 +32,7 @@ func Fuzzy() {}
 `
 
 func TestRun(t *testing.T) {
+	rdmatest.Slow(t)
 	dir := t.TempDir()
 	for name, text := range map[string]string{"go.mod": "module sample\n", "sample_test.go": sample} {
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644); err != nil {

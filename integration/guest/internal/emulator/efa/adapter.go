@@ -86,13 +86,14 @@ func (a *adapter) Write(bar int, offset uint64, b []byte) {
 		a.doorbell(uint32(offset/pageSize), offset%pageSize, le.Uint32(b))
 	case offset < uint64(len(a.registers)):
 		copy(a.registers[offset:], b)
-		if offset == regCommandCount {
+		switch offset {
+		case regCommandCount:
 			a.runCommands(le.Uint16(b))
-		} else if offset == regReadRequest { // the driver never loads: the value is sent to it
+		case regReadRequest: // the driver never loads: the value is sent to it
 			answer, which := make([]byte, registerAnswerSize), uint16(get(le.Uint32(b), readOffset))
 			*as[registerAnswer](answer) = registerAnswer{uint16(get(le.Uint32(b), readID)), which, a.register(which)}
 			pci.Publish(a.At(le.Uint64(a.registers[regReadAnswer:]), len(answer)), answer, 0)
-		} else if offset == regControl {
+		case regControl:
 			a.commands = 0
 		}
 	}
