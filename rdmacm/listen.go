@@ -99,6 +99,7 @@ func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
 			return nil, err
 		}
 		l.device, l.index, l.port = device.Name, device.Index, int(bound.PortNum)
+		l.looked.Store(new(time.Now()))
 		if hadFatalError(l.index, l.port) { // The kernel would listen all the same.
 			return nil, errFatal
 		}
@@ -170,14 +171,17 @@ func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
 	if l.device == "" {
 		return next(ctx)
 	}
-	return checking(ctx, next, func() error {
-		// One caller looks for them all, and the loss wakes the rest.
-		last, now := l.looked.Load(), time.Now()
-		if (last == nil || now.Sub(*last) >= portCheckInterval) && l.looked.CompareAndSwap(last, &now) && hadFatalError(l.index, l.port) {
-			l.id.Lose(errFatal)
-		}
-		return nil
-	})
+	_ = l.look() // The context may end before the first check.
+	return checking(ctx, next, l.look)
+}
+
+// look asks about the port, unless some caller has lately. A loss wakes them all.
+func (l *Listener) look() error {
+	last, now := l.looked.Load(), time.Now()
+	if now.Sub(*last) >= portCheckInterval && l.looked.CompareAndSwap(last, &now) && hadFatalError(l.index, l.port) {
+		l.id.Lose(errFatal)
+	}
+	return nil
 }
 
 // Close stops listening, rejects the requests that Next has not returned, and wakes its callers.

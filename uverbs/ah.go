@@ -30,7 +30,7 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 		if ah.address, err = d.resolve(address); err != nil {
 			return err
 		}
-		if ah.provider, err = d.provider.NewAH(pd.provider, ah.address.ahAttr()); err != nil {
+		if ah.provider, err = d.provider.NewAH(pd.provider, ah.address.ahAttr(), uint8(ah.address.Source.Type)); err != nil {
 			return d.explainAH(&ah.address, err)
 		}
 		if ah.handle, err = pd.ahs.add(ah); err != nil {

@@ -50,7 +50,10 @@ type MW struct {
 	// holds is kept where the kernel does not know what is bound. No binding before oldest is in force.
 	holds  []hold
 	oldest int64
-	closed atomic.Bool
+	flight flight
+	// unordered is set once two QPs have had changes under way together, which may take effect in any order.
+	unordered bool
+	closed    atomic.Bool
 }
 
 type binding struct {

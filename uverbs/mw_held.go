@@ -3,6 +3,7 @@ package uverbs
 import (
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -16,6 +17,43 @@ type hold struct {
 	serial int64
 }
 
+// flight is a window's newest binding to a region, until its outcome is taken.
+type flight struct {
+	qp     *QP
+	serial int64
+	// sends is the provider's count of posted sends, up to and including the binding.
+	sends uint32
+}
+
+// pending reports whether the device may yet carry out the binding. It takes no lock of the QP's.
+func (f flight) pending() bool {
+	_, done := f.qp.provider.(provider.Unguarded).SendCounts()
+	return f.sends-done-1 < 2*uint32(f.qp.granted.SendDepth)
+}
+
+// launch notes a change at this index of the batch that is being posted, and returns the flight before it.
+func (qp *QP) launch(index int, c windowChange) flight {
+	mw := c.mw
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	before := mw.flight
+	if before.qp != nil && before.qp != qp && before.serial >= mw.oldest && before.pending() {
+		mw.unordered = true
+	}
+	if c.mr != nil {
+		posted, _ := qp.provider.(provider.Unguarded).SendCounts()
+		mw.flight = flight{qp, c.serial, posted + uint32(index) + 1}
+	}
+	return before
+}
+
+// land ends the flight of a binding, and puts another in its place. The caller holds the window's mu.
+func (c windowChange) land(next flight) {
+	if c.mr != nil && c.mw.flight.serial == c.serial {
+		c.mw.flight = next
+	}
+}
+
 // serialOf finds the newest posted binding that has this key. The caller holds mu.
 func (mw *MW) serialOf(key work.RKey) int64 {
 	return mw.last.serial - int64((mw.last.NewKey-key)&keyVariant)
@@ -23,6 +61,9 @@ func (mw *MW) serialOf(key work.RKey) int64 {
 
 // endBefore records that no binding older than serial is in force. The caller holds mu.
 func (mw *MW) endBefore(serial int64) {
+	if mw.unordered {
+		return
+	}
 	mw.oldest = max(mw.oldest, serial)
 	mw.holds = slices.DeleteFunc(mw.holds, func(h hold) bool { return h.serial < mw.oldest })
 }
@@ -32,6 +73,7 @@ func (c windowChange) apply(succeeded bool) {
 	mw := c.mw
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
+	c.land(flight{})
 	if succeeded {
 		mw.endBefore(c.serial)
 	}

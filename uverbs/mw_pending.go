@@ -19,6 +19,8 @@ type windowChange struct {
 	serial int64
 	// posted is the count of the QP's sends up to and including this one.
 	posted uint64
+	// before is the window's flight until this change was posted.
+	before flight
 }
 
 // pendingChanges applies the changes that have finished, and returns the rest. The caller holds sendMu.
@@ -60,12 +62,21 @@ func (qp *QP) noteChange(index int, c windowChange) {
 		qp.pendingChanges()
 	}
 	c.posted = qp.posted + uint64(index) + 1
+	if qp.obj.dev.caps.UnguardedWindows {
+		c.before = qp.launch(index, c)
+	}
 	qp.changes = append(qp.changes, c)
 }
 
 // forgetChanges undoes noteChange for all but the batch's first n requests.
 func (qp *QP) forgetChanges(n int) {
-	qp.changes = slices.DeleteFunc(qp.changes, func(c windowChange) bool { return c.posted > qp.posted+uint64(n) })
+	for i := len(qp.changes) - 1; i >= 0 && qp.changes[i].posted > qp.posted+uint64(n); i-- {
+		c := qp.changes[i]
+		c.mw.mu.Lock()
+		c.land(c.before)
+		c.mw.mu.Unlock()
+		qp.changes = slices.Delete(qp.changes, i, i+1)
+	}
 }
 
 // forestallBinding flushes a QP that might yet bind a window of type 2. The caller holds ctl and excludes posts.

@@ -25,7 +25,8 @@ type ConnectConfig struct {
 	// Zero or 7 means no limit, and None means never.
 	RNRRetries int
 
-	// These are as in an Address.
+	// These are as in an Address. The first three are in the routing header, which packets
+	// within an InfiniBand subnet usually go without; see Endpoint.GRHOptional.
 	TrafficClass uint8
 	FlowLabel    uint32
 	HopLimit     uint8

@@ -61,6 +61,9 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 	// After a reset, and after SQE, requests succeed again.
 	restarts := mask&AttrState != 0 && (attr.State == StateReset || attr.State == StateRTS && qp.granted.Transport == UC && qp.state == StateRTS)
 	if restarts {
+		if attr.State == StateRTS && len(qp.changes) > 0 {
+			_ = qp.sweepCQs() // A failure that is polled later would count against a later change.
+		}
 		qp.pendingChanges()
 	}
 	if forKernel {

@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -133,6 +134,40 @@ func TestAnAdaptersWindowHoldsItsRegion(t *testing.T) {
 		r.wantHeld(r.first)
 		r.a.do(work.Send{Op: work.SendInvalidate, Invalidate: bind.Binding.Remote.Key}, work.KindSend)
 		r.b.expect(1, work.KindRecv)
+		check(t, r.first.Close())
+	})
+	for _, windowType := range []uverbs.MWType{uverbs.MWType1, uverbs.MWType2} {
+		t.Run(fmt.Sprint("when another QP overtakes a binding of type ", windowType), func(t *testing.T) {
+			r := newHeldRig(t, windowType, uverbs.QPConfig{})
+			other := *r.b
+			other.qp = must(r.b.pd.NewQP(uverbs.QPConfig{SendCQ: r.b.cq}))
+			meet(&other, &other, nil)
+			bind := r.binding(r.first)
+			check(t, r.b.post(work.Send{Flags: work.Unsignaled}, bind)) // The first waits for a receive.
+			if windowType == uverbs.MWType1 {
+				other.do(work.Send{Op: work.Bind, Binding: must(r.mw.Unbind())}, work.KindBind)
+			} else {
+				other.do(work.Send{Op: work.LocalInvalidate, Invalidate: bind.Binding.Remote.Key}, work.KindLocalInvalidate)
+			}
+			r.wantHeld(r.first)
+			r.a.recv(1, 0, 0)
+			r.b.expect(0, work.KindBind)
+			r.wantHeld(r.first)
+			check(t, r.mw.Close())
+			check(t, r.first.Close())
+		})
+	}
+	t.Run("but not after SQE has flushed a change", func(t *testing.T) {
+		r := newHeldRig(t, uverbs.MWType1, uverbs.QPConfig{Transport: uverbs.UC})
+		bad := r.b.sgl(0, 1)
+		bad[0].Key++
+		check(t, r.b.post(work.Send{SGL: bad}, r.binding(r.first)))
+		must(r.b.qp.Recover(t.Context()))
+		for _, want := range []work.Status{work.LocalProtection, work.Flushed} {
+			c := r.b.next()
+			wantError(t, c.Err(), want)
+		}
+		r.b.do(work.Send{Op: work.Bind, Binding: must(r.mw.Unbind())}, work.KindBind)
 		check(t, r.first.Close())
 	})
 	t.Run("when a reset hides what became of a binding", func(t *testing.T) {

@@ -48,7 +48,8 @@ type Context interface {
 	NewPD() (Object, error)
 	NewMR(command.MRSpec) (*command.MR, error)
 	NewMW(pd Object, windowType uint8) (*command.MR, error)
-	NewAH(pd Object, attr abi.AHAttr) (AH, error)
+	// NewAH is told the type of the source GID, which is InfiniBand's if there is no routing header.
+	NewAH(pd Object, attr abi.AHAttr, gidType uint8) (AH, error)
 	NewCQ(command.CQSpec) (CQ, error)
 	NewSRQ(command.SRQSpec) (SRQ, error)
 	NewQP(QPSpec) (QP, error)
@@ -213,6 +214,13 @@ type Auditor interface {
 	// Vouch is called during the audit for each successful completion of a send, in order. It reports
 	// whether that request and all before it have their results. It may race with posts.
 	Vouch() bool
+}
+
+// Unguarded is a QP of a device with UnguardedWindows.
+type Unguarded interface {
+	// SendCounts returns how many sends have been posted, and how many of them are no longer pending.
+	// The counts wrap. It needs no lock, and may race with anything.
+	SendCounts() (posted, done uint32)
 }
 
 // Unflushed is a QP of a device with NoFlush.

@@ -122,7 +122,7 @@ type addressHandle struct {
 	number uint16
 }
 
-func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error) {
+func (d *device) NewAH(pd provider.Object, attr abi.AHAttr, _ uint8) (provider.AH, error) {
 	var resp abi.EFACreateAHResp
 	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {

@@ -1,7 +1,6 @@
 package mlx5
 
 import (
-	"fmt"
 	"math/rand/v2"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -24,21 +23,15 @@ func (ah *addressHandle) Destroy() error {
 	return ah.kernel.Destroy()
 }
 
-func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error) {
+func (d *device) NewAH(pd provider.Object, attr abi.AHAttr, gidType uint8) (provider.AH, error) {
 	ah, route := new(addressHandle), &attr.GRH
 	v := &ah.vector
 	v.StatRateSL = rateCode(attr.StaticRate) << 4
-	// The GID's type tells the link layer. The kernel has that at hand, whereas it would ask the firmware about the port.
-	source := abi.GIDEntry{GIDType: abi.IB_UVERBS_GID_TYPE_IB}
 	if attr.IsGlobal != 0 {
-		var err error
-		if source, err = command.QueryGID(d.dev, attr.PortNum, uint32(route.SGIDIndex)); err != nil {
-			return nil, fmt.Errorf("read the GID at index %d: %w", route.SGIDIndex, err)
-		}
 		v.RGID, v.TClass, v.HopLimit = route.DGID, route.TrafficClass, route.HopLimit
 		v.GRHGIDFl = be32(uint32(route.SGIDIndex)<<flowLabelBits | route.FlowLabel&(1<<flowLabelBits-1))
 	}
-	if source.GIDType == abi.IB_UVERBS_GID_TYPE_IB {
+	if gidType == abi.IB_UVERBS_GID_TYPE_IB {
 		const hasGRH = 1 << 30 // On RoCE every packet has one, and the bit is reserved.
 		if attr.IsGlobal != 0 {
 			v.GRHGIDFl |= be32(hasGRH)
@@ -48,7 +41,7 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr) (provider.AH, error)
 		return ah, nil
 	}
 	v.StatRateSL |= attr.SL & 7 << 1 // Ethernet's priority
-	if source.GIDType == abi.IB_UVERBS_GID_TYPE_ROCE_V2 {
+	if gidType == abi.IB_UVERBS_GID_TYPE_ROCE_V2 {
 		v.RLID = be16(sourcePort(route.FlowLabel))
 	}
 	var resp abi.Mlx5CreateAHResp

@@ -130,6 +130,11 @@ func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
 // PendingSends counts the sends after the last whose completion has been polled.
 func (qp *QP) PendingSends() int { return qp.pending(&qp.sq.progress) }
 
+// SendCounts implements provider.Unguarded.
+func (qp *QP) SendCounts() (posted, done uint32) {
+	return qp.sq.progress.posted.load(), qp.sq.progress.done.load()
+}
+
 // PendingRecvs counts the receives whose completions have not been polled.
 func (qp *QP) PendingRecvs() int { return qp.pending(&qp.rq.progress) }
 

@@ -74,7 +74,7 @@ func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
 
 func (*device) NewMW(provider.Object, uint8) (*command.MR, error) { return nil, lacks("windows") }
 
-func (*device) NewAH(provider.Object, abi.AHAttr) (provider.AH, error) {
+func (*device) NewAH(provider.Object, abi.AHAttr, uint8) (provider.AH, error) {
 	return nil, lacks("address handles")
 }
 

@@ -1,0 +1,64 @@
+package removal
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// Only an adapter that is held keeps a flush waiting.
+func TestDeviceGoesDuringDrainAndRecover(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t, rdmatest.MLX5RoCE)
+	adapter := rdmatest.Control(t, end)
+	adapter.Hold()
+	calls, ended := []string{"Drain", "Recover"}, make(chan error, 2)
+	for _, call := range calls {
+		l, err := newLane(end.Device, uverbs.QPConfig{})
+		check(t, err)
+		defer l.close()
+		self, err := l.qp.Endpoint()
+		check(t, errors.Join(err, l.qp.Connect(self, nil), errorOf(l.qp.PostSend([]work.Send{{}}))))
+		check(t, l.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+		go func() {
+			if call == "Drain" {
+				ended <- errorOf(l.qp.Drain(t.Context()))
+			} else {
+				ended <- errorOf(l.qp.Recover(t.Context()))
+			}
+		}()
+	}
+	eventually(t, "both are waiting", func() bool { return strings.Count(rdmatest.Stacks(), ").awaitQuiet(") == len(calls) })
+	adapter.Remove()
+	for range calls {
+		if err := await(t, "Drain or Recover", ended); err == nil || !removed.explains(err) {
+			t.Errorf("the cause is not named: %v", err)
+		}
+	}
+}
+
+func TestAListenerWithShortWaitsLearnsOfAFatalError(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t, rdmatest.MLX5RoCE)
+	adapter := rdmatest.Control(t, end)
+	ln, err := rdmacm.ListenAddr(at(end.Addr, 0), nil)
+	check(t, err)
+	defer ln.Close()
+	adapter.Fatal()
+	eventually(t, "Next fails", func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		defer cancel()
+		_, err = ln.Next(ctx)
+		return !errors.Is(err, context.DeadlineExceeded)
+	})
+	if !errors.Is(err, uverbs.ErrRemoved) {
+		t.Errorf("got %v, want ErrRemoved", err)
+	}
+}
