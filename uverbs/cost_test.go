@@ -169,7 +169,10 @@ func TestSystemCalls(t *testing.T) {
 			}
 		}
 	}
-	for step, want := range map[string][]string{"recv": {}, "send": byDevice([]string{"write"}, nil, nil), "poll": {}} {
+	for step, want := range map[string][]string{
+		"first empty recv": byDevice(nil, nil, []string{"write"}), // EFA needs a key, so the PD registers a page, once.
+		"recv":             {}, "send": byDevice([]string{"write"}, nil, nil), "poll": {},
+	} {
 		if calls, ok := got[step]; !ok || !slices.Equal(calls, want) {
 			t.Errorf("step %s made the calls %v, want %v", step, calls, want)
 		}
@@ -182,8 +185,10 @@ func traceDataPath(t *testing.T) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	step := func(name string) { _ = syscall.Access("/step/"+name, 0) }
+	step("first empty recv")
+	must(b.qp.PostRecv(recvs[:1]))
 	step("recv")
-	must(b.qp.PostRecv(recvs))
+	must(b.qp.PostRecv(recvs[1:]))
 	step("send")
 	check(t, a.post(sends...))
 	step("poll")

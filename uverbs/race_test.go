@@ -123,7 +123,11 @@ func TestManyRoundsLeaveNothing(t *testing.T) {
 	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))
 	whileOpen := rdmatest.Held(t)
 	buf := make([]byte, 64)
-	for round := range byDevice(10000, 200, 200) {
+	count := byDevice(1500, 200, 200)
+	if rdmatest.Soaking() {
+		count = byDevice(10000, 1000, 1000)
+	}
+	for round := range count {
 		pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))
 		closers := []io.Closer{must(pd.NewQP(uverbs.QPConfig{Transport: reliable(dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1})), must(pd.Register(buf, uverbs.MRConfig{}))}
 		switch kind := round % 10; {

@@ -44,7 +44,10 @@ func TestRDMACoreSuite(t *testing.T) {
 		adapter guest.Adapter
 		device  string
 		floor   int
-	}{{guest.MLX5, "mlx5_0", 104}, {guest.MLX5RoCE, "mlx5_0", 104}, {guest.EFA, "efa_0", 59}} {
+	}{{guest.MLX5, "mlx5_0", 104}, {guest.MLX5RoCE, "mlx5_0", 106}, {guest.EFA, "efa_0", 61}} {
+		if c.adapter == guest.MLX5RoCE && !rdmatest.Soaking() { // It takes minutes, and differs little from InfiniBand.
+			continue
+		}
 		t.Run(string(c.adapter), func(t *testing.T) {
 			var out strings.Builder
 			status, err := guest.Run(t.Context(), guest.Config{

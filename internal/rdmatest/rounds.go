@@ -54,3 +54,6 @@ func Rounds(t testing.TB, short int, share time.Duration) iter.Seq2[int, *rand.R
 		t.Logf("count: %d rounds", round-first)
 	}
 }
+
+// Soaking reports whether this is a soak, which has time for every case at its full size.
+func Soaking() bool { return os.Getenv(SoakVariable) != "" }

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -163,7 +162,7 @@ func againstC(t *testing.T, on rdmatest.End) {
 func longStreams(t *testing.T, on rdmatest.End, peerListens bool) {
 	noLeaks(t)
 	config, total := usual, 32<<20
-	if os.Getenv(rdmatest.SoakVariable) != "" {
+	if rdmatest.Soaking() {
 		total = 256 << 20
 	}
 	config.SendBuffer, config.RecvBuffer = 1<<20, 1<<20

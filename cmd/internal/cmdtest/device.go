@@ -32,7 +32,7 @@ func RCEnds(t testing.TB) (ours, theirs rdmatest.End) {
 // with mlx5, only one runs it, except in a soak.
 func NeedRCOn(t testing.TB, adapter rdmatest.Kind) rdmatest.End {
 	t.Helper()
-	if os.Getenv(rdmatest.SoakVariable) != "" {
+	if rdmatest.Soaking() {
 		return rdmatest.NeedRC(t)
 	}
 	return rdmatest.NeedDevice(t, rdmatest.SoftRoCE, adapter)

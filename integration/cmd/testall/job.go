@@ -45,10 +45,10 @@ done
 cp -r "$counters/." "$out/cover" && rm -r "$counters"`
 
 // script returns the shell's arguments.
-func (d *driver) script(machine, out string, jobs ...job) []string {
+func (d *driver) script(machine, out string, short bool, jobs ...job) []string {
 	args := []string{"-c", jobScript, "testall", out, strconv.Itoa(int(d.timeout.Seconds())), d.pattern}
 	for _, j := range jobs {
-		flags, cover := fmt.Sprintf("-test.short=%t -test.skip=^(%s)$", d.short, strings.Join(j.skip, "|")), ""
+		flags, cover := fmt.Sprintf("-test.short=%t -test.skip=^(%s)$", d.short || short, strings.Join(j.skip, "|")), ""
 		if d.covers(j) {
 			cover = "yes"
 		}
@@ -66,10 +66,11 @@ func (d *driver) runOnHost(ctx context.Context, j job) error {
 	for _, m := range d.machines {
 		kernels = append(kernels, m.kernelName)
 	}
-	cmd := exec.CommandContext(ctx, "sh", d.script(host, out, j)...)
+	cmd := exec.CommandContext(ctx, "sh", d.script(host, out, false, j)...)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	cmd.Env = slices.Concat(os.Environ(), d.env, []string{
 		rdmatest.DownloadEnv + "=1", rdmatest.KernelsEnv + "=" + strings.Join(slices.Compact(kernels), ","), "CGO_ENABLED=0",
+		"GOCOVERDIR=" + out, // Without it, a test's child that has counters prints a warning.
 	})
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
@@ -80,6 +81,7 @@ func (d *driver) runOnHost(ctx context.Context, j job) error {
 }
 
 func (d *driver) runInGuest(ctx context.Context, m machine, jobs []job) error {
+	jobs = slices.DeleteFunc(slices.Clone(jobs), func(j job) bool { return j.build == raced && m.short })
 	if len(jobs) == 0 {
 		return nil
 	}
@@ -97,7 +99,7 @@ func (d *driver) runInGuest(ctx context.Context, m machine, jobs []job) error {
 	status, err := guest.Run(ctx, guest.Config{
 		Kernel: m.kernel, Adapters: adapters[m.kind], Dir: d.root, OutDir: out, Stdout: os.Stdout, Stderr: os.Stdout,
 		Env: env, Timeout: 5*time.Minute + time.Duration(len(jobs))*(d.timeout+time.Minute),
-	}, "sh", d.script(m.String(), "/out", jobs...)...)
+	}, "sh", d.script(m.String(), "/out", m.short, jobs...)...)
 	if _, ok := errors.AsType[*guest.Error](err); err != nil && !ok {
 		return err
 	}

@@ -25,6 +25,7 @@ type machine struct {
 	kind       rdmatest.Kind
 	kernel     *guest.Kernel
 	kernelName string // a series, or an absolute path
+	short      bool   // it runs only the quick tests
 }
 
 func (m machine) String() string { return string(m.kind) + " " + filepath.Base(m.kernelName) }
@@ -35,7 +36,7 @@ func findMachines(ctx context.Context, kernels, kinds []string, matrix bool) (ma
 			return nil, fmt.Errorf("-guest names %q, which is not one of %s", kind, allGuests)
 		}
 	}
-	for _, name := range kernels {
+	for i, name := range kernels {
 		kernel, err := guest.FindKernel(ctx, name)
 		if err == nil && strings.Trim(name, "0123456789.") != "" {
 			name, err = filepath.Abs(name)
@@ -44,7 +45,7 @@ func findMachines(ctx context.Context, kernels, kinds []string, matrix bool) (ma
 			return nil, err
 		}
 		for _, kind := range kinds {
-			m := machine{rdmatest.Kind(kind), kernel, name}
+			m := machine{rdmatest.Kind(kind), kernel, name, i > 0 && !matrix}
 			if slices.ContainsFunc(machines, func(other machine) bool { return other.String() == m.String() }) {
 				return nil, fmt.Errorf("-guest and -kernel name %v twice", m)
 			}

@@ -41,8 +41,8 @@ type driver struct {
 func main() {
 	var d driver
 	kernels := flag.String("kernel", allKernels, "comma-separated kernel series or paths")
-	guests := flag.String("guest", allGuests, "comma-separated `kinds` of guest; the first runs on every kernel, and the others on the first kernel")
-	flag.BoolVar(&d.matrix, "matrix", false, "run every kind of guest on every kernel")
+	guests := flag.String("guest", allGuests, "comma-separated `kinds` of guest; they run on the first kernel, and the first kind runs the quick tests on the others")
+	flag.BoolVar(&d.matrix, "matrix", false, "run every test in every kind of guest on every kernel")
 	flag.BoolVar(&d.short, "short", false, "leave out slow tests, and those that need the race detector")
 	flag.BoolVar(&d.verbose, "v", false, "print every test's output")
 	flag.StringVar(&d.pattern, "run", "", "run only the tests that match `regexp`, as go test does")

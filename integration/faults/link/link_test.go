@@ -3,7 +3,6 @@ package link
 import (
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"testing"
 	"time"
@@ -33,7 +32,7 @@ func TestTwoGuests(t *testing.T) {
 	})
 	part("interface down", 30*time.Second, r.interfaceDown)
 	part("power cut", 60*time.Second, r.powerCut)
-	if os.Getenv(rdmatest.SoakVariable) != "" { // Its one round takes over two minutes.
+	if rdmatest.Soaking() { // Its one round takes over two minutes.
 		part("default limits", 0, func(t *testing.T, rng *rand.Rand, n *tally) { r.playAll(t, rng, n, defaultLimits()) })
 	}
 }

@@ -63,7 +63,7 @@ func newRig(t *testing.T) *rig {
 		r.free <- &r.relay[i]
 	}
 	names := strings.Split(os.Getenv(rdmatest.KernelsEnv), ",")
-	if os.Getenv(rdmatest.SoakVariable) == "" {
+	if !rdmatest.Soaking() {
 		names = names[:1]
 	}
 	for i := range r.kernels { // One kernel alone is booted twice.

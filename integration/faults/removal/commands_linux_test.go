@@ -58,7 +58,7 @@ func (p *program) wantComplaint(t *testing.T, what fault) {
 	line, status := p.stderr.String(), p.cmd.ProcessState.ExitCode()
 	if status != 1 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, filepath.Base(p.cmd.Path)+": ") || !names(line, what) {
 		t.Errorf("%s does not name the cause in one line, with status 1: status %d: %s", p.cmd, status, line)
-	} else if !soaking() {
+	} else if !rdmatest.Soaking() {
 		t.Log(line)
 	}
 }
@@ -131,7 +131,7 @@ func TestCommands(t *testing.T) {
 		for round, random := range rdmatest.Rounds(t, 1, 18*time.Second) {
 			before, turn := rdmatest.Held(t), round+slices.Index(faults(), what)
 			f.interrupt(t, what, pairings[turn%len(pairings)], turn%2 == 0, random)
-			if soaking() || softRoCE && what.isLocal() {
+			if rdmatest.Soaking() || softRoCE && what.isLocal() {
 				f.interrupt(t, what, measurements[(round+3)/2%2], round%2 == 1, random)
 			}
 			before.WantRestored(t)

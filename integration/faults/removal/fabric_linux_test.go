@@ -57,7 +57,7 @@ func share(test int) (some []fault) {
 		test++
 	}
 	for i, what := range faults() {
-		if softRoCE || soaking() || i%3 == test%3 {
+		if softRoCE || rdmatest.Soaking() || i%3 == test%3 {
 			some = append(some, what)
 		}
 	}

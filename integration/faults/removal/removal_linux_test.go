@@ -5,7 +5,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"net/netip"
-	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -20,14 +19,12 @@ import (
 
 var group = netip.MustParseAddr("239.1.2.3")
 
-func soaking() bool { return os.Getenv(rdmatest.SoakVariable) != "" }
-
 // Every kind of call is waiting when the fault comes, and every handshake is half done.
 func TestWhileBlocked(t *testing.T) {
 	rdmatest.Slow(t)
 	waitedOut := false
 	eachFault(t, share(0), 30*time.Second, func(r *round, _ *rand.Rand) {
-		if r.fault.silences() && soaking() && !waitedOut {
+		if r.fault.silences() && rdmatest.Soaking() && !waitedOut {
 			r.patient, waitedOut = true, true
 		}
 		r.waitOnDevice()

@@ -132,7 +132,7 @@ func (r *round) blame(name string, k kind, err error) {
 		r.t.Errorf("%s does not name the cause: %v", name, err)
 	default:
 		r.tally.failures.Add(1)
-		if !soaking() {
+		if !rdmatest.Soaking() {
 			r.t.Logf("%s: %v", name, err)
 		}
 	}
