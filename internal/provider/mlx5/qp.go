@@ -132,7 +132,7 @@ func (qp *QP) PendingSends() int { return qp.pending(&qp.sq.progress) }
 
 // SendCounts implements provider.Unguarded.
 func (qp *QP) SendCounts() (posted, done uint32) {
-	return qp.sq.progress.posted.load(), qp.sq.progress.done.load()
+	return qp.sq.posted.load(), qp.sq.done.load()
 }
 
 // PendingRecvs counts the receives whose completions have not been polled.
