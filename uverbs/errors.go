@@ -23,7 +23,7 @@ var (
 	ErrOverrun   = errors.New("the CQ overran and lost completions")
 )
 
-// LimitError reports a value beyond what a device or an object allows.
+// LimitError reports a value beyond what a device or an object allows. It matches [ErrInvalid].
 type LimitError struct {
 	// Field names the config field or request field.
 	Field        string
@@ -33,6 +33,9 @@ type LimitError struct {
 func (e *LimitError) Error() string {
 	return fmt.Sprintf("%s is %d, above the limit of %d", e.Field, e.Value, e.Limit)
 }
+
+// Unwrap returns ErrInvalid.
+func (*LimitError) Unwrap() error { return ErrInvalid }
 
 // explanation is an error with its own words, which still matches its causes.
 type explanation struct {

@@ -55,7 +55,7 @@ func TestRegisterOwnMemory(t *testing.T) {
 	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid, "0x40")
 	wantError(t, errOf(b.pd.Alloc(0, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
 	wantError(t, errOf(b.pd.Alloc(-1, uverbs.MRConfig{})), uverbs.ErrInvalid, "negative")
-	wantError(t, errOf(b.pd.Alloc(uverbs.Max, uverbs.MRConfig{})), nil, "above the limit")
+	wantError(t, errOf(b.pd.Alloc(uverbs.Max, uverbs.MRConfig{})), uverbs.ErrInvalid, "above the limit")
 	wantError(t, errOf(b.pd.Alloc(int(sys.PhysicalMemory())-4096, uverbs.MRConfig{})), syscall.ENOMEM)
 	wantError(t, errOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
 }
