@@ -24,6 +24,7 @@ import (
 	"os"
 	"os/signal"
 	"strings"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -55,7 +56,8 @@ func (interrupt) Unwrap() error   { return context.Canceled }
 // An error is printed on one line, as "NAME: error". The exit status is 0 for
 // nil and [ErrHelp], 2 for a [UsageError], 128 plus the signal's number for
 // the context's own error, and 1 for any other. So a command for which a
-// signal is the usual way to stop returns nil.
+// signal is the usual way to stop returns nil. One whose output was lost fails
+// even so.
 func Main(name string, run Func) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
@@ -65,7 +67,23 @@ func Main(name string, run Func) {
 		signal.Stop(signals)
 		cancel(interrupt{sig})
 	}()
-	os.Exit(report(ctx, name, run(ctx, os.Args[1:], os.Stdout, os.Stderr), os.Stderr))
+	var stdout output
+	err := run(ctx, os.Args[1:], &stdout, os.Stderr)
+	if lost := stdout.err.Load(); lost != nil && (err == nil || errors.Is(err, ErrHelp)) {
+		err = *lost
+	}
+	os.Exit(report(ctx, name, err, os.Stderr))
+}
+
+// output is standard output, and keeps its first error.
+type output struct{ err atomic.Pointer[error] }
+
+func (o *output) Write(p []byte) (int, error) {
+	n, err := os.Stdout.Write(p)
+	if err != nil {
+		o.err.CompareAndSwap(nil, new(err))
+	}
+	return n, err
 }
 
 // report prints err and returns the exit status.

@@ -41,6 +41,7 @@ func demo(ctx context.Context, args []string, stdout, _ io.Writer) error {
 	case fail:
 		return errors.Join(errors.New("one"), errors.New("two"))
 	case clean:
+		_, _ = fmt.Fprintln(stdout, "done")
 		return nil
 	}
 	return fmt.Errorf("wait: %w", ctx.Err())
@@ -69,6 +70,26 @@ func TestExitStatus(t *testing.T) {
 		cmd.Env, cmd.Stderr = append(os.Environ(), childEnv+"=1"), &stderr
 		if err := cmd.Run(); cmd.ProcessState.ExitCode() != c.status || stderr.String() != c.stderr {
 			t.Errorf("%s: got %v and %q, want status %d and %q", c.args, err, &stderr, c.status, c.stderr)
+		}
+	}
+}
+
+func TestLostOutputFails(t *testing.T) {
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	unwritable, err := os.Open(os.DevNull)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unwritable.Close()
+	for _, arg := range []string{"--clean", "--help"} {
+		var stderr strings.Builder
+		cmd := exec.Command(self, arg)
+		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), childEnv+"=1"), unwritable, &stderr
+		if err := cmd.Run(); cmd.ProcessState.ExitCode() != 1 || !strings.Contains(stderr.String(), "write /dev/stdout") {
+			t.Errorf("%s: got %v and %q, want status 1 and the failed write", arg, err, &stderr)
 		}
 	}
 }
