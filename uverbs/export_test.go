@@ -109,3 +109,6 @@ func (d *Device) TryCommand() error {
 	}
 	return discard(pd)
 }
+
+// Allocated counts the bytes of the open regions that Alloc made.
+var Allocated = &allocated

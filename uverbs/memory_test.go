@@ -60,6 +60,26 @@ func TestRegisterOwnMemory(t *testing.T) {
 	wantError(t, errOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
 }
 
+func TestRegionsThatOnlyTogetherExceedMemoryAreRefused(t *testing.T) {
+	rdmatest.NeedDevice(t)
+	const size = 1 << 20
+	dev := openSubject(t)
+	pd := must(dev.NewPD())
+	// Other regions seem to leave room for one and a half.
+	others := int64(sys.PhysicalMemory()) - uverbs.Allocated.Load() - size*3/2
+	before := uverbs.Allocated.Add(others)
+	defer uverbs.Allocated.Add(-others)
+	first := must(pd.Alloc(size, uverbs.MRConfig{}))
+	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{})), syscall.ENOMEM, "the machine has")
+	check(t, first.Close())
+	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid)
+	must(pd.Alloc(size, uverbs.MRConfig{}))
+	check(t, dev.Close())
+	if now := uverbs.Allocated.Load(); now != before {
+		t.Errorf("%d bytes still count after Close", now-before)
+	}
+}
+
 // The list of an EFA region's pages goes in the command, in one buffer or in a chain of them, by its length.
 func TestLongTransfers(t *testing.T) {
 	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)

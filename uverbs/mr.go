@@ -44,6 +44,8 @@ type MR struct {
 	// bindMu keeps posts from naming it in a binding while it is being destroyed or changed. admitted counts those that have.
 	bindMu   sync.Mutex
 	admitted atomic.Uint64
+	// allocated is the region's share of the count of that name.
+	allocated atomic.Int64
 }
 
 type region struct {
@@ -66,9 +68,28 @@ func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 	if err != nil {
 		return nil, fail("allocate a region in", pd, err)
 	}
+	// The pages are first touched as they are pinned, and the kernel would then kill the process.
+	if total, memory := allocated.Add(int64(size)), sys.PhysicalMemory(); uint64(total) > memory {
+		allocated.Add(-int64(size))
+		return nil, fail("allocate a region in", pd, explain(syscall.ENOMEM,
+			"with its %d bytes, the process's regions would take %d, and the machine has %d", size, total, memory))
+	}
 	config.Alignment, config.HugePages = 0, false
-	return pd.Register(buf, config)
+	mr, err := pd.Register(buf, config)
+	if err != nil {
+		allocated.Add(-int64(size))
+		return nil, err
+	}
+	if mr.allocated.Store(int64(size)); mr.region.Load().closed() { // Its device was closed meanwhile.
+		mr.uncount()
+	}
+	return mr, nil
 }
+
+// allocated counts the bytes of the open regions that Alloc made.
+var allocated atomic.Int64
+
+func (mr *MR) uncount() { allocated.Add(-mr.allocated.Swap(0)) }
 
 func allocate(size int, config MRConfig) ([]byte, error) {
 	memory := int(min(sys.PhysicalMemory(), math.MaxInt/4))
@@ -341,6 +362,7 @@ func (mr *MR) destroy(end ending) error {
 		closed := *mr.region.Load()
 		closed.size = -1
 		mr.region.Store(&closed)
+		mr.uncount()
 	}
 	mr.bindMu.Unlock()
 	switch {
