@@ -161,8 +161,8 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 }
 
 // Disconnect ends the connection, and waits until the peer has acknowledged that. Sends that have
-// not completed are flushed, not delivered. Soft-iWARP does not wait: it leaves that to TCP. If
-// this side's port is down, the error matches uverbs.ErrPortDown.
+// not completed are flushed, and may or may not arrive. Soft-iWARP does not wait: it leaves that to
+// TCP. If this side's port is down, the error matches uverbs.ErrPortDown.
 func (c *Conn) Disconnect(ctx context.Context) error {
 	c = c.made()
 	c.end(explain(uverbs.ErrClosed, "this side disconnected"))

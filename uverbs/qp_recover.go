@@ -16,8 +16,8 @@ import (
 //     must recover too, after Drain if it has not failed. Then connect the two again, with new Endpoints.
 //   - A QP that has not failed is left as it is, so Recover can be called for every failed completion.
 //
-// No request is lost. Those that the failure cost complete in the CQ as work.Flushed, so post those receives
-// again. Posts give [ErrState] meanwhile. If ctx ends first, or the error is [ErrPortDown], call Recover again.
+// Every outstanding request completes in the CQ, as work.Flushed, so post those receives again. A flushed
+// send may have arrived, or may yet. Posts give [ErrState] meanwhile. If ctx ends first, or the error is [ErrPortDown], call Recover again.
 // An iWARP QP serves one connection, so there a failed one gives errors.ErrUnsupported.
 func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
 	qp = qp.made()

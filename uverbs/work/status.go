@@ -11,6 +11,9 @@ type Status uint32
 
 // The outcomes. Any but Success leaves an RC QP in the error state. A failed send may stop a UC or UD QP
 // too, so that its later sends are flushed. QP.Recover in package uverbs makes any of them usable again.
+//
+// A send that fails or is flushed has an unknown outcome. It may have arrived, in whole or in part, and
+// may arrive even after its QP is closed. Only the target can fence it: see docs/lifetimes.md.
 const (
 	Success              Status = abi.IB_WC_SUCCESS
 	LocalLength          Status = abi.IB_WC_LOC_LEN_ERR
@@ -37,7 +40,7 @@ var statuses = map[Status]struct{ name, cause string }{
 	LocalLength:          {"local length error", "the message was longer than the receive's buffer, or than the port allows"},
 	LocalOperation:       {"local operation error", "an SGE has a wrong key or lies outside its region (on Soft-RoCE), the message was too long for the receive, the key to invalidate is not bound, or the local address was removed or its interface is down"},
 	LocalProtection:      {"local protection error", "an SGE has a wrong key, lies outside its region, is in another PD, or is written to without LocalWrite"},
-	Flushed:              {"flushed", "the QP is in the error state or SQE, because an earlier request failed, it was drained or disconnected, or the link went down; QP.Recover makes it usable again"},
+	Flushed:              {"flushed", "the QP is in the error state or SQE, because an earlier request failed, it was drained or disconnected, or the link went down; a send may have arrived all the same; QP.Recover makes it usable again"},
 	BindFailed:           {"window bind error", "the window is still bound, or its region does not allow this binding"},
 	BadResponse:          {"bad response", "the peer answered with a packet that does not fit the request, or Soft-RoCE lost the result of this or an earlier read or atomic"},
 	LocalAccess:          {"local access error", "the peer's write with immediate data named memory that it may not write"},
