@@ -14,7 +14,7 @@ import (
 
 // blame returns why a connection has failed, given the first sign. A QP that loses its device, its
 // link or its address fails just as if the peer had gone, and often before anything else tells.
-func (c *Conn) blame(sign error) error {
+func (c *stream) blame(sign error) error {
 	if errors.Is(sign, uverbs.ErrState) {
 		sign = errReset
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -13,8 +14,9 @@ import (
 
 // CloseWrite ends this side's stream: the peer reads what was written, and then io.EOF. Reading
 // goes on. Later writes, and any that are waiting, fail with syscall.EPIPE.
-func (c *Conn) CloseWrite() error {
-	c = c.made()
+func (conn *Conn) CloseWrite() error {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -39,8 +41,15 @@ func (c *Conn) CloseWrite() error {
 // It waits until all that was written is in the peer's memory, which does not depend on the peer's
 // reading it. If the peer does not answer, Config.Linger says what happens. On iWARP with a C peer,
 // it knows only that TCP has taken the bytes.
-func (c *Conn) Close() error {
-	c = c.made()
+func (conn *Conn) Close() error {
+	defer runtime.KeepAlive(conn)
+	if conn != nil {
+		conn.cleanup.Stop()
+	}
+	return conn.made().close()
+}
+
+func (c *stream) close() error {
 	c.mu.Lock()
 	if c.closed {
 		c.mu.Unlock()
@@ -75,7 +84,7 @@ var backgroundLinger = 10 * time.Second
 var lastWordLimit = 10 * time.Second
 
 // finish delivers what it can, frees the connection, and gives Close its result.
-func (c *Conn) finish(limit time.Duration, result chan<- error) {
+func (c *stream) finish(limit time.Duration, result chan<- error) {
 	c.mu.Lock()
 	var linger deadline
 	c.setDeadline(&linger, time.Now().Add(limit))
@@ -97,7 +106,7 @@ func (c *Conn) finish(limit time.Duration, result chan<- error) {
 }
 
 // takeLeave tells the peer that the connection is closed, and waits until it has heard or has gone.
-func (c *Conn) takeLeave(linger *deadline, limit time.Duration) error {
+func (c *stream) takeLeave(linger *deadline, limit time.Duration) error {
 	c.poll()
 	c.owed.disconnect, c.owed.probe = true, c.readProbes
 	c.settle()
@@ -119,12 +128,12 @@ func (c *Conn) takeLeave(linger *deadline, limit time.Duration) error {
 	return nil
 }
 
-func (c *Conn) free() error { return cmp.Or(c.cm.Close(), c.q.close()) }
+func (c *stream) free() error { return cmp.Or(c.cm.Close(), c.q.close()) }
 
 // reset is Close with no farewell, and so no wait.
-func (c *Conn) reset() error {
+func (c *stream) reset() error {
 	c.mu.Lock()
 	c.fail(net.ErrClosed)
 	c.mu.Unlock()
-	return c.Close()
+	return c.close()
 }

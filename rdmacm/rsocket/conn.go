@@ -3,7 +3,9 @@ package rsocket
 import (
 	"io"
 	"net"
+	"net/netip"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 
@@ -12,8 +14,16 @@ import (
 )
 
 // Conn is a stream of bytes in each direction. It is a [net.Conn], and is safe for concurrent use.
-// It must be closed even after an error, because the collector does not free it.
+// Close it even after an error. One that is dropped is closed when it is collected.
 type Conn struct {
+	s       *stream
+	cleanup runtime.Cleanup
+}
+
+// stream is apart from its Conn, which its timers and goroutines would keep from being collected.
+type stream struct {
+	local, remote *net.TCPAddr
+
 	config Config
 	cm     *rdmacm.Conn
 	q      *queues
@@ -59,7 +69,8 @@ var (
 const longestMute = time.Second
 
 func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool) *Conn {
-	c := &Conn{
+	c := &stream{
+		local: tcpAddr(cm.Local), remote: tcpAddr(cm.Remote),
 		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.InitiatorDepth > 0 && peer.beacon.length > 0,
 		in: newInflow(config.RecvBuffer, config.RecvDepth), out: newOutflow(peer),
 		blocks: newBlockPool(q.private.Bytes()[:config.SendBuffer]), muted: q.iwarp && passive,
@@ -77,10 +88,16 @@ func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool
 		c.openingTimer = time.AfterFunc(longestMute/4, c.knock)
 	}
 	c.settle()
-	return c
+	conn := &Conn{s: c}
+	conn.cleanup = runtime.AddCleanup(conn, func(c *stream) { go c.close() }, c) //nolint:errcheck // There is nobody to tell.
+	return conn
 }
 
-func (c *Conn) unmute() {
+func tcpAddr(a rdmacm.Addr) *net.TCPAddr {
+	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.IP, a.Port))
+}
+
+func (c *stream) unmute() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.muted {
@@ -92,7 +109,7 @@ func (c *Conn) unmute() {
 
 // knock probes a peer that has said nothing yet. Soft-iWARP starts to read its socket only after it
 // has replied, and overlooks what came in between until more comes.
-func (c *Conn) knock() {
+func (c *stream) knock() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.alive.heard && !c.closed {
@@ -101,17 +118,17 @@ func (c *Conn) knock() {
 	}
 }
 
-// LocalAddr returns this side's address, an rdmacm.Addr.
-func (c *Conn) LocalAddr() net.Addr { return c.made().cm.Local }
+// LocalAddr returns this side's address, a *net.TCPAddr. Calls share it, so do not change it.
+func (conn *Conn) LocalAddr() net.Addr { return conn.made().local }
 
-// RemoteAddr returns the peer's address, an rdmacm.Addr.
-func (c *Conn) RemoteAddr() net.Addr { return c.made().cm.Remote }
+// RemoteAddr is LocalAddr for the peer.
+func (conn *Conn) RemoteAddr() net.Addr { return conn.made().remote }
 
-func (c *Conn) opError(op string, err error) error {
+func (c *stream) opError(op string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // Only the end of the stream itself goes unwrapped.
 		return err
 	}
-	return opError(op, c.cm.Local, c.cm.Remote, err)
+	return opError(op, c.local, c.remote, err)
 }
 
 // A direction is reading or writing. Calls take turns at it, so that their bytes do not mingle.
@@ -121,7 +138,7 @@ type direction struct {
 }
 
 // check returns what stops a call in one direction, whatever the peer does.
-func (c *Conn) check(d *direction) error {
+func (c *stream) check(d *direction) error {
 	switch {
 	case c.closed:
 		return net.ErrClosed
@@ -131,7 +148,7 @@ func (c *Conn) check(d *direction) error {
 	return nil
 }
 
-func (c *Conn) takeTurn(d *direction) error {
+func (c *stream) takeTurn(d *direction) error {
 	for {
 		if err := c.check(d); err != nil {
 			return err
@@ -144,7 +161,7 @@ func (c *Conn) takeTurn(d *direction) error {
 	}
 }
 
-func (c *Conn) endTurn(d *direction) {
+func (c *stream) endTurn(d *direction) {
 	d.busy = false
 	c.turnFree.Broadcast()
 }

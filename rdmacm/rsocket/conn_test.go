@@ -72,7 +72,7 @@ func behaves(t *testing.T, on rdmatest.End) {
 
 func testEnds(t *testing.T, on rdmatest.End) {
 	client, server := pair(t, on, usual)
-	if client.LocalAddr() != server.RemoteAddr() || client.RemoteAddr() != server.LocalAddr() {
+	if endOf(client.LocalAddr()) != endOf(server.RemoteAddr()) || endOf(client.RemoteAddr()) != endOf(server.LocalAddr()) {
 		t.Errorf("%v to %v was accepted as %v to %v", client.LocalAddr(), client.RemoteAddr(), server.RemoteAddr(), server.LocalAddr())
 	}
 	say(t, server, client, "the server speaks first")

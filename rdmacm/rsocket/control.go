@@ -21,7 +21,7 @@ type sendQueue struct {
 func (s *sendQueue) pending() int { return int(s.posted - s.completed) }
 
 // number gives a request its ID and its flags.
-func (c *Conn) number(request *work.Send, signal bool) {
+func (c *stream) number(request *work.Send, signal bool) {
 	s := &c.sends
 	s.posted++
 	request.ID = s.posted
@@ -33,14 +33,14 @@ func (c *Conn) number(request *work.Send, signal bool) {
 }
 
 // send posts a message, and the write that goes with it.
-func (c *Conn) send(write work.Send, m message, signal bool) {
+func (c *stream) send(write work.Send, m message, signal bool) {
 	c.number(&write, signal)
 	if err := c.q.post(write, m, c.peer.order); err != nil {
 		c.fail(err)
 	}
 }
 
-func (c *Conn) sent(done *work.Completion) {
+func (c *stream) sent(done *work.Completion) {
 	c.sends.completed = max(c.sends.completed, done.ID)
 	if !c.readProbes || done.Kind == work.KindRead {
 		c.sends.delivered, c.alive.heard = done.ID, true
@@ -53,11 +53,11 @@ type owed struct{ shutdown, disconnect, probe bool }
 // speaking reports whether control messages may be sent. A peer that has closed is still told that
 // this side has: it waits for that or for an acknowledgement, which cannot be repeated once the QP is
 // gone, and librdmacm on Soft-RoCE would wait for ever. On iWARP, TCP does the repeating.
-func (c *Conn) speaking() bool { return !c.over() || c.broken == nil && c.closed && !c.q.iwarp }
+func (c *stream) speaking() bool { return !c.over() || c.broken == nil && c.closed && !c.q.iwarp }
 
 // settle sends the control messages that are due. If the send queue is full, a completion is on its
 // way, and whoever handles that calls this again.
-func (c *Conn) settle() {
+func (c *stream) settle() {
 	for c.speaking() && !c.muted && c.sends.pending() < c.config.SendDepth+spareSends {
 		switch {
 		case c.in.due() && !c.closed:
@@ -77,7 +77,7 @@ func (c *Conn) settle() {
 	}
 }
 
-func (c *Conn) sendCredits() {
+func (c *stream) sendCredits() {
 	if !c.in.bufferDue() {
 		c.send(work.Send{}, c.in.grant(), false)
 		return
@@ -90,7 +90,7 @@ func (c *Conn) sendCredits() {
 
 // sendProbe posts a signalled request, which the peer's device answers by itself. A read is never of
 // no bytes: Soft-iWARP ends the connection if one arrives while it is transmitting.
-func (c *Conn) sendProbe() {
+func (c *stream) sendProbe() {
 	probe := work.Send{Op: work.Write, Remote: c.peer.list.Remote}
 	if c.readProbes {
 		probe = work.Send{Op: work.Read, Remote: c.peer.beacon.Remote, SGL: []work.SGE{c.q.private.Slice(len(c.q.private.Bytes())-1, 1)}}
@@ -111,7 +111,7 @@ type liveness struct {
 	waited time.Duration
 }
 
-func (c *Conn) keepAlive() {
+func (c *stream) keepAlive() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {

@@ -2,6 +2,7 @@ package rsocket
 
 import (
 	"net"
+	"runtime"
 	"time"
 )
 
@@ -14,25 +15,28 @@ type deadline struct {
 }
 
 // SetDeadline sets both the read and the write deadline.
-func (c *Conn) SetDeadline(t time.Time) error {
-	c = c.made()
+func (conn *Conn) SetDeadline(t time.Time) error {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	return c.setDeadlines(t, &c.reading.deadline, &c.writing.deadline)
 }
 
 // SetReadDeadline sets the time after which Read and WriteTo fail, even if they are waiting already.
 // Zero means never. The connection stays usable.
-func (c *Conn) SetReadDeadline(t time.Time) error {
-	c = c.made()
+func (conn *Conn) SetReadDeadline(t time.Time) error {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	return c.setDeadlines(t, &c.reading.deadline)
 }
 
 // SetWriteDeadline is SetReadDeadline for Write and ReadFrom, which may have written some bytes.
-func (c *Conn) SetWriteDeadline(t time.Time) error {
-	c = c.made()
+func (conn *Conn) SetWriteDeadline(t time.Time) error {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	return c.setDeadlines(t, &c.writing.deadline)
 }
 
-func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
+func (c *stream) setDeadlines(t time.Time, deadlines ...*deadline) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -44,7 +48,7 @@ func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
 	return nil
 }
 
-func (c *Conn) setDeadline(d *deadline, t time.Time) {
+func (c *stream) setDeadline(d *deadline, t time.Time) {
 	d.at, d.expired = time.Time{}, false
 	if t.IsZero() {
 		stop(d.timer)
@@ -65,7 +69,7 @@ func (c *Conn) setDeadline(d *deadline, t time.Time) {
 	}
 }
 
-func (c *Conn) expire(d *deadline) {
+func (c *stream) expire(d *deadline) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// The deadline may have moved since the timer fired.

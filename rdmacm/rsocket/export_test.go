@@ -1,7 +1,8 @@
 package rsocket
 
 // Delivered returns how many sends the peer is known to have received. On an idle connection, they are probes.
-func (c *Conn) Delivered() uint64 {
+func (conn *Conn) Delivered() uint64 {
+	c := conn.s
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.sends.delivered
@@ -11,7 +12,8 @@ func (c *Conn) Delivered() uint64 {
 func KernelTurnsTaken() int { return len(kernelTurns) }
 
 // Room returns how many bytes the next data message may carry.
-func (c *Conn) Room() int {
+func (conn *Conn) Room() int {
+	c := conn.s
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.out.room()

@@ -63,7 +63,7 @@ func TestDeviceRemoval(t *testing.T) {
 	ln, err := rsocket.Listen(":0")
 	check(t, err)
 	defer ln.Close()
-	port := ln.Addr().(rdmacm.Addr).Port
+	port := uint16(ln.Addr().(*net.TCPAddr).Port)
 	// The device comes back under the same name, and the listener on every address serves both.
 	dial := func() (client, server *rsocket.Conn) {
 		eventually(t, "the device works", func() bool {

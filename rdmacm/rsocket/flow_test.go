@@ -107,7 +107,7 @@ func FuzzMessages(f *testing.F) {
 	f.Fuzz(func(t *testing.T, iwarp bool, script []byte) {
 		peer, _ := parseHello(sampleHello)
 		q := &queues{iwarp: iwarp, list: make([]byte, listLength*extentSize), messages: make([]byte, messageSize)}
-		c := &Conn{q: q, in: newInflow(size, depth), out: newOutflow(peer)}
+		c := &stream{q: q, in: newInflow(size, depth), out: newOutflow(peer)}
 		for ; len(script) >= stepSize; script = script[stepSize:] {
 			m := message(binary.LittleEndian.Uint32(script[1:]))
 			switch action := script[0]; action % 3 {
@@ -221,7 +221,7 @@ func TestEveryTornEntry(t *testing.T) {
 	due := extent{work.Remote{Addr: 0x7f0011233000, Key: 0x5678}, 65536}
 	whole := littleEndian.entry(due)
 	for landed := range 1 << extentSize {
-		c := Conn{q: &queues{list: make([]byte, listLength*extentSize)}, out: newOutflow(peer)}
+		c := stream{q: &queues{list: make([]byte, listLength*extentSize)}, out: newOutflow(peer)}
 		slot := (*entry)(c.q.list[extentSize:])
 		for i := range slot {
 			slot[i] = whole[i] * byte(landed>>i&1)

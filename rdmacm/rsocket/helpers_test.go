@@ -64,6 +64,8 @@ func replace[T any](t testing.TB, variable *T, value T) {
 	t.Cleanup(func() { *variable = old })
 }
 
+func endOf(a net.Addr) netip.AddrPort { return a.(*net.TCPAddr).AddrPort() }
+
 func errorOf[T any](_ T, err error) error { return err }
 
 func eventually(t testing.TB, what string, done func() bool) {

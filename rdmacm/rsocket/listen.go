@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -25,7 +26,15 @@ type ListenConfig struct {
 const defaultBacklog = 128
 
 // Listener takes connections. It is a [net.Listener], and is safe for concurrent use.
+// One that is dropped is closed when it is collected.
 type Listener struct {
+	a       *acceptor
+	cleanup runtime.Cleanup
+}
+
+// acceptor is apart from its Listener, which its goroutines would keep from being collected.
+type acceptor struct {
+	addr   *net.TCPAddr
 	cm     *rdmacm.Listener
 	config Config
 	// places holds a token for each request from its arrival until Accept has returned its outcome.
@@ -75,17 +84,19 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Listener{
-		cm: cm, config: config, devices: map[string]*device{},
+	l := &acceptor{
+		addr: tcpAddr(cm.Addr()), cm: cm, config: config, devices: map[string]*device{},
 		places: make(chan struct{}, backlog), outcomes: make(chan outcome, backlog),
 	}
 	l.ctx, l.end = context.WithCancelCause(context.Background())
 	l.workers.Go(l.serve)
-	return l, nil
+	ln := &Listener{a: l}
+	ln.cleanup = runtime.AddCleanup(ln, func(l *acceptor) { go l.close() }, l) //nolint:errcheck // There is nobody to tell.
+	return ln, nil
 }
 
 // serve gives each request a goroutine, so that one whose peer stalls holds up no other.
-func (l *Listener) serve() {
+func (l *acceptor) serve() {
 	for {
 		select {
 		case l.places <- struct{}{}:
@@ -118,7 +129,7 @@ var (
 )
 
 // shake answers a request. It returns an error only if the fault is this side's; a peer's gives nothing.
-func (l *Listener) shake(request *rdmacm.Request) (*Conn, error) {
+func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
 	peer, err := parseHello(request.PrivateData)
 	if err != nil {
 		_ = request.Reject([]byte("not a valid rsocket handshake")) // A refusal that fails is one all the same.
@@ -156,7 +167,7 @@ func peerLeft(err error, iwarp bool) bool {
 	}, func(sign error) bool { return errors.Is(err, sign) })
 }
 
-func (l *Listener) keep(d *device) {
+func (l *acceptor) keep(d *device) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	old := l.devices[d.Name()]
@@ -171,8 +182,8 @@ func (l *Listener) keep(d *device) {
 }
 
 // Accept is AcceptConn with the type that net.Listener has.
-func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.AcceptConn()
+func (ln *Listener) Accept() (net.Conn, error) {
+	c, err := ln.AcceptConn()
 	if err != nil {
 		return nil, err
 	}
@@ -183,34 +194,43 @@ func (l *Listener) Accept() (net.Conn, error) {
 // If this side could not make or connect its buffers and queues, as when it may lock no more memory,
 // the peer is refused and the error is Temporary: the listener goes on. Unlike TCP's, a listener on
 // one address ends for good if that is removed, with syscall.EADDRNOTAVAIL. A wildcard one does not.
-func (l *Listener) AcceptConn() (*Conn, error) {
-	l = l.made()
+func (ln *Listener) AcceptConn() (*Conn, error) {
+	defer runtime.KeepAlive(ln)
+	l := ln.made()
 	if l.ctx.Err() == nil {
 		select {
 		case o := <-l.outcomes:
 			if <-l.places; o.err != nil {
-				return nil, opError("accept", nil, l.Addr(), temporaryError{o.err})
+				return nil, opError("accept", nil, l.addr, temporaryError{o.err})
 			}
 			return o.conn, nil
 		case <-l.ctx.Done():
 		}
 	}
-	return nil, opError("accept", nil, l.Addr(), context.Cause(l.ctx))
+	return nil, opError("accept", nil, l.addr, context.Cause(l.ctx))
 }
 
-// Addr returns the listener's address, an rdmacm.Addr, with the port that the kernel chose.
-func (l *Listener) Addr() net.Addr { return l.made().cm.Addr() }
+// Addr returns the listener's address, a *net.TCPAddr, with the port that the kernel chose.
+// Calls share it, so do not change it.
+func (ln *Listener) Addr() net.Addr { return ln.made().addr }
 
 // Close stops listening, and resets the connections that Accept has not returned. Accept fails with
 // net.ErrClosed, and so does a second Close.
-func (l *Listener) Close() error {
-	l = l.made()
+func (ln *Listener) Close() error {
+	defer runtime.KeepAlive(ln)
+	if ln != nil {
+		ln.cleanup.Stop()
+	}
+	return ln.made().close()
+}
+
+func (l *acceptor) close() error {
 	l.mu.Lock()
 	again := l.closed
 	l.closed = true
 	l.mu.Unlock()
 	if again {
-		return opError("close", nil, l.Addr(), net.ErrClosed)
+		return opError("close", nil, l.addr, net.ErrClosed)
 	}
 	l.end(net.ErrClosed)
 	err := l.cm.Close()
@@ -219,13 +239,13 @@ func (l *Listener) Close() error {
 		select {
 		case o := <-l.outcomes:
 			if o.conn != nil {
-				err = cmp.Or(err, o.conn.reset())
+				err = cmp.Or(err, o.conn.s.reset())
 			}
 		default:
 			for _, d := range l.devices {
 				err = cmp.Or(err, d.release())
 			}
-			return opError("close", nil, l.Addr(), err)
+			return opError("close", nil, l.addr, err)
 		}
 	}
 }

@@ -19,7 +19,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
-	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
@@ -50,7 +49,7 @@ func start(t *testing.T, cmd *exec.Cmd) (*bufio.Reader, func() string) {
 	}
 }
 
-func portOf(ln net.Listener) string { return strconv.Itoa(int(ln.Addr().(rdmacm.Addr).Port)) }
+func portOf(ln net.Listener) string { return strconv.Itoa(ln.Addr().(*net.TCPAddr).Port) }
 
 // against runs a script of testdata/peer.c there, and its mirror image here. One more step,
 // "drag", is a "send" that this side reads slowly.

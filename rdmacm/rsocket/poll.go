@@ -37,7 +37,7 @@ type poller struct {
 }
 
 // wait releases the lock until something may have changed.
-func (c *Conn) wait() {
+func (c *stream) wait() {
 	if c.leading {
 		c.followers++
 		c.polled.Wait()
@@ -48,7 +48,7 @@ func (c *Conn) wait() {
 	c.scheduleWatch()
 }
 
-func (c *Conn) lead() {
+func (c *stream) lead() {
 	if c.waitContext == nil {
 		c.waitContext, c.interrupt = context.WithCancel(context.Background())
 	}
@@ -66,7 +66,7 @@ func (c *Conn) lead() {
 }
 
 // wake makes every waiter look again, after a change that did not come from the CQ.
-func (c *Conn) wake() {
+func (c *stream) wake() {
 	if c.leading && c.waitContext != nil {
 		c.interrupt()
 		c.waitContext = nil
@@ -75,7 +75,7 @@ func (c *Conn) wake() {
 }
 
 // poll handles what the CQ holds, unless a leader will. A peer that keeps filling it cannot keep the lock.
-func (c *Conn) poll() {
+func (c *stream) poll() {
 	for left := c.q.capacity; left > 0 && !c.leading; left -= batchSize {
 		n, err := c.q.cq.Poll(c.batch[:])
 		if err != nil {
@@ -89,16 +89,16 @@ func (c *Conn) poll() {
 }
 
 // over reports whether there is no more data to send to the peer, and nothing more to hear from it.
-func (c *Conn) over() bool { return c.broken != nil || c.peerClosed }
+func (c *stream) over() bool { return c.broken != nil || c.peerClosed }
 
-func (c *Conn) scheduleWatch() {
+func (c *stream) scheduleWatch() {
 	if !c.watchDue && !c.closed && !c.over() {
 		c.watchDue = true
 		c.watchTimer.Reset(watchDelay)
 	}
 }
 
-func (c *Conn) watch() {
+func (c *stream) watch() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.watchDue = false; c.leading {
@@ -110,7 +110,7 @@ func (c *Conn) watch() {
 	c.scheduleWatch()
 }
 
-func (c *Conn) handle(completions []work.Completion) {
+func (c *stream) handle(completions []work.Completion) {
 	for i := range completions {
 		switch done := &completions[i]; {
 		case done.Status != work.Success:
@@ -133,7 +133,7 @@ func (c *Conn) handle(completions []work.Completion) {
 	c.settle()
 }
 
-func (c *Conn) receive(done *work.Completion) error {
+func (c *stream) receive(done *work.Completion) error {
 	m, written, err := c.q.received(done)
 	switch {
 	case err != nil:
@@ -161,7 +161,7 @@ func (c *Conn) receive(done *work.Completion) error {
 // takeBuffer takes the buffer that came with a credit message, if one did. On iWARP only the list
 // can tell, and it may already show a later message's entry. That is as good if it is whole, and
 // otherwise its own message will find it so.
-func (c *Conn) takeBuffer(written int) error {
+func (c *stream) takeBuffer(written int) error {
 	seen := c.q.entry(c.out.nextEntry)
 	switch written {
 	case 0:
@@ -181,7 +181,7 @@ func (c *Conn) takeBuffer(written int) error {
 var errReset = fmt.Errorf("the peer went away without closing, or reached outside its buffers: %w", syscall.ECONNRESET)
 
 // failed ends the connection for a request that failed.
-func (c *Conn) failed(status work.Status) {
+func (c *stream) failed(status work.Status) {
 	if c.broken != nil {
 		return
 	}
@@ -200,7 +200,7 @@ func (c *Conn) failed(status work.Status) {
 }
 
 // fail ends the connection, and cuts the peer off. What has arrived can still be read.
-func (c *Conn) fail(cause error) {
+func (c *stream) fail(cause error) {
 	if c.broken != nil {
 		return
 	}

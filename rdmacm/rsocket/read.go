@@ -3,12 +3,14 @@ package rsocket
 import (
 	"errors"
 	"io"
+	"runtime"
 )
 
 // Read reads what has arrived, and waits if nothing has. It returns io.EOF once the peer has closed
 // its stream and all of it has been read. If the connection fails, what arrived before is read first.
-func (c *Conn) Read(p []byte) (n int, err error) {
-	c = c.made()
+func (conn *Conn) Read(p []byte) (n int, err error) {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	c.mu.Lock()
 	if err = c.takeTurn(&c.reading); err == nil {
 		n, err = c.read(p)
@@ -18,7 +20,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 	return n, c.opError("read", err)
 }
 
-func (c *Conn) read(p []byte) (n int, err error) {
+func (c *stream) read(p []byte) (n int, err error) {
 	for n < len(p) && (n == 0 || c.in.read < c.in.filled) {
 		data, err := c.awaitData()
 		if err != nil {
@@ -37,7 +39,7 @@ func (c *Conn) read(p []byte) (n int, err error) {
 }
 
 // awaitData returns some unread bytes, which stay put until they are consumed.
-func (c *Conn) awaitData() ([]byte, error) {
+func (c *stream) awaitData() ([]byte, error) {
 	for {
 		if err := c.check(&c.reading); err != nil {
 			return nil, err
@@ -55,7 +57,7 @@ func (c *Conn) awaitData() ([]byte, error) {
 	}
 }
 
-func (c *Conn) consume(n int) {
+func (c *stream) consume(n int) {
 	c.in.read += uint64(n)
 	c.settle()
 }
@@ -65,8 +67,10 @@ var errBadCount = errors.New("the reader or writer returned an impossible count"
 // WriteTo writes the peer's stream to w until it ends, straight from the receive buffer. A peer that
 // breaks the protocol can change those bytes while w has them, so a w that checks bytes and then uses
 // them must copy them first. w's errors are returned as they are.
-func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
-	if c = c.made(); w == nil {
+func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
+	if w == nil {
 		return 0, c.opError("writeto", invalid("the writer is nil"))
 	}
 	for err == nil {
@@ -80,7 +84,7 @@ func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	return total, err
 }
 
-func (c *Conn) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
+func (c *stream) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.takeTurn(&c.reading); err != nil {
@@ -106,7 +110,7 @@ func (c *Conn) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
 }
 
 // unlocked runs the caller's code, which may block or panic.
-func (c *Conn) unlocked(f func()) {
+func (c *stream) unlocked(f func()) {
 	c.mu.Unlock()
 	defer c.mu.Lock()
 	f()

@@ -3,15 +3,13 @@ package rsocket
 import (
 	"context"
 	"net"
-
-	"github.com/goverbs/goverbs/rdmacm"
 )
 
 // A nil or zero object is replaced, by its made method, with one that has been closed already.
 
 var (
-	unmadeConn     = &Conn{cm: new(rdmacm.Conn), closed: true}
-	unmadeListener = &Listener{closed: true}
+	unmadeConn     = &stream{local: new(net.TCPAddr), remote: new(net.TCPAddr), closed: true}
+	unmadeListener = &acceptor{addr: new(net.TCPAddr), closed: true}
 )
 
 func init() {
@@ -19,16 +17,16 @@ func init() {
 	unmadeListener.end(net.ErrClosed)
 }
 
-func (l *Listener) made() *Listener {
-	if l == nil || l.cm == nil {
+func (ln *Listener) made() *acceptor {
+	if ln == nil || ln.a == nil {
 		return unmadeListener
 	}
-	return l
+	return ln.a
 }
 
-func (c *Conn) made() *Conn {
-	if c == nil || c.cm == nil {
+func (conn *Conn) made() *stream {
+	if conn == nil || conn.s == nil {
 		return unmadeConn
 	}
-	return c
+	return conn.s
 }

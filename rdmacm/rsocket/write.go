@@ -3,14 +3,16 @@ package rsocket
 import (
 	"io"
 	"math"
+	"runtime"
 
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // Write sends p, waiting while the peer has no room for it. When it returns, the bytes are with the
 // device, and p can be reused. The bytes of concurrent writes do not mingle.
-func (c *Conn) Write(p []byte) (n int, err error) {
-	c = c.made()
+func (conn *Conn) Write(p []byte) (n int, err error) {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
 	c.mu.Lock()
 	if err = c.takeTurn(&c.writing); err == nil {
 		n, err = c.write(p)
@@ -20,7 +22,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	return n, c.opError("write", err)
 }
 
-func (c *Conn) write(p []byte) (total int, err error) {
+func (c *stream) write(p []byte) (total int, err error) {
 	if len(p) == 0 {
 		return 0, c.checkWrite()
 	}
@@ -33,7 +35,7 @@ func (c *Conn) write(p []byte) (total int, err error) {
 }
 
 // writeSome sends one message.
-func (c *Conn) writeSome(p []byte) (int, error) {
+func (c *stream) writeSome(p []byte) (int, error) {
 	room, err := c.awaitRoom()
 	if err != nil {
 		return 0, err
@@ -57,7 +59,7 @@ func (c *Conn) writeSome(p []byte) (int, error) {
 }
 
 // checkWrite returns what stops a write, other than a lack of room.
-func (c *Conn) checkWrite() error {
+func (c *stream) checkWrite() error {
 	switch err := c.check(&c.writing); {
 	case err != nil:
 		return err
@@ -70,7 +72,7 @@ func (c *Conn) checkWrite() error {
 }
 
 // awaitRoom waits until a data message can be sent, and returns how many bytes it may carry.
-func (c *Conn) awaitRoom() (int, error) {
+func (c *stream) awaitRoom() (int, error) {
 	for {
 		c.poll()
 		if err := c.checkWrite(); err != nil {
@@ -84,7 +86,7 @@ func (c *Conn) awaitRoom() (int, error) {
 }
 
 // awaitBlock waits for a block of the send buffer, to put up to n bytes in.
-func (c *Conn) awaitBlock(n int) (*block, error) {
+func (c *stream) awaitBlock(n int) (*block, error) {
 	for {
 		if err := c.checkWrite(); err != nil {
 			return nil, err
@@ -103,14 +105,14 @@ func (c *Conn) awaitBlock(n int) (*block, error) {
 }
 
 // sendFrom sends the next n bytes of a block.
-func (c *Conn) sendFrom(b *block, n int) (int, error) {
+func (c *stream) sendFrom(b *block, n int) (int, error) {
 	data := c.q.private.Slice(b.start+b.used, n)
 	b.used, b.last = b.used+n, c.sends.posted+1
 	c.sends.quietBytes += n
 	return c.sendData(work.Send{SGL: []work.SGE{data}}, n)
 }
 
-func (c *Conn) sendData(write work.Send, n int) (int, error) {
+func (c *stream) sendData(write work.Send, n int) (int, error) {
 	write.Remote = c.out.take(n)
 	if c.send(write, kindData|message(n), false); c.broken != nil {
 		c.poll() // The peer may have said why.
@@ -122,14 +124,16 @@ func (c *Conn) sendData(write work.Send, n int) (int, error) {
 
 // ReadFrom sends what r yields until io.EOF, having it read straight into the send buffer. Other
 // writes can go on while r blocks. r's errors are returned as they are.
-func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
-	if c = c.made(); r == nil {
+func (conn *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	defer runtime.KeepAlive(conn)
+	c := conn.made()
+	if r == nil {
 		return 0, c.opError("readfrom", invalid("the reader is nil"))
 	}
 	c.mu.Lock()
 	if c.blocks.readingFrom {
 		c.mu.Unlock()
-		return io.Copy(struct{ io.Writer }{c}, struct{ io.Reader }{r})
+		return io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{r})
 	}
 	defer c.mu.Unlock()
 	c.blocks.readingFrom = true
@@ -145,7 +149,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	return total, err
 }
 
-func (c *Conn) readSomeFrom(r io.Reader) (int, error) {
+func (c *stream) readSomeFrom(r io.Reader) (int, error) {
 	b, err := c.awaitBlock(math.MaxInt)
 	if err != nil {
 		return 0, c.opError("write", err)
@@ -165,7 +169,7 @@ func (c *Conn) readSomeFrom(r io.Reader) (int, error) {
 }
 
 // writeBlock is Write for the next n bytes of a block.
-func (c *Conn) writeBlock(b *block, n int) (total int, err error) {
+func (c *stream) writeBlock(b *block, n int) (total int, err error) {
 	if n == 0 {
 		return 0, nil
 	}

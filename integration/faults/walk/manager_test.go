@@ -85,7 +85,7 @@ func (w *walker) resolve(l *listener) *route {
 	w.doom = ""
 	remote := reachable(l.v.Addr())
 	if d := w.doors.find(w, nil); d != nil {
-		remote = mayBe(w, remote, reachable(d.v.Addr().(rdmacm.Addr)))
+		remote = mayBe(w, remote, reachable(cmAddr(d.v.Addr())))
 	}
 	remote.IP = mayBe(w, remote.IP, vacant, netip.IPv6Loopback(), unrouted)
 	return w.resolveAddr(remote, l.transport)

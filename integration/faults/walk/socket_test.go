@@ -78,10 +78,15 @@ func (w *walker) newDoor() *door {
 	return keep(w, "rsocket.ListenConfig.Listen", &w.doors, &door{v: l}, err)
 }
 
+func cmAddr(a net.Addr) rdmacm.Addr {
+	end := a.(*net.TCPAddr).AddrPort()
+	return rdmacm.Addr{IP: end.Addr(), Port: end.Port()}
+}
+
 func (w *walker) keepSocket(call string, c net.Conn, err error) *socket {
 	it := new(socket)
 	if it.v, _ = c.(*rsocket.Conn); it.v != nil {
-		it.stream = &stream{own: c.LocalAddr().(rdmacm.Addr).Port, peer: c.RemoteAddr().(rdmacm.Addr).Port}
+		it.stream = &stream{own: cmAddr(c.LocalAddr()).Port, peer: cmAddr(c.RemoteAddr()).Port}
 	}
 	return keep(w, call, &w.sockets, it, err)
 }
@@ -89,7 +94,7 @@ func (w *walker) keepSocket(call string, c net.Conn, err error) *socket {
 func (w *walker) dial() (it *socket) {
 	d := w.doors.pick(w, nil, (*walker).newDoor)
 	w.doom = ""
-	ctx, address := w.context(w.ctx), orBad(w, "address", reachable(d.v.Addr().(rdmacm.Addr)).String(), badAddresses...)
+	ctx, address := w.context(w.ctx), orBad(w, "address", reachable(cmAddr(d.v.Addr())).String(), badAddresses...)
 	var dialer *rsocket.Dialer
 	form := w.IntN(4)
 	if form > 0 && !w.slips() {
