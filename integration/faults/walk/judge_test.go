@@ -165,7 +165,7 @@ func obscurity(call string, err error) string {
 	case hasErrno && strings.HasSuffix(text, ": "+errno.Error()) && !slices.Contains(tellingErrnos, errno):
 		return "ends in a bare errno"
 	case !hasErrno && !slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) }) &&
-		!is[*uverbs.LimitError](err) && !is[*net.AddrError](err) && !is[net.UnknownNetworkError](err) && !is[mad.Status](err):
+		!is[*net.AddrError](err) && !is[net.UnknownNetworkError](err) && !is[mad.Status](err):
 		return "matches no cause that a program could test for"
 	}
 	return ""
