@@ -15,36 +15,42 @@ import (
 func TestWhatIsDroppedIsClosed(t *testing.T) {
 	on := rdmatest.NeedRC(t)
 	noLeaks(t)
-	before := rdmatest.Held(t)["cm_id on "+on.Device]
 	var server *rsocket.Conn
 	var read func() error
+	var address string
 	func() {
 		ln, err := rsocket.Listen(netip.AddrPortFrom(on.Addr, 0).String())
 		check(t, err)
-		client, err := rsocket.Dial(timely(t), ln.Addr().String())
+		defer runtime.KeepAlive(ln)
+		address = ln.Addr().String()
+		client, err := rsocket.Dial(timely(t), address)
 		check(t, err)
 		server = keep(t)(ln.AcceptConn())
-		check(t, errorOf(rsocket.Dial(timely(t), ln.Addr().String()))) // It is never accepted.
+		check(t, errorOf(rsocket.Dial(timely(t), address))) // It is never accepted.
 		check(t, errorOf(io.WriteString(client, "last words")))
 		read = background(func() error { return errorOf(client.Read(make([]byte, 1))) })
 	}()
 
-	collectUntil := func(ids int) {
-		eventually(t, "the rest are freed", func() bool {
-			runtime.GC()
-			return rdmatest.Held(t)["cm_id on "+on.Device] == before+ids
-		})
-	}
-
 	// The call that waits is all that holds the client.
 	parkedIn(t, "Read")
-	collectUntil(2)
+	eventually(t, "the listener's port is free", func() bool {
+		runtime.GC()
+		again, err := rsocket.Listen(address)
+		return err == nil && again.Close() == nil
+	})
 	check(t, errorOf(server.Write([]byte{1})))
 	check(t, read())
 
-	collectUntil(1)
-	heard, err := io.ReadAll(server)
-	if check(t, err); string(heard) != "last words" {
-		t.Errorf("the server read %q", heard)
+	heard := make(chan string, 1)
+	ended := background(func() error {
+		all, err := io.ReadAll(server)
+		heard <- string(all)
+		return err
+	})
+	eventually(t, "the client's stream ends", func() bool { runtime.GC(); return len(heard) > 0 })
+	if check(t, ended()); <-heard != "last words" {
+		t.Error("the server did not read what the client wrote")
 	}
+	check(t, server.Close())
+	eventually(t, "the rest are freed", func() bool { runtime.GC(); return rdmaFiles(t) == 0 })
 }
