@@ -15,9 +15,12 @@ import (
 
 // CQConfig describes a completion queue.
 type CQConfig struct {
-	// Depth is how many completions the CQ holds, 256 if zero. It must cover every request that has
-	// been posted and whose completion has not been polled, because a CQ that overflows is broken
-	// for good. ErrQueueFull is no guard against that: some devices free a slot before the poll.
+	// Depth is how many completions the CQ holds. With zero it never overruns: it grows to cover the
+	// queues of its QPs, and NewQP refuses a QP for which the device cannot make room.
+	//
+	// A depth that is chosen must cover every request that has been posted and whose completion has not
+	// been polled, because a CQ that overruns is broken for good. ErrQueueFull is then no guard:
+	// software devices free a slot before the poll.
 	Depth int
 	// Vector selects the interrupt that wakes waiters, up to DeviceAttr.CompletionVectors-1. With zero, a
 	// device's CQs take its vectors in turn, so that no one CPU serves them all. None selects vector 0.
@@ -52,8 +55,10 @@ type CQ struct {
 	tagged, audited int
 	recent          *QP
 	armed           bool
+	reserved        reservations
 
 	config  CQConfig
+	spec    command.CQSpec
 	channel *sys.EventFile
 	// turn is held by the one waiter that may use the channel.
 	turn  chan struct{}
@@ -75,9 +80,12 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 
 func (cq *CQ) build() error {
 	d := cq.obj.dev
-	depth, err := capacity("Depth", cq.config.Depth, defaultCQDepth, d.attr.MaxCQDepth)
+	depth, err := capacity("Depth", cq.config.Depth, max(defaultCQDepth, d.caps.FixedCQDepth), d.attr.MaxCQDepth)
 	if err != nil {
 		return err
+	}
+	if cq.config.Depth == 0 {
+		cq.reserved.of = map[*object]int{}
 	}
 	if cq.config.Spin < 0 {
 		return explain(ErrInvalid, "Spin is %v, and must not be negative", cq.config.Spin)
@@ -92,11 +100,11 @@ func (cq *CQ) build() error {
 	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
 		return err
 	}
-	spec := command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Timestamps: cq.config.Timestamps}
+	cq.spec = command.CQSpec{UserHandle: cq.obj.id, Depth: uint32(depth), Timestamps: cq.config.Timestamps}
 	if !d.caps.NoEvents {
-		spec.Channel = &fd
+		cq.spec.Channel = &fd
 	}
-	if err = cq.createOnVector(spec); err != nil {
+	if err = cq.createOnVector(); err != nil {
 		_ = cq.channel.Close()
 		return explainMemlock(err, 0)
 	}
@@ -104,9 +112,9 @@ func (cq *CQ) build() error {
 	return nil
 }
 
-// Depth returns the depth that was granted, which may be more than was asked for.
+// Depth returns the CQ's present depth, which may be more than was asked for.
 func (cq *CQ) Depth() int {
-	if cq == nil || cq.provider == nil {
+	if cq.made() == unmadeCQ {
 		return 0
 	}
 	cq.mu.Lock()
@@ -114,28 +122,38 @@ func (cq *CQ) Depth() int {
 	return cq.provider.Depth()
 }
 
-// Resize changes the CQ's depth, and keeps the completions that it holds.
+// Resize changes the CQ's depth, and keeps the completions that it holds. One that was made with no
+// Depth stays as deep as its QPs need, and goes on growing with them.
 func (cq *CQ) Resize(depth int) error {
 	return cq.made().obj.control("resize", func() error {
-		depth, err := capacity("Depth", depth, defaultCQDepth, cq.obj.dev.attr.MaxCQDepth)
+		d := cq.obj.dev
+		depth, err := capacity("Depth", depth, defaultCQDepth, d.attr.MaxCQDepth)
 		if err != nil {
 			return err
 		}
 		cq.mu.Lock()
 		defer cq.mu.Unlock()
-		if cq.broken != nil {
-			return cq.broken
+		if len(cq.reserved.of) > 0 {
+			_, needed := d.depthFor(cq.reserved.total)
+			depth = max(depth, needed)
 		}
-		cq.sweepLocked()
-		// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
-		cq.holdPeek()
-		defer cq.updateAttention()
-		err = cq.provider.Resize(uint32(depth))
-		if _, ok := errors.AsType[*provider.BrokenError](err); ok {
-			cq.breakLocked(err)
-		}
-		return explainQuota(explainMemlock(err, 0), "hca_object")
+		return cq.resizeLocked(depth)
 	})
+}
+
+func (cq *CQ) resizeLocked(depth int) error {
+	if cq.broken != nil {
+		return cq.broken
+	}
+	cq.sweepLocked()
+	// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
+	cq.holdPeek()
+	defer cq.updateAttention()
+	err := cq.provider.Resize(uint32(depth))
+	if _, ok := errors.AsType[*provider.BrokenError](err); ok {
+		cq.breakLocked(err)
+	}
+	return explainQuota(explainMemlock(err, 0), "hca_object")
 }
 
 func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.made().obj.id) }
@@ -172,7 +190,7 @@ func (cq *CQ) overran() {
 			qp.pd.overrun.Store(true)
 		}
 		cq.sweepLocked()
-		cq.breakLocked(fmt.Errorf("%w; its depth of %d must cover all that its QPs have outstanding, so make a deeper CQ or poll sooner",
+		cq.breakLocked(fmt.Errorf("%w; its depth of %d must cover all that its QPs have outstanding, so make a deeper CQ, or leave its Depth zero",
 			ErrOverrun, cq.provider.Depth()))
 	}
 }

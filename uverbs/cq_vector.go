@@ -6,8 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-
-	"github.com/goverbs/goverbs/internal/command"
 )
 
 // vectorTurns holds a count for each device's name. It begins at random, so that processes with one CQ each spread too.
@@ -24,8 +22,8 @@ func (d *Device) nextVector() int {
 }
 
 // createOnVector settles the CQ's vector, and has the provider create it there.
-func (cq *CQ) createOnVector(spec command.CQSpec) (err error) {
-	d, chosen := cq.obj.dev, cq.config.Vector != 0
+func (cq *CQ) createOnVector() (err error) {
+	d, spec, chosen := cq.obj.dev, &cq.spec, cq.config.Vector != 0
 	if !chosen {
 		cq.config.Vector = d.nextVector()
 	} else if cq.config.Vector == None {
@@ -35,11 +33,11 @@ func (cq *CQ) createOnVector(spec command.CQSpec) (err error) {
 		return err
 	}
 	spec.Vector = uint32(cq.config.Vector)
-	cq.provider, err = d.provider.NewCQ(spec)
+	cq.provider, err = d.provider.NewCQ(*spec)
 	// mlx5 asks for a vector's interrupt only when it is first used, and the machine may have none left.
 	if !chosen && spec.Vector != 0 && errors.Is(err, syscall.ENOSPC) {
 		cq.config.Vector, spec.Vector = 0, 0
-		cq.provider, err = d.provider.NewCQ(spec)
+		cq.provider, err = d.provider.NewCQ(*spec)
 	}
 	return err
 }

@@ -8,8 +8,9 @@ import (
 )
 
 // Locks are taken in this order: Device.life, object.ctl, PD.mu, QP.sendMu, QP.recvMu, then any
-// one of CQ.mu, SRQ.mu, MW.mu, revocables.mu and Device.mu; revocables.mu and MW.mu may follow CQ.mu, and
-// MR.bindMu MW.mu. The data path takes only its own queue's lock, unless a window is bound or revoked.
+// one of CQ.mu, SRQ.mu, MW.mu, revocables.mu and Device.mu; CQ.mu may follow SRQ.mu, revocables.mu and
+// MW.mu CQ.mu, and MR.bindMu MW.mu. On an adapter, the data path takes only its own queue's lock, unless a
+// window is bound or revoked.
 
 // kind lists the kinds of object, in the order in which a device destroys them.
 type kind uint8

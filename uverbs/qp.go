@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/provider"
@@ -88,7 +89,8 @@ type PSN uint32
 const max24 = 1<<24 - 1
 
 // NewQP creates a queue pair in the INIT state, where it takes receives but no peer can reach it.
-// Post receives first, then call Connect, or Activate for a UD or SRD QP.
+// Post receives first, then call Connect, or Activate for a UD or SRD QP. A CQ that was made with no
+// Depth is deepened for it. If the device cannot do that, the error is a [*LimitError].
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	pd = pd.made()
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
@@ -116,8 +118,33 @@ func (qp *QP) build() error {
 	if err := qp.checkConfig(); err != nil {
 		return err
 	}
+	size, err := d.sizeQP(t.Type, c)
+	if err != nil {
+		return err
+	}
+	if err := qp.createInKernel(t.Type, size); err != nil {
+		qp.unreserve()
+		return err
+	}
+	if err := qp.adopt(size); err != nil {
+		_ = qp.destroy(ending{cause: ErrClosed, final: true})
+		return err
+	}
+	return nil
+}
+
+func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
+	d, c := qp.obj.dev, &qp.granted
+	if c.SRQ != nil {
+		if err := c.SRQ.feed(qp); err != nil {
+			return err
+		}
+	}
+	if err := qp.reserve(size); err != nil { // This comes first, since it may replace a CQ's provider.
+		return err
+	}
 	spec := provider.QPSpec{PD: qp.pd.provider, SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
-		UserHandle: qp.obj.id, Type: t.Type, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
+		UserHandle: qp.obj.id, Type: qpType, Cap: size, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
 	if d.caps.IWARP {
 		spec.Flushed = qp.flushed
@@ -128,15 +155,8 @@ func (qp *QP) build() error {
 	if c.SRQ != nil {
 		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
 	}
-	if spec.Command.Cap, err = d.sizeQP(t.Type, c); err != nil {
-		return err
-	}
 	if qp.provider, err = d.provider.NewQP(spec); err != nil {
-		return d.explainCreate(err, t.Type, spec.Command.Cap)
-	}
-	if err := qp.adopt(&spec.Command); err != nil {
-		_ = qp.destroy(ending{cause: ErrClosed, final: true})
-		return err
+		return d.explainCreate(err, qpType, size)
 	}
 	return nil
 }
@@ -158,8 +178,8 @@ func (qp *QP) checkConfig() (err error) {
 }
 
 // adopt takes on the provider's new QP, and moves it to INIT.
-func (qp *QP) adopt(spec *command.QPSpec) error {
-	c, want, got := &qp.granted, spec.Cap, qp.provider.Cap()
+func (qp *QP) adopt(want abi.QPCap) error {
+	c, got := &qp.granted, qp.provider.Cap()
 	qp.number = work.QPN(qp.provider.Number())
 	c.SendDepth, c.MaxSendSGE, c.MaxInline = count(got.MaxSendWR), count(got.MaxSendSGE), count(got.MaxInlineData)
 	if c.SRQ == nil {
@@ -172,6 +192,10 @@ func (qp *QP) adopt(spec *command.QPSpec) error {
 	if err != nil {
 		return err
 	}
+	if err := qp.reserve(got); err != nil {
+		return err
+	}
+	qp.watchGates()
 	if qp.obj.dev.caps.Unsignaled {
 		qp.maxRun = c.SendDepth - 1
 	}
@@ -279,6 +303,7 @@ func (qp *QP) destroy(end ending) error {
 	qp.abandonChanges()
 	qp.provider.Release()
 	qp.unlockPosts()
+	qp.unreserve()
 	if qp.datagram {
 		qp.pd.mu.Lock()
 		delete(qp.pd.datagramQPs, qp)

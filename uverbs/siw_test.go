@@ -33,6 +33,9 @@ func TestSoftIWARP(t *testing.T) {
 	t.Run("WaitObeysItsContext", TestWaitObeysItsContext)
 	t.Run("EachCompletionGoesToOneWaiter", TestEachCompletionGoesToOneWaiter)
 	t.Run("CQOverrun", TestCQOverrun)
+	t.Run("DefaultCQ", TestADefaultCQLosesNothing)
+	t.Run("DefaultCQWithoutPolling", TestADefaultCQLosesNothingThatIsPostedWithoutPolling)
+	t.Run("DefaultCQRefuses", TestADefaultCQRefusesAQPThatItCannotHold)
 
 	t.Run("Refusals", testSIWRefusals)
 	t.Run("Failures", testSIWFailures)

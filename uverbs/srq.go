@@ -27,13 +27,15 @@ type SRQ struct {
 	closed   error
 	config   SRQConfig
 	full     error
-	obj      object
+	// feeds holds the QPs that use it, by their CQ, unless that has a depth that was chosen.
+	feeds map[*CQ]map[*QP]bool
+	obj   object
 }
 
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	pd = pd.made()
-	d, srq := pd.obj.dev, new(SRQ)
+	d, srq := pd.obj.dev, &SRQ{feeds: map[*CQ]map[*QP]bool{}}
 	err := d.create(&srq.obj, srq, kindSRQ, []*object{&pd.obj}, func() error {
 		if d.attr.MaxSRQs == 0 {
 			return explain(errors.ErrUnsupported, "the device has no shared receive queues")

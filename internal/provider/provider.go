@@ -69,6 +69,11 @@ type Capabilities struct {
 	// LazyFlush means that a request posted in the error state may not be flushed until the QP is
 	// moved to that state again.
 	LazyFlush bool
+	// EarlyFree means that a request's slot is free before its completion has been polled. QPs and
+	// SRQs are then Gated, and CQs Gauged.
+	EarlyFree bool
+	// FixedCQDepth is zero if a CQ can be resized. Otherwise it is the depth of one for which none was chosen.
+	FixedCQDepth int
 	// NoFlush means that the error state does not flush requests at all, so a QP cannot be drained.
 	NoFlush bool
 	// IWARP means that the kernel's connection manager moves a QP from INIT to RTS, and that a QP
@@ -253,6 +258,9 @@ type Bind struct {
 	RegionKey          work.LKey
 	CurrentKey, NewKey work.RKey
 }
+
+// PollBatch is the most requests whose slots a poll may free before it gives their entries back to the device.
+const PollBatch = 64
 
 // MaxLength is the size of the largest message.
 const MaxLength = 1 << 31

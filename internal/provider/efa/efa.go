@@ -84,6 +84,7 @@ func (d *device) describe() {
 	}
 	c.Transports = []provider.Transport{ud, srd}
 	c.NoFlush, c.NoFlags = true, work.Fence|work.Solicited
+	c.FixedCQDepth = 1 << 12 // The kernel needs contiguous memory for it: 128 KiB for each ring.
 	c.NoEvents = !d.has(abi.EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS)
 }
 

@@ -123,7 +123,7 @@ func TestAMalformedAnswerIsRefused(t *testing.T) {
 		{"no queue can meet", spoil("get context", driver, func(r *context) { r.MinSQWR = 513 })},
 		{"no queue can meet", spoil("query device", driver, func(r *device) { r.MaxRQWR = 0 })},
 		{"no queue can meet", spoil("query device", driver, func(r *device) { r.MaxSQSGE = 0 })},
-		{"CQ of 512 entries in room for 256", spoil("create CQ", abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, func(n *uint32) { *n *= 2 })},
+		{"CQ of 8192 entries in room for 4096", spoil("create CQ", abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, func(n *uint32) { *n *= 2 })},
 		{"CQ of 0 entries", spoil("create CQ", abi.UVERBS_ATTR_CREATE_CQ_RESP_CQE, func(n *uint32) { *n = 0 })},
 		{"bytes for a CQ", spoil("create CQ", driver, func(r *cq) { r.QMmapSize /= 2 })},
 		{"bytes for a CQ", spoil("create CQ", driver, func(r *cq) { r.QMmapSize = 1 << 63 })},

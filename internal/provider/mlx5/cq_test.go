@@ -332,3 +332,18 @@ func TestABadReceiveStopsTheBatchAndTakesNoSlot(t *testing.T) {
 		}
 	}
 }
+
+func TestALongPollTakesAllThatThereIs(t *testing.T) {
+	r := newManual(t, nil)
+	a := r.newLoop(uverbs.QPConfig{RecvDepth: 256})
+	for _, n := range []int{63, 64, 65, 128, 200} {
+		for id := range uint64(n) {
+			a.recv(id)
+			finishRecv(a.adapter())
+		}
+		got := make([]work.Completion, 256)
+		if got = got[:must(a.cq.Poll(got[:max(n, 130)]))]; len(got) != n || !slices.IsSorted(ids(got)) {
+			t.Errorf("of %d completions, a poll gave %v", n, ids(got))
+		}
+	}
+}

@@ -4,12 +4,16 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // Poll moves completions into dst. It skips an entry that names no pending request of this CQ's, and
 // trusts nothing in one as an index.
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
+	if len(dst) > provider.PollBatch {
+		return cq.pollBatches(dst)
+	}
 	r, count := cq.ring, cq.consumed
 	for {
 		e := r.entry(count)
@@ -31,6 +35,16 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		cq.record[recordConsumed] = be32(count & max24)
 	}
 	return n, failed
+}
+
+// pollBatches gives entries back as it goes, since another goroutine may refill the slots that it frees.
+func (cq *CQ) pollBatches(dst []work.Completion) (n int, failed bool) {
+	for {
+		got, anyFailed := cq.Poll(dst[n:min(n+provider.PollBatch, len(dst))])
+		if n, failed = n+got, failed || anyFailed; got < provider.PollBatch {
+			return n, failed
+		}
+	}
 }
 
 // decode retires the request that an entry completes, and reports whether there is one.

@@ -82,6 +82,12 @@ func (cq *CQ) Empty() bool {
 	return r == nil || (atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask == 0
 }
 
+// Exceeds implements provider.Gauged.
+func (cq *CQ) Exceeds(n int) bool {
+	r := cq.ring
+	return int((atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask) > n
+}
+
 // Peek watches the ring's producer index.
 func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
 

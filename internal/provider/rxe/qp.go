@@ -59,6 +59,9 @@ func (qp *QP) Release() {
 	qp.sq, qp.ring = ring{}, ring{}
 }
 
+// Gates implements provider.Gated.
+func (qp *QP) Gates() (send, recv *provider.Gate) { return &qp.sq.gate, &qp.gate }
+
 // PendingSends counts the sends that the kernel has not finished with.
 func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
 
@@ -107,6 +110,9 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 
 // PostSend posts as many sends as fit, and rings the doorbell.
 func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
+	if !qp.sq.gate.Admits(len(requests)) {
+		requests = requests[:qp.sq.renew(len(requests))]
+	}
 	n := qp.sq.room(len(requests))
 	if n == 0 {
 		return 0, nil

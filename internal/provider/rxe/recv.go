@@ -30,6 +30,9 @@ func mapRecvQueue(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int) (rec
 
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
 func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+	if !q.gate.Admits(len(requests)) {
+		requests = requests[:q.renew(len(requests))]
+	}
 	head := q.head
 	first := head.ProducerIndex
 	index := first
@@ -114,6 +117,9 @@ func (srq *SRQ) SetLimit(limit uint32) error {
 	var unused abi.RxeModifySRQCmd // Only a resize reads it, but the kernel insists on it.
 	return srq.SetLimitWith(limit, command.Driver{In: abi.Bytes(&unused)})
 }
+
+// Gates implements provider.Gated.
+func (srq *SRQ) Gates() (send, recv *provider.Gate) { return nil, &srq.gate }
 
 // Release unmaps the ring.
 func (srq *SRQ) Release() { srq.unmap() }

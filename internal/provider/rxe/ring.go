@@ -20,6 +20,7 @@ type ring struct {
 	// depth is how many entries were granted, which on some kernels is fewer than fit.
 	depth   uint32
 	mapping *sys.Mapping
+	gate    provider.Gate
 }
 
 // mapRing maps a ring, and checks that it holds depth slots of slotSize bytes. It refuses more than
@@ -62,6 +63,9 @@ func (r *ring) pending() uint32 {
 
 // room returns how many of want entries can be produced now.
 func (r *ring) room(want int) int { return max(min(want, int(r.depth)-int(r.pending())), 0) }
+
+// renew returns how many of want entries may be produced, once the gate has stopped them.
+func (r *ring) renew(want int) int { return r.gate.Renew(want, r.room(int(r.depth))) }
 
 // publish hands the kernel every slot before index.
 func (r *ring) publish(index uint32) { atomic.StoreUint32(&r.head.ProducerIndex, index&r.mask) }

@@ -76,6 +76,9 @@ func (*CQ) Event() {}
 // Empty reports whether there is nothing to poll.
 func (cq *CQ) Empty() bool { return cq.ring == nil || !written(cq.ring.at(cq.ring.next)) }
 
+// Exceeds implements provider.Gauged.
+func (cq *CQ) Exceeds(n int) bool { return written(cq.ring.at(cq.ring.next + uint32(n))) }
+
 func written(h *head) bool { return atomic.LoadUint32(&h.word)&abi.SIW_WQE_VALID != 0 }
 
 // Peek watches the next entry's flags.

@@ -68,6 +68,9 @@ func (qp *QP) Release() {
 	qp.sq, qp.rq.ring = ring{}, ring{}
 }
 
+// Gates implements provider.Gated.
+func (qp *QP) Gates() (send, recv *provider.Gate) { return &qp.sq.gate, &qp.rq.gate }
+
 // PendingSends counts the sends that the kernel has not taken.
 func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
 
@@ -134,7 +137,7 @@ func (qp *QP) PostSend(requests []work.Send, _ []provider.Ref) (n int, err error
 	}
 	sq := &qp.sq
 	before := sq.at(sq.next - 1)
-	for ; n < len(requests) && !sq.full(); n++ {
+	for requests = requests[:sq.admit(len(requests))]; n < len(requests) && !sq.full(); n++ {
 		h := sq.at(sq.next)
 		word := putSend((*abi.SIWSendWQE)(unsafe.Pointer(h)), &requests[n])
 		if needsAlias(&requests[n]) {

@@ -27,7 +27,7 @@ func (q *recvQueue) admits(r *work.Recv) bool {
 
 // post posts as many receives as fit. The kernel finds them with no doorbell.
 func (q *recvQueue) post(requests []work.Recv) (n int) {
-	for ; n < len(requests); n++ {
+	for requests = requests[:q.admit(len(requests))]; n < len(requests); n++ {
 		request, h := &requests[n], q.at(q.next)
 		if q.full() || !q.admits(request) {
 			break
@@ -76,6 +76,9 @@ func (srq *SRQ) Cap() (depth, maxSGE int) { return int(srq.queue.size), srq.queu
 func (srq *SRQ) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	return srq.queue.post(requests), false
 }
+
+// Gates implements provider.Gated.
+func (srq *SRQ) Gates() (send, recv *provider.Gate) { return nil, &srq.queue.gate }
 
 // SetLimit arms the limit event.
 func (srq *SRQ) SetLimit(limit uint32) error { return srq.SetLimitWith(limit, command.Driver{}) }

@@ -2,9 +2,11 @@ package siw
 
 import (
 	"fmt"
+	"sort"
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -34,6 +36,7 @@ type ring struct {
 	next    uint32 // the entry to fill or to poll, not masked
 	spare   uint32 // how many entries are never filled
 	mapping *sys.Mapping
+	gate    provider.Gate
 }
 
 // mapRing maps size entries of stride bytes, and the trailer after them. A send queue may have
@@ -60,6 +63,15 @@ func (r *ring) at(index uint32) *head {
 func (r *ring) depth() uint32 { return r.size - r.spare }
 
 func (r *ring) full() bool { return r.at(r.next + r.spare).posted() }
+
+// admit returns how many of want requests the gate lets through.
+func (r *ring) admit(want int) int {
+	if r.gate.Admits(want) {
+		return want
+	}
+	// The kernel takes requests in order, so the free entries come first.
+	return r.gate.Renew(want, sort.Search(int(r.depth()), func(i int) bool { return r.at(r.next + r.spare + uint32(i)).posted() }))
+}
 
 // publish hands the next entry to the kernel.
 func (r *ring) publish(h *head, word uint32) {

@@ -39,6 +39,9 @@ func open(dev *sys.Device) (provider.Context, error) {
 		Transports: []provider.Transport{{Type: abi.IB_UVERBS_QPT_RC, Ops: provider.Ops(work.SendMessage, work.Write, work.Read)}},
 		Unsignaled: true,
 		IWARP:      true,
+		EarlyFree:  true,
+		// This takes 512 KiB of the kernel's memory.
+		FixedCQDepth: 1 << 14,
 		// The last WQE is never reported, but a QP has let go of its SRQ once Modify has failed it.
 		LastWQEGrace: time.Nanosecond,
 	}}, nil
