@@ -3,14 +3,17 @@ package rdmacm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // ending records the first reason for which something ended.
@@ -43,7 +46,8 @@ func (e *ending) err() error {
 // Conn is a connection. Data goes through its QP. However it ends, the QP is moved to the error
 // state, so that every request completes. It must be closed even then.
 //
-// A peer whose machine or link fails says nothing, and shows only as a failed send.
+// It also ends, and the peer is told, when its QP fails or is drained, reset or closed. A peer whose
+// machine or link fails says nothing, so that ends the connection only once a send has failed.
 type Conn struct {
 	Link
 	// PrivateData is what the peer sent with the handshake, padded with zeros except on iWARP.
@@ -53,13 +57,17 @@ type Conn struct {
 	Agreed negotiation.Agreement
 
 	id     *ucma.ID
-	qp     *uverbs.QP
+	qp     qpwatch.Watch
 	peer   Addr
+	device string
 	iwarp  bool
+	// port is the local port that the ID holds, which on the passive side is none.
+	port   uint16
 	events chan Event
 	ending ending
 	// parted ends when the kernel has finished with the peer.
 	parted ending
+	closed ending
 	// spent is set once events has been closed. Only the ID's handler uses it.
 	spent bool
 }
@@ -70,9 +78,19 @@ const keptEvents = 16
 func newConn(e *endpoint, qp *uverbs.QP, agreed negotiation.Agreement, data []byte, last *ucma.Event) *Conn {
 	c := &Conn{
 		Link: e.link, PrivateData: data, Agreed: agreed,
-		id: e.id, qp: qp, peer: e.link.Remote, iwarp: e.iwarp, events: make(chan Event, keptEvents),
-		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})},
+		id: e.id, peer: e.link.Remote, device: e.link.Device, iwarp: e.iwarp, events: make(chan Event, keptEvents),
+		ending: ending{done: make(chan struct{})}, parted: ending{done: make(chan struct{})}, closed: ending{done: make(chan struct{})},
 	}
+	if EventType(last.Type) == EventResponse {
+		c.port = e.link.Local.port()
+	}
+	watching := make(chan struct{})
+	c.qp = qpwatch.Start(qp, func() {
+		if <-watching; !c.iwarp { // There the kernel ends the connection, and a flush may be the peer's doing.
+			c.end(nil)
+		}
+	})
+	close(watching)
 	c.watch(*last, nil)
 	c.id.Watch(c.watch)
 	return c
@@ -118,30 +136,57 @@ func (c *Conn) handle(e *ucma.Event) {
 	}
 }
 
-// end halts the QP, and then starts a disconnection or answers the peer's.
-func (c *Conn) end(cause error) {
-	if !c.ending.begun.Load() && errors.Is(cause, uverbs.ErrClosed) {
-		// A program that hangs up because a request has failed may be quicker than the news of why.
-		if loss := c.id.Err(); ucma.IsLocalLoss(loss) {
-			cause = loss
-		}
+// end halts the QP, and then starts a disconnection or answers the peer's. A nil sign is the QP's own.
+func (c *Conn) end(sign error) {
+	var cause error
+	if !c.ending.begun.Load() {
+		cause = fail("connection with", c.peer.String(), c.causeOf(sign))
 	}
-	c.ending.end(fail("connection with", c.peer.String(), cause), func() {
-		halt(c.qp)
+	c.ending.end(cause, func() {
+		_ = kernel.Do(func() error { c.qp.Halt(); return nil })
 		if !c.iwarp { // There the QP is the connection, and halting it has ended that.
 			_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
 		}
 	})
 }
 
+// causeOf looks for what came before the first sign of the end. Either side may hang up because a
+// request has failed, and be quicker than the news of why.
+func (c *Conn) causeOf(sign error) error {
+	stop := c.qp.Err()
+	switch {
+	case errors.Is(sign, ErrDisconnected):
+		_ = kernel.Do(func() error { stop = c.qp.Check(); return nil })
+	case sign == nil:
+		_ = kernel.Do(func() error { stop = c.qp.Check(); return nil })
+		fallthrough
+	case errors.Is(sign, uverbs.ErrClosed):
+		if loss := c.id.Err(); ucma.IsLocalLoss(loss) && !errors.Is(stop, uverbs.ErrRemoved) {
+			return loss
+		}
+	default:
+		return sign
+	}
+	if stop == nil || c.iwarp && errors.Is(stop, work.Flushed) {
+		return sign
+	}
+	if !errors.Is(stop, uverbs.ErrClosed) && !errors.Is(stop, uverbs.ErrRemoved) {
+		stop = blame(c.id, fmt.Errorf("%w: %w", ErrQPFailed, stop))
+	}
+	if c.iwarp { // A send also fails there if the peer disconnects under it.
+		return explain(sign, "%w", stop)
+	}
+	return stop
+}
+
 // Done returns a channel that is closed once the connection has ended and its QP is in the error state.
 func (c *Conn) Done() <-chan struct{} { return c.made().ending.done }
 
 // Err returns nil until Done is closed, and then why: [ErrDisconnected] if the peer ended the
-// connection, uverbs.ErrClosed if this side did, uverbs.ErrRemoved, syscall.EADDRNOTAVAIL if on
-// RoCE the local address was removed, or a [*RejectError] if the peer's Accept was cancelled at the
-// last moment. If the ending has flushed a request, Err has the reason by the time that its
-// completion is polled.
+// connection, uverbs.ErrClosed if this side did, [ErrQPFailed], uverbs.ErrRemoved,
+// syscall.EADDRNOTAVAIL if on RoCE the local address was removed, or a [*RejectError] if the peer's
+// Accept was cancelled at the last moment. If the ending has flushed a request, Err has the reason
+// by the time that its completion is polled. If the QP failed first, wait for Done.
 func (c *Conn) Err() error { return c.made().ending.err() }
 
 // NextEvent waits for the connection's next event, starting with the one that completed the
@@ -149,15 +194,22 @@ func (c *Conn) Err() error { return c.made().ending.err() }
 // EventTimeWaitExit, or on iWARP EventDisconnected. Once that has been read, or no more can come, it returns Err.
 func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 	c = c.made()
+	var e Event
+	ok := false
 	select {
-	case e, ok := <-c.events:
-		if !ok {
-			return Event{}, c.Err()
+	case e, ok = <-c.events:
+	case <-c.closed.done:
+		select {
+		case e, ok = <-c.events:
+		default:
 		}
-		return e, nil
 	case <-ctx.Done():
 		return Event{}, fail("wait for an event from", c.peer.String(), ctx.Err())
 	}
+	if !ok {
+		return Event{}, c.Err()
+	}
+	return e, nil
 }
 
 // Disconnect ends the connection, and waits until the peer has acknowledged that. Sends that have
@@ -166,7 +218,8 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 func (c *Conn) Disconnect(ctx context.Context) error {
 	c = c.made()
 	c.end(explain(uverbs.ErrClosed, "this side disconnected"))
-	return fail("disconnect from", c.peer.String(), c.awaitParting(ctx))
+	_, err := bounded(ctx, func(ctx context.Context) (*struct{}, error) { return nil, c.awaitParting(ctx) })
+	return fail("disconnect from", c.peer.String(), err)
 }
 
 func (c *Conn) awaitParting(ctx context.Context) error {
@@ -177,6 +230,10 @@ func (c *Conn) awaitParting(ctx context.Context) error {
 				return blame(c.id, err)
 			}
 			return nil
+		case <-c.closed.done:
+			if !c.parted.begun.Load() {
+				return uverbs.ErrClosed
+			}
 		case <-checks:
 			if err := portDown(c.id); err != nil {
 				return err
@@ -187,13 +244,20 @@ func (c *Conn) awaitParting(ctx context.Context) error {
 	}
 }
 
-// Close ends the connection if need be, and frees it. It does not wait for the peer, which is told
-// only once; on a network that may lose packets, call Disconnect first. The QP stays open, and may
-// be closed before or after.
-func (c *Conn) Close() error {
+// Close ends the connection if need be, and frees it. It does not wait: while the process lives, the
+// peer is told again until it answers, for a minute or two. A program that is about to exit can wait
+// for that with Disconnect. The QP stays open, and may be closed before or after.
+func (c *Conn) Close() (err error) {
 	if c.made() == unmadeConn {
 		return nil
 	}
 	c.end(explain(uverbs.ErrClosed, "this side closed it"))
-	return fail("close the connection with", c.peer.String(), c.id.Close())
+	c.closed.end(uverbs.ErrClosed, func() {
+		if c.iwarp || c.parted.begun.Load() {
+			err = c.id.Close()
+		} else {
+			c.linger()
+		}
+	})
+	return fail("close the connection with", c.peer.String(), err)
 }

@@ -33,7 +33,7 @@ func serviceOf(e *ucma.Event) Service {
 // the peer refuses, the error is a [*RejectError].
 func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
 	r = r.made()
-	service, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Service, error) {
+	service, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Service, error) {
 		if e.link.Remote.host().IsMulticast() {
 			return nil, invalid("a multicast group has no listener to ask; use Join")
 		}
@@ -63,7 +63,7 @@ func (e *endpoint) checkDatagrams() error {
 // The QP is not changed, and can serve any number of peers; activate it and post receives first.
 func (r *Request) Answer(qp *uverbs.QP, data []byte) error {
 	r = r.made()
-	_, err := use(context.Background(), r.once, uverbs.UD, func(e *endpoint) (*struct{}, error) {
+	_, err := use(context.Background(), r.once, uverbs.UD, func(_ context.Context, e *endpoint) (*struct{}, error) {
 		if err := cmp.Or(e.checkQP(qp), e.checkData(reply, data)); err != nil {
 			return nil, err
 		}
@@ -98,7 +98,7 @@ const errNotSupported = syscall.Errno(524)
 // should join a group only once. A nil config means the defaults.
 func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*Membership, error) {
 	r = r.made()
-	m, err := use(ctx, r.once, uverbs.UD, func(e *endpoint) (*Membership, error) {
+	m, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Membership, error) {
 		return e.join(ctx, qp, cmp.Or(config, &JoinConfig{}))
 	})
 	return m, fail("join", r.Remote.host().String(), err)

@@ -16,6 +16,10 @@ import (
 // ErrDisconnected is why a connection has ended when the peer disconnected, closed it or exited.
 var ErrDisconnected = errors.New("the peer disconnected")
 
+// ErrQPFailed is why a connection has ended when its QP failed. If a request failed, the error also
+// holds its *work.Error.
+var ErrQPFailed = errors.New("the QP failed")
+
 // RejectError reports that the peer refused. It matches syscall.ECONNREFUSED.
 type RejectError struct {
 	// Reason is cm.ReasonInvalidServiceID if nothing listens, and cm.ReasonConsumer if the peer's
@@ -32,7 +36,7 @@ func (e *RejectError) Error() string {
 	case cm.ReasonInvalidServiceID:
 		text = "the peer refused: nothing listens on that port (" + e.Reason.String() + ")"
 	case cm.ReasonStaleConnection:
-		text += "; it still has a connection to a QP of that number, as after this side's device was reset, and is now ending that; try again"
+		text += "; it still has a connection to a QP of that number, as after this side's device was reset"
 	}
 	if data := bytes.TrimRight(e.PrivateData, "\x00"); len(data) > 0 {
 		text += fmt.Sprintf(": %q", data)

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"runtime"
 	"strings"
@@ -26,9 +27,12 @@ import (
 // library's own clean-up can have removed the others.
 func wantIDs(t *testing.T, n int) {
 	t.Helper()
-	if ids := kernelIDs(t); strings.Count(ids, "\n") != n {
-		t.Errorf("want %d IDs, and the kernel has:\n%s", n, ids)
-	}
+	soon(t, func() string {
+		if ids := kernelIDs(t); strings.Count(ids, "\n") != n {
+			return fmt.Sprintf("want %d IDs, and the kernel has:\n%s", n, ids)
+		}
+		return ""
+	})
 }
 
 func TestUnreachablePeers(t *testing.T) {
@@ -225,6 +229,7 @@ func TestCancelDisconnect(t *testing.T) {
 	ctx := start(t)
 	a, b := rdmatest.NeedPair(t)
 	shut, open := cmtest.Gate(t, b)
+	rdmacm.SetAnswerLimit(t, 50*time.Millisecond) // The clean-up need not wait for the disconnection to be repeated.
 	client, server := &end{}, &end{}
 	across(ctx, t, a, b, client, server)
 	shut()

@@ -70,6 +70,18 @@ func eventually(t testing.TB, what string, done func() bool) {
 	}
 }
 
+// soon waits until there is nothing to complain of, but not for so long that the kernel would give up on a peer.
+func soon(t testing.TB, complaint func() string) {
+	t.Helper()
+	for deadline := time.Now().Add(40 * time.Second); ; time.Sleep(5 * time.Millisecond) {
+		if text := complaint(); text == "" {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatal(text)
+		}
+	}
+}
+
 // start begins a guest test. At its end nothing of the connection manager may be left: its file
 // is closed only once every ID has been.
 func start(t *testing.T) context.Context {
@@ -78,9 +90,12 @@ func start(t *testing.T) context.Context {
 		if t.Failed() {
 			return
 		}
-		if n := len(managerFiles(t)); n != 0 {
-			t.Errorf("%d files of the connection manager are still open", n)
-		}
+		soon(t, func() string {
+			if n := len(managerFiles(t)); n != 0 {
+				return fmt.Sprintf("%d files of the connection manager are still open", n)
+			}
+			return ""
+		})
 		eventually(t, "the connection manager's goroutines end", func() bool {
 			buf := make([]byte, 1<<20)
 			stacks := string(buf[:runtime.Stack(buf, true)])

@@ -45,6 +45,8 @@ func TestIWARP(t *testing.T) {
 	run("PrivateData", iwarp.privateData)
 	run("Refusals", iwarp.refusals)
 	run("Endings", iwarp.endings)
+	run("FailedQP", iwarp.failedQP)
+	run("SilentPeer", iwarp.silentPeer)
 	run("Cancelling", iwarp.cancelling)
 	run("Peers", iwarp.peers)
 	run("PeerKilled", iwarp.peerKilled)

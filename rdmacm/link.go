@@ -81,7 +81,10 @@ func bind(id *ucma.ID, local Addr) error {
 	default:
 		return invalid("a local ServiceID must be 0x013f0000, 0x01060000 or 0x01110000 plus a port")
 	}
-	if err = id.Bind(sockaddr); err == nil {
+	if err = id.Bind(sockaddr); (errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL)) && reclaimPort(local) {
+		err = id.Bind(sockaddr)
+	}
+	if err == nil {
 		id.DependOn(local.assigned())
 	}
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && local.host().IsUnspecified() {
@@ -212,7 +215,7 @@ func (o *once) take() (*endpoint, error) {
 }
 
 // use takes the endpoint for an operation of one transport, and closes it if that fails.
-func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op func(*endpoint) (*T, error)) (result *T, err error) {
+func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op func(context.Context, *endpoint) (*T, error)) (result *T, err error) {
 	e, err := o.take()
 	if err != nil {
 		return nil, err
@@ -224,5 +227,5 @@ func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op fun
 	if err := cmp.Or(ctx.Err(), e.id.Err()); err != nil {
 		return nil, err
 	}
-	return op(e)
+	return bounded(ctx, func(ctx context.Context) (*T, error) { return op(ctx, e) })
 }

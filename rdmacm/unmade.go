@@ -18,6 +18,7 @@ func init() {
 	for e, cause := range map[*ending]error{
 		&unmadeConn.ending:       fmt.Errorf("rdmacm: %w", errConn),
 		&unmadeConn.parted:       errConn,
+		&unmadeConn.closed:       errConn,
 		&unmadeMembership.ending: fmt.Errorf("rdmacm: %w", invalid("the Membership is nil, or was not made by Join")),
 	} {
 		e.done = make(chan struct{})

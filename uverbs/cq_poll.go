@@ -83,6 +83,7 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 				}
 			}
 			qp.noteFailure()
+			qp.noteFailedRequest(c)
 		}
 		completions[n] = *c
 		n++

@@ -35,6 +35,9 @@ type Device struct {
 	done    chan struct{}
 	// suspects lists the QPs that may have failed unnoticed.
 	suspects atomic.Pointer[QP]
+	// watches holds the *qpWatch of each running QP that has one. The watcher has yet to look at those in unchecked.
+	watches   sync.Map
+	unchecked []*qpWatch
 
 	revocables revocables
 

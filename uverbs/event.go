@@ -142,6 +142,7 @@ func (d *Device) tellObject(e *Event, id uint64) bool {
 			self.lastWQE.Store(true)
 		case EventQPFatal, EventQPRequestError, EventQPAccessError:
 			self.noteFailure()
+			self.noteFailureEvent(e.Type)
 		}
 	}
 	return true

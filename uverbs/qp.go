@@ -79,6 +79,8 @@ type QP struct {
 	offer      *Endpoint
 	groups     map[netip.Addr]LID
 
+	stoppage stoppage
+
 	obj object
 }
 
@@ -299,6 +301,7 @@ func (qp *QP) destroy(end ending) error {
 	qp.choosePlainOps()
 	qp.granted.SendCQ.detach(qp)
 	qp.granted.RecvCQ.detach(qp)
+	qp.noteEnd(end.cause)
 	qp.pendingChanges()
 	qp.abandonChanges()
 	qp.provider.Release()

@@ -169,6 +169,7 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	case StateInit, StateRTR:
 		qp.noSends = errNotReadyToSend
 	case StateError:
+		qp.noteStop(errQPMoved, false)
 		if qp.obj.dev.caps.NoFlush {
 			qp.noSends, qp.noRecvs = errNoFlush, errNoFlush
 		}
@@ -186,6 +187,7 @@ func (qp *QP) forgetConnection() {
 	qp.hidden, qp.failedChanges = hiddenFailure{}, 0
 	qp.granted.SendCQ.mu.Unlock()
 	qp.setAudit(false)
+	qp.forgetStop()
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0

@@ -81,6 +81,7 @@ func (d *Device) watch(gone removalCheck) {
 				return
 			}
 			d.checkSuspects()
+			d.checkWatches()
 			due = now.Add(removalInterval)
 		}
 		got = false

@@ -10,7 +10,7 @@ import (
 // writes is as the provider last saw it. That might be a ring's producer index, or a word of the
 // next entry. It must stay readable, even after Release, for as long as the Peek is reachable.
 //
-// All but Empty are called under the CQ's lock. Their stores are plain, because an atomic one would
+// All but Empty and Mark are called under the CQ's lock. Their stores are plain, because an atomic one would
 // cost a locked instruction, and a reader that races with a poll may be wrong anyway.
 type Peek struct {
 	// shown is word, or neverSeen while the Peek is held.
@@ -53,4 +53,18 @@ func (p *Peek) Empty() bool {
 	empty := atomic.LoadUint32(&p.seen) == atomic.LoadUint32((*uint32)(atomic.LoadPointer(&p.shown)))
 	runtime.KeepAlive(p)
 	return empty
+}
+
+// A Mark changes as a CQ is polled. That of an empty CQ is zero.
+type Mark struct {
+	word unsafe.Pointer
+	seen uint32
+}
+
+// Mark is no surer than Empty.
+func (p *Peek) Mark() Mark {
+	if p.Empty() {
+		return Mark{}
+	}
+	return Mark{atomic.LoadPointer(&p.shown), atomic.LoadUint32(&p.seen)}
 }

@@ -74,6 +74,8 @@ type Capabilities struct {
 	EarlyFree bool
 	// FixedCQDepth is zero if a CQ can be resized. Otherwise it is the depth of one for which none was chosen.
 	FixedCQDepth int
+	// NoQPEvents means that a QP which the peer makes fail raises no event.
+	NoQPEvents bool
 	// NoFlush means that the error state does not flush requests at all, so a QP cannot be drained.
 	NoFlush bool
 	// IWARP means that the kernel's connection manager moves a QP from INIT to RTS, and that a QP

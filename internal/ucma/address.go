@@ -88,6 +88,9 @@ func awaitGIDRemoval(addr netip.Addr) {
 	}
 }
 
+// IsSoftRoCE reports whether a device is one of Soft-RoCE's.
+func IsSoftRoCE(device string) bool { return slices.Contains(softRoCEDevices(), device) }
+
 // softRoCEDevices asks about no port, which would take an adapter's firmware many commands.
 func softRoCEDevices() (names []string) {
 	conn, err := nldev.Dial()

@@ -20,7 +20,7 @@ func (c *stream) blame(sign error) error {
 	}
 	errno := syscall.ECONNRESET
 	switch told := c.cm.Err(); {
-	case ucma.IsLocalLoss(told):
+	case ucma.IsLocalLoss(told) && !errors.Is(told, uverbs.ErrPortDown): // That one gets an errno below.
 		return told
 	case errors.Is(told, rdmacm.ErrDisconnected):
 		return sign

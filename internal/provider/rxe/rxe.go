@@ -55,6 +55,7 @@ func open(dev *sys.Device) (provider.Context, error) {
 		Unsignaled:     true,
 		LazyFlush:      true,
 		EarlyFree:      true,
+		NoQPEvents:     true,
 		FragileWindows: true,
 	}}
 	if !sys.KernelAtLeast(6, 12) { // 6.1 never reports the last WQE, and 6.12 always does.

@@ -1,0 +1,197 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/qpwatch"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// This file tells a connection that its QP has stopped. An adapter reports a failure by an event or
+// by a completion, which the program may never poll, and Soft-RoCE may not report it at all. So the
+// device is also asked, now and then, about the QPs that could have failed unnoticed.
+
+func init() {
+	qpwatch.Start = func(qp any, stopped func()) qpwatch.Watch { return qp.(*QP).watch(stopped) }
+}
+
+var (
+	errQPClosed = explain(ErrClosed, "this side closed its QP")
+	errQPMoved  = explain(ErrClosed, "this side drained, halted or reset its QP")
+	errNoReason = explain(work.Flushed, "the device gave no reason: the peer may have sent a request that is not allowed, or the link gone down")
+)
+
+const (
+	// reasonWait is how long a flush waits for the event or the completion that explains it.
+	reasonWait = 100 * time.Millisecond
+	// maxChecks is how many QPs a device is asked about at a time. On an adapter each takes a firmware command.
+	maxChecks = 64
+)
+
+// stoppage is why an RC QP has stopped since it was last reset, and who is to be told.
+type stoppage struct {
+	mu    sync.Mutex
+	cause error
+	watch *qpWatch
+}
+
+type qpWatch struct {
+	qp      *QP
+	stopped func()
+	// cause outlasts a reset. The QP's stoppage guards it.
+	cause error
+	// unpolled is where each CQ's oldest completion was at the last look. Only the device's watcher uses it.
+	unpolled [2]provider.Mark
+}
+
+func (qp *QP) watch(stopped func()) *qpWatch {
+	w, s := &qpWatch{qp: qp, stopped: stopped}, &qp.stoppage
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.watch = w; s.cause != nil {
+		w.tell(s.cause)
+	} else if !qp.obj.dev.caps.IWARP { // There a failure ends the connection by itself.
+		qp.obj.dev.watches.Store(w, nil)
+	}
+	return w
+}
+
+// tell needs the stoppage's lock.
+func (w *qpWatch) tell(cause error) {
+	w.cause = cause
+	w.qp.obj.dev.watches.Delete(w)
+	if cause == errNoReason { //nolint:errorlint // It is never wrapped here.
+		time.AfterFunc(reasonWait, w.stopped)
+	} else {
+		go w.stopped()
+	}
+}
+
+// noteStop keeps the first cause. One that the device gave also replaces errNoReason.
+func (qp *QP) noteStop(cause error, fromDevice bool) {
+	if qp.granted.Transport != RC {
+		return
+	}
+	s := &qp.stoppage
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.cause == nil || fromDevice && s.cause == errNoReason { //nolint:errorlint // It is never wrapped here.
+		if s.cause = cause; s.watch != nil {
+			s.watch.tell(cause)
+		}
+	}
+}
+
+func (qp *QP) noteFailedRequest(c *work.Completion) {
+	if c.Status == work.Flushed {
+		qp.noteStop(errNoReason, false)
+	} else if qp.granted.Transport == RC {
+		qp.noteStop(c.Err(), true)
+	}
+}
+
+func (qp *QP) noteFailureEvent(event EventType) {
+	if qp.granted.Transport != RC || qp.obj.lock() != nil {
+		return
+	}
+	defer qp.obj.unlock()
+	if !qp.obj.dev.caps.IWARP { // The event may be from before a reset, which iWARP does not have.
+		if state, err := qp.kernelState(); err != nil || state != StateError {
+			return
+		}
+	}
+	_ = qp.sweepCQs() // A completion says more. A broken CQ is its poller's concern.
+	qp.noteStop(fmt.Errorf("the device reported: %s", event), true)
+}
+
+// noteEnd follows the QP's destruction.
+func (qp *QP) noteEnd(cause error) {
+	if errors.Is(cause, ErrClosed) {
+		cause = errQPClosed
+	}
+	qp.noteStop(cause, errors.Is(cause, ErrRemoved))
+}
+
+// forgetStop follows a reset.
+func (qp *QP) forgetStop() {
+	qp.noteStop(errQPMoved, false)
+	s := &qp.stoppage
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cause, s.watch = nil, nil
+}
+
+func (w *qpWatch) Err() error {
+	w.qp.stoppage.mu.Lock()
+	defer w.qp.stoppage.mu.Unlock()
+	return w.cause
+}
+
+func (w *qpWatch) Check() error {
+	qp, known := w.qp, w.Err()
+	suspect := known == nil && (qp.obj.dev.caps.NoQPEvents || w.marks() != [2]provider.Mark{})
+	if !suspect && !errors.Is(known, errNoReason) || qp.obj.lock() != nil {
+		return known
+	}
+	defer qp.obj.unlock()
+	// A sweep finds the request that failed. A broken CQ is its poller's concern.
+	if qp.obj.dev.caps.IWARP { // The state changes only after the connection has ended.
+		_ = qp.sweepCQs()
+	} else if state, err := qp.kernelState(); err == nil && state == StateError {
+		_ = qp.sweepCQs()
+		qp.noteStop(errNoReason, false)
+	}
+	return w.Err()
+}
+
+func (w *qpWatch) Halt() {
+	qp, s := w.qp, &w.qp.stoppage
+	qp.obj.dev.watches.Delete(w)
+	if qp.obj.lock() != nil {
+		return
+	}
+	defer qp.obj.unlock()
+	s.mu.Lock()
+	current := s.watch == w
+	if current {
+		s.watch = nil
+	}
+	s.mu.Unlock()
+	if current && qp.state != StateError {
+		_ = qp.modify(&QPAttr{State: StateError}, AttrState) // This fails only on a dead device.
+	}
+}
+
+func (w *qpWatch) marks() [2]provider.Mark {
+	return [...]provider.Mark{w.qp.granted.SendCQ.peek.Load().Mark(), w.qp.granted.RecvCQ.peek.Load().Mark()}
+}
+
+// neglected reports whether a completion has lain in one of the QP's CQs since the last call.
+func (w *qpWatch) neglected() bool {
+	before, none := w.unpolled, provider.Mark{}
+	w.unpolled = w.marks()
+	return before[0] != none && before[0] == w.unpolled[0] || before[1] != none && before[1] == w.unpolled[1]
+}
+
+// checkWatches asks about the QPs that may have failed unnoticed. If there are many, they take turns.
+func (d *Device) checkWatches() {
+	if len(d.unchecked) == 0 {
+		for key := range d.watches.Range {
+			if w := key.(*qpWatch); d.caps.NoQPEvents || w.neglected() {
+				d.unchecked = append(d.unchecked, w)
+			}
+		}
+	}
+	n := min(len(d.unchecked), maxChecks)
+	for _, w := range d.unchecked[:n] {
+		if _, watched := d.watches.Load(w); watched {
+			_ = w.Check() // A failure has been passed on.
+		}
+	}
+	clear(d.unchecked[:n])
+	d.unchecked = d.unchecked[n:]
+}
