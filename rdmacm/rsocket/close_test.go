@@ -3,10 +3,16 @@
 package rsocket_test
 
 import (
+	"bytes"
+	"errors"
+	"io"
+	"syscall"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -42,5 +48,135 @@ func TestClosingAfterThePeer(t *testing.T) {
 		check(t, err)
 	case <-time.After(patience):
 		t.Fatal("Close is waiting out Linger")
+	}
+}
+
+func TestEndsInAnOutage(t *testing.T) {
+	rdmatest.Slow(t)
+	a, b := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	noLeaks(t)
+	d := rsocket.Dialer{Source: rdmacm.Addr{IP: a.Addr}}
+	if !rdmatest.On(rdmatest.SoftRoCE) {
+		d.ACKTimeout = 2 * time.Second // The adapter must not give up while a loaded machine ends the outage.
+	}
+	endsInAnOutage(t, d, listen(t, b, rsocket.ListenConfig{}), a)
+}
+
+// endsInAnOutage has programs end their streams and exit while a link loses every packet.
+func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link rdmatest.End) {
+	replace(t, rsocket.DefaultLinger, patience)
+	shut, open := cmtest.Gate(t, link)
+	const total = 10_000
+	var clients, servers [4]*rsocket.Conn
+	for i := range clients {
+		clients[i], servers[i] = connect(t, d, ln)
+		say(t, servers[i], clients[i], "hello")
+	}
+	ends := []func(*rsocket.Conn) error{(*rsocket.Conn).Close, (*rsocket.Conn).CloseWrite}
+	busy, idle := clients[:2], clients[2:]
+	for _, c := range idle {
+		check(t, produce(c, total, 1000))
+		eventually(t, "an idle connection learns that its data has arrived", c.Confirmed)
+	}
+
+	var exits []func() error
+	func() {
+		shut()
+		defer open()
+		var quick []func() error
+		for i, end := range ends {
+			check(t, produce(busy[i], total, 1000))
+			exits = append(exits, background(func() error {
+				defer busy[i].Abandon()
+				return end(busy[i])
+			}))
+			quick = append(quick, background(func() error { return end(idle[i]) }))
+		}
+		began := time.Now()
+		if check(t, errors.Join(quick[0](), quick[1]())); time.Since(began) >= patience {
+			t.Error("a call waited out Linger with no data outstanding")
+		}
+		// Those with data outstanding are still waiting.
+		parkedIn(t, "close")
+		parkedIn(t, "CloseWrite")
+	}()
+	check(t, errors.Join(exits[0](), exits[1]()))
+	for _, c := range servers {
+		check(t, consume(c, total, 4096, 0))
+		wantEOF(t, c)
+	}
+}
+
+// Close tells whether a peer that has gone without closing had received everything.
+func TestCloseAfterAReset(t *testing.T) {
+	rdmatest.NeedRC(t)
+	noLeaks(t)
+	dev, ln := openDevice(t, local), listen(t, local, rsocket.ListenConfig{})
+	const messages = 3
+	for _, deaf := range []bool{false, true} {
+		m := newDeafMock(t, dev)
+		// One receive is for the offer of the second buffer. A deaf peer has none for the last write.
+		recvs := 1 + messages
+		if deaf {
+			recvs--
+		}
+		check(t, errorOf(m.qp.PostRecv(make([]work.Recv, recvs))))
+		conn := m.join(ln, m.hello())
+		check(t, produce(conn, messages, 1))
+		for range recvs {
+			m.await(work.KindRecvWrite)
+		}
+		m.send(1, m.buffer, []byte("."))
+		hear(t, conn, ".")
+		check(t, m.conn.Close())
+		wantError(t, errorOf(conn.Read(make([]byte, 1))), syscall.ECONNRESET)
+		if err := conn.Close(); deaf {
+			wantError(t, err, syscall.ECONNRESET, "may be lost")
+		} else {
+			check(t, err)
+		}
+	}
+}
+
+func TestTimers(t *testing.T) {
+	rdmatest.NeedRC(t)
+	noLeaks(t)
+	const unit = 4096 * time.Nanosecond
+	usualACK := unit << 17
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		usualACK = unit << 16
+	}
+	for config, want := range map[rsocket.Config][2]time.Duration{
+		{}:                       {usualACK, 640 * time.Microsecond},
+		{KeepAlive: uverbs.None}: {unit << 17, 640 * time.Microsecond},
+		{ACKTimeout: time.Second, MinRNRTimer: 5 * time.Millisecond}: {unit << 18, 5120 * time.Microsecond},
+	} {
+		client, server := pair(t, local, config)
+		for _, c := range []*rsocket.Conn{client, server} {
+			attr, err := c.QP().Query()
+			if check(t, err); [2]time.Duration{attr.ACKTimeout, attr.MinRNRTimer} != want {
+				t.Errorf("%+v gave %v and %v, want %v", config, attr.ACKTimeout, attr.MinRNRTimer, want)
+			}
+		}
+	}
+}
+
+// A peer that writes over what it has sent cannot change the bytes that a writer is looking at.
+func TestWriteToKeepsItsBytes(t *testing.T) {
+	rdmatest.NeedRC(t)
+	noLeaks(t)
+	m := newMock(t, openDevice(t, local))
+	conn := m.join(listen(t, local, rsocket.ListenConfig{Config: tiny}), m.hello())
+	m.send(4, m.buffer, []byte("good"))
+	m.await(work.KindWrite)
+	_, err := conn.WriteTo(writerFunc(func(p []byte) (int, error) {
+		m.post(work.Send{Op: work.Write, Remote: m.buffer, Inline: []byte("evil")})
+		if m.await(work.KindWrite); !bytes.Equal(p, []byte("good")) {
+			t.Errorf("the bytes became %q", p)
+		}
+		return len(p), io.ErrClosedPipe
+	}))
+	if !errors.Is(err, io.ErrClosedPipe) {
+		t.Error(err)
 	}
 }

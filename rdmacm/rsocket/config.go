@@ -4,10 +4,14 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // Config tunes one end of a connection. The zero value suits most, and the two ends need not agree.
+//
+// If none of the four sizes is set, they follow RLIMIT_MEMLOCK. One open connection for each 2 MiB of it
+// has the defaults below, and the rest have buffers of 16 KiB, so that 8 MiB holds over 100.
 type Config struct {
 	// SendBuffer and RecvBuffer are the pinned memory for each direction, in bytes: a multiple of
 	// 4 KiB up to 256 MiB, and 128 KiB if zero. The peer's writes block once RecvBuffer is full.
@@ -25,32 +29,33 @@ type Config struct {
 	// KeepAliveTimeout is how long a probe may go unanswered before the connection ends, 30 s if
 	// zero. The device may give up sooner.
 	KeepAliveTimeout time.Duration
-	// Linger is the longest that Close waits for the peer to receive what was written. If some
-	// may be lost, its error matches syscall.ETIMEDOUT. If Linger is zero, Close waits for half a
-	// second at most and then returns nil, and delivery goes on for 10 s if the process does.
+	// Linger is the longest that Close and CloseWrite wait for the peer to receive what was written,
+	// and the end of the stream. If it is zero they wait 10 s, but only 0.7 s if all the data has arrived.
 	Linger time.Duration
+	// ACKTimeout is how long this side waits before it sends a lost packet again, as in rdmacm.Params.
+	// An adapter gives up after eight such waits. If zero it is 537 ms, or 268 ms on a device that
+	// never gives up. iWARP leaves this and MinRNRTimer to TCP.
+	ACKTimeout time.Duration
+	// MinRNRTimer is how long the peer waits before sending again if no receive is posted here, 0.64 ms if zero.
+	MinRNRTimer time.Duration
 	// Spin is how long a Read or a Write polls before it parks, trading CPU for latency.
 	Spin time.Duration
 }
 
 const (
-	bufferUnit    = 4 << 10
-	defaultBuffer = 128 << 10
-	maxBuffer     = 256 << 20
-	// With the room for control messages, the default queues just fit rings of 128 and 256.
-	defaultSendDepth = 120
-	defaultRecvDepth = 240
-	minDepth         = 4
-	maxDepth         = 16000
+	bufferUnit = 4 << 10
+	maxBuffer  = 256 << 20
+	minDepth   = 4
+	maxDepth   = 16000
 )
 
-// resolve checks the config, and returns it with its defaults filled in.
+// resolve checks the config, and returns it with its defaults filled in, but for those that are
+// chosen for each connection.
 func (c Config) resolve() (Config, error) {
 	err := cmp.Or(
-		resolveBuffer("SendBuffer", &c.SendBuffer),
-		resolveBuffer("RecvBuffer", &c.RecvBuffer),
-		resolveDepth("SendDepth", &c.SendDepth, defaultSendDepth),
-		resolveDepth("RecvDepth", &c.RecvDepth, defaultRecvDepth),
+		c.resolveSizes(),
+		checkTimer("ACKTimeout", c.ACKTimeout, ibtime.MaxACK),
+		checkTimer("MinRNRTimer", c.MinRNRTimer, ibtime.MaxRNR),
 		resolveTime("HandshakeTimeout", &c.HandshakeTimeout, 30*time.Second),
 		resolveTime("KeepAliveTimeout", &c.KeepAliveTimeout, 30*time.Second),
 		resolveTime("Linger", &c.Linger, 0),
@@ -62,8 +67,27 @@ func (c Config) resolve() (Config, error) {
 	return c, err
 }
 
-func resolveBuffer(field string, size *int) error {
-	switch *size = cmp.Or(*size, defaultBuffer); {
+func (c *Config) resolveSizes() error {
+	if c.sizes() == (sizes{}) {
+		return nil
+	}
+	return cmp.Or(
+		resolveBuffer("SendBuffer", &c.SendBuffer, largeSizes.sendBuffer),
+		resolveBuffer("RecvBuffer", &c.RecvBuffer, largeSizes.recvBuffer),
+		resolveDepth("SendDepth", &c.SendDepth, largeSizes.sendDepth),
+		resolveDepth("RecvDepth", &c.RecvDepth, largeSizes.recvDepth),
+	)
+}
+
+func checkTimer(field string, d, longest time.Duration) error {
+	if d < 0 || d > longest {
+		return invalid("%s is %v, and must be from 0 to %v", field, d, longest)
+	}
+	return nil
+}
+
+func resolveBuffer(field string, size *int, usual int) error {
+	switch *size = cmp.Or(*size, usual); {
 	case *size > maxBuffer:
 		return &uverbs.LimitError{Field: field, Value: *size, Limit: maxBuffer}
 	case *size < 0 || *size%bufferUnit != 0:

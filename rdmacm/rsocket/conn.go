@@ -72,8 +72,8 @@ func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool
 	c := &stream{
 		local: tcpAddr(cm.Local), remote: tcpAddr(cm.Remote),
 		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.InitiatorDepth > 0 && peer.beacon.length > 0,
-		in: newInflow(config.RecvBuffer, config.RecvDepth), out: newOutflow(peer),
-		blocks: newBlockPool(q.private.Bytes()[:config.SendBuffer]), muted: q.iwarp && passive,
+		in: newInflow(q.recvBuffer, q.recvDepth), out: newOutflow(peer),
+		blocks: newBlockPool(q.private.Bytes()[:q.sendBuffer]), muted: q.iwarp && passive,
 	}
 	c.polled.L, c.turnFree.L = &c.mu, &c.mu
 	c.mu.Lock()
@@ -92,6 +92,9 @@ func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool
 	conn.cleanup = runtime.AddCleanup(conn, func(c *stream) { go c.close() }, c) //nolint:errcheck // There is nobody to tell.
 	return conn
 }
+
+// sendsEndAtTCP reports whether nothing can show that the peer has received a send.
+func (c *stream) sendsEndAtTCP() bool { return c.q.iwarp && !c.readProbes }
 
 func tcpAddr(a rdmacm.Addr) *net.TCPAddr {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.IP, a.Port))

@@ -14,19 +14,31 @@ type sendQueue struct {
 	posted, signaled, completed uint64
 	// delivered is the last send that the peer is known to have received, and lastData the last with data.
 	delivered, lastData uint64
+	// watched is what lastData was when the watcher last looked, and asked the last send whose
+	// completion will show delivery.
+	watched, asked uint64
+	// shutdown is the send that CloseWrite made.
+	shutdown uint64
+	// failed is set once a send has.
+	failed bool
 	// quietBytes is how much of the send buffer has been posted since the last signalled send.
 	quietBytes int
 }
 
 func (s *sendQueue) pending() int { return int(s.posted - s.completed) }
 
+func (s *sendQueue) unconfirmed() bool { return s.delivered < s.lastData }
+
 // number gives a request its ID and its flags.
 func (c *stream) number(request *work.Send, signal bool) {
 	s := &c.sends
 	s.posted++
 	request.ID = s.posted
-	if signal || int(s.posted-s.signaled) >= c.config.SendDepth/2 || s.quietBytes >= c.config.SendBuffer/2 {
+	if signal || int(s.posted-s.signaled) >= c.q.sendDepth/2 || s.quietBytes >= c.q.sendBuffer/2 {
 		s.signaled, s.quietBytes = s.posted, 0
+		if !c.readProbes || request.Op == work.Read {
+			s.asked = s.posted
+		}
 	} else {
 		request.Flags = work.Unsignaled
 	}
@@ -47,6 +59,27 @@ func (c *stream) sent(done *work.Completion) {
 	}
 }
 
+// unsent accounts for a send that has failed. The first shows that all before it succeeded.
+func (c *stream) unsent(id uint64) {
+	if s := &c.sends; !s.failed && !c.readProbes {
+		s.failed, s.delivered = true, max(s.delivered, id-1)
+	}
+}
+
+// confirm finds out whether the last data has arrived, once writes have paused. Otherwise Close
+// would have to wait for a peer that has gone since.
+func (c *stream) confirm() {
+	switch s := &c.sends; {
+	case s.watched != s.lastData:
+		if s.watched = s.lastData; s.asked < s.lastData {
+			c.scheduleWatch()
+		}
+	case s.asked < s.lastData && !c.closed && !c.sendsEndAtTCP():
+		c.owed.probe = true
+		c.settle()
+	}
+}
+
 // owed is the control messages that wait for room in the send queue, apart from credits.
 type owed struct{ shutdown, disconnect, probe bool }
 
@@ -58,13 +91,14 @@ func (c *stream) speaking() bool { return !c.over() || c.broken == nil && c.clos
 // settle sends the control messages that are due. If the send queue is full, a completion is on its
 // way, and whoever handles that calls this again.
 func (c *stream) settle() {
-	for c.speaking() && !c.muted && c.sends.pending() < c.config.SendDepth+spareSends {
+	for c.speaking() && !c.muted && c.sends.pending() < c.q.sendDepth+spareSends {
 		switch {
 		case c.in.due() && !c.closed:
 			c.sendCredits()
 		case c.owed.shutdown:
 			c.owed.shutdown = false
 			c.send(work.Send{}, messageShutdown, true)
+			c.sends.shutdown = c.sends.posted
 		case c.owed.disconnect:
 			c.owed.disconnect = false
 			c.send(work.Send{}, messageDisconnect, true)

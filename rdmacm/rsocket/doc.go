@@ -6,7 +6,7 @@
 // connection manager's: a TCP client cannot reach an rsocket listener.
 //
 // The package opens the devices that it needs, shares them among connections, and closes them with
-// the last. Each connection has its own protection domain and buffers, which only Close frees.
+// the last. Each connection has its own protection domain and buffers.
 //
 // Errors are *net.OpError, apart from io.EOF, and match what they would on TCP: net.ErrClosed,
 // os.ErrDeadlineExceeded, and syscall.ECONNREFUSED, ECONNRESET, EPIPE and ETIMEDOUT.

@@ -1,5 +1,22 @@
 package rsocket
 
+import "github.com/goverbs/goverbs/uverbs"
+
+// Confirmed reports whether the peer is known to have received all that was written.
+func (conn *Conn) Confirmed() bool {
+	c := conn.s
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.poll()
+	return !c.sends.unconfirmed()
+}
+
+// Abandon does to a connection what the end of its process would.
+func (conn *Conn) Abandon() { _ = conn.s.reset() }
+
+// QP returns the connection's QP.
+func (conn *Conn) QP() *uverbs.QP { return conn.s.q.qp }
+
 // Delivered returns how many sends the peer is known to have received. On an idle connection, they are probes.
 func (conn *Conn) Delivered() uint64 {
 	c := conn.s
@@ -25,6 +42,6 @@ var (
 	AttemptContext   = &attemptContext
 	HandshakeContext = &handshakeContext
 	AcceptRequest    = &acceptRequest
-	BackgroundLinger = &backgroundLinger
+	DefaultLinger    = &defaultLinger
 	LastWordLimit    = &lastWordLimit
 )

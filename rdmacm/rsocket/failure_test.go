@@ -3,7 +3,6 @@
 package rsocket_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -18,7 +17,6 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
-	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 func TestVanishedPeer(t *testing.T) {
@@ -40,15 +38,17 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link rdmat
 	probing := dial(rsocket.Config{KeepAlive: 20 * time.Millisecond, KeepAliveTimeout: 2 * time.Second})
 	lingering := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
 	silent := dial(rsocket.Config{KeepAlive: uverbs.None, Linger: 100 * time.Millisecond})
-	hasty := dial(rsocket.Config{KeepAlive: uverbs.None})
+	plain := dial(rsocket.Config{KeepAlive: uverbs.None})
 
 	shut()
 	defer open()
 	check(t, errorOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
 	check(t, silent.Close())
-	// With no Linger, Close does not stay to learn that the data is lost.
-	check(t, errors.Join(errorOf(io.WriteString(hasty, "late")), hasty.Close()))
+	replace(t, rsocket.DefaultLinger, 50*time.Millisecond)
+	check(t, errorOf(io.WriteString(plain, "late")))
+	wantTimeout(t, plain.CloseWrite(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
+	wantTimeout(t, plain.Close(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
 	wantTimeout(t, errorOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
 	wantTimeout(t, errorOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
 	check(t, probing.Close())
@@ -164,37 +164,4 @@ func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 	leave()
 	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
 	say(t, client, server, "the next one is accepted")
-}
-
-// With no Linger, what was written reaches a peer that takes nothing until Close has returned.
-func TestCloseGoesOn(t *testing.T) {
-	rdmatest.NeedRC(t)
-	noLeaks(t)
-	const total = 4096
-	m := newDeafMock(t, openDevice(t, local))
-	hello := m.hello()
-	hello[38] = total >> 8 // the first buffer's length
-	conn := m.join(listen(t, local, rsocket.ListenConfig{}), hello)
-	check(t, errors.Join(produce(conn, total, 1000), conn.Close()))
-	buffer := m.mr.Bytes()[mockBuffer:][:total]
-	if !bytes.Equal(buffer, make([]byte, total)) {
-		t.Fatal("data arrived before Close returned")
-	}
-	m.postRecvs()
-	announced := 0
-	for c := m.await(work.KindRecvWrite); c.Imm != control; c = m.await(work.KindRecvWrite) {
-		if c.Status != work.Success {
-			t.Fatalf("after %d bytes: %v", announced, c.Status)
-		} else if c.Imm < credit {
-			announced += int(c.Imm)
-		}
-	}
-	if announced != total || !bytes.Equal(buffer, patternAt(0, total)) {
-		t.Errorf("%d of %d bytes were announced, or they are wrong", announced, total)
-	}
-	select { // The closed side frees itself with no help from this one.
-	case <-m.conn.Done():
-	case <-timely(t).Done():
-		t.Fatal("the connection did not end")
-	}
 }

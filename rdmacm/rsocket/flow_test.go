@@ -257,12 +257,13 @@ func TestCreditsAreEnforced(t *testing.T) {
 }
 
 func TestConfig(t *testing.T) {
-	want := Config{
-		SendBuffer: 128 << 10, RecvBuffer: 128 << 10, SendDepth: 120, RecvDepth: 240, HandshakeTimeout: 30 * time.Second,
-		KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second,
-	}
+	want := Config{HandshakeTimeout: 30 * time.Second, KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second}
 	if got, err := (Config{}).resolve(); got != want || err != nil {
 		t.Errorf("the defaults are %+v, with %v", got, err)
+	}
+	want.SendBuffer, want.RecvBuffer, want.SendDepth, want.RecvDepth = 128<<10, 4096, 120, 240
+	if got, err := (Config{RecvBuffer: 4096}).resolve(); got != want || err != nil {
+		t.Errorf("with one size set, the defaults are %+v, with %v", got, err)
 	}
 	if got, err := (Config{KeepAlive: uverbs.None}).resolve(); got.KeepAlive != uverbs.None || err != nil {
 		t.Errorf("no keep-alives gave %+v and %v", got, err)
@@ -271,6 +272,7 @@ func TestConfig(t *testing.T) {
 		"SendBuffer is 5000": {SendBuffer: 5000}, "RecvBuffer is -4096": {RecvBuffer: -4096}, "RecvBuffer": {RecvBuffer: 1 << 30},
 		"SendDepth is 3": {SendDepth: 3}, "RecvDepth": {RecvDepth: 65536}, "KeepAlive is -1s": {KeepAlive: -time.Second},
 		"Linger": {Linger: -1}, "HandshakeTimeout": {HandshakeTimeout: -1}, "KeepAliveTimeout": {KeepAliveTimeout: -1}, "Spin": {Spin: -1},
+		"ACKTimeout is -1ns": {ACKTimeout: -1}, "MinRNRTimer is 1s": {MinRNRTimer: time.Second},
 	} {
 		_, dialErr := (&Dialer{Config: bad}).Dial(t.Context(), "127.0.0.1:1")
 		_, listenErr := (&ListenConfig{Config: bad}).Listen("127.0.0.1:0")

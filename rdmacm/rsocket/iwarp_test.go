@@ -5,8 +5,6 @@ package rsocket_test
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
-	"strings"
 	"testing"
 	"time"
 
@@ -86,20 +84,9 @@ func TestEntryInFlightOnIWARP(t *testing.T) {
 	}
 }
 
-func TestCloseGoesOnOnIWARP(t *testing.T) {
+func TestEndsInAnOutageOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)
-	replace(t, rsocket.BackgroundLinger, patience) // tc can be slow to run.
-	gate := rdmatest.NewGate(t, "lo")
-	client, server := pair(t, siw, rsocket.Config{})
-	const total = 128 << 10
-	say(t, server, client, "both buffers are on offer")
-	func() {
-		gate.Shut()
-		defer gate.Open()
-		check(t, errors.Join(produce(client, total, 50_000), client.Close()))
-		eventually(t, "delivery is seen to go on", func() bool { return strings.Contains(stacks(), ").takeLeave(") })
-	}()
-	check(t, consume(server, total, 4096, 0))
-	wantEOF(t, server)
+	endsInAnOutage(t, rsocket.Dialer{}, listen(t, siw, rsocket.ListenConfig{}), rdmatest.End{Link: "lo"})
 }

@@ -101,7 +101,8 @@ func (c *stream) scheduleWatch() {
 func (c *stream) watch() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.watchDue = false; c.leading {
+	c.watchDue = false
+	if c.confirm(); c.leading {
 		return // The leader schedules another watch when it leaves.
 	}
 	for c.followers == 0 && !c.closed && !c.over() {
@@ -114,6 +115,9 @@ func (c *stream) handle(completions []work.Completion) {
 	for i := range completions {
 		switch done := &completions[i]; {
 		case done.Status != work.Success:
+			if done.ID&recvID == 0 {
+				c.unsent(done.ID)
+			}
 			c.failed(done.Status)
 		case done.ID&recvID == 0:
 			c.sent(done)

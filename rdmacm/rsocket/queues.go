@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
+	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -22,11 +25,20 @@ const (
 	recvID = 1 << 63
 	// batchSize is how many completions are taken at once.
 	batchSize = 16
+
+	// defaultACKTimeout is rounded up to 537 ms. An adapter waits that long eight times at most, so with
+	// any less a stream would not outlast an outage of a few seconds.
+	defaultACKTimeout = 500 * time.Millisecond
+	softRoCEVendor    = 0xffffff
 )
 
 // queues is a connection's objects on its device. It has a PD of its own, so that its peer's key
 // opens nothing else, and fresh memory, so that no other connection's bytes are ever in it.
 type queues struct {
+	sizes
+	// counted is set if takeLarge has counted the connection.
+	counted bool
+
 	dev *device
 	pd  *uverbs.PD
 	cq  *uverbs.CQ
@@ -47,15 +59,26 @@ type queues struct {
 	capacity int
 }
 
-// newQueues makes a QP for a link, with its receives posted.
-func newQueues(ctx context.Context, link *rdmacm.Link, config *Config) (*queues, error) {
-	q := &queues{recvs: config.RecvDepth + spareRecvs}
-	err := inKernel(ctx, func() error {
+// newQueues makes a QP for a link, with its receives posted. If memory is short, the error matches syscall.ENOMEM.
+func newQueues(ctx context.Context, link *rdmacm.Link, config *Config) (q *queues, err error) {
+	try := func(s sizes, counted bool) error {
+		q = &queues{sizes: s, counted: counted, recvs: s.recvDepth + spareRecvs}
 		err := q.build(link, config)
 		if err != nil {
 			_ = q.destroy() // The first error says more.
 		}
 		return err
+	}
+	err = inKernel(ctx, func() error {
+		if s := config.sizes(); s != (sizes{}) {
+			return try(s, false)
+		}
+		if takeLarge() {
+			if err := try(largeSizes, true); !errors.Is(err, syscall.ENOMEM) {
+				return err
+			}
+		}
+		return try(smallSizes, false)
 	})
 	return q, err
 }
@@ -67,11 +90,11 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 	q.iwarp = q.dev.Attr().IWARP
 	// One more send is for a write that found room, and was then overtaken by control messages.
 	qp := uverbs.QPConfig{
-		SendDepth: config.SendDepth + spareSends + 1, RecvDepth: q.recvs, MaxInline: maxInline,
+		SendDepth: q.sendDepth + spareSends + 1, RecvDepth: q.recvs, MaxInline: maxInline,
 		ResponderResources: uverbs.None, Port: link.Port, PKeyIndex: link.PKeyIndex,
 	}
 	exposed := uverbs.MRConfig{Access: uverbs.RemoteWrite, IOVA: uverbs.ZeroIOVA}
-	privateSize := config.SendBuffer
+	privateSize := q.sendBuffer
 	if q.iwarp {
 		qp.SendDepth *= 2
 		qp.InitiatorDepth, qp.ResponderResources = 1, 1 // for probes
@@ -82,7 +105,7 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 	if q.pd, err = q.dev.NewPD(); err != nil {
 		return err
 	}
-	if q.exposed, err = q.pd.Alloc(config.RecvBuffer+listLength*extentSize, exposed); err != nil {
+	if q.exposed, err = q.pd.Alloc(q.recvBuffer+listLength*extentSize, exposed); err != nil {
 		return err
 	}
 	if q.private, err = q.pd.Alloc(privateSize, uverbs.MRConfig{}); err != nil {
@@ -93,8 +116,8 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 			return err
 		}
 	}
-	q.ring, q.list = q.exposed.Bytes()[:config.RecvBuffer], q.exposed.Bytes()[config.RecvBuffer:]
-	q.messages = q.private.Bytes()[config.SendBuffer:]
+	q.ring, q.list = q.exposed.Bytes()[:q.recvBuffer], q.exposed.Bytes()[q.recvBuffer:]
+	q.messages = q.private.Bytes()[q.sendBuffer:]
 	if q.cq, err = q.dev.NewCQ(uverbs.CQConfig{Depth: q.capacity, Spin: config.Spin}); err != nil {
 		return err
 	}
@@ -126,6 +149,9 @@ func (q *queues) abandon(ctx context.Context) error {
 }
 
 func (q *queues) destroy() error {
+	if q.counted {
+		defer releaseLarge()
+	}
 	if q.dev == nil {
 		return nil
 	}
@@ -134,16 +160,19 @@ func (q *queues) destroy() error {
 
 func (q *queues) params(config *Config) *rdmacm.Params {
 	h := hello{
-		order: littleEndian, credits: uint16(config.RecvDepth),
+		order: littleEndian, credits: uint16(q.recvDepth),
 		list:   extent{q.exposed.Remote(len(q.ring)), listLength},
 		buffer: extent{q.exposed.Remote(0), uint32(len(q.ring) / 2)},
 	}
 	if q.beacon != nil {
 		h.beacon = extent{q.beacon.Remote(0), 1}
 	}
-	p := &rdmacm.Params{PrivateData: h.marshal()}
+	p := &rdmacm.Params{PrivateData: h.marshal(), MinRNRTimer: config.MinRNRTimer, ACKTimeout: cmp.Or(config.ACKTimeout, defaultACKTimeout)}
 	if config.KeepAlive != uverbs.None {
 		p.Retries = 7 // On Soft-RoCE that is no limit, which leaves it to keep-alives to tell an outage from the end.
+		if q.dev.Attr().VendorID == softRoCEVendor {
+			p.ACKTimeout = cmp.Or(config.ACKTimeout, defaultACKTimeout/2)
+		}
 	}
 	return p
 }

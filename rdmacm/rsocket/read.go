@@ -1,8 +1,11 @@
 package rsocket
 
 import (
+	"bytes"
 	"errors"
 	"io"
+	"net"
+	"os"
 	"runtime"
 )
 
@@ -64,19 +67,21 @@ func (c *stream) consume(n int) {
 
 var errBadCount = errors.New("the reader or writer returned an impossible count")
 
-// WriteTo writes the peer's stream to w until it ends, straight from the receive buffer. A peer that
-// breaks the protocol can change those bytes while w has them, so a w that checks bytes and then uses
-// them must copy them first. w's errors are returned as they are.
+// WriteTo writes the peer's stream to w until it ends. w's errors are returned as they are.
 func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	defer runtime.KeepAlive(conn)
 	c := conn.made()
 	if w == nil {
 		return 0, c.opError("writeto", invalid("the writer is nil"))
 	}
+	var private []byte
+	if !looksOnce(w) {
+		private = make([]byte, copySize)
+	}
 	for err == nil {
 		var n int
 		var ended bool
-		if n, ended, err = c.writeSomeTo(w); ended {
+		if n, ended, err = c.writeSomeTo(w, private); ended {
 			break
 		}
 		total += int64(n)
@@ -84,7 +89,20 @@ func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	return total, err
 }
 
-func (c *stream) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
+const copySize = 32 << 10
+
+// looksOnce reports whether w may be given the receive buffer itself, which a peer that breaks the
+// protocol can change at any time. Another writer might check the bytes, and then use different ones.
+func looksOnce(w io.Writer) bool {
+	switch w.(type) {
+	case *Conn, *net.TCPConn, *net.UnixConn, *os.File, *bytes.Buffer:
+		return true
+	}
+	return w == io.Discard
+}
+
+// writeSomeTo goes by way of private, unless that is nil.
+func (c *stream) writeSomeTo(w io.Writer, private []byte) (n int, ended bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.takeTurn(&c.reading); err != nil {
@@ -99,7 +117,12 @@ func (c *stream) writeSomeTo(w io.Writer) (n int, ended bool, err error) {
 	}
 	// Stopping at the end of a half lets the peer fill that while w has the other.
 	data = data[:min(len(data), c.in.half-int(c.in.read%uint64(c.in.half)))]
-	c.unlocked(func() { n, err = w.Write(data) })
+	c.unlocked(func() {
+		if private != nil {
+			data = private[:copy(private, data)]
+		}
+		n, err = w.Write(data)
+	})
 	if n < 0 || n > len(data) {
 		return 0, false, c.opError("writeto", errBadCount)
 	}

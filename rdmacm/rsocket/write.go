@@ -78,7 +78,7 @@ func (c *stream) awaitRoom() (int, error) {
 		if err := c.checkWrite(); err != nil {
 			return 0, err
 		}
-		if room := c.out.room(); room > 0 && !c.muted && c.sends.pending() < c.config.SendDepth {
+		if room := c.out.room(); room > 0 && !c.muted && c.sends.pending() < c.q.sendDepth {
 			return room, nil
 		}
 		c.wait()
@@ -114,11 +114,14 @@ func (c *stream) sendFrom(b *block, n int) (int, error) {
 
 func (c *stream) sendData(write work.Send, n int) (int, error) {
 	write.Remote = c.out.take(n)
-	if c.send(write, kindData|message(n), false); c.broken != nil {
+	// A write that comes alone is confirmed by its own completion, which saves a probe.
+	first := c.sends.lastData == c.sends.watched && !c.q.iwarp
+	if c.send(write, kindData|message(n), first); c.broken != nil {
 		c.poll() // The peer may have said why.
 		return 0, c.checkWrite()
 	}
 	c.sends.lastData = c.sends.posted
+	c.scheduleWatch()
 	return n, nil
 }
 

@@ -1,0 +1,102 @@
+//go:build linux
+
+package rsocket_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/rdmacm/rsocket"
+)
+
+func pinnedKiB(t *testing.T) (n int) {
+	status, err := os.ReadFile("/proc/self/status")
+	check(t, err)
+	_, rest, _ := strings.Cut(string(status), "VmPin:")
+	check(t, errorOf(fmt.Sscan(rest, &n)))
+	return n
+}
+
+func TestLockedMemory(t *testing.T) {
+	rdmatest.Slow(t)
+	on := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5)
+	if !rdmatest.InChild(t) {
+		return
+	}
+	if rdmatest.On(rdmatest.SoftRoCE) {
+		fitsLockedMemory(t, on, 260, 36)
+	} else {
+		fitsLockedMemory(t, on, 360, 52)
+	}
+}
+
+func TestLockedMemoryOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
+	rdmatest.NeedKernel(t, "6.12")
+	if rdmatest.InChild(t) {
+		fitsLockedMemory(t, rdmatest.NeedSIW(t), 268, 44)
+	}
+}
+
+// fitsLockedMemory is given what a large end and a small one pin, in KiB.
+func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
+	noLeaks(t)
+	limit := func(bytes uint64) {
+		check(t, syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: bytes, Max: 8 << 20}))
+	}
+	limit(8 << 20)
+	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
+	var ends []*rsocket.Conn
+	open := func(want int) {
+		t.Helper()
+		before := pinnedKiB(t)
+		client, server := connect(t, rsocket.Dialer{Config: usual}, ln)
+		// On mlx5, each 16 ends share a page of doorbell records.
+		if got := pinnedKiB(t) - before; got != 2*want && got != 2*want+4 {
+			t.Fatalf("after %d ends, two more pinned %d KiB, want %d each", len(ends), got, want)
+		}
+		ends = append(ends, client, server)
+	}
+	closeAll := func(conns []*rsocket.Conn) {
+		for _, c := range conns {
+			check(t, c.Close())
+		}
+	}
+
+	for range 3 { // The limit does not bind root.
+		open(large)
+	}
+	closeAll(ends)
+	ends = nil
+
+	const nobody = 65534
+	check(t, syscall.Seteuid(nobody))
+	defer func() { check(t, syscall.Seteuid(0)) }()
+	open(large)
+	open(large)
+	for len(ends) < 100 {
+		open(small)
+	}
+	closeAll(ends[:2])
+	open(large)
+	open(small)
+	client, server := ends[len(ends)-2], ends[len(ends)-1]
+	const total = 100_000
+	echoed := background(func() error { return errorOf(io.CopyN(server, server, total)) })
+	wrote := background(func() error { return produce(client, total, 700) })
+	check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
+	closeAll(ends[2:])
+
+	// Where large buffers are due and do not fit, small ones serve.
+	limit(128 << 10)
+	open(small)
+	closeAll(ends[len(ends)-2:])
+}
