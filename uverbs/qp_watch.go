@@ -178,6 +178,7 @@ func (w *qpWatch) neglected() bool {
 }
 
 // checkWatches asks about the QPs that may have failed unnoticed. If there are many, they take turns.
+// It does not allocate, since it runs beside the data path.
 func (d *Device) checkWatches() {
 	if len(d.unchecked) == 0 {
 		for key := range d.watches.Range {
@@ -186,12 +187,12 @@ func (d *Device) checkWatches() {
 			}
 		}
 	}
-	n := min(len(d.unchecked), maxChecks)
-	for _, w := range d.unchecked[:n] {
+	rest := max(len(d.unchecked)-maxChecks, 0)
+	for _, w := range d.unchecked[rest:] {
 		if _, watched := d.watches.Load(w); watched {
 			_ = w.Check() // A failure has been passed on.
 		}
 	}
-	clear(d.unchecked[:n])
-	d.unchecked = d.unchecked[n:]
+	clear(d.unchecked[rest:])
+	d.unchecked = d.unchecked[:rest]
 }
