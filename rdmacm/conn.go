@@ -140,9 +140,10 @@ func (c *Conn) handle(e *ucma.Event) {
 func (c *Conn) end(sign error) {
 	var cause error
 	if !c.ending.begun.Load() {
-		cause = fail("connection with", c.peer.String(), c.causeOf(sign))
+		cause = c.causeOf(sign)
 	}
-	c.ending.end(cause, func() {
+	c.ending.end(fail("connection with", c.peer.String(), cause), func() {
+		c.giveUpOn(cause)
 		_ = kernel.Do(func() error { c.qp.Halt(); return nil })
 		if !c.iwarp { // There the QP is the connection, and halting it has ended that.
 			_ = c.id.Disconnect() // It fails only if there is nothing left to disconnect.
@@ -236,6 +237,7 @@ func (c *Conn) awaitParting(ctx context.Context) error {
 			}
 		case <-checks:
 			if err := portDown(c.id); err != nil {
+				c.giveUpOn(err)
 				return err
 			}
 		case <-ctx.Done():

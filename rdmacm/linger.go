@@ -23,23 +23,32 @@ func (c *Conn) linger() {
 	go func() {
 		defer lingering.Delete(c)
 		defer c.id.Close()
-		checks := time.Tick(portCheckInterval)
-		for loss := c.Err(); !c.forgotten(loss); loss = portDown(c.id) {
+		checks := time.After(firstPortCheck)
+		for {
 			select {
-			case <-checks:
 			case <-c.parted.done:
 				return
 			case <-limit:
 				return
+			case <-checks:
+				if ucma.IsSoftRoCE(c.device) { // An adapter needs no check, which would take its firmware's time.
+					c.giveUpOn(portDown(c.id))
+					checks = time.After(portCheckInterval)
+				}
 			}
 		}
 	}()
 }
 
-// forgotten reports whether the kernel will never repeat the disconnection. Soft-RoCE flushes it
-// when the link goes down, while an adapter goes on trying.
-func (c *Conn) forgotten(loss error) bool {
-	return errors.Is(loss, uverbs.ErrRemoved) || errors.Is(loss, uverbs.ErrPortDown) && ucma.IsSoftRoCE(c.device)
+// firstPortCheck is long enough for most peers to answer.
+const firstPortCheck = 200 * time.Millisecond
+
+// giveUpOn ends the parting if a loss means that the kernel will never repeat the disconnection.
+// Soft-RoCE flushes it when the link goes down, while an adapter goes on trying.
+func (c *Conn) giveUpOn(loss error) {
+	if errors.Is(loss, uverbs.ErrPortDown) && ucma.IsSoftRoCE(c.device) {
+		c.parted.end(loss, func() {})
+	}
 }
 
 // reclaimPort frees the lingering IDs that hold an address's port, and reports whether there were any.
