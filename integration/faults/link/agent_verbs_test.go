@@ -29,8 +29,8 @@ type verbsJob struct {
 	Retries        int
 	// Hurry names a step whose context ends after shortWait. The others have no deadline.
 	Hurry string
-	// Polite disconnects even after the traffic has failed.
-	Polite bool
+	// Polite disconnects even after the traffic has failed. A Curt client only closes.
+	Polite, Curt bool
 }
 
 type ops []work.Op
@@ -191,7 +191,7 @@ func (x *traffic) runManaged(ctx context.Context) {
 		return
 	}
 	moved := x.step(ctx, "traffic", x.exchange)
-	if !moved && !x.Verbs.Polite {
+	if !moved && !x.Verbs.Polite || x.Verbs.Curt && !x.Server {
 		return
 	}
 	if !moved || !x.Server {

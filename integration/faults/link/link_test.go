@@ -114,6 +114,7 @@ func singleLosses() (all []scenario) {
 			all = append(all, rping(allGo, 2, 100, longWait).with(name, lose(at(k))), pingpong(allGo, "-R", 3, 100, longWait).with(name, lose(at(k))))
 		}
 	}
+	all = append(all, verbs(pushes, verbsJob{Managed: true, Requests: 10, Size: 100, Retries: 7, Curt: true}).with("closed, DREQ lost", lose(at(cmDREQ))))
 	cold := verbs(pushes, verbsJob{Managed: true, Requests: 10, Size: 100}).with("ARP lost", lose(at(arp)))
 	cold.cold = true
 	interrupted := rping(allGo, 0, 100, longWait).with("interrupted, DREQ lost", lose(at(cmDREQ)))

@@ -70,6 +70,28 @@ func (p *packet) endsRequest() bool {
 	return p.kind == request && p.opcode != opSendFirst && p.opcode != opSendMiddle && p.opcode != opWriteFirst && p.opcode != opWriteMiddle
 }
 
+// connectionIDs returns the sender's and the receiver's number for a connection, from its manager's message.
+func (p *packet) connectionIDs() (sender, receiver uint32) {
+	const deth, madHeader = 8, 24
+	return binary.BigEndian.Uint32(p.body[deth+madHeader:]), binary.BigEndian.Uint32(p.body[deth+madHeader+4:])
+}
+
+// strays makes a function that sees a scenario's packets, and picks out the disconnections that the
+// lane's earlier scenarios are still repeating.
+func strays() func(*packet) bool {
+	own := map[uint32]bool{}
+	return func(p *packet) bool {
+		if p.kind != cmREQ && p.kind != cmDREQ && p.kind != cmDREP {
+			return false
+		}
+		sender, receiver := p.connectionIDs()
+		if p.kind == cmREQ {
+			own[sender] = true
+		}
+		return !own[sender] && !own[receiver]
+	}
+}
+
 // parse returns a frame's sender, if that has an IPv4 address.
 func parse(frame []byte) (source [4]byte, p packet) {
 	const ethernet, udp, bth, deth, madAttribute = 14, 8, 12, 8, 16

@@ -192,7 +192,11 @@ func (r *rig) begin(t *testing.T, s scenario, l *lane, rng *rand.Rand, n *tally)
 		judge = s.fault(rng)
 	}
 	flows, strike, flow := inTraffic(rng), sync.OnceFunc(func() { close(p.struck) }), sync.OnceFunc(func() { close(p.flowing) })
+	stray := strays()
 	l.set(s.serverNode, func(packet *packet) fate {
+		if stray(packet) {
+			return fate{}
+		}
 		f := judge(packet)
 		p.record(packet, f)
 		if n.add(f); f != (fate{}) {

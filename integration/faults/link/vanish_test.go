@@ -189,6 +189,8 @@ func (r *rig) powerCut(t *testing.T, rng *rand.Rand, n *tally) {
 		r.relay[i].set(0, nil)
 	}
 	r.machines[node-1].do(t, job{Chore: takeStock})
+	// Until its disconnections are answered, the survivor takes the new guest's QP numbers for stale.
+	r.machines[2-node].do(t, job{Chore: checkStock})
 	r.playAll(t, rng, n, append(recovery(), rping(allGo, 2, 100, longWait)))
 }
 
@@ -262,7 +264,7 @@ func (r *rig) interfaceDown(t *testing.T, rng *rand.Rand, n *tally) {
 	doOn(t, victims, job{Command: "ip link set rdma0 up"})
 	doOn(t, victims, job{Chore: awaitLanes})
 	r.playAll(t, rng, n, recovery()[:1])
-	r.wantNoLeaks(t)
+	doOn(t, victims, job{Chore: checkStock}) // The other side goes on disconnecting until it is answered.
 
 	// The kernel's own QP 1 has failed like the rest, and is not fully revived. Until the device is
 	// made anew, no connection manager's message gets through.
