@@ -52,17 +52,24 @@ type listenerKey struct {
 // Open opens a port of the named device. An empty name and port 0 each mean
 // any, and choose the first suitable port: InfiniBand before Ethernet, and
 // active before not. If there is none, the error matches uverbs.ErrNoDevice.
+// If the host has none at all, or this process may open none that fits, it
+// matches uverbs.ErrNoRDMA.
 func Open(device string, port int) (*Port, error) {
 	if !umad.Supported {
-		return nil, fmt.Errorf("management datagrams need Linux: %w", errors.ErrUnsupported)
+		return nil, sys.NoRDMA(fmt.Errorf("management datagrams need Linux: %w", errors.ErrUnsupported))
 	}
 	candidates, err := findPorts(os.DirFS("/sys/class"), device, port)
+	outOfReach := len(candidates) > 0
 	for _, f := range candidates {
 		p, openErr := openPort(f)
 		if openErr == nil {
 			return p, nil
 		}
 		err = cmp.Or(err, fmt.Errorf("%v: %w", f, openErr))
+		outOfReach = outOfReach && sys.IsOutOfReach(openErr)
+	}
+	if outOfReach {
+		err = sys.NoRDMA(err)
 	}
 	return nil, err
 }

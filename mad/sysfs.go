@@ -170,7 +170,8 @@ func findPorts(class fs.FS, device string, port int) ([]portFile, error) {
 		wanted += fmt.Sprintf(" port %d", port)
 	}
 	if all == nil {
-		return nil, notFoundError(fmt.Sprintf("no management port on %s: that needs an InfiniBand or RoCE device, the ib_umad module (modprobe ib_umad) and /sys", wanted))
+		return nil, sys.NoRDMA(notFoundError(fmt.Sprintf(
+			"no management port on %s: that needs an InfiniBand or RoCE device, the ib_umad module (modprobe ib_umad) and /sys", wanted)))
 	}
 	return nil, notFoundError(fmt.Sprintf("no management port on %s: this host has %s", wanted, strings.Join(all, ", ")))
 }

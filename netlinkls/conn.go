@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -34,10 +36,13 @@ type Conn struct{ socket socket }
 
 // Listen subscribes to the kernel's requests. From then on every path query on
 // the host waits for an answer, so serve the Conn or close it. Listen fails if
-// the kernel would refuse this process's replies.
+// the kernel would refuse this process's replies, and with uverbs.ErrNoRDMA if
+// the host has no RDMA device.
 func Listen() (*Conn, error) {
-	// Anyone may subscribe. This reply tests the right to answer, and has no effect.
-	err := command(message{kind: kindIPResolve}.failure())
+	err := checkSomeDevice()
+	if err == nil { // Anyone may subscribe. This reply tests the right to answer, and has no effect.
+		err = command(message{kind: kindIPResolve}.failure())
+	}
 	var s socket
 	if err == nil {
 		s, err = subscribe()
@@ -46,6 +51,18 @@ func Listen() (*Conn, error) {
 		return nil, fmt.Errorf("listen for the kernel's path queries: %w", err)
 	}
 	return &Conn{s}, nil
+}
+
+func checkSomeDevice() error {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return nil // The first command will say why.
+	}
+	defer conn.Close()
+	if devices, err := conn.Devices(); err == nil && len(devices) == 0 {
+		return sys.ErrNoDevices
+	}
+	return nil
 }
 
 // Close ends the subscription, and fails the requests that have not been read.

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // receiveBuffer holds several thousand requests.
@@ -29,7 +30,7 @@ func dial() (*netlinkSocket, error) {
 	s, err := nl.Subscribe(unix.NETLINK_RDMA)
 	switch {
 	case errors.Is(err, unix.EPROTONOSUPPORT):
-		return nil, fmt.Errorf("open RDMA netlink: %w (this needs the ib_core module)", err)
+		return nil, sys.NoRDMA(fmt.Errorf("open RDMA netlink: %w (this needs the ib_core module)", err))
 	case err != nil:
 		return nil, fmt.Errorf("open RDMA netlink: %w", err)
 	}

@@ -5,10 +5,12 @@ package netlinkls
 import (
 	"errors"
 	"fmt"
+
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 func dial() (socket, error) {
-	return nil, fmt.Errorf("RDMA netlink needs Linux: %w", errors.ErrUnsupported)
+	return nil, sys.NoRDMA(fmt.Errorf("RDMA netlink needs Linux: %w", errors.ErrUnsupported))
 }
 
 func subscribe() (socket, error) { return dial() }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -51,10 +52,13 @@ func listDevices() ([]nldev.Device, error) {
 	return conn.Devices()
 }
 
-// checkSomeManaged fails if there are devices and the connection manager serves none of them. It
-// passes over such a device (cma_supported), so it would find no route, or would listen in vain.
+// checkSomeManaged fails if the connection manager has no device to serve, so that it would find no
+// route, or would listen in vain. It passes over some kinds (cma_supported).
 func checkSomeManaged() error {
-	devices, _ := listDevices() // Whatever stops this is the connection manager's to report.
+	devices, err := listDevices()
+	if err != nil {
+		return nil // Whatever stops this is the connection manager's to report.
+	}
 	var names []string
 	for _, d := range devices {
 		if d.NodeType <= abi.RDMA_NODE_RNIC {
@@ -63,9 +67,9 @@ func checkSomeManaged() error {
 		names = append(names, d.Name)
 	}
 	if len(names) == 0 {
-		return nil
+		return sys.ErrNoDevices
 	}
 	slices.Sort(names)
-	return explain(errors.ErrUnsupported, "rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
-		"on EFA, use UD or SRD and exchange uverbs.Endpoint values", strings.Join(names, ", "))
+	return sys.NoRDMA(explain(errors.ErrUnsupported, "rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
+		"on EFA, use UD or SRD and exchange uverbs.Endpoint values", strings.Join(names, ", ")))
 }

@@ -59,6 +59,7 @@ type Device struct {
 }
 
 // Open opens the named device, or with "" the first that has an active port and can be opened.
+// Where there is none to be had, the error matches [ErrNoRDMA].
 func Open(deviceName string) (*Device, error) {
 	d, err := openNamed(deviceName)
 	return d, fail("open", name(cmp.Or(deviceName, "a device")), err)
@@ -79,7 +80,10 @@ func openNamed(deviceName string) (*Device, error) {
 	for i := range infos {
 		if infos[i].Name == deviceName {
 			d, err := open(&infos[i])
-			return d, explainRemoval(&infos[i], err)
+			if err = explainRemoval(&infos[i], err); sys.IsOutOfReach(err) {
+				err = sys.NoRDMA(err)
+			}
+			return d, err
 		}
 		names = append(names, infos[i].Name)
 	}
@@ -109,8 +113,10 @@ func openFirst(suits func(*Device) error) (*Device, error) {
 	}
 	var causes []error
 	var lines []string
+	outOfReach := true
 	for i := range infos {
 		d, err := open(&infos[i])
+		outOfReach = outOfReach && sys.IsOutOfReach(err)
 		if err == nil {
 			if err = suits(d); err == nil {
 				return d, nil
@@ -124,14 +130,16 @@ func openFirst(suits func(*Device) error) (*Device, error) {
 		causes = append(causes, err)
 		lines = append(lines, fmt.Sprintf("%s: %v", infos[i].Name, err))
 	}
+	if outOfReach {
+		causes = append(causes, ErrNoRDMA)
+	}
 	return nil, &explanation{strings.Join(lines, ". "), causes}
 }
 
 func presentDevices() ([]DeviceInfo, error) {
 	infos, err := listDevices(false)
 	if err == nil && len(infos) == 0 {
-		err = explain(ErrNoDevice, "there is no RDMA device; load the adapter's driver, "+
-			"or add a software one: rdma link add rxe0 type rxe netdev eth0")
+		err = sys.ErrNoDevices
 	}
 	return infos, err
 }

@@ -93,7 +93,7 @@ var driverNames = map[sys.DriverID]string{
 const nodeFolder = "/dev/infiniband"
 
 // Devices describes every RDMA device, in order of name. It opens none, and needs no provider and
-// no privilege. On a kernel with no RDMA its error matches both ErrNoDevice and errors.ErrUnsupported.
+// no privilege. On a kernel with no RDMA its error matches ErrNoRDMA, ErrNoDevice and errors.ErrUnsupported.
 func Devices() ([]DeviceInfo, error) {
 	infos, err := listDevices(true)
 	class := newSysfs()
@@ -120,7 +120,7 @@ func listDevices(withPorts bool) ([]DeviceInfo, error) {
 		if infos, err = newSysfs().list(); errors.Is(err, fs.ErrNotExist) {
 			return nil, &explanation{
 				fmt.Sprintf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr),
-				[]error{ErrNoDevice, errors.ErrUnsupported, netlinkErr},
+				[]error{ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported, netlinkErr},
 			}
 		} else if err != nil {
 			return nil, err

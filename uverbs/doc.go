@@ -16,7 +16,7 @@
 // Structs here and in the other packages may gain fields, so name the fields in a literal.
 //
 // The package runs on Linux 6.1 or later, on amd64 and arm64. Elsewhere it compiles, and
-// opening a device fails with [errors.ErrUnsupported].
+// opening a device fails with [ErrNoRDMA] and [errors.ErrUnsupported].
 package uverbs
 
 import (

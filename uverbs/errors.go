@@ -11,7 +11,7 @@ import (
 // Causes to test for with errors.Is. A missing feature is errors.ErrUnsupported, and an error from
 // the kernel also matches its errno.
 var (
-	ErrNoDevice  = errors.New("no such RDMA device")
+	ErrNoDevice  = sys.ErrNoDevice
 	ErrPortDown  = errors.New("the port is not active")
 	ErrNoGID     = errors.New("no suitable GID")
 	ErrInvalid   = errors.New("invalid argument")
@@ -22,6 +22,12 @@ var (
 	ErrQueueFull = errors.New("the queue is full")
 	ErrOverrun   = errors.New("the CQ overran and lost completions")
 )
+
+// ErrNoRDMA means that this process can use no RDMA here, so that a program may fall back to TCP:
+// the system is not Linux, the kernel lacks the modules, there is no device, the device's files are
+// missing or forbidden, or no provider drives it. The first call of every package matches it then.
+// A port that is down does not match, nor a wrong name while other devices are present.
+var ErrNoRDMA = sys.ErrNoRDMA
 
 // LimitError reports a value beyond what a device or an object allows. It matches [ErrInvalid].
 type LimitError struct {

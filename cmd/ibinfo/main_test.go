@@ -199,9 +199,12 @@ func TestCheck(t *testing.T) {
 		if devices := ibinfoJSON(t); devices == nil || len(devices) > 0 {
 			t.Errorf("want an empty array, not %v", devices)
 		}
+		wantNoRDMA(t)
 		cmdtest.Unload(t, "ib_uverbs")
+		wantNoRDMA(t)
 		wantFindings(t, check(t), `modules: ib_uverbs .*=> run modprobe ib_uverbs`, `modules: rdma_ucm .*=> run modprobe rdma_ucm`, `device: `)
 		cmdtest.Unload(t, "ib_core")
+		wantNoRDMA(t)
 		wantFindings(t, check(t), `modules: the kernel has no RDMA .*=> run modprobe`)
 		cmdtest.Run(t, ibinfo).Fails(1, "no RDMA support", "modprobe")
 	})

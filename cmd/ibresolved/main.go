@@ -19,6 +19,7 @@ import (
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/netlinkls"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 const about = `Answer the kernel's queries for InfiniBand paths, from files in ibacm's preload
@@ -90,6 +91,25 @@ func check(ctx context.Context, o options, stdout io.Writer) error {
 	return t.print(stdout)
 }
 
+// listen waits for the host's first device, whose driver may load after this service has started.
+// It returns nil if ctx ends first.
+func listen(ctx context.Context, log *slog.Logger) (*netlinkls.Conn, error) {
+	for first := true; ; first = false {
+		conn, err := netlinkls.Listen()
+		if !errors.Is(err, uverbs.ErrNoDevice) {
+			return conn, err
+		}
+		if first {
+			log.Info("waiting for an RDMA device")
+		}
+		select {
+		case <-ctx.Done():
+			return nil, nil
+		case <-time.After(time.Second):
+		}
+	}
+}
+
 func serve(ctx context.Context, o options, log *slog.Logger) error {
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
@@ -112,8 +132,8 @@ func serve(ctx context.Context, o options, log *slog.Logger) error {
 			return err
 		}
 	}
-	conn, err := netlinkls.Listen()
-	if err != nil {
+	conn, err := listen(ctx, log)
+	if conn == nil {
 		return err
 	}
 	server := &netlinkls.Server{

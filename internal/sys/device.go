@@ -10,7 +10,7 @@ import (
 )
 
 // ErrPlatform is what opening anything gives where the library does not run.
-var ErrPlatform = fmt.Errorf("RDMA needs Linux on amd64 or arm64, not %s/%s: %w", runtime.GOOS, runtime.GOARCH, errors.ErrUnsupported)
+var ErrPlatform = NoRDMA(fmt.Errorf("RDMA needs Linux on amd64 or arm64, not %s/%s: %w", runtime.GOOS, runtime.GOARCH, errors.ErrUnsupported))
 
 // ENODATA is the errno for an empty GID table entry. Package syscall lacks it on some systems.
 const ENODATA = syscall.Errno(61)

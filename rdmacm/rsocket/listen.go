@@ -80,6 +80,9 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	} else if backlog > maxBacklog {
 		return nil, &uverbs.LimitError{Field: "Backlog", Value: backlog, Limit: maxBacklog}
 	}
+	if err := checkSomeDevice(); err != nil {
+		return nil, err
+	}
 	cm, err := rdmacm.Listen(address, nil)
 	if err != nil {
 		return nil, err
