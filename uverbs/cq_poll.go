@@ -82,6 +82,9 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 					qp.failedChanges++
 				}
 			}
+			if qp.discards(c) {
+				continue
+			}
 			qp.noteFailure()
 			qp.noteFailedRequest(c)
 		}

@@ -121,7 +121,8 @@ func (d *Device) handleEvent(raw abi.AsyncEventDesc) {
 	}
 }
 
-// tellObject gives an event its object, if that is still open, and lets the object act on it.
+// tellObject gives an event its object, if that is still open, and lets the object act on it. It
+// reports whether the application is to have the event.
 func (d *Device) tellObject(e *Event, id uint64) bool {
 	d.mu.Lock()
 	o := d.objects[id]
@@ -139,7 +140,9 @@ func (d *Device) tellObject(e *Event, id uint64) bool {
 		e.QP = self
 		switch e.Type {
 		case EventLastWQE:
+			private := self.discarding.Load() // Only leaveSRQ has asked for it.
 			self.lastWQE.Store(true)
+			return !private
 		case EventQPFatal, EventQPRequestError, EventQPAccessError:
 			self.noteFailure()
 			self.noteFailureEvent(e.Type)

@@ -60,6 +60,8 @@ type QP struct {
 	failed atomic.Bool
 	// lastWQE is set once the device has said that it will take no more from the QP's SRQ.
 	lastWQE atomic.Bool
+	// discarding is set while the QP is flushed only for its SRQ's sake.
+	discarding atomic.Bool
 	// markers counts Drain's requests that have not yet been seen in a CQ.
 	markers atomic.Int32
 
@@ -262,8 +264,9 @@ func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.made().number) }
 
 // Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
 // outstanding get none; call Drain first to have them all back. Either way their memory is the
-// caller's again once Close has returned nil. On Soft-RoCE, a QP that has yet to carry out the
-// binding of a window of type 2 is flushed first, and stays failed even if Close gives [ErrInUse].
+// caller's again once Close has returned nil. On an adapter, an SRQ's receive that the QP had begun to
+// fill completes as flushed. On Soft-RoCE, a QP that has yet to carry out the binding of a window
+// of type 2 is flushed first, and stays failed even if Close gives [ErrInUse].
 func (qp *QP) Close() error {
 	if qp == nil {
 		return nil
@@ -287,6 +290,11 @@ func (qp *QP) destroy(end ending) error {
 		if err := qp.setMulticast(MulticastGroup{gid, lid}, false); end.survives(err) {
 			return err
 		}
+	}
+	if !end.final && qp.mayHoldSRQSlot() {
+		qp.noteEnd(end.cause)
+		qp.leaveSRQ()
+		defer qp.discarding.Store(false)
 	}
 	qp.lockPosts()
 	if !end.final { // Otherwise the windows have gone already.

@@ -52,8 +52,13 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 	if err != nil {
 		return err
 	}
+	resets := mask&AttrState != 0 && attr.State == StateReset
+	if resets && qp.mayHoldSRQSlot() && checkTransition(qp.granted.Transport, qp.state, StateReset, mask) == nil {
+		qp.leaveSRQ()
+		defer qp.discarding.Store(false)
+	}
 	qp.lockPosts()
-	if mask&AttrState != 0 && attr.State == StateReset {
+	if resets {
 		_ = qp.sweepCQs() // A provider may need the QP's old state to decode its completions.
 		qp.doubtResults(checkTransition(qp.granted.Transport, qp.state, StateReset, mask) == nil)
 		defer qp.doubtResults(false)

@@ -195,6 +195,9 @@ func (k *Kernel) modifyQP(c *command) error {
 	if k.Modified != nil {
 		k.Modified(qp, from)
 	}
+	if cmd.QPState == abi.IB_QPS_ERR && qp.SRQ != nil {
+		k.Raise(abi.IB_EVENT_QP_LAST_WQE_REACHED, qp.UserHandle)
+	}
 	return nil
 }
 

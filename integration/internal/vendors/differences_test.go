@@ -94,6 +94,11 @@ var differences = []difference{
 		},
 	},
 	{
+		name: "leaving an SRQ", driver: mlx5,
+		reason: "A QP that has an SRQ goes to the error state before it is closed or reset, so that a receive which it has begun to fill is not lost.",
+		remove: leavesSRQ,
+	},
+	{
 		name: "a closed QP's completions", driver: mlx5, reason: "QP.Close keeps them for the next poll, where libmlx5 discards them.",
 		remove: purged,
 	},
@@ -366,4 +371,24 @@ func narrowCQEs(p *pair) bool {
 			theirs.data = theirs.data[:4] + string(rune(narrow)) + theirs.data[5:]
 		}
 	})
+}
+
+// leavesSRQ drops our step's first modify, if we have one more than the C library and it moves the QP to the error state.
+func leavesSRQ(p *pair) bool {
+	isModify := func(e event) bool { return e.class == command && e.of == "modify QP" }
+	first := slices.IndexFunc(p.ours, isModify)
+	if q := p.step.qp; q == nil || q.srq == noSRQ || first < 0 || len(only(p.ours, isModify)) <= len(only(p.theirs, isModify)) {
+		return false
+	}
+	extra := p.ours[first : first+len(only(p.ours, isModify))-len(only(p.theirs, isModify))]
+	failure := abi.ModifyQP{AttrMask: abi.IB_QP_STATE, QPState: abi.IB_QPS_ERR}
+	if !slices.ContainsFunc(extra, func(e event) bool {
+		var cmd abi.ModifyQP
+		copy(abi.Bytes(&cmd), e.data)
+		return cmd.AttrMask == failure.AttrMask && cmd.QPState == failure.QPState
+	}) {
+		return false
+	}
+	p.ours = slices.Delete(p.ours, first, first+len(extra))
+	return true
 }

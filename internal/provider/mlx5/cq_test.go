@@ -150,6 +150,33 @@ func TestAClosedQPsCompletionsStayItsOwn(t *testing.T) {
 	heir.expect(5, work.Success)
 }
 
+func TestAQPThatEndsWithinAMessageGivesItsSRQSlotBack(t *testing.T) {
+	r := newManual(t, nil)
+	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3})), r.newCQ(16)
+	must(srq.PostRecv([]work.Recv{{ID: 0}, {ID: 1}, {ID: 2}}))
+	for id := range uint64(8) {
+		a := r.newLoop(uverbs.QPConfig{SendCQ: cq, SRQ: srq})
+		a.send(work.Send{ID: 100})
+		begun, _ := a.adapter().NextRecv()
+		r.kernel.Modified = func(qp *fakedev.QP, _ uint8) {
+			if qp.Attr.QPState == abi.IB_QPS_ERR {
+				flushed := fakedev.Result{Status: abi.MLX5_CQE_SYNDROME_WR_FLUSH_ERR}
+				send, _ := qp.NextSend()
+				qp.CompleteSend(send, flushed)
+				qp.CompleteRecv(begun, flushed)
+			}
+		}
+		if id%2 == 0 {
+			check(a.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+		}
+		check(a.Close())
+		if got := pollAll(cq); len(got) != 1 || got[0].ID != id || got[0].Status != work.Flushed {
+			t.Fatalf("polled %+v, and want only receive %d, flushed", got, id)
+		}
+		must(srq.PostRecv([]work.Recv{{ID: id + 3}}))
+	}
+}
+
 func TestAResetKeepsLateCompletionsAndStartsAfresh(t *testing.T) {
 	r := newManual(t, nil)
 	a := r.newLoop(uverbs.QPConfig{SendDepth: 4, RecvDepth: 4})

@@ -82,7 +82,7 @@ type context struct {
 func (a *adapter) open() (sys.Kernel, error) {
 	c := &context{adapter: a, kernel: fakedev.New(a.model), windows: map[*fakedev.Region]*window{}}
 	c.kernel.SendDoorbell = func(qp *fakedev.QP) { a.qps[qp.Number].run() }
-	c.kernel.Modified = func(qp *fakedev.QP, from uint8) { a.qps[qp.Number].modified(from) }
+	c.kernel.Modified = func(qp *fakedev.QP, _ uint8) { a.qps[qp.Number].modified() }
 	return c, nil
 }
 

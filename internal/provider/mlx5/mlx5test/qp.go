@@ -32,13 +32,10 @@ type queuePair struct {
 
 func (qp *queuePair) state() uint8 { return qp.Attr.QPState }
 
-func (qp *queuePair) modified(from uint8) {
-	switch {
-	case qp.state() == abi.IB_QPS_RESET:
+func (qp *queuePair) modified() {
+	if qp.state() == abi.IB_QPS_RESET {
 		qp.waiting = nil
 		return
-	case qp.state() == abi.IB_QPS_ERR && from != abi.IB_QPS_ERR:
-		qp.fail()
 	}
 	qp.run()
 }
