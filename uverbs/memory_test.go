@@ -197,3 +197,17 @@ func TestReregisterCannotMakeMemoryWritable(t *testing.T) {
 	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.RemoteRead}))
 	wantError(t, mr.Reregister(nil, nil, uverbs.MRConfig{Access: uverbs.LocalWrite}), syscall.EACCES, "register a new region")
 }
+
+func TestRemoteRefusesAnOffsetOutsideTheRegion(t *testing.T) {
+	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
+	closed := must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
+	check(t, closed.Close())
+	for _, remote := range []work.Remote{b.mr.Remote(-1), b.mr.Remote(regionSize + 1), b.mr.Remote(-8).Add(8), closed.Remote(0)} {
+		for _, op := range []work.Op{work.Write, work.Read} {
+			wantError(t, a.post(work.Send{Op: op, SGL: a.sgl(0, 1), Remote: remote}), uverbs.ErrInvalid, "outside its region")
+		}
+	}
+	want := a.fill(1, 0, 1)
+	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 1), Remote: b.mr.Remote(regionSize).Add(-1)}, work.KindWrite)
+	b.wantBytes(regionSize-1, want)
+}

@@ -64,12 +64,13 @@ type region struct {
 // does not raise the collector's target, and given to Register.
 func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 	pd = pd.made()
-	buf, err := allocate(size, config)
+	memory := sys.PhysicalMemory()
+	buf, err := allocate(size, config, int(min(memory, math.MaxInt/4)))
 	if err != nil {
 		return nil, fail("allocate a region in", pd, err)
 	}
 	// The pages are first touched as they are pinned, and the kernel would then kill the process.
-	if total, memory := allocated.Add(int64(size)), sys.PhysicalMemory(); uint64(total) > memory {
+	if total := allocated.Add(int64(size)); uint64(total) > memory {
 		allocated.Add(-int64(size))
 		return nil, fail("allocate a region in", pd, explain(syscall.ENOMEM,
 			"with its %d bytes, the process's regions would take %d, and the machine has %d", size, total, memory))
@@ -91,8 +92,7 @@ var allocated atomic.Int64
 
 func (mr *MR) uncount() { allocated.Add(-mr.allocated.Swap(0)) }
 
-func allocate(size int, config MRConfig) ([]byte, error) {
-	memory := int(min(sys.PhysicalMemory(), math.MaxInt/4))
+func allocate(size int, config MRConfig, memory int) ([]byte, error) {
 	if err := firstError(bounded("the size", size, memory), bounded("Alignment", config.Alignment, memory)); err != nil {
 		return nil, err
 	}
@@ -319,15 +319,25 @@ func (mr *MR) Slice(offset, length int) work.SGE {
 
 func (r *region) closed() bool { return r.size < 0 }
 
-// Remote returns what a peer needs to reach the region's byte at offset.
+// Remote returns what a peer needs to reach the region's byte at offset, which may also be the region's
+// end. If that does not lie within an open region, the result names no memory, and is refused at the post.
 func (mr *MR) Remote(offset int) work.Remote {
-	if mr != nil {
-		if r := mr.region.Load(); r != nil {
-			return work.Remote{Addr: r.iova, Key: r.rkey}.Add(offset)
+	if mr != nil && offset >= 0 {
+		if r := mr.region.Load(); r != nil && offset <= r.size {
+			return work.Remote{Addr: r.iova + uint64(offset), Key: r.rkey}
 		}
 	}
-	return work.Remote{}
+	return work.Remote{Addr: nowhereAddr, Key: nowhereKey}
 }
+
+// These make up the result that Remote refuses. No process has such an address.
+const (
+	nowhereAddr = 1<<63 + 1<<62
+	nowhereKey  = math.MaxUint32
+)
+
+// isNowhere reports whether Remote refused this, even if something has been added since.
+func isNowhere(r work.Remote) bool { return r.Key == nowhereKey && r.Addr>>63 != 0 }
 
 func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.made().obj.id) }
 

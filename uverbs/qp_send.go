@@ -32,7 +32,7 @@ func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
 
 // plainFields reports whether a send, a write or a read has no stray Remote, Imm or Invalidate.
 func plainFields(s *work.Send) bool {
-	return (s.Remote.Key == 0 || s.Op > work.SendInvalidate) &&
+	return (s.Remote.Key == 0 || s.Op > work.SendInvalidate && s.Remote.Key != nowhereKey) &&
 		(s.Imm == 0 || s.Op == work.SendImm || s.Op == work.WriteImm) &&
 		(s.Invalidate == 0 || s.Op == work.SendInvalidate)
 }
@@ -253,6 +253,8 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 		return explain(errors.ErrUnsupported, "this device has no unsignalled sends")
 	case strayField(s) != "":
 		return explain(ErrInvalid, "%s is set, and this operation does not use it; is Op set?", strayField(s))
+	case isNowhere(s.Remote):
+		return explain(ErrInvalid, "Remote was taken at an offset outside its region, or from a closed one")
 	case run > qp.maxRun:
 		return explain(ErrInvalid, "%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
 	case s.To.AH != 0 && !qp.datagram:
