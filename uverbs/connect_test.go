@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
@@ -142,6 +143,41 @@ func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
 		t.Errorf("the server sends from %s", got)
 	}
 	exchange(client, server, 1, 100)
+}
+
+func TestAnEndpointInTheWrongNetworkIsRefusedAndMended(t *testing.T) {
+	near, far := rdmatest.NeedPair(t, rdmatest.MLX5RoCE)
+	addAddress := func(end rdmatest.End, prefix string) uverbs.GID {
+		rdmatest.Run(t, "ip", "addr", "add", prefix, "dev", end.Link)
+		t.Cleanup(func() { rdmatest.Run(t, "ip", "addr", "delete", prefix, "dev", end.Link) })
+		var gid uverbs.GID
+		dev := open(t, end.Device)
+		eventually(t, "there is a GID", func() bool {
+			gid, _ = dev.SelectGID(uverbs.GIDQuery{Addr: netip.MustParsePrefix(prefix).Addr()})
+			return gid.Type == uverbs.GIDRoCEv2
+		})
+		return gid
+	}
+	right := addAddress(near, "10.77.0.1/24")
+	dev := open(t, near.Device)
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, open(t, far.Device), uverbs.QPConfig{Source: addAddress(far, "10.77.0.2/24")})
+	if offered := must(a.qp.Endpoint()).GID; offered != near.Addr {
+		t.Fatalf("the first endpoint has %s", offered)
+	}
+	for range 2 { // The peer has the old one until a new one is taken.
+		wantError(t, a.qp.Connect(must(b.qp.Endpoint()), nil), uverbs.ErrNoGID, near.Addr.String(), "leaves from 10.77.0.1", "new Endpoint")
+	}
+	if offered := must(a.qp.Endpoint()).GID; offered != right.Addr {
+		t.Fatalf("the second endpoint has %s", offered)
+	}
+	connect(t, a.qp, b.qp, nil)
+	exchange(a, b, 1, 100)
+
+	// A second address in the peer's own network is no reason to refuse.
+	same, err := ifaddr.SameNetwork(right.Addr, b.qp.Config().Source.Addr)
+	if !same || err != nil {
+		t.Errorf("two addresses of one prefix are in different networks (%v)", err)
+	}
 }
 
 func TestConnectErrors(t *testing.T) {

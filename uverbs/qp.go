@@ -79,7 +79,10 @@ type QP struct {
 	// rnrRetries is what Recover gives an SRD QP.
 	rnrRetries int
 	offer      *Endpoint
-	groups     map[netip.Addr]LID
+	// guessed is set if the offer's GID was chosen with no peer known, and missed is a peer that it then did not reach.
+	guessed bool
+	missed  netip.Addr
+	groups  map[netip.Addr]LID
 
 	stoppage stoppage
 

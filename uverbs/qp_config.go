@@ -43,7 +43,7 @@ type QPConfig struct {
 	PKeyIndex int
 	// Source is the GID that Endpoint and Connect use. If it is zero, Connect takes the one that
 	// routes to the peer. But Endpoint, if it comes first, knows no peer and takes SelectGID's choice
-	// for the port, so that side should set this if its port has addresses in several networks.
+	// for the port. Connect gives ErrNoGID if the peer then turns out to be in another network.
 	Source GID
 	// MTU caps the path MTU that Endpoint offers. Zero means the port's.
 	MTU MTU

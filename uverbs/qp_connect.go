@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/ibtime"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/negotiation"
 )
 
@@ -52,10 +53,17 @@ func setting[T int | time.Duration](value, usual T) T {
 	return cmp.Or(value, usual)
 }
 
-// Endpoint returns what a peer needs to connect to this QP, or to send datagrams to it.
+// Endpoint returns what a peer needs to connect to this QP, or to send datagrams to it. Before
+// Connect the peer is not known, so without QPConfig.Source the GID is SelectGID's choice for the port.
+// If Connect then finds the peer in another of the port's networks, the next Endpoint has the GID for that.
 func (qp *QP) Endpoint() (e Endpoint, err error) {
 	err = qp.made().obj.control("describe", func() error {
-		e, err = qp.endpoint(netip.Addr{})
+		if qp.missed.IsValid() && qp.state == StateInit {
+			qp.offer = nil
+		}
+		if e, err = qp.endpoint(qp.missed); err == nil {
+			qp.missed = netip.Addr{}
+		}
 		return err
 	})
 	return e, err
@@ -87,6 +95,7 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	qp.lockPosts()
 	qp.source = source
 	qp.unlockPosts()
+	qp.guessed = c.Source == GID{} && !peer.IsValid()
 	qp.offer = &Endpoint{
 		Transport: c.Transport, QP: qp.number, PSN: qp.psn, QKey: qp.qkey, GID: source.Addr, LID: port.LID,
 		GRHOptional: takesBarePackets(port.NeedsGRH, source),
@@ -99,8 +108,9 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 // The smaller MTU is used, and the read depths are negotiated. Nothing crosses the network but
 // address resolution, so sends fail after their retries if the peer has not connected by then.
 // The Endpoint must be the peer's own and its newest: with a wrong PSN, the peer's sends and writes
-// may succeed and never arrive. A nil config means the defaults. On iWARP this and Endpoint give
-// errors.ErrUnsupported: use package rdmacm.
+// may succeed and never arrive. If this QP's Endpoint was taken first and has a GID in another network
+// than the peer's, the error matches [ErrNoGID]: send a new one, and connect again. A nil config
+// means the defaults. On iWARP this and Endpoint give errors.ErrUnsupported: use package rdmacm.
 func (qp *QP) Connect(peer Endpoint, config *ConnectConfig) error {
 	return qp.made().obj.control("connect", func() error { return qp.connect(peer, cmp.Or(config, &ConnectConfig{})) })
 }
@@ -133,6 +143,9 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	if err != nil {
 		return err
 	}
+	if err := qp.checkGuess(endpointGID(peer.GID)); err != nil {
+		return err
+	}
 	if !peer.HasDepths {
 		peer.Depths = *cmp.Or(o.PeerDepths, &negotiation.Offer{InitiatorDepth: 1, ResponderResources: 1})
 	}
@@ -161,6 +174,26 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 		}
 	}
 	return qp.makeReady(&attr, AttrAccess, 0)
+}
+
+// checkGuess fails if the peer has been given a GID in another network than the one that leads to it.
+// The peer expects packets from that GID, so it is too late to use another.
+func (qp *QP) checkGuess(peer netip.Addr) error {
+	offered := qp.source
+	if !qp.guessed || offered.Type != GIDRoCEv2 || !peer.IsValid() || peer.Is4() != offered.Addr.Is4() || peer == offered.Addr {
+		return nil
+	}
+	// Where there is no route, or no telling, the kernel has the last word. A peer on this port needs none.
+	routed, err := qp.obj.dev.gidFor(qp.port, peer)
+	if err != nil || routed.Addr == offered.Addr || routed.Addr == peer {
+		return nil
+	}
+	if same, err := ifaddr.SameNetwork(offered.Addr, routed.Addr); same || err != nil {
+		return nil
+	}
+	qp.missed = peer
+	return explain(ErrNoGID, "its Endpoint was taken before the peer was known and has the GID %s, but the route to %s leaves from %s; "+
+		"send the peer a new Endpoint, which will have that, and connect again, or set QPConfig.Source", offered.Addr, peer, routed.Addr)
 }
 
 // makeReady takes the QP from INIT to RTS, with what each step needs and with extra attributes for each.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/provider"
@@ -197,6 +198,7 @@ func (qp *QP) forgetConnection() {
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0
 	qp.psn, qp.offer, qp.source = rand.N[PSN](max24+1), nil, qp.granted.Source
+	qp.missed = netip.Addr{}
 }
 
 func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
