@@ -40,6 +40,7 @@ type Device struct {
 	unchecked []*qpWatch
 
 	revocables revocables
+	orphans    orphans
 
 	// life is held for reading by every control operation, and for writing to end the device.
 	life   sync.RWMutex

@@ -6,6 +6,7 @@ import (
 	"math"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -31,7 +32,7 @@ func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
 		}
 		spec := r.spec()
 		spec.Start, spec.DMABuf = uint64(buf.Offset), new(sys.Handle(buf.FD))
-		if mr.kernel, err = d.provider.NewMR(spec); err != nil {
+		if mr.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMR(spec) }); err != nil {
 			return explainDMABuf(err)
 		}
 		mr.adopt(r)

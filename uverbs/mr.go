@@ -161,7 +161,7 @@ func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 			return err
 		}
 		mr.pin.Pin(&buf[0])
-		if mr.kernel, err = d.provider.NewMR(r.spec()); err != nil {
+		if mr.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMR(r.spec()) }); err != nil {
 			mr.pin.Unpin()
 			return r.explain(err)
 		}

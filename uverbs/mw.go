@@ -80,7 +80,8 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		case d.attr.Capabilities&needs == 0:
 			return explain(errors.ErrUnsupported, "the device has no windows of type %d", windowType)
 		}
-		if mw.kernel, err = d.provider.NewMW(pd.provider, uint8(windowType)); err != nil {
+		mw.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMW(pd.provider, uint8(windowType)) })
+		if err != nil {
 			return err
 		}
 		mw.key = work.RKey(mw.kernel.RKey)
@@ -193,7 +194,7 @@ func (mw *MW) unclaim(b *provider.Bind) {
 
 func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.made().obj.id) }
 
-// Close revokes the window and destroys it.
+// Close revokes the window and destroys it. A binding that the device has yet to carry out then fails.
 func (mw *MW) Close() error {
 	if mw == nil {
 		return nil
@@ -202,6 +203,7 @@ func (mw *MW) Close() error {
 }
 
 func (mw *MW) destroy(end ending) error {
+	mw.noteClosing()
 	err := mw.kernel.Destroy()
 	if !end.survives(err) {
 		mw.closed.Store(true)

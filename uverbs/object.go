@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// Locks are taken in this order: Device.life, object.ctl, PD.mu, QP.sendMu, QP.recvMu, then any
+// Locks are taken in this order: Device.life, object.ctl, PD.mu or orphans.mu, QP.sendMu, QP.recvMu, then any
 // one of CQ.mu, SRQ.mu, MW.mu, revocables.mu and Device.mu; CQ.mu may follow SRQ.mu, revocables.mu and
 // MW.mu CQ.mu, and MR.bindMu MW.mu. On an adapter, the data path takes only its own queue's lock, unless a
 // window is bound or revoked.
