@@ -311,13 +311,13 @@ func kernelHeader(packet Packet, m *Message) (abi.UserMADHdr, error) {
 }
 
 // Receive waits for a packet, whose data belongs to the caller. It parks only
-// the goroutine. Once the device has been removed, its error matches
-// uverbs.ErrRemoved.
+// the goroutine. Once the device has been removed or has had a fatal error, its
+// error matches uverbs.ErrRemoved.
 func (p *Port) Receive(ctx context.Context) (Packet, error) {
 	if p.unmade() {
 		return Packet{}, errUnmadePort
 	}
-	hdr, data, err := p.file.Read(ctx)
+	hdr, data, err := p.read(ctx)
 	if err != nil {
 		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, explain(err))
 	}
@@ -344,6 +344,29 @@ func (p *Port) Receive(ctx context.Context) (Packet, error) {
 		packet.Data = append([]byte(nil), data[:Size]...)
 	}
 	return packet, nil
+}
+
+// healthInterval is how long a port is silent before its device is checked. That
+// takes commands to an adapter's firmware.
+const healthInterval = 2 * time.Second
+
+// read waits for a message. The device file gives no sign of a fatal error, but
+// the driver then refuses to describe the port (mlx5_internal_err_ret_value).
+func (p *Port) read(ctx context.Context) (abi.UserMADHdr, []byte, error) {
+	for {
+		spell, cancel := context.WithTimeout(ctx, healthInterval)
+		hdr, data, err := p.file.Read(spell)
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) {
+			return hdr, data, err
+		} else if ctx.Err() != nil {
+			return hdr, nil, ctx.Err()
+		}
+		a := p.sysfs.attributes()
+		if a.text("state"); errors.Is(a.err, syscall.ENOLINK) {
+			return hdr, nil, sys.ErrFatal
+		}
+	}
 }
 
 // explain turns the device file's errors into those that package uverbs gives.

@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -124,6 +125,12 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	broken, healthy := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	adapter := rdmatest.Control(t, broken)
 	dev := open(t, broken.Device)
+	port := must(mad.Open(broken.Device, 1))
+	defer port.Close()
+	check(t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x1405}))
+	received := make(chan error, 1)
+	go func() { received <- errOf(port.Receive(deadline(t))) }()
+	defer func() { wantError(t, <-received, uverbs.ErrRemoved, "fatal error") }()
 	adapter.Fatal()
 	eventually(t, "the driver has noticed", func() bool { return dev.Err() != nil })
 	for _, list := range []func() ([]uverbs.DeviceInfo, error){uverbs.Devices, uverbs.DevicesWithoutNetlink} {

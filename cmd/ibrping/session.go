@@ -89,7 +89,7 @@ func (s *session) build() error {
 // close has nothing to report: whatever mattered has succeeded or failed by now.
 func (s *session) close() {
 	if s.conn != nil {
-		// Close would tell the peer only once, and rping waits for ever if that is lost.
+		// Nothing tells the peer again once this process has exited, and rping waits for ever if that is lost.
 		if !s.abandoned && s.conn.Err() == nil {
 			_ = reach.Within(context.Background(), farewell, s.conn.Disconnect)
 		}

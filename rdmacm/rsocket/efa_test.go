@@ -32,7 +32,7 @@ func TestBesideEFA(t *testing.T) {
 	wantError(t, errorOf(rsocket.Dial(timely(t), "127.0.0.1:7471")), errors.ErrUnsupported, words+efa.Device)
 	datagrams := &rdmacm.RouteConfig{Transport: uverbs.UD}
 	for _, err := range []error{errorOf(rdmacm.Listen(":7471", nil)), errorOf(rdmacm.Resolve(timely(t), "127.0.0.1:7471", datagrams))} {
-		if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), "exchange uverbs.Endpoint") {
+		if !errors.Is(err, errors.ErrUnsupported) || !errors.Is(err, uverbs.ErrNoRDMA) || !strings.Contains(err.Error(), "exchange uverbs.Endpoint") {
 			t.Errorf("rdmacm gave %v", err)
 		}
 	}
