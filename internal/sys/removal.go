@@ -24,12 +24,26 @@ func (fatalError) Error() string {
 // explainLoss gives the cause of a command's failure, if that is the loss of the device.
 func (d *Device) explainLoss(err error) error {
 	switch {
-	case errors.Is(err, syscall.ENOLINK): // mlx5 gives it for every command after a fatal error.
-		return fmt.Errorf("%w (%w)", ErrFatal, err)
 	case errors.Is(err, syscall.EIO) && d.disassociated():
 		return fmt.Errorf("%w (%w)", ErrRemoved, err)
+	case errors.Is(err, syscall.ENOLINK), mayHideFatal(err) && d.failed():
+		return fmt.Errorf("%w (%w)", ErrFatal, err)
 	}
 	return err
+}
+
+// After a fatal error mlx5 gives ENOLINK for what needs the firmware. But a registration that uses
+// the driver's own QP gives EIO or EFAULT (mlx5r_umr_post_send_wait), and some callers make it ENOMEM.
+func mayHideFatal(err error) bool {
+	return errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EFAULT) || errors.Is(err, syscall.ENOMEM)
+}
+
+// failed asks the firmware something, to see whether the driver has given up on it.
+func (d *Device) failed() bool {
+	var port abi.QueryPortRespEx
+	return errors.Is(d.call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT}, false, []Attr{
+		Value(abi.UVERBS_ATTR_QUERY_PORT_PORT_NUM, 1), Out(abi.UVERBS_ATTR_QUERY_PORT_RESP, abi.Bytes(&port)),
+	}), syscall.ENOLINK)
 }
 
 // disassociated tells the kernel's EIO from a firmware's, by a command that the firmware never sees.

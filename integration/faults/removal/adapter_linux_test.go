@@ -62,3 +62,23 @@ func TestAListenerWithShortWaitsLearnsOfAFatalError(t *testing.T) {
 		t.Errorf("got %v, want ErrRemoved", err)
 	}
 }
+
+// The driver registers through a QP of its own, where the call waits until the fault is found.
+func TestARegistrationThatMeetsAFatalErrorNamesIt(t *testing.T) {
+	rdmatest.Slow(t)
+	end := rdmatest.NeedDevice(t, rdmatest.MLX5)
+	adapter := rdmatest.Control(t, end)
+	dev, err := uverbs.Open(end.Device)
+	check(t, err)
+	defer dev.Close()
+	pd, err := dev.NewPD()
+	check(t, err)
+	register := func() (*uverbs.MR, error) { return pd.Alloc(30000, uverbs.MRConfig{}) }
+	mr, err := register()
+	check(t, err)
+	check(t, mr.Close()) // Its key is now in the driver's cache.
+	adapter.Fatal()
+	if _, err := register(); !errors.Is(err, uverbs.ErrRemoved) {
+		t.Errorf("got %v, want ErrRemoved", err)
+	}
+}
