@@ -44,7 +44,7 @@ func TestRDMACoreSuite(t *testing.T) {
 		adapter guest.Adapter
 		device  string
 		floor   int
-	}{{guest.MLX5, "mlx5_0", 104}, {guest.MLX5RoCE, "mlx5_0", 106}, {guest.EFA, "efa_0", 61}} {
+	}{{guest.MLX5, "mlx5_0", 104}, {guest.MLX5RoCE, "mlx5_0", 106}, {guest.EFA, "efa_0", 62}} {
 		if c.adapter == guest.MLX5RoCE && !rdmatest.Soaking() { // It takes minutes, and differs little from InfiniBand.
 			continue
 		}
