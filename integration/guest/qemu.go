@@ -22,6 +22,9 @@ import (
 
 const qemu = "qemu-system-x86_64"
 
+// emulatedCPU lacks what is slow to emulate: copies that go byte by byte, a fifth level of page tables, and checks on each access.
+const emulatedCPU = "max,-erms,-fsrm,-la57,-smap,-pku,-pks"
+
 var commandLine = strings.Join([]string{
 	// The console shows warnings and worse. An oops resets the machine, which ends QEMU.
 	"console=ttyS0 loglevel=5 oops=panic panic=-1 reboot=t",
@@ -34,6 +37,8 @@ var commandLine = strings.Join([]string{
 	// Each of these saves time under emulation.
 	"mitigations=off cryptomgr.notests=1 rodata=off lpj=4000000",
 	"initcall_blacklist=ftrace_check_for_weak_functions",
+	// QEMU would translate a library's code again for each address that it is loaded at.
+	"norandmaps",
 }, " ")
 
 // commandLine has a task that is stuck in the kernel stop the guest, since no signal would end it.
@@ -81,11 +86,11 @@ func (c *Config) qemuArgs(job, image, initrd string, kvm bool) []string {
 		return append(args, "-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off")
 	case len(c.Adapters) > 0:
 		// While one CPU waits for an adapter, QEMU would drop another's access as re-entrant.
-		return append(args, "-accel", "tcg,thread=single", "-cpu", "max")
+		return append(args, "-accel", "tcg,thread=single", "-cpu", emulatedCPU)
 	case kvm:
 		return append(args, "-accel", "kvm", "-cpu", "host")
 	}
-	return append(args, "-accel", "tcg", "-cpu", "max")
+	return append(args, "-accel", "tcg", "-cpu", emulatedCPU)
 }
 
 // An ending is what the host knows of how a guest ended.
