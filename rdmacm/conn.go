@@ -44,7 +44,7 @@ func (e *ending) err() error {
 }
 
 // Conn is a connection. Data goes through its QP. However it ends, the QP is moved to the error
-// state, so that every request completes. It must be closed even then.
+// state, so that every request completes.
 //
 // It also ends, and the peer is told, when its QP fails or is drained, reset or closed. A peer whose
 // machine or link fails says nothing, so that ends the connection only once a send has failed.
@@ -105,11 +105,13 @@ func (c *Conn) watch(e ucma.Event, err error) {
 		c.end(err)
 		c.parted.end(err, func() {})
 	}
-	// The kernel keeps the ID until Close, but has no more to say of the connection.
-	last := err != nil || (c.iwarp || EventType(e.Type) == EventTimeWaitExit) && c.parted.begun.Load()
+	// The kernel has no more to say of the connection, so the ID need not wait for Close.
+	kind := EventType(e.Type)
+	last := err != nil || (c.iwarp || kind == EventTimeWaitExit || kind == EventRejected) && c.parted.begun.Load()
 	if last && !c.spent {
 		c.spent = true
 		close(c.events)
+		_ = c.id.Close() // There is nobody to tell.
 	}
 }
 

@@ -120,6 +120,7 @@ func TestDisconnect(t *testing.T) {
 			check(t, second.conn.Disconnect(ctx))
 			if how == "client closes" {
 				wantEvent(ctx, t, second.conn, rdmacm.EventTimeWaitExit)
+				wantIDs(t, 1) // Only the listener's is left, although the second has not been closed.
 			}
 			check(t, first.conn.Close())
 			for err = nil; err == nil; {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -94,8 +95,8 @@ type Membership struct {
 // errNotSupported is the kernel's ENOTSUPP, which was never meant to reach user space.
 const errNotSupported = syscall.Errno(524)
 
-// Join joins the multicast group that the route was resolved to, and attaches a UD QP to it. A QP
-// should join a group only once. A nil config means the defaults.
+// Join joins the multicast group that the route was resolved to, and attaches a UD QP to it until its
+// last membership of that group ends. A nil config means the defaults.
 func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*Membership, error) {
 	r = r.made()
 	m, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Membership, error) {
@@ -128,14 +129,44 @@ func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Mem
 		detach: func() {}, ending: ending{done: make(chan struct{})},
 	}
 	if !c.SendOnly {
-		group := uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}
-		if err := qp.Attach(group); err != nil {
+		a := attachment{qp, uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}}
+		if err := a.hold(); err != nil {
 			return nil, err
 		}
-		m.detach = func() { _ = qp.Detach(group) } // A QP that has been closed is detached already.
+		m.detach = a.release
 	}
 	go m.watch()
 	return m, nil
+}
+
+// An attachment is shared by a QP's memberships of one group, since one Detach undoes every Attach.
+type attachment struct {
+	qp    *uverbs.QP
+	group uverbs.MulticastGroup
+}
+
+var (
+	holdersMu sync.Mutex
+	holders   = map[attachment]int{}
+)
+
+func (a attachment) hold() error {
+	holdersMu.Lock()
+	defer holdersMu.Unlock()
+	err := a.qp.Attach(a.group)
+	if err == nil {
+		holders[a]++
+	}
+	return err
+}
+
+func (a attachment) release() {
+	holdersMu.Lock()
+	defer holdersMu.Unlock()
+	if holders[a]--; holders[a] == 0 {
+		delete(holders, a)
+		_ = a.qp.Detach(a.group) // A QP that has been closed is detached already.
+	}
 }
 
 func (m *Membership) watch() {

@@ -240,6 +240,7 @@ func TestMckey(t *testing.T) {
 
 	qp := s.datagramQP(t, messages)
 	m := joinGroup(ctx, t, ipv4, qp, nil)
+	check(t, joinGroup(ctx, t, ipv4, qp, nil).Close()) // The end of a second membership must not deafen the first.
 	// It exits without waiting for its sends, and on a busy machine before any has left. So it is
 	// given many more than are needed, and run again for as long as some are missing.
 	command := "mckey -s -o -C 1000 -m " + group + " -b " + ipv4.String()
