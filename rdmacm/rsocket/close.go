@@ -26,7 +26,7 @@ func (conn *Conn) CloseWrite() error {
 	}
 	c.poll()
 	if !c.writeClosed {
-		c.writeClosed, c.owed.shutdown, c.owed.probe = true, true, c.owed.probe || c.readProbes
+		c.writeClosed, c.owed.shutdown = true, true
 		c.settle()
 		if c.writing.busy || c.blocks.readingFrom {
 			c.wake()
@@ -94,7 +94,7 @@ func (c *stream) close() error {
 	stop(c.reading.timer, c.writing.timer, c.alive.timer, c.watchTimer)
 	c.wake()
 	c.poll()
-	c.owed.disconnect, c.owed.probe = true, c.readProbes
+	c.owed.disconnect, c.owed.probe = true, c.readProbes && c.sends.unconfirmed()
 	c.settle()
 	end := time.Now().Add(c.linger())
 	c.await(c.parted, end, c.mayHurry())

@@ -96,11 +96,12 @@ func (c *stream) settle() {
 		case c.in.due() && !c.closed:
 			c.sendCredits()
 		case c.owed.shutdown:
-			c.owed.shutdown = false
+			c.owed.shutdown, c.owed.probe = false, c.owed.probe || c.readProbes
 			c.send(work.Send{}, messageShutdown, true)
 			c.sends.shutdown = c.sends.posted
-		case c.owed.disconnect:
-			c.owed.disconnect = false
+		// On iWARP a peer that has heard this may hang up with a probe unanswered, so data is confirmed first.
+		case c.owed.disconnect && (!c.readProbes || !c.sends.unconfirmed()):
+			c.owed.disconnect, c.owed.probe = false, c.readProbes
 			c.send(work.Send{}, messageDisconnect, true)
 		case c.owed.probe:
 			c.owed.probe = false

@@ -5,6 +5,8 @@ package rsocket_test
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
+	"io"
 	"testing"
 	"time"
 
@@ -89,4 +91,17 @@ func TestEndsInAnOutageOnIWARP(t *testing.T) {
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)
 	endsInAnOutage(t, rsocket.Dialer{}, listen(t, siw, rsocket.ListenConfig{}), rdmatest.End{Link: "lo"})
+}
+
+// A peer that hangs up as soon as it has read io.EOF must not make Close think that data was lost.
+func TestPeerHangsUpAtOnceOnIWARP(t *testing.T) {
+	rdmatest.Slow(t)
+	siw := rdmatest.NeedSIW(t)
+	noLeaks(t)
+	ln := listen(t, siw, rsocket.ListenConfig{Config: tiny})
+	for range 20 {
+		client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
+		served := background(func() error { return errors.Join(errorOf(io.Copy(io.Discard, server)), server.Close()) })
+		check(t, errors.Join(produce(client, 100, 100), client.Close(), served()))
+	}
 }
