@@ -201,10 +201,12 @@ func halfDone() []scenario {
 		return s.with("held at "+string(k), silence(at(k), forGood)).wanting(ofServer, ofClient)
 	}
 	down := func(step string) verdict { return fails(uverbs.ErrPortDown, step) }
+	idle := unaware // Linux 6.12 fails an idle QP too, which ends its connection.
+	idle.causes = append(slices.Clone(idle.causes), uverbs.ErrPortDown)
 	return []scenario{
 		held(managed, cmREQ, unaware, down("connect")),
 		held(managed, cmREP, down("accept"), down("connect")),
-		held(managed, cmDREQ, unaware, down("disconnect")),
+		held(managed, cmDREQ, idle, down("disconnect")),
 		held(socket(allGo, 100, patient), cmREP, unaware, down("open")),
 	}
 }
