@@ -110,8 +110,7 @@ func TestConnectionOutlivesItsIPoIBAddress(t *testing.T) {
 	client, server := &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, ln.Addr().String(), nil), ln, client, server)
 	rdmatest.Run(t, "ip", "addr", "del", "192.0.2.9/32", "dev", local.Link)
-	_, err := ln.Next(ctx)
-	wantError(t, err, syscall.EADDRNOTAVAIL, "192.0.2.9 was removed")
+	check(t, ln.Err())
 	say(ctx, t, client, server, "ping")
 	check(t, client.conn.Disconnect(ctx))
 	wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)

@@ -114,15 +114,8 @@ var errFatal = explain(uverbs.ErrRemoved, "the device had a fatal error, and cou
 
 // hadFatalError asks the firmware about one port, once. It is false if it cannot tell.
 func hadFatalError(index uint32, number int) bool {
-	return errors.Is(kernel.Do(func() error {
-		conn, err := nldev.Dial()
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		_, err = conn.Port(index, number)
-		return err
-	}), syscall.ENOLINK)
+	_, err := askPort(index, number)
+	return errors.Is(err, syscall.ENOLINK)
 }
 
 func portLoss(index uint32, number int) error {

@@ -30,7 +30,9 @@ func TestConnect(t *testing.T) {
 	hosts, err := os.ReadFile("/etc/hosts")
 	check(t, err)
 	// The name's first address has no RDMA device.
-	names := "\n127.0.0.1 storage-7\n" + ipv4.String() + " storage-7\n"
+	rdmatest.Run(t, "ip", "addr", "add", "198.51.100.99/32", "dev", "lo")
+	defer rdmatest.Run(t, "ip", "addr", "del", "198.51.100.99/32", "dev", "lo")
+	names := "\n198.51.100.99 storage-7\n" + ipv4.String() + " storage-7\n"
 	check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), names...), 0o644))
 	t.Cleanup(func() { check(t, os.WriteFile("/etc/hosts", hosts, 0o644)) })
 

@@ -90,7 +90,7 @@ func TestBadArguments(t *testing.T) {
 		"missing port":           resolve("127.0.0.1", RouteConfig{}),
 		"invalid port":           resolve("127.0.0.1:65536", RouteConfig{}),
 		"has 513 bytes":          resolve("127.0.0.1:"+strings.Repeat("0", 503), RouteConfig{}),
-		"names no host":          resolve(":1", RouteConfig{}),
+		"names no host":          resolveAddr(Addr{GID: netip.IPv6Unspecified()}),
 		"needs an interface":     resolve("[fe80::1]:1", RouteConfig{}),
 		"another address family": resolve("[::1]:1", RouteConfig{Source: Addr{IP: ip}}),
 		"needs Transport UD":     resolve("239.1.2.3:0", RouteConfig{}),

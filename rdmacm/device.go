@@ -52,6 +52,19 @@ func listDevices() ([]nldev.Device, error) {
 	return conn.Devices()
 }
 
+func askPort(index uint32, number int) (port nldev.Port, err error) {
+	err = kernel.Do(func() error {
+		conn, err := nldev.Dial()
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		port, err = conn.Port(index, number)
+		return err
+	})
+	return port, err
+}
+
 // checkSomeManaged fails if the connection manager has no device to serve, so that it would find no
 // route, or would listen in vain. It passes over some kinds (cma_supported).
 func checkSomeManaged() error {

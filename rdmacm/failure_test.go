@@ -195,14 +195,6 @@ func TestCancelAtEveryStep(t *testing.T) {
 	wantIDs(t, 1)
 }
 
-func TestLoopbackIsRefusedFromAnySource(t *testing.T) {
-	ctx := start(t)
-	for remote, source := range map[string]rdmacm.Addr{"[::1]:1": {IP: ipv6}, "127.0.0.1:1": {IP: ipv4}, "127.0.0.1:2": {}} {
-		_, err := rdmacm.Resolve(ctx, remote, &rdmacm.RouteConfig{Source: source})
-		wantError(t, err, syscall.ENODEV, "no path to a loopback")
-	}
-}
-
 func TestAPathToAnotherAddressIsRefused(t *testing.T) {
 	rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	ctx := start(t)

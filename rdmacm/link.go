@@ -87,8 +87,8 @@ func bind(id *ucma.ID, local Addr) error {
 	if err == nil {
 		id.DependOn(local.assigned())
 	}
-	if errors.Is(err, syscall.EADDRNOTAVAIL) && local.host().IsUnspecified() {
-		return explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with a wildcard.
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && (local.host().IsUnspecified() || local.host().IsLoopback()) {
+		return explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with what the kernel takes for a wildcard.
 	}
 	err = advise(err, syscall.ENODEV, "no RDMA device has the address "+local.host().String())
 	err = advise(err, syscall.EADDRNOTAVAIL, "check that "+local.host().String()+" is this machine's, and that its port is free")

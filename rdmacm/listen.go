@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
@@ -27,19 +30,29 @@ const defaultBacklog = 1024
 
 // Listener takes requests. It goes on doing so after the process has dropped its privileges, as
 // long as that can still open /dev/infiniband/rdma_cm.
+//
+// One on a single address waits while that is gone, and follows it to another device, as when a bond
+// fails over.
 type Listener struct {
-	id     *ucma.ID
 	addr   Addr
-	device string
-	// index and port are the device's, if there is one.
-	index     uint32
-	port      int
-	looked    atomic.Pointer[time.Time]
-	transport uverbs.Transport
+	config ListenConfig
+	// bound changes with mu held.
+	bound atomic.Pointer[binding]
+	// looked is when the port was last asked about, and changed when the network last changed.
+	looked, changed atomic.Pointer[time.Time]
+	reviews         *time.Timer
+
+	mu    sync.Mutex
+	ended error
+	// deferred are the requests that a shortage kept Next from taking.
+	deferred []*ucma.Event
 }
 
 // Listen listens on "host:port". An empty host or "::" means every address of every device, and
 // "0.0.0.0" every IPv4 one. Port 0 lets the kernel choose. A nil config means the defaults.
+//
+// A listener on a loopback address serves only this machine. It is refused if no device can reach
+// it, and for lookups.
 //
 // Accepted connections do not hold the port, so it is free again as soon as the listener is closed.
 func Listen(address string, config *ListenConfig) (*Listener, error) {
@@ -53,72 +66,78 @@ func ListenAddr(local Addr, config *ListenConfig) (*Listener, error) {
 	return l, fail("listen on", local.String(), err)
 }
 
-func listen(local Addr, config *ListenConfig) (l *Listener, err error) {
-	c := cmp.Or(config, &ListenConfig{})
-	if c.Backlog < 0 {
-		return nil, invalid("Backlog is %d, and must not be negative", c.Backlog)
+func listen(local Addr, config *ListenConfig) (*Listener, error) {
+	l := &Listener{config: *cmp.Or(config, &ListenConfig{})}
+	if l.config.Backlog < 0 {
+		return nil, invalid("Backlog is %d, and must not be negative", l.config.Backlog)
 	}
-	if err := checkSomeManaged(); err != nil {
+	err := checkSomeManaged()
+	if err == nil && local.host().IsLoopback() {
+		err = checkLoopback(local, l.config.Transport)
+	}
+	if err != nil {
 		return nil, err
 	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.looked.Store(new(time.Now()))
+	l.reviews = time.AfterFunc(math.MaxInt64, l.review)
+	l.reviews.Stop()
 	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
+	var b *binding
 	for range portTries {
-		if l, err = listenOnce(local, c); local.Port != 0 || !errors.Is(err, syscall.EADDRINUSE) {
+		if b, l.addr, l.ended = l.open(local); local.Port != 0 || !errors.Is(l.ended, syscall.EADDRINUSE) {
 			break
 		}
 	}
-	return l, err
-}
-
-// listenOnce gives "::" an ID for each family. One ID for both would do, but that on iWARP the
-// kernel drops its IPv4 requests.
-func listenOnce(local Addr, c *ListenConfig) (_ *Listener, err error) {
-	id, err := newID(local, c.Transport)
-	if err != nil {
-		return nil, err
+	if l.ended != nil {
+		return nil, l.ended
 	}
-	defer closeIfFailed(id, &err)
-	ip := local.IP.Unmap()
-	both := ip.Is6() && ip.IsUnspecified()
-	if both {
-		if err := id.OwnFamily(); err != nil { // whatever net.ipv6.bindv6only says
-			return nil, err
-		}
-	}
-	if err := c.open(id, local); err != nil {
-		return nil, err
-	}
-	bound, err := id.Addresses()
-	if err != nil {
-		return nil, err
-	}
-	l := &Listener{id: id, addr: addrOf(&bound.SrcAddr), transport: c.Transport}
-	if bound.PortNum != 0 {
-		device, err := deviceAt(bound.IBDevIndex)
-		if err != nil {
-			return nil, err
-		}
-		l.device, l.index, l.port = device.Name, device.Index, int(bound.PortNum)
-		l.looked.Store(new(time.Now()))
-		if hadFatalError(l.index, l.port) { // The kernel would listen all the same.
-			return nil, errFatal
-		}
-	}
-	if both {
-		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: l.addr.Port}
-		twin, err := newID(ipv4, c.Transport)
-		if err != nil {
-			return nil, err
-		}
-		id.Absorb(twin)
-		if err := c.open(twin, ipv4); err != nil {
-			return nil, err
-		}
-	}
+	l.bound.Store(b)
 	return l, nil
 }
 
-func (c *ListenConfig) open(id *ucma.ID, local Addr) error {
+// open gives "::" an ID for each family. One ID for both would do, but that on iWARP the
+// kernel drops its IPv4 requests.
+func (l *Listener) open(local Addr) (_ *binding, _ Addr, err error) {
+	id, err := newID(local, l.config.Transport)
+	if err != nil {
+		return nil, local, err
+	}
+	defer closeIfFailed(id, &err)
+	if local.assigned().IsValid() {
+		id.Outlast(l.networkChanged)
+	}
+	ip := local.IP.Unmap()
+	if ip.Is6() && local.meansThisMachine() {
+		if err := id.OwnFamily(); err != nil { // whatever net.ipv6.bindv6only says
+			return nil, local, err
+		}
+	}
+	if err := l.config.listen(id, local); err != nil {
+		return nil, local, err
+	}
+	bound, err := id.Addresses()
+	if err != nil {
+		return nil, local, err
+	}
+	local = addrOf(&bound.SrcAddr)
+	at, err := placeOf(&bound)
+	switch {
+	case at.device != "" && hadFatalError(at.index, at.port): // The kernel would listen all the same.
+		err = errFatal
+	case err == nil && ip == netip.IPv6Unspecified():
+		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: local.Port}
+		var twin *ucma.ID
+		if twin, err = newID(ipv4, l.config.Transport); err == nil {
+			id.Absorb(twin)
+			err = l.config.listen(twin, ipv4)
+		}
+	}
+	return &binding{id, at}, local, err
+}
+
+func (c *ListenConfig) listen(id *ucma.ID, local Addr) error {
 	if err := bind(id, local); err != nil {
 		return err
 	}
@@ -130,58 +149,107 @@ func (l *Listener) Addr() Addr { return l.made().addr }
 
 // Device returns the name of the device that has the listener's address, so that a server can make
 // its PD and SRQ before the first request. It is empty for a wildcard or a loopback address, whose
-// requests may come through any device.
-func (l *Listener) Device() string { return l.made().device }
+// requests may come through any device. It changes if the address moves, and is empty meanwhile.
+func (l *Listener) Device() string {
+	if l.made() == unmadeListener {
+		return ""
+	}
+	return l.bound.Load().device
+}
+
+// Err returns nil while the listener goes on, and then why it has ended: uverbs.ErrClosed after Close,
+// or uverbs.ErrRemoved if the one device that has its address, unless that is a bond's, was removed
+// or had a fatal error. It must be closed even then.
+func (l *Listener) Err() error {
+	if l.made() == unmadeListener {
+		return errUnmadeListener
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return fail("wait for a request on", l.addr.String(), l.cause())
+}
 
 // Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
-// whose senders have given up are skipped. If the listener's address belongs to one device and
-// that is removed or has a fatal error, the error matches uverbs.ErrRemoved. If the address itself is
-// removed, it matches syscall.EADDRNOTAVAIL. Either ends the listener: close it, and listen again
-// when they are back.
+// whose senders have given up are skipped. After an error the listener goes on, unless [Listener.Err]
+// says otherwise. If it was for want of files or memory, the request waits for the next call.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	if l.made() == unmadeListener {
 		return nil, errUnmadeListener
 	}
 	for {
 		event, err := l.nextEvent(ctx)
-		if err != nil {
-			return nil, fail("wait for a request on", l.addr.String(), blame(l.id, err))
-		}
-		if event.Type != abi.RDMA_CM_EVENT_CONNECT_REQUEST {
-			continue
-		}
-		e := &endpoint{id: event.Request, transport: l.transport}
-		if err = e.describe(); err == nil {
-			depths := depthsOf(event)
-			return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
-		}
-		closeIfFailed(e.id, &err)
-		if !errors.Is(err, syscall.ECONNABORTED) && !ucma.IsLocalLoss(err) {
-			return nil, fail("take a request on", l.addr.String(), err)
+		if err != nil && ctx.Err() != nil {
+			return nil, fail("wait for a request on", l.addr.String(), err)
+		} else if err != nil {
+			if err := l.Err(); err != nil {
+				return nil, err
+			}
+		} else if event.Type == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
+			if r, err := l.take(event); r != nil || err != nil {
+				return r, fail("take a request on", l.addr.String(), err)
+			}
 		}
 	}
+}
+
+// take returns nothing for a request that is to be skipped.
+func (l *Listener) take(event *ucma.Event) (*Request, error) {
+	e := &endpoint{id: event.Request, transport: l.config.Transport}
+	err := e.describe()
+	if sys.IsShortage(err) && l.putBack(event) {
+		return nil, err
+	}
+	if err == nil && l.addr.host().IsLoopback() && !e.fromThisMachine() {
+		_, _ = e.id.Reject([]byte("the listener serves only its own machine")), e.id.Close() // Either refuses.
+		return nil, nil
+	}
+	if err == nil {
+		depths := depthsOf(event)
+		return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
+	}
+	if closeIfFailed(e.id, &err); errors.Is(err, syscall.ECONNABORTED) || ucma.IsLocalLoss(err) {
+		return nil, nil
+	}
+	return nil, err
+}
+
+func (l *Listener) putBack(event *ucma.Event) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended == nil {
+		l.deferred = append(l.deferred, event)
+	}
+	return l.ended == nil
 }
 
 // nextEvent looks out for a fatal error, of which the kernel tells only those who have the device open.
 func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
+	l.mu.Lock()
+	if len(l.deferred) > 0 && ctx.Err() == nil {
+		defer l.mu.Unlock()
+		event := l.deferred[0]
+		l.deferred = l.deferred[1:]
+		return event, nil
+	}
+	b := l.bound.Load()
+	l.mu.Unlock()
 	next := func(ctx context.Context) (*ucma.Event, error) {
-		e, err := l.id.Next(ctx)
+		e, err := b.id.Next(ctx)
 		return &e, err
 	}
-	if l.device == "" {
+	if b.device == "" {
 		return next(ctx)
 	}
-	_ = l.look() // The context may end before the first check.
-	return checking(ctx, next, l.look)
-}
-
-// look asks about the port, unless some caller has lately. A loss wakes them all.
-func (l *Listener) look() error {
-	last, now := l.looked.Load(), time.Now()
-	if now.Sub(*last) >= portCheckInterval && l.looked.CompareAndSwap(last, &now) && hadFatalError(l.index, l.port) {
-		l.id.Lose(errFatal)
+	// look asks about the port, unless some caller has lately. A loss wakes them all.
+	look := func() error {
+		last, now := l.looked.Load(), time.Now()
+		if now.Sub(*last) >= portCheckInterval && l.looked.CompareAndSwap(last, &now) && hadFatalError(b.index, b.port) {
+			b.id.Lose(errFatal)
+		}
+		return nil
 	}
-	return nil
+	_ = look() // The context may end before the first check.
+	return checking(ctx, next, look)
 }
 
 // Close stops listening, rejects the requests that Next has not returned, and wakes its callers.
@@ -190,7 +258,15 @@ func (l *Listener) Close() error {
 	if l.made() == unmadeListener {
 		return nil
 	}
-	return fail("close the listener on", l.addr.String(), l.id.Close())
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	err := l.bound.Load().id.Close()
+	for _, event := range l.deferred {
+		err = cmp.Or(err, event.Request.Close())
+	}
+	l.ended, l.deferred = uverbs.ErrClosed, nil
+	l.reviews.Stop()
+	return fail("close the listener on", l.addr.String(), err)
 }
 
 // Request is a peer's request. It must be met with one call to Accept, Answer or Reject, which uses

@@ -44,6 +44,9 @@ type Route struct {
 
 // Resolve finds the device, port and path that reach "host:port". Of a name's addresses, it takes
 // the first that an RDMA device reaches. A nil config means the defaults.
+//
+// An empty host, a wildcard or a loopback address means this machine. The route then runs from one of
+// a device's addresses to itself.
 func Resolve(ctx context.Context, address string, config *RouteConfig) (*Route, error) {
 	route, err := tryEach(ctx, address, func(remote Addr) (*Route, error) { return newRoute(ctx, remote, config) })
 	return route, fail("resolve", address, err)
@@ -57,7 +60,15 @@ func ResolveAddr(ctx context.Context, remote Addr, config *RouteConfig) (*Route,
 
 func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, error) {
 	c := *cmp.Or(config, &RouteConfig{})
-	e, err := resolve(ctx, remote, &c, nil)
+	var (
+		e   *endpoint
+		err error
+	)
+	if remote.meansThisMachine() {
+		e, err = resolveOwn(ctx, remote, &c)
+	} else {
+		e, err = resolve(ctx, remote, &c, nil)
+	}
 	if err != nil {
 		if ctx.Err() == nil && !errors.Is(err, uverbs.ErrInvalid) && !ucma.IsLocalLoss(err) {
 			err = cmp.Or(checkSomeManaged(), err)
@@ -133,20 +144,13 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 	if err := e.describe(); err != nil {
 		return nil, err
 	}
-	// With a Source or a Path the kernel takes a path that leads nowhere. Soft-RoCE would fail to send
-	// on it, and then make no more connections for anyone. On InfiniBand it finds a path to a loopback
-	// address, but refuses every request that comes by it (validate_net_dev).
-	switch peer := e.link.Remote.host().WithZone(""); {
-	case e.iwarp:
-	case remote.IP.IsLoopback() && (!e.roce || !e.link.Local.IP.IsLoopback()):
-		return nil, advise(syscall.ENODEV, syscall.ENODEV, noLoopback)
-	case e.roce && c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer:
+	// With a Path the kernel takes a path that leads nowhere. Soft-RoCE would fail to send
+	// on it, and then make no more connections for anyone.
+	if peer := e.link.Remote.host().WithZone(""); e.roce && c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer {
 		return nil, invalid("Path.DGID is %v, and on RoCE must be the peer's address, %v", c.Path.DGID, peer)
 	}
 	return e, nil
 }
-
-const noLoopback = "rdma_cm has no path to a loopback address, nor on RoCE to a native one; use an IP address of the device's interface"
 
 // resolveAgain replaces the endpoint with a new one between the same addresses, though from another
 // port if that was the kernel's choice.
@@ -205,7 +209,7 @@ func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout 
 		_, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ROUTE_RESOLVED)
 	}
 	if err != nil {
-		err = advise(err, syscall.ENODEV, noLoopback)
+		err = advise(err, syscall.ENODEV, "on RoCE rdma_cm has no path to a native address; use an IP address of the device's interface")
 		return fmt.Errorf("find the path: %w", advise(err, syscall.ETIMEDOUT, "check that the subnet manager is running"))
 	}
 	return nil

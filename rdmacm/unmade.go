@@ -43,7 +43,7 @@ func (r *Request) made() *Request {
 }
 
 func (l *Listener) made() *Listener {
-	if l == nil || l.id == nil {
+	if l == nil || l.bound.Load() == nil {
 		return unmadeListener
 	}
 	return l

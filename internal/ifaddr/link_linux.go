@@ -31,7 +31,7 @@ func dumpLinks() (links []Link, err error) {
 	if err != nil {
 		return nil, err
 	}
-	places := map[uint32]int{}
+	places, parents := map[uint32]int{}, map[int]uint32{}
 	for _, m := range messages {
 		var info unix.IfInfomsg
 		if _, short := binary.Decode(m.Data, binary.NativeEndian, &info); m.Header.Type != unix.RTM_NEWLINK || short != nil {
@@ -41,16 +41,25 @@ func dumpLinks() (links []Link, err error) {
 		if err != nil {
 			return nil, err
 		}
-		link := Link{Up: info.Flags&unix.IFF_UP != 0}
+		link := Link{Up: info.Flags&unix.IFF_UP != 0, Running: info.Flags&unix.IFF_RUNNING != 0, Bonded: info.Flags&unix.IFF_MASTER != 0}
 		for _, a := range attrs {
 			switch a.Attr.Type {
 			case unix.IFLA_IFNAME:
 				link.Name = unix.ByteSliceToString(a.Value)
 			case unix.IFLA_ADDRESS:
 				link.Hardware = a.Value
+			case unix.IFLA_LINK:
+				if len(a.Value) == 4 {
+					parents[len(links)] = binary.NativeEndian.Uint32(a.Value)
+				}
 			}
 		}
 		places[uint32(info.Index)], links = len(links), append(links, link)
+	}
+	for i, index := range parents {
+		if parent, ok := places[index]; ok && links[parent].Bonded {
+			links[i].Bonded = true
+		}
 	}
 	for _, a := range have {
 		if i, ok := places[a.index]; ok {

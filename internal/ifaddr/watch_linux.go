@@ -15,11 +15,12 @@ import (
 // retryInterval is how soon a Watcher asks again for a list of addresses that it could not have.
 const retryInterval = 250 * time.Millisecond
 
-// A Watcher hears the kernel's notices of removed addresses.
+// A Watcher hears the kernel's notices about addresses and interfaces.
 type Watcher struct {
 	file    *sys.EventFile
 	fd      int
 	changed func(Test)
+	noticed func()
 	list    func() ([]assignment, error)
 
 	mu     sync.Mutex
@@ -27,16 +28,19 @@ type Watcher struct {
 	// unsure is set while a removal may have gone unreported, and retry then leads to another look.
 	unsure bool
 	retry  *time.Timer
-	buf    [1024]byte // The kernel sends each notice alone, and one has under 200 bytes.
+	buf    [1024]byte // The kernel sends each notice alone, and an address's has under 200 bytes. Others are not parsed.
 }
 
-// Watch calls changed whenever addresses may have been lost, one call at a time.
-func Watch(changed func(Test)) (*Watcher, error) { return watch(changed, list) }
+// Watch calls changed whenever addresses may have been lost, and noticed after any change to an
+// address or an interface, one call at a time.
+func Watch(changed func(Test), noticed func()) (*Watcher, error) {
+	return watch(changed, noticed, list)
+}
 
-func watch(changed func(Test), list func() ([]assignment, error)) (*Watcher, error) {
+func watch(changed func(Test), noticed func(), list func() ([]assignment, error)) (*Watcher, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err == nil {
-		err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR})
+		err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK})
 		if err != nil {
 			_ = unix.Close(fd)
 		}
@@ -44,7 +48,7 @@ func watch(changed func(Test), list func() ([]assignment, error)) (*Watcher, err
 	if err != nil {
 		return nil, fmt.Errorf("watch the machine's addresses over netlink: %w", err)
 	}
-	w := &Watcher{fd: fd, changed: changed, list: list}
+	w := &Watcher{fd: fd, changed: changed, noticed: noticed, list: list}
 	if w.file, err = sys.NewEventFile(fd, "route netlink"); err != nil {
 		return nil, err
 	}
@@ -68,6 +72,7 @@ func (w *Watcher) CatchUp() {
 		switch {
 		case errors.Is(err, unix.ENOBUFS): // Notices are dropped, with no further sign, until the queue is empty.
 			w.unsure = true
+			w.noticed()
 		case err != nil:
 			if w.unsure {
 				w.compare()
@@ -78,6 +83,7 @@ func (w *Watcher) CatchUp() {
 			for _, a := range removed {
 				w.changed(lost(a))
 			}
+			w.noticed()
 		}
 	}
 }

@@ -23,7 +23,7 @@ func watchFor(t *testing.T, addr netip.Addr) (*Watcher, func()) {
 		if lost(addr) {
 			report()
 		}
-	}, func() ([]assignment, error) {
+	}, func() {}, func() ([]assignment, error) {
 		if lists.Add(1) <= 2 {
 			return nil, errInterrupted
 		}

@@ -28,6 +28,31 @@ func (id *ID) DependOn(local netip.Addr) {
 	missedOne := id.losses != id.channel.losses
 	table.Unlock()
 	if missedOne && local.IsValid() && id.channel.addresses.Missing()(local) {
+		id.strand(local)
+	}
+}
+
+// Outlast keeps the ID from ending with its address. Instead changed is called whenever any address or
+// interface has changed. It must not block, nor call this package.
+func (id *ID) Outlast(changed func()) {
+	table.Lock()
+	defer table.Unlock()
+	id.channel.outlasting[id] = changed
+}
+
+func (c *channel) announce() {
+	table.Lock()
+	defer table.Unlock()
+	for _, changed := range c.outlasting {
+		changed()
+	}
+}
+
+func (id *ID) strand(local netip.Addr) {
+	table.Lock()
+	_, outlasts := id.channel.outlasting[id]
+	table.Unlock()
+	if !outlasts {
 		id.end(&ifaddr.Error{Addr: local})
 	}
 }
@@ -47,7 +72,7 @@ func (c *channel) endStranded(lost ifaddr.Test) {
 		if lost(local) { // This may ask the kernel, so the table is not held.
 			awaitGIDRemoval(local)
 			for _, id := range ids {
-				id.end(&ifaddr.Error{Addr: local})
+				id.strand(local)
 			}
 		}
 	}

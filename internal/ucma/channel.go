@@ -27,6 +27,8 @@ type channel struct {
 	// addresses watches for the loss of addresses, and losses counts its reports under the table's lock.
 	addresses *ifaddr.Watcher
 	losses    uint64
+	// outlasting is the IDs that outlast their addresses, with what to call when the network changes.
+	outlasting map[*ID]func()
 
 	// gate is held for reading by every command, and for writing to change what follows.
 	gate sync.RWMutex
@@ -45,8 +47,8 @@ func enroll(datagram bool) (*ID, error) {
 		if err != nil {
 			return nil, err
 		}
-		c := &channel{ids: map[uint64]*ID{}, file: f}
-		if c.addresses, err = ifaddr.Watch(c.endStranded); err != nil {
+		c := &channel{ids: map[uint64]*ID{}, outlasting: map[*ID]func(){}, file: f}
+		if c.addresses, err = ifaddr.Watch(c.endStranded, c.announce); err != nil {
 			_ = f.Close() // It holds nothing yet.
 			return nil, err
 		}
@@ -69,6 +71,7 @@ func (c *channel) add(datagram bool) *ID {
 func (c *channel) remove(id *ID) {
 	table.Lock()
 	delete(c.ids, id.uid)
+	delete(c.outlasting, id)
 	id.unfollow()
 	last := len(c.ids) == 0
 	if last && shared == c {

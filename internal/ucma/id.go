@@ -267,11 +267,14 @@ func (id *ID) Close() error {
 	return refused
 }
 
+// BacklogFull is what turnAway tells the peer.
+const BacklogFull = "the listener's backlog is full, or it has closed"
+
 // turnAway rejects a request that no listener has room for. id may be nil.
 func (id *ID) turnAway() {
 	if id != nil {
 		// Nobody could act on a failure, and Close rejects too.
-		_ = id.Reject([]byte("the listener's backlog is full, or it has closed"))
+		_ = id.Reject([]byte(BacklogFull))
 		_ = id.Close()
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -110,6 +111,79 @@ func TestAddressComesAndGoes(t *testing.T) {
 	}
 }
 
+// hears waits until a listener serves its address, which must be on a device.
+func hears(t *testing.T, ln *rsocket.Listener, device string, ip netip.Addr) {
+	t.Helper()
+	alias{t: t, device: device, ip: ip}.awaitGID()
+	var c *rsocket.Conn
+	eventually(t, "the listener is reached on "+device, func() bool {
+		var err error
+		c, err = dial(t.Context(), ip, ip, streamConfig)
+		return err == nil
+	})
+	server, err := ln.AcceptConn()
+	check(t, err)
+	echoed := make(chan error, 1)
+	go func() { echoed <- echo(server) }()
+	check(t, errors.Join(bounce(c), c.Close(), await(t, "the echo", echoed)))
+}
+
+func TestListenerFollowsItsAddress(t *testing.T) {
+	rdmatest.Slow(t)
+	one, other := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
+	warm(t, one)
+	warm(t, other)
+	rdmatest.NoLeaks(t)
+	for _, ip := range []string{"198.51.100.77", "2001:db8:1::77"} {
+		a := newAlias(t, ip, one)
+		a.awaitGID()
+		var ln *rsocket.Listener
+		eventually(t, "the address can be listened on", func() bool {
+			ln, _ = listenForStreams(a.ip)
+			return ln != nil
+		})
+		a.remove()
+		a.add()
+		hears(t, ln, one.Device, a.ip)
+		a.remove()
+		newAlias(t, ip, other)
+		hears(t, ln, other.Device, a.ip)
+		check(t, ln.Close())
+	}
+}
+
+// The kernel gives no event for this, since the bond keeps its hardware address.
+func TestListenerSurvivesABondsFailover(t *testing.T) {
+	rdmatest.Slow(t)
+	rdmatest.NeedKernel(t, "6.12")
+	run := func(command string) {
+		words := strings.Fields(command)
+		rdmatest.Run(t, words[0], words[1:]...)
+	}
+	run("modprobe bonding max_bonds=0")
+	run("ip link add bond7 up type bond mode active-backup")
+	defer run("ip link del bond7")
+	for _, name := range []string{"leg1", "leg2"} {
+		run("ip link add " + name + " master bond7 type dummy")
+		defer run("ip link del " + name)
+		run("rdma link add rxe" + name + " type rxe netdev " + name)
+	}
+	run("ip addr add 198.51.100.77/24 dev bond7")
+	ip := netip.MustParseAddr("198.51.100.77")
+	alias{t: t, device: "rxeleg1", ip: ip}.awaitGID()
+	ln, err := listenForStreams(ip)
+	check(t, err)
+	defer ln.Close()
+	hears(t, ln, "rxeleg1", ip)
+	run("ip link set bond7 type bond active_slave leg2")
+	hears(t, ln, "rxeleg2", ip)
+	// The loss of the active device comes before the failover that it causes.
+	run("rdma link del rxeleg2")
+	run("ip link set bond7 type bond active_slave leg1")
+	hears(t, ln, "rxeleg1", ip)
+	run("rdma link del rxeleg1")
+}
+
 // Only the loss of a connection's own address ends it.
 func TestOtherAddressesDoNotMatter(t *testing.T) {
 	end, _ := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
@@ -127,12 +201,11 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 	// Notices come in order, so those have been dealt with once this one has.
 	last := newAlias(t, "198.51.100.79", end)
 	last.awaitGID()
-	witness, err := rsocket.Listen(at(last.ip, 0).String())
+	witness, err := rdmacm.ResolveAddr(t.Context(), at(last.ip, connPort), nil)
 	check(t, err)
-	defer witness.Close()
 	last.remove()
-	if _, err := witness.Accept(); !errors.Is(err, syscall.EADDRNOTAVAIL) {
-		t.Errorf("the listener on the removed address gave %v", err)
+	if _, err := witness.Connect(t.Context(), nil, nil); !errors.Is(err, syscall.EADDRNOTAVAIL) {
+		t.Errorf("the route from the removed address gave %v", err)
 	}
 	check(t, bounce(c))
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Millisecond)

@@ -28,7 +28,8 @@ type kind int
 const (
 	onDevice  kind = iota // a wait for the device's events, or on an idle QP that no peer manages
 	onPort                // a wait for a MAD
-	onAddress             // a listener
+	onAddress             // the making of a listener
+	listening             // a wait for its requests
 	onSubnet              // a route or a membership, which on InfiniBand needs the subnet manager
 	byHand                // traffic on a QP that was connected by hand
 	idleConn
@@ -92,9 +93,11 @@ func (f fault) verdict(k kind) verdict {
 		return verdict{causes: []cause{broken}}
 	case f == interfaceDeleted && (k == onDevice || k == onPort || k == byHand):
 		return verdict{causes: append(noMore, portDown, flushed, unsendable)}
+	case f == interfaceDeleted && k == listening:
+		return verdict{causes: []cause{removed}}
 	case f == interfaceDeleted: // The kernel takes the link down, then its address, and then the device.
 		return verdict{causes: append(noMore, portDown, lost, notOurs)}
-	case k == onDevice || k == onPort:
+	case k == onDevice || k == onPort || k == listening:
 		return verdict{}
 	case f == addressRemoved && k == byHand:
 		return verdict{causes: []cause{unsendable, unanswered}}

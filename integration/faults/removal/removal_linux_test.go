@@ -149,9 +149,9 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 	await(r.t, "the start of Disconnect", leaving.conn.Done())
 	nobody := at(r.nobody(), connPort)
 	r.start("Resolve", onSubnet, func() error { return errorOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
-	r.start("Listener.Next", onAddress, func() error { return errorOf(conns.Next(r.ctx)) })
-	r.start("Listener.Next, again", onAddress, func() error { return errorOf(conns.Next(r.ctx)) })
-	r.start("rsocket Accept", onAddress, func() error { return errorOf(streams.Accept()) })
+	r.start("Listener.Next", listening, func() error { return errorOf(conns.Next(r.ctx)) })
+	r.start("Listener.Next, again", listening, func() error { return errorOf(conns.Next(r.ctx)) })
+	r.start("rsocket Accept", listening, func() error { return errorOf(streams.Accept()) })
 	r.start("rsocket Dial", handshake, func() error { return errorOf(dial(r.ctx, r.near.Addr, r.far.Addr, streamConfig)) })
 	steps := func(when string, request *rdmacm.Request) func() {
 		client, server := r.keep(newLane(r.near.Device, uverbs.QPConfig{})), r.keep(newLane(r.near.Device, uverbs.QPConfig{}))
@@ -203,10 +203,10 @@ func TestWhileBusy(t *testing.T) {
 		}
 		hand := r.keep(r.peer.connectByHand(r.fabric), nil)
 		conns, streams := r.listen()
-		r.start("Listener.Next", onAddress, func() error {
+		r.start("Listener.Next", listening, func() error {
 			return r.serveConns(r.ctx, conns, func(err error) { r.blame("Accept", handshake, err) })
 		})
-		r.start("rsocket Accept", onAddress, func() error {
+		r.start("rsocket Accept", listening, func() error {
 			return r.serveStreams(r.ctx, streams, func(err error) { r.blame("an accepted stream", stream, err) })
 		})
 		loop("traffic on a QP connected by hand", byHand, func() error { return hand.transfer(r.ctx) })

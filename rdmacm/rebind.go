@@ -1,0 +1,151 @@
+package rdmacm
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ifaddr"
+	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// The kernel ties a listener to the device that has its address at the time. If the address goes and
+// comes back there, the listener works again. If it moves, as a bond's does, the listener hears
+// nothing more, and often gets no event. So after any change to the network it looks where its address is.
+
+// A place is where the kernel puts an ID that is bound to an address. The zero place is on no device.
+type place struct {
+	device string
+	index  uint32
+	port   int
+	iwarp  bool
+	// scope is the interface of a link-local address.
+	scope uint32
+}
+
+func (p place) same(q place) bool {
+	return (p.device == "") == (q.device == "") && p.index == q.index && p.scope == q.scope
+}
+
+func placeOf(bound *abi.UCMQueryAddrResp) (place, error) {
+	if bound.PortNum == 0 {
+		return place{}, nil
+	}
+	device, err := deviceAt(bound.IBDevIndex)
+	p := place{device: device.Name, index: device.Index, port: int(bound.PortNum), iwarp: device.NodeType == abi.RDMA_NODE_RNIC}
+	if addrOf(&bound.SrcAddr).IP.Zone() != "" {
+		var sa abi.SockaddrIn6
+		copy(abi.Bytes(&sa), bound.SrcAddr[:])
+		p.scope = sa.ScopeID
+	}
+	return p, err
+}
+
+// locate returns the place that an address has now.
+func locate(ip netip.Addr) (place, error) {
+	id, err := newID(Addr{IP: ip}, uverbs.RC)
+	if err != nil {
+		return place{}, err
+	}
+	defer id.Close()
+	if err := bind(id, Addr{IP: ip}); err != nil {
+		return place{}, err
+	}
+	bound, err := id.Addresses()
+	if err != nil {
+		return place{}, err
+	}
+	return placeOf(&bound)
+}
+
+// A binding is a listener's ID. While the listener is between devices, it has one that is not bound.
+type binding struct {
+	id *ucma.ID
+	place
+}
+
+// The GID tables follow a change some time after its notice, and give none of their own.
+const (
+	soonestReview = 10 * time.Millisecond
+	latestReview  = time.Second
+	settlingTime  = 10 * time.Second
+)
+
+func (l *Listener) networkChanged() {
+	l.changed.Store(new(time.Now()))
+	l.reviews.Reset(soonestReview)
+}
+
+// review runs ever less often after a change, and goes on for as long as the address is not served.
+func (l *Listener) review() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cause() != nil {
+		return
+	}
+	served := l.rebind()
+	if since := time.Since(*l.changed.Load()); !served || since < settlingTime {
+		l.reviews.Reset(min(max(since, soonestReview), latestReview))
+	}
+}
+
+// rebind moves the listener to where its address is, and reports whether it is there. It needs mu.
+func (l *Listener) rebind() bool {
+	at, err := locate(l.addr.IP)
+	if err != nil || at.same(l.bound.Load().place) {
+		return err == nil
+	}
+	if l.unbind() != nil { // The kernel gives the port to only one ID.
+		return false
+	}
+	b, _, err := l.open(l.addr)
+	if err == nil {
+		l.replace(b)
+		return true
+	}
+	if sys.IsShortage(err) || ucma.IsLocalLoss(err) || errors.Is(err, syscall.ENODEV) {
+		return false
+	}
+	if _, gone := locate(l.addr.IP); gone == nil { // The fault is with the port.
+		l.ended = fmt.Errorf("the address has moved to %s, and cannot be listened on there: %w", at.device, err)
+		_ = l.bound.Load().id.Close() // This wakes Next.
+	}
+	return false
+}
+
+// unbind needs mu.
+func (l *Listener) unbind() error {
+	id, err := newID(l.addr, l.config.Transport)
+	if err == nil {
+		id.Outlast(l.networkChanged)
+		l.replace(&binding{id: id})
+	}
+	return err
+}
+
+func (l *Listener) replace(b *binding) {
+	_ = l.bound.Swap(b).id.Close() // It refuses what came by the old device, which can serve it no more.
+}
+
+// cause returns why the listener has ended, if it has. A bond outlives any one device. It needs mu.
+func (l *Listener) cause() error {
+	if l.ended == nil {
+		l.ended = l.bound.Load().id.Err()
+		if errors.Is(l.ended, uverbs.ErrRemoved) && bonded(l.addr.assigned()) && l.unbind() == nil {
+			l.ended = nil
+			l.networkChanged()
+		}
+	}
+	return l.ended
+}
+
+func bonded(ip netip.Addr) bool {
+	links, _ := ifaddr.Links()
+	return slices.ContainsFunc(links, func(link ifaddr.Link) bool { return link.Bonded && slices.Contains(link.Addrs, ip.WithZone("")) })
+}
