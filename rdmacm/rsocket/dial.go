@@ -1,14 +1,18 @@
 package rsocket
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"runtime"
+	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
@@ -26,6 +30,10 @@ func Dial(ctx context.Context, address string) (*Conn, error) { return new(Diale
 
 // Dial connects to "host:port". The context bounds only the connecting. A name's addresses are tried
 // in turn, each with a share of the time, and if all fail the error matches each one's.
+// An empty host, a wildcard or a loopback address means this machine.
+//
+// It waits its turn, up to HandshakeTimeout, if the server is busy, or if this process's other
+// connections have all the memory that it may lock.
 func (d *Dialer) Dial(ctx context.Context, address string) (*Conn, error) {
 	c, err := d.dial(ctx, anyFamily, address)
 	return c, opError("dial", nil, nil, err) // The connection manager's errors give the address.
@@ -66,8 +74,17 @@ var lookupHost = func(ctx context.Context, host string) ([]string, error) {
 // candidates returns the "ip:port" addresses to try, of which there is at least one.
 func candidates(ctx context.Context, f family, address string) ([]string, error) {
 	host, port, err := net.SplitHostPort(address)
-	if err != nil || host == "" || runtime.GOOS != "linux" {
+	if err != nil || runtime.GOOS != "linux" {
 		return []string{address}, nil //nolint:nilerr // The connection manager says what is wrong.
+	}
+	if host == "" || host == "::" { // Both stand for either family.
+		switch {
+		case !f(netip.IPv6Unspecified()):
+			host = "0.0.0.0"
+		case !f(netip.IPv4Unspecified()):
+			host = "::1"
+		}
+		return []string{net.JoinHostPort(host, port)}, nil
 	}
 	ips, err := lookupHost(ctx, host)
 	if err != nil {
@@ -116,28 +133,93 @@ func (d *Dialer) dial(ctx context.Context, f family, address string) (*Conn, err
 	return nil, err
 }
 
-// attemptContext bounds the attempt at one address. Tests replace it.
-var attemptContext = context.WithTimeout
+// Tests replace these. attemptContext bounds the attempt at one address.
+var (
+	attemptContext = context.WithTimeout
+	resolveRoute   = rdmacm.Resolve
+)
 
+// dialOne asks again while the answer is one on which TCP would have gone on waiting.
 func (d *Dialer) dialOne(ctx context.Context, config Config, address string, limit time.Duration) (*Conn, error) {
 	ctx, cancel := attemptContext(ctx, limit)
 	defer cancel()
-	route, err := rdmacm.Resolve(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TrafficClass: d.TrafficClass})
+	var earlier error
+	for b := (backoff{10 * time.Millisecond}); ; _ = b.pause(ctx, time.Second) {
+		c, err := d.ask(ctx, config, address)
+		switch {
+		case errors.As(err, new(notYetError)):
+			earlier = err
+		case earlier != nil && ctx.Err() != nil && err != nil:
+			return nil, fmt.Errorf("%w; before that, %s", err, earlier.Error())
+		default:
+			return c, err
+		}
+	}
+}
+
+// notYetError is a failed handshake after which another may succeed.
+type notYetError struct{ error }
+
+// answerLimit outlasts all the kernel's repeats of a request. After it, the peer has the request but
+// has not answered, or else the kernel has forgotten it, as it does one that could not be sent.
+// Tests replace it.
+var answerLimit = 2 * time.Minute
+
+// connect gives a notYetError if it is worth asking again.
+func connect(ctx context.Context, route *rdmacm.Route, q *queues, config *Config) (*rdmacm.Conn, error) {
+	attempt, cancel := context.WithTimeout(ctx, answerLimit)
+	defer cancel()
+	conn, err := route.Connect(attempt, q.qp, q.params(config))
+	if err == nil {
+		return conn, nil
+	}
+	refusal, refused := errors.AsType[*rdmacm.RejectError](err)
+	switch late := errors.Is(err, context.DeadlineExceeded); {
+	case late && ctx.Err() != nil:
+		err = fmt.Errorf("%w (a server keeps its clients waiting while it does not accept, or can lock no more memory)", err)
+	case late, q.iwarp && errors.Is(err, syscall.ETIMEDOUT), // The driver waits only seconds for a reply.
+		refused && bytes.HasPrefix(refusal.PrivateData, []byte(ucma.BacklogFull)),
+		refused && bytes.HasPrefix(refusal.PrivateData, []byte(noRoom)):
+		err = notYetError{err}
+	}
+	return nil, cmp.Or(err, q.abandon(attempt))
+}
+
+// ask makes one handshake, when its turn has come and there is room for its buffers.
+func (d *Dialer) ask(ctx context.Context, config Config, address string) (*Conn, error) {
+	route, err := resolveRoute(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TrafficClass: d.TrafficClass})
 	if err != nil {
 		return nil, err
 	}
 	defer route.Close()
-	q, err := newQueues(ctx, &route.Link, &config)
+	to := holdDestination(route.Remote)
+	defer to.release()
+	turn, err := to.awaitTurn(ctx)
 	if err != nil {
 		return nil, err
 	}
-	cm, err := route.Connect(ctx, q.qp, q.params(&config))
+	defer turn.end()
+	// With no file to spare a dial fails at once, as TCP's does. So it does if no connection can make room.
+	q, err := to.waitlist.newQueues(ctx, &route.Link, &config, func(err error) bool {
+		return (errors.Is(err, syscall.ENOMEM) && config.mayFit() || errors.Is(err, syscall.EAGAIN)) && anyDeviceHeld()
+	})
 	if err != nil {
-		return nil, cmp.Or(err, q.abandon(ctx))
+		return nil, err
 	}
-	peer, err := parseHello(cm.PrivateData)
+	turn.begin()
+	conn, err := connect(ctx, route, q, &config)
 	if err != nil {
-		return nil, cmp.Or(err, cm.Close(), q.close())
+		return nil, err
 	}
-	return newConn(config, cm, q, peer, false), nil
+	peer, err := parseHello(conn.PrivateData)
+	if err != nil {
+		return nil, cmp.Or(err, conn.Close(), q.close())
+	}
+	return newConn(config, conn, q, peer, false), nil
+}
+
+func anyDeviceHeld() bool {
+	devices.Lock()
+	defer devices.Unlock()
+	return len(devices.byName) > 0
 }

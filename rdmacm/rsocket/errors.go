@@ -49,4 +49,5 @@ func (e timeoutError) Unwrap() error { return e.error }
 type temporaryError struct{ error }
 
 func (temporaryError) Temporary() bool { return true }
+func (temporaryError) Timeout() bool   { return false }
 func (e temporaryError) Unwrap() error { return e.error }

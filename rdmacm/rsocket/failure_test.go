@@ -94,36 +94,6 @@ func TestDeviceRemoval(t *testing.T) {
 	check(t, errors.Join(newClient.Close(), newServer.Close(), bound.Close(), ln.Close()))
 }
 
-// A server that cannot set up a connection says why, and goes on.
-func TestAcceptReportsALocalFailure(t *testing.T) {
-	rdmatest.NeedRC(t)
-	noLeaks(t)
-	ln := listen(t, local, rsocket.ListenConfig{Config: tiny})
-	dev := openDevice(t, local)
-	connect(t, rsocket.Dialer{Config: tiny}, ln)
-	m := newMock(t, dev)
-
-	var limit syscall.Rlimit
-	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
-	restore := func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }
-	defer restore()
-	route, err := rdmacm.Resolve(timely(t), ln.Addr().String(), nil)
-	check(t, err)
-	check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 0, Max: limit.Max}))
-	_, err = route.Connect(timely(t), m.qp, &rdmacm.Params{PrivateData: m.hello()})
-	restore()
-	if !errors.Is(err, syscall.ECONNREFUSED) {
-		t.Errorf("the client got %v", err)
-	}
-	_, err = ln.Accept()
-	wantError(t, err, syscall.EMFILE)
-	if op, _ := errors.AsType[*net.OpError](err); !op.Temporary() {
-		t.Error("the error is not temporary")
-	}
-	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
-	say(t, client, server, "the listener goes on")
-}
-
 // beforeFirstAccept runs f just before a listener first accepts a request.
 func beforeFirstAccept(t *testing.T, f func(*uverbs.QP)) {
 	var once sync.Once
@@ -133,7 +103,7 @@ func beforeFirstAccept(t *testing.T, f func(*uverbs.QP)) {
 	})
 }
 
-// The same holds if it is the handshake that fails on this side.
+// A server whose handshake fails on its own side says why, and goes on.
 func testFailedAccept(t *testing.T, on rdmatest.End) {
 	beforeFirstAccept(t, func(qp *uverbs.QP) { _ = qp.Close() })
 	ln := listen(t, on, rsocket.ListenConfig{Config: tiny, Backlog: 1})

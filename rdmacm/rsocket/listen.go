@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -18,12 +19,16 @@ import (
 // ListenConfig describes a listener and its connections. The zero value suits most.
 type ListenConfig struct {
 	Config
-	// Backlog is how many connections may be in their handshakes or waiting for Accept, 128 if zero.
-	// Each has its buffers. Another 1,024 requests wait with none, and any more are refused.
+	// Backlog is how many connections may be made before Accept takes them, 16 if zero. Each has its
+	// buffers. Further clients wait their turn in Dial, and pin nothing here.
 	Backlog int
 }
 
-const defaultBacklog = 128
+const (
+	defaultBacklog = 16
+	// maxSlow is how many slow handshakes are passed over, for the sake of a waiting Accept or Dial.
+	maxSlow = 128
+)
 
 // Listener takes connections. It is a [net.Listener], and is safe for concurrent use.
 // One that is dropped is closed when it is collected.
@@ -37,32 +42,36 @@ type acceptor struct {
 	addr   *net.TCPAddr
 	cm     *rdmacm.Listener
 	config Config
-	// places holds a token for each request from its arrival until Accept has returned its outcome.
-	places   chan struct{}
-	outcomes chan outcome
+	// waitlist holds the requests for whose buffers there is no room yet.
+	waitlist *waitlist
 	// ctx ends with the listener, and its cause says why.
 	ctx     context.Context
 	end     context.CancelCauseFunc
 	workers sync.WaitGroup
 
-	mu     sync.Mutex
-	closed bool
+	mu sync.Mutex
+	// changed wakes serve, and arrived a caller of Accept. Both do when ctx has ended.
+	changed, arrived sync.Cond
+	closed           bool
+	// pending counts each request until it has failed or Accept has returned it. Of them, slow
+	// are in handshakes that have outlasted slowHandshake, and ready are connected.
+	backlog, pending, slow int
+	ready                  []*Conn
+	// accepting counts the calls of Accept.
+	accepting int
+	// failure is why this side refused a client, until Accept has told or another has been connected.
+	failure error
 	// devices stay open between connections, so that each need not open one afresh.
 	devices map[string]*device
 }
 
 var _ net.Listener = (*Listener)(nil)
 
-type outcome struct {
-	conn *Conn
-	err  error
-}
-
 // Listen listens on "host:port" with the defaults.
 func Listen(address string) (*Listener, error) { return new(ListenConfig).Listen(address) }
 
 // Listen listens on "host:port". An empty host means every address of every device, and port 0 lets
-// the kernel choose.
+// the kernel choose. A listener on a loopback address serves only this machine.
 func (lc *ListenConfig) Listen(address string) (*Listener, error) {
 	l, err := cmp.Or(lc, &ListenConfig{}).listen(address)
 	return l, opError("listen", nil, nil, err)
@@ -87,10 +96,8 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &acceptor{
-		addr: tcpAddr(cm.Addr()), cm: cm, config: config, devices: map[string]*device{},
-		places: make(chan struct{}, backlog), outcomes: make(chan outcome, backlog),
-	}
+	l := &acceptor{addr: tcpAddr(cm.Addr()), cm: cm, config: config, waitlist: newWaitlist(), backlog: backlog, devices: map[string]*device{}}
+	l.changed.L, l.arrived.L = &l.mu, &l.mu
 	l.ctx, l.end = context.WithCancelCause(context.Background())
 	l.workers.Go(l.serve)
 	ln := &Listener{a: l}
@@ -98,31 +105,64 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	return ln, nil
 }
 
-// serve gives each request a goroutine, so that one whose peer stalls holds up no other.
-func (l *acceptor) serve() {
-	for {
-		select {
-		case l.places <- struct{}{}:
-		case <-l.ctx.Done():
+// update changes what mu guards, and wakes whoever that concerns.
+func (l *acceptor) update(change func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	change()
+	l.changed.Signal()
+	if l.ctx.Err() != nil {
+		l.arrived.Broadcast()
+	} else if len(l.ready) > 0 || l.failure != nil {
+		l.arrived.Signal()
+	}
+}
+
+// awaitPlace waits until the backlog has a place, or the listener has ended.
+func (l *acceptor) awaitPlace() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for l.ctx.Err() == nil {
+		taken := l.pending
+		if l.accepting > len(l.ready) {
+			taken -= min(l.slow, maxSlow)
+		}
+		if taken < l.backlog {
 			return
 		}
+		l.changed.Wait()
+	}
+}
+
+// serve gives each request a goroutine, so that one whose peer stalls holds up no other.
+func (l *acceptor) serve() {
+	for b := new(backoff); ; {
+		l.awaitPlace()
 		request, err := l.cm.Next(l.ctx)
 		switch {
 		case err == nil:
-			l.workers.Go(func() {
-				if conn, err := l.shake(request); conn != nil || err != nil {
-					l.outcomes <- outcome{conn, err}
-				} else {
-					<-l.places
-				}
-			})
-		case l.ctx.Err() != nil, ucma.IsLocalLoss(err), errors.Is(err, uverbs.ErrClosed):
-			l.end(err)
+			l.update(func() { l.pending++ })
+			l.workers.Go(func() { l.record(l.shake(request)) })
+		case l.ctx.Err() != nil, l.cm.Err() != nil:
+			l.update(func() { l.end(err) })
 			return
+		case isShortage(err): // The request waits.
+			_ = b.pause(l.ctx, shortagePoll)
 		default:
-			l.outcomes <- outcome{err: err}
+			l.update(func() { l.failure = err })
 		}
 	}
+}
+
+// record takes a request's outcome. Failures do not queue, since a server pauses after each.
+func (l *acceptor) record(conn *Conn, err error) {
+	l.update(func() {
+		if conn != nil {
+			l.ready, l.failure = append(l.ready, conn), nil
+		} else {
+			l.pending, l.failure = l.pending-1, cmp.Or(err, l.failure)
+		}
+	})
 }
 
 // Tests replace these, to choose which handshakes time out or fail.
@@ -138,17 +178,20 @@ func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
 		_ = request.Reject([]byte("not a valid rsocket handshake")) // A refusal that fails is one all the same.
 		return nil, nil
 	}
-	ctx, cancel := handshakeContext(l.ctx, l.config.HandshakeTimeout)
-	defer cancel()
-	q, err := newQueues(ctx, &request.Link, &l.config)
-	if err != nil {
-		_ = request.Reject([]byte("the server could not set up the connection"))
-		if ctx.Err() != nil || ucma.IsLocalLoss(err) || errors.Is(err, uverbs.ErrNoDevice) {
-			return nil, nil
-		}
+	q, err := l.makeRoom(request)
+	if q == nil {
 		return nil, err
 	}
 	l.keep(q.dev)
+	ctx, cancel := handshakeContext(l.ctx, l.config.HandshakeTimeout)
+	defer cancel()
+	// These add up to nothing in either order.
+	slow := time.AfterFunc(slowHandshake, func() { l.update(func() { l.slow++ }) })
+	defer func() {
+		if !slow.Stop() {
+			l.update(func() { l.slow-- })
+		}
+	}()
 	cm, err := acceptRequest(request, ctx, q.qp, q.params(&l.config))
 	if err != nil {
 		if ctx.Err() != nil || peerLeft(err, q.iwarp) || ucma.IsLocalLoss(err) {
@@ -157,6 +200,28 @@ func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
 		return nil, cmp.Or(err, q.abandon(ctx))
 	}
 	return newConn(l.config, cm, q, peer, true), nil
+}
+
+// noRoom is the refusal of a request that has waited in vain. Dial asks again if it still has time.
+const noRoom = "the server has no room for another connection"
+
+// makeRoom makes a request's queues once there is room for them, or else refuses it. Its error is as shake's.
+func (l *acceptor) makeRoom(request *rdmacm.Request) (*queues, error) {
+	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
+	defer cancel()
+	passes := func(err error) bool { return isShortage(err) && (!errors.Is(err, syscall.ENOMEM) || l.config.mayFit()) }
+	q, err := l.waitlist.newQueues(ctx, &request.Link, &l.config, passes)
+	if err == nil {
+		return q, nil
+	}
+	reason := "the server could not set up the connection"
+	if passes(err) {
+		reason = noRoom
+	} else if ctx.Err() != nil || ucma.IsLocalLoss(err) || errors.Is(err, uverbs.ErrNoDevice) {
+		err = nil
+	}
+	_ = request.Reject([]byte(reason))
+	return nil, err
 }
 
 // peerLeft reports whether accepting failed because the peer gave up, refused the reply or fell silent.
@@ -194,20 +259,29 @@ func (ln *Listener) Accept() (net.Conn, error) {
 }
 
 // AcceptConn waits for a connection. Handshakes that the peer spoils or leaves are passed over.
-// If this side could not make or connect its buffers and queues, as when it may lock no more memory,
-// the peer is refused and the error is Temporary: the listener goes on. Unlike TCP's, a listener on
-// one address ends for good if that is removed, with syscall.EADDRNOTAVAIL. A wildcard one does not.
+//
+// While this side is short of locked memory, files or the device's objects, clients wait their turn.
+// If one has waited for HandshakeTimeout, or fails for another fault of this side's, it is refused and
+// the error is Temporary: the listener goes on. Any other error is final.
 func (ln *Listener) AcceptConn() (*Conn, error) {
 	defer runtime.KeepAlive(ln)
 	l := ln.made()
-	if l.ctx.Err() == nil {
-		select {
-		case o := <-l.outcomes:
-			if <-l.places; o.err != nil {
-				return nil, opError("accept", nil, l.addr, temporaryError{o.err})
-			}
-			return o.conn, nil
-		case <-l.ctx.Done():
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.accepting++
+	defer func() { l.accepting-- }()
+	l.changed.Signal()
+	for ; l.ctx.Err() == nil; l.arrived.Wait() {
+		if len(l.ready) > 0 {
+			conn := l.ready[0]
+			l.ready = slices.Delete(l.ready, 0, 1)
+			l.pending--
+			l.changed.Signal()
+			return conn, nil
+		}
+		if err := l.failure; err != nil {
+			l.failure = nil
+			return nil, opError("accept", nil, l.addr, temporaryError{err})
 		}
 	}
 	return nil, opError("accept", nil, l.addr, context.Cause(l.ctx))
@@ -228,27 +302,23 @@ func (ln *Listener) Close() error {
 }
 
 func (l *acceptor) close() error {
-	l.mu.Lock()
-	again := l.closed
-	l.closed = true
-	l.mu.Unlock()
+	var again bool
+	l.update(func() {
+		again, l.closed = l.closed, true
+		l.end(net.ErrClosed)
+	})
 	if again {
 		return opError("close", nil, l.addr, net.ErrClosed)
 	}
-	l.end(net.ErrClosed)
 	err := l.cm.Close()
 	l.workers.Wait()
-	for {
-		select {
-		case o := <-l.outcomes:
-			if o.conn != nil {
-				err = cmp.Or(err, o.conn.s.reset())
-			}
-		default:
-			for _, d := range l.devices {
-				err = cmp.Or(err, d.release())
-			}
-			return opError("close", nil, l.addr, err)
-		}
+	var unaccepted []*Conn
+	l.update(func() { unaccepted, l.ready = l.ready, nil })
+	for _, conn := range unaccepted {
+		err = cmp.Or(err, conn.s.reset())
 	}
+	for _, d := range l.devices {
+		err = cmp.Or(err, d.release())
+	}
+	return opError("close", nil, l.addr, err)
 }

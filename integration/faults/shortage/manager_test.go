@@ -9,9 +9,13 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"runtime"
+	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
@@ -46,23 +50,22 @@ func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.R
 	return keep(s, r)
 }
 
-// nextRequest sweeps Next. A request that it fails to take must be refused, and the listener must go on.
+// nextRequest sweeps Next. A request that it fails to take must wait for a later call.
 func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
 ) (request *rdmacm.Request, outcome func() (T, error)) {
+	route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
+	ids := func() int { return strings.Count(rdmatest.Run(s, "rdma", "resource", "show", "cm_id"), "\n") }
+	before := ids()
+	outcome = background(func() (T, error) { return call(route) })
+	for ids() == before && s.ctx.Err() == nil {
+		time.Sleep(time.Millisecond)
+	}
 	s.sweep("Next", func(tightly tight) error {
-		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
-		outcome = background(func() (T, error) { return call(route) })
 		forget()
-		err := tightly(func() (err error) {
+		return tightly(func() (err error) {
 			request, err = l.Next(s.ctx)
 			return err
 		})
-		if err != nil {
-			if _, peerErr := outcome(); !errors.Is(peerErr, syscall.ECONNREFUSED) {
-				s.Errorf("Next gave %q, and its peer got %v", err, peerErr)
-			}
-		}
-		return err
 	})
 	return request, outcome
 }
@@ -94,6 +97,10 @@ func throughTheManager(s *scene) {
 		defer giveUp()
 		accepted := background(func() (*rdmacm.Conn, error) {
 			request, err := l.Next(ctx)
+			for errors.Is(err, syscall.EMFILE) { // The request waits, and a short list of devices is all that it needs.
+				time.Sleep(time.Millisecond)
+				request, err = l.Next(ctx)
+			}
 			if err != nil {
 				return nil, err
 			}
@@ -141,28 +148,43 @@ func datagrams(s *scene) {
 
 func sockets(s *scene) {
 	config := rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096 << s.IntN(2)}
-	l := create(s, "rsocket's Listen", func() (*rsocket.Listener, error) {
-		return (&rsocket.ListenConfig{Config: config}).Listen(anyPort)
-	})
+	listen := func() (*rsocket.Listener, error) { return (&rsocket.ListenConfig{Config: config}).Listen(anyPort) }
+	create(s, "rsocket's Listen", listen)
 	var client, server *rsocket.Conn
-	refusals := 0
-	// One limit covers both sides. The client is the first to need anything.
+	serverWaits, stacks := 0, make([]byte, 256<<10)
+	// One limit covers both sides. A side that waits for room must go on once the limit is lifted.
 	dial := func(tightly tight) error {
-		return tightly(func() (err error) {
-			client, err = (&rsocket.Dialer{Config: config}).Dial(s.ctx, l.Addr().String())
-			if err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
-				return err
+		l := must(listen())
+		var returned atomic.Bool
+		var dialled func() (*rsocket.Conn, error)
+		waited := tightly(func() error {
+			dialled = background(func() (*rsocket.Conn, error) {
+				defer returned.Store(true)
+				return (&rsocket.Dialer{Config: config}).Dial(s.ctx, l.Addr().String())
+			})
+			for ; !returned.Load(); time.Sleep(20 * time.Millisecond) {
+				for stack := range strings.SplitSeq(string(stacks[:runtime.Stack(stacks, true)]), "\n\n") {
+					if strings.Contains(stack, "(*backoff).pause") {
+						serverWaits += min(strings.Count(stack, "(*acceptor)"), 1)
+						return errWaited
+					}
+				}
 			}
-			var acceptErr error
-			server, acceptErr = l.AcceptConn()
-			if opErr, _ := errors.AsType[*net.OpError](acceptErr); (err == nil) != (acceptErr == nil) || err != nil && !opErr.Temporary() {
-				s.Fatalf("Dial gave %v, and Accept gave %v, which should be temporary", err, acceptErr)
-			}
-			if err != nil {
-				refusals++
-			}
-			return acceptErr
+			return nil
 		})
+		var err error
+		if client, err = dialled(); err != nil {
+			if waited != nil {
+				s.Errorf("Dial gave %v after a shortage had ended", err)
+			}
+			return errors.Join(err, l.Close())
+		}
+		if server = must(l.AcceptConn()); waited != nil {
+			check(s.T, errors.Join(client.Close(), server.Close(), l.Close()))
+		} else {
+			keep(s, l)
+		}
+		return waited
 	}
 	for _, which := range []string{"the first", "a second"} {
 		s.sweep("Dial and Accept of "+which+" connection", dial)
@@ -170,7 +192,7 @@ func sockets(s *scene) {
 		keep(s, server)
 		s.spare["goroutines"] += 2 // One watches each end, once that is idle.
 	}
-	if refusals == 0 && s.words != "hca_handle" { // The two sides share one open device.
+	if serverWaits == 0 && s.words != "hca_handle" { // The two sides share one open device.
 		s.Error("the server never ran short")
 	}
 	s.do("a transfer", func() error {

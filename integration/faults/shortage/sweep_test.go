@@ -100,6 +100,9 @@ func (s *scene) closeAll() {
 // tight runs a function under the attempt's limit.
 type tight func(func() error) error
 
+// errWaited is from an attempt that waited, as it should, until the limit was lifted.
+var errWaited = errors.New("it waited for room")
+
 // sweep repeats an attempt until it succeeds. One that fails must have undone its own preparations.
 func (s *scene) sweep(name string, attempt func(tight) error) {
 	s.Helper()
@@ -118,6 +121,10 @@ func (s *scene) sweep(name string, attempt func(tight) error) {
 			return
 		}
 		s.failures++
+		if errors.Is(err, errWaited) {
+			before.WantRestored(s)
+			continue
+		}
 		if !slices.ContainsFunc(s.errnos, func(errno syscall.Errno) bool { return errors.Is(err, errno) }) || !strings.Contains(err.Error(), s.words) {
 			s.Errorf("%s, with room for %d: %q should match %q and say %q", name, room, err, s.errnos, s.words)
 		}
