@@ -80,6 +80,12 @@ const portCheckInterval = 3 * time.Second
 
 // portDown returns an error only if the ID's port is down, or gone.
 func portDown(id *ucma.ID) error {
+	if found, err := id.Addresses(); err == nil && found.PortNum != 0 {
+		port := portKey{found.IBDevIndex, int(found.PortNum)}
+		if latelyWell(port, func() error { return kernel.Do(func() error { return portLoss(port.index, port.number) }) }) {
+			return nil
+		}
+	}
 	if loss := localLoss(id); errors.Is(loss, uverbs.ErrPortDown) || errors.Is(loss, uverbs.ErrRemoved) {
 		return loss
 	}
