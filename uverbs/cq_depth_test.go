@@ -3,6 +3,7 @@ package uverbs_test
 import (
 	"errors"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
@@ -247,4 +248,24 @@ func TestADefaultCQGrowsUnderAPoller(t *testing.T) {
 		c.sends(a, c.recvs(20, b.qp.PostRecv))
 		c.collect()
 	}
+}
+
+func TestADefaultCQGrowsAsFarAsLockedMemoryAllows(t *testing.T) {
+	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	// The limit leaves room for the CQ's second ring, and for more QPs than that serves, but not for its third.
+	if !inChild(t, "prlimit", "--memlock=307200", "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock") {
+		return
+	}
+	c := newCrowd(t)
+	a, b := c.addPair(uverbs.QPConfig{})
+	c.sends(a, c.recvs(10, b.qp.PostRecv))
+	var err error
+	for range 20 {
+		if _, err = c.pd.NewQP(uverbs.QPConfig{SendCQ: c.cq}); err != nil {
+			break
+		}
+	}
+	wantError(t, err, syscall.ENOMEM, "make room in "+c.cq.String(), "RLIMIT_MEMLOCK")
+	c.sends(a, c.recvs(10, b.qp.PostRecv))
+	c.collect()
 }

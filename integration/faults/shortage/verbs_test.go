@@ -28,7 +28,8 @@ const half = 4096
 
 func (s *scene) newRig() *rig {
 	r := &rig{scene: s, dev: keep(s, must(uverbs.Open(own.Device)))}
-	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{}))
+	// With no Depth, the memory that the CQ grew by would pass for a leak.
+	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{Depth: 256}))
 	r.mr = must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
 	return r
 }
