@@ -26,7 +26,7 @@ type path struct {
 	adapter *rdmatest.Adapter
 }
 
-// The programs run as nobody, with 8 MiB of locked memory and no options but their addresses.
+// The programs run as nobody, with 8 MiB of locked memory.
 func TestSameOutcomesAsTCP(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
