@@ -16,8 +16,8 @@ type destination struct {
 	addr rdmacm.Addr
 	// A handshake holds a token in turns, or if it has given that up, in slow.
 	turns, slow chan struct{}
-	waitlist *waitlist
-	dials    int
+	waitlist    *waitlist
+	dials       int
 }
 
 // slowHandshake is how long a handshake may keep others waiting. One that takes longer has lost a

@@ -71,7 +71,9 @@ func TestManyConnections(t *testing.T) {
 	n := 50 // Each takes dozens of an emulated firmware's commands.
 	if rdmatest.On(rdmatest.SoftRoCE) {
 		rdmatest.NeedKernel(t, "6.12")
-		n = 1000
+		if n = 600; rdmatest.Soaking() { // Either is more than the management QP has receives for.
+			n = 1000
+		}
 	}
 	noLeaks(t)
 	config := tiny
