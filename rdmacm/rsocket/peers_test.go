@@ -221,15 +221,21 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 	play(keep(t)(ln.AcceptConn()), false)
 	wantFigures(wait())
 
-	const port = "7471"
-	_, wait = spawn(t, rstream, append(args, "-b", on.Addr.String(), "-p", port)...)
+	// rstream's server cannot be told to wait for the dial to return, and if it sends first Soft-iWARP
+	// refuses its reply. It serves only one client, so each try has its own.
 	var c *rsocket.Conn
 	var err error
-	eventually(t, "rstream listens", func() bool {
-		time.Sleep(50 * time.Millisecond)
-		c, err = (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), port))
-		return !errors.Is(err, syscall.ECONNREFUSED)
-	})
+	for port := 7471; port < 7476; port++ {
+		_, wait = spawn(t, rstream, append(args, "-b", on.Addr.String(), "-p", strconv.Itoa(port))...)
+		eventually(t, "rstream listens", func() bool {
+			time.Sleep(50 * time.Millisecond)
+			c, err = (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), strconv.Itoa(port)))
+			return !errors.Is(err, syscall.ECONNREFUSED)
+		})
+		if on.Device != "siw0" || !errors.Is(err, syscall.EINVAL) {
+			break
+		}
+	}
 	play(keep(t)(c, err), true)
 	wantFigures(wait())
 }
