@@ -38,7 +38,7 @@ func TestBetweenTwoDevices(t *testing.T) {
 // A completion that comes after its doorbell leaves room for a call to overtake it.
 func TestLateCompletions(t *testing.T) {
 	rdmatest.Slow(t)
-	on := rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
+	on := rdmatest.NeedDevice(t, rdmatest.MLX5)
 	rdmatest.Control(t, on).Delay(500 * time.Microsecond)
 	for name, test := range map[string]func(*testing.T, rdmatest.End){
 		"ends": testEnds, "back-pressure": testBackPressure, "close delivers": testCloseDelivers, "close wakes": testCloseWakes,

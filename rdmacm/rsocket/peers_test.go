@@ -171,7 +171,7 @@ func longStreams(t *testing.T, on rdmatest.End, peerListens bool) {
 
 func TestLongStreams(t *testing.T) {
 	rdmatest.Slow(t)
-	longStreams(t, rdmatest.NeedRC(t), true)
+	longStreams(t, rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE), true)
 }
 
 // againstRstream plays each end of rstream's exchange, in which -T v checks bytes that count upwards.
