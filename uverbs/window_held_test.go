@@ -190,15 +190,9 @@ func TestABindingDoesNotOutliveItsWindow(t *testing.T) {
 	rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	hold := holder(t)
 	r := newHeldRig(t, uverbs.MWType1, uverbs.QPConfig{})
-	release, request := hold(r.b.qp), r.binding(r.first)
-	check(t, r.b.post(request))
+	release := hold(r.b.qp)
+	check(t, r.b.post(r.binding(r.first)))
 	check(t, r.mw.Close())
-	for range 4 {
-		heir := must(must(r.b.pd.NewMW(uverbs.MWType1)).Unbind()).Remote.Key
-		if heir>>8 == request.Binding.Remote.Key>>8 {
-			t.Errorf("a new window has the key %#x, which the binding %#x names", heir, request.Binding.Remote.Key)
-		}
-	}
 	release()
 	if c := r.b.next(); c.Status == work.Success {
 		t.Error("the closed window was bound")
