@@ -120,7 +120,7 @@ var (
 	plainErrors = []error{context.Canceled, context.DeadlineExceeded, io.EOF}
 	causes      = append([]error{
 		uverbs.ErrNoDevice, uverbs.ErrNoGID, uverbs.ErrInvalid, uverbs.ErrState, uverbs.ErrInUse, uverbs.ErrClosed, uverbs.ErrQueueFull,
-		uverbs.ErrOverrun, errors.ErrUnsupported, rdmacm.ErrDisconnected, net.ErrClosed, os.ErrDeadlineExceeded,
+		uverbs.ErrOverrun, errors.ErrUnsupported, rdmacm.ErrDisconnected, rdmacm.ErrQPFailed, net.ErrClosed, os.ErrDeadlineExceeded,
 		mad.ErrTimeout, mad.ErrTooLarge, mad.ErrNoSubnetManager,
 	}, plainErrors...)
 	// tellingErrnos need no more words.
