@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -186,13 +187,16 @@ func sockets(s *scene) {
 		}
 		return waited
 	}
-	for _, which := range []string{"the first", "a second"} {
-		s.sweep("Dial and Accept of "+which+" connection", dial)
+	// The two sides share one open device. And the last file that the server needs may be one that
+	// the client needs first, for a moment, if its list of the devices has just grown old.
+	mustWait := s.words != "hca_handle"
+	for n := 1; n <= 2 || mustWait && serverWaits == 0 && n <= 30; n++ {
+		s.sweep("Dial and Accept of connection "+strconv.Itoa(n), dial)
 		keep(s, client)
 		keep(s, server)
 		s.spare["goroutines"] += 2 // One watches each end, once that is idle.
 	}
-	if serverWaits == 0 && s.words != "hca_handle" { // The two sides share one open device.
+	if mustWait && serverWaits == 0 {
 		s.Error("the server never ran short")
 	}
 	s.do("a transfer", func() error {
