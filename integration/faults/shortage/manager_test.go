@@ -96,9 +96,16 @@ func throughTheManager(s *scene) {
 		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
 		ctx, giveUp := context.WithCancel(s.ctx)
 		defer giveUp()
+		limited, lift := context.WithCancel(s.ctx)
+		defer lift()
 		accepted := background(func() (*rdmacm.Conn, error) {
 			request, err := l.Next(ctx)
-			for errors.Is(err, syscall.EMFILE) { // The request waits, and a short list of devices is all that it needs.
+			// The request waits, and a short list of devices is all that it needs. The client may have got
+			// by with no file at all, on a list that has since grown old, so the limit must not last for ever.
+			for tries := 0; errors.Is(err, syscall.EMFILE); tries++ {
+				if tries == 100 {
+					lift()
+				}
 				time.Sleep(time.Millisecond)
 				request, err = l.Next(ctx)
 			}
@@ -108,10 +115,16 @@ func throughTheManager(s *scene) {
 			return request.Accept(ctx, server, nil)
 		})
 		forget()
-		err := tightly(func() (err error) {
-			conn, err = route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
-			return err
+		var connected func() (*rdmacm.Conn, error)
+		_ = tightly(func() error {
+			connected = background(func() (*rdmacm.Conn, error) {
+				defer lift()
+				return route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
+			})
+			<-limited.Done()
+			return nil
 		})
+		conn, err := connected()
 		switch {
 		case err == nil:
 			keep(s, conn)
