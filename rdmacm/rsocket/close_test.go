@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/cmtest"
+	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -40,6 +41,7 @@ func TestClosingAfterThePeer(t *testing.T) {
 	// This peer goes with no word to the connection manager, and so never answers.
 	replace(t, rsocket.LastWordLimit, 50*time.Millisecond)
 	m, conn = farewell()
+	qpwatch.Start(m.qp, func() {}) // This takes the watch from its connection, which would tell.
 	check(t, m.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	closed := make(chan error, 1)
 	go func() { closed <- conn.Close() }()

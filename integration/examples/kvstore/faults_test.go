@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -99,7 +100,9 @@ func TestAVanishedClientLosesItsPlace(t *testing.T) {
 	idle, gone := r.dial(), r.dial()
 	r.check(idle.put(r.ctx, "a", valueOf("a", 1)))
 	r.wantValue(gone, "a", valueOf("a", 1))
-	r.check(gone.qp.Close()) // Its device falls silent, and nothing tells the server.
+	// Its device falls silent. With the watch taken from its connection, nothing tells the server.
+	qpwatch.Start(gone.qp, func() {})
+	r.check(gone.qp.Close())
 	if log := r.awaitLog(); !strings.Contains(log, "dropped") {
 		t.Errorf("the server logged %q", log)
 	}

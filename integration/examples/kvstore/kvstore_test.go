@@ -188,7 +188,10 @@ func TestShutdownUnderLoad(t *testing.T) {
 	t.Run("first", round)
 	before := openFiles(t)
 	t.Run("again on the same port", round)
-	if after := openFiles(t); after > before {
-		t.Errorf("%d files are open, and %d were before", after, before)
+	// A closed connection keeps the connection manager's files until the peer has answered.
+	for deadline := time.Now().Add(time.Minute); openFiles(t) > before; time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("%d files are open, and %d were before", openFiles(t), before)
+		}
 	}
 }
