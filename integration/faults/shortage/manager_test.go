@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -55,10 +57,14 @@ func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.R
 func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
 ) (request *rdmacm.Request, outcome func() (T, error)) {
 	route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
-	ids := func() int { return strings.Count(rdmatest.Run(s, "rdma", "resource", "show", "cm_id"), "\n") }
+	// A count would not do, since the IDs of ended connections go by themselves.
+	ids := func() []string {
+		return regexp.MustCompile(`cm-idn \d+`).FindAllString(rdmatest.Run(s, "rdma", "resource", "show", "cm_id"), -1)
+	}
 	before := ids()
+	isNew := func(id string) bool { return !slices.Contains(before, id) }
 	outcome = background(func() (T, error) { return call(route) })
-	for ids() == before && s.ctx.Err() == nil {
+	for !slices.ContainsFunc(ids(), isNew) && s.ctx.Err() == nil {
 		time.Sleep(time.Millisecond)
 	}
 	s.sweep("Next", func(tightly tight) error {
