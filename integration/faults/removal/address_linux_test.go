@@ -101,7 +101,11 @@ func TestAddressComesAndGoes(t *testing.T) {
 						t.Errorf("the cause is not named: %v", err)
 					}
 				}
-				check(t, errors.Join(busy.Close(), idle.Close()))
+				// The busy one may have had bytes on their way.
+				if err := busy.Close(); err != nil && !lost.explains(err) && (!brief || !reset.explains(err)) {
+					t.Errorf("Close does not name the cause: %v", err)
+				}
+				check(t, idle.Close())
 				if !brief {
 					a.add()
 				}

@@ -184,7 +184,12 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 	if quiet := near.cmd.ProcessState.Success() && near.stderr.Len() == 0; !quiet || what != peerKilled || p.command != "ibrping" || !nearServes {
 		near.wantComplaint(t, what)
 	}
-	if lonely != nil {
+	if what == addressRemoved && !p.overTCP { // A listener waits for its address to come back.
+		if lonely.exited() {
+			t.Errorf("%s with no client ended: %s", p.name, &lonely.stderr)
+		}
+		lonely.kill()
+	} else if lonely != nil {
 		await(t, p.name+" with no client", lonely.ended)
 		lonely.wantComplaint(t, what)
 	}
