@@ -57,13 +57,20 @@ func serveUnprivileged() error {
 	}
 	pd, pdErr := dev.NewPD()
 	cq, cqErr := dev.NewCQ(uverbs.CQConfig{})
-	ln, err := rdmacm.Listen(":700", nil)
-	if err := errors.Join(pdErr, cqErr, err); err != nil {
+	// The kernel holds requests back while it moves a listener on one address, but not a wildcard one.
+	// So that has the last client, who comes after the moves.
+	bound, boundErr := rdmacm.Listen(at(ipv4, 700), nil)
+	wildcard, err := rdmacm.Listen(":702", nil)
+	if err := errors.Join(pdErr, cqErr, boundErr, err); err != nil {
 		return err
 	}
 	fmt.Println("listening")
 	var conns []*rdmacm.Conn
 	for i := range unprivilegedClients {
+		ln := bound
+		if i == unprivilegedClients-1 {
+			ln = wildcard
+		}
 		req, err := ln.Next(ctx)
 		if err != nil {
 			return err
@@ -95,7 +102,7 @@ func serveUnprivileged() error {
 			return err
 		}
 	}
-	return ln.Close()
+	return errors.Join(bound.Close(), wildcard.Close())
 }
 
 func TestListenerOutlivesPrivileges(t *testing.T) {
@@ -105,12 +112,12 @@ func TestListenerOutlivesPrivileges(t *testing.T) {
 	s := newSide(t, local.Device)
 	var conns []*rdmacm.Conn
 	// call connects n clients at once, and returns the user that the last greeting came from.
-	call := func(n int) string {
+	call := func(n int, port uint16) string {
 		var pending []func() (*rdmacm.Conn, error)
 		for range n {
 			qp := s.qp(t, uverbs.QPConfig{})
 			s.post(t, qp, 1)
-			pending = append(pending, connecting(ctx, resolve(ctx, t, at(ipv4, 700), nil), qp, nil))
+			pending = append(pending, connecting(ctx, resolve(ctx, t, at(ipv4, port), nil), qp, nil))
 		}
 		for _, connected := range pending {
 			conn, err := connected()
@@ -120,13 +127,13 @@ func TestListenerOutlivesPrivileges(t *testing.T) {
 		}
 		return string(s.mr.Bytes()[:s.complete(ctx, t, n).Length])
 	}
-	if user := call(1); user != "0" {
+	if user := call(1, 700); user != "0" {
 		t.Errorf("the first greeting is from %q", user)
 	}
 	// The next request is the first thing to find the old file useless.
 	p.says(t, "dropped 0")
-	call(unprivilegedClients - 2)
-	if user := call(1); user != "65534" {
+	call(unprivilegedClients-2, 700)
+	if user := call(1, 702); user != "65534" {
 		t.Errorf("the last greeting is from %q", user)
 	}
 	for _, conn := range conns {
