@@ -145,7 +145,12 @@ func (d *Device) tellObject(e *Event, id uint64) bool {
 			return !private
 		case EventQPFatal, EventQPRequestError, EventQPAccessError:
 			self.noteFailure()
-			self.noteFailureEvent(e.Type)
+			if self.granted.SRQ == nil {
+				self.noteFailureEvent(e.Type)
+			} else { // leaveSRQ may hold the QP's lock while it waits for the next event.
+				event := e.Type
+				d.watcher.Go(func() { self.noteFailureEvent(event) })
+			}
 		}
 	}
 	return true

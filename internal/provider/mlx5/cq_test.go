@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/fakedev"
@@ -175,6 +176,24 @@ func TestAQPThatEndsWithinAMessageGivesItsSRQSlotBack(t *testing.T) {
 		}
 		must(srq.PostRecv([]work.Recv{{ID: id + 3}}))
 	}
+}
+
+// Close gives up on the last WQE after a second, which a slow machine may take once but not every time.
+func TestAFailureEventDoesNotHoldUpTheCloseOfAQPWithAnSRQ(t *testing.T) {
+	r := newManual(t, nil)
+	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{}))
+	r.kernel.Modified = func(qp *fakedev.QP, _ uint8) {
+		if qp.Attr.QPState == abi.IB_QPS_ERR {
+			r.kernel.Raise(abi.IB_EVENT_QP_ACCESS_ERR, qp.UserHandle)
+		}
+	}
+	for range 5 {
+		a, began := r.newLoop(uverbs.QPConfig{SRQ: srq}), time.Now()
+		if check(a.Close()); time.Since(began) < time.Second {
+			return
+		}
+	}
+	t.Error("Close never saw the event of the last WQE")
 }
 
 func TestAResetKeepsLateCompletionsAndStartsAfresh(t *testing.T) {
