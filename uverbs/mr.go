@@ -61,19 +61,17 @@ type region struct {
 
 // Alloc returns a region of size zeroed bytes. They are ordinary Go memory, so a slice of them
 // that is kept past Close stays valid. A large pool is better mapped outside the heap, where it
-// does not raise the collector's target, and given to Register.
+// does not raise the collector's target, and given to Register. If the regions made here would
+// exceed the machine's memory or the cgroup's limit on it, the error matches syscall.ENOMEM.
 func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 	pd = pd.made()
-	memory := sys.PhysicalMemory()
-	buf, err := allocate(size, config, int(min(memory, math.MaxInt/4)))
-	if err != nil {
+	if err := countAllocation(size, config.Alignment); err != nil {
 		return nil, fail("allocate a region in", pd, err)
 	}
-	// The pages are first touched as they are pinned, and the kernel would then kill the process.
-	if total := allocated.Add(int64(size)); uint64(total) > memory {
+	buf, err := allocate(size, config)
+	if err != nil {
 		allocated.Add(-int64(size))
-		return nil, fail("allocate a region in", pd, explain(syscall.ENOMEM,
-			"with its %d bytes, the process's regions would take %d, and the machine has %d", size, total, memory))
+		return nil, fail("allocate a region in", pd, err)
 	}
 	config.Alignment, config.HugePages = 0, false
 	mr, err := pd.Register(buf, config)
@@ -92,10 +90,28 @@ var allocated atomic.Int64
 
 func (mr *MR) uncount() { allocated.Add(-mr.allocated.Swap(0)) }
 
-func allocate(size int, config MRConfig, memory int) ([]byte, error) {
-	if err := firstError(bounded("the size", size, memory), bounded("Alignment", config.Alignment, memory)); err != nil {
-		return nil, err
+// countAllocation adds a region to allocated, unless there cannot be memory for it. Its pages are
+// first touched as they are pinned, and the kernel would then kill the process.
+func countAllocation(size, alignment int) error {
+	memory, holder := min(sys.PhysicalMemory(), math.MaxInt/4), "the machine has"
+	if err := firstError(bounded("the size", size, int(memory)), bounded("Alignment", alignment, int(memory))); err != nil {
+		return err
 	}
+	total := allocated.Add(int64(size))
+	const step = 1 << 20 // Finding the quota reads several files, so small regions share one look.
+	if total/step != (total-int64(size))/step {
+		if quota := sys.MemoryQuota(); quota < memory {
+			memory, holder = quota, "its cgroup's limit on memory is"
+		}
+	}
+	if uint64(total) > memory {
+		allocated.Add(-int64(size))
+		return explain(syscall.ENOMEM, "with its %d bytes, the process's regions would take %d, and %s %d", size, total, holder, memory)
+	}
+	return nil
+}
+
+func allocate(size int, config MRConfig) ([]byte, error) {
 	if config.Alignment&(config.Alignment-1) != 0 {
 		return nil, explain(ErrInvalid, "Alignment is %d, and must be a power of two", config.Alignment)
 	}

@@ -2,9 +2,11 @@ package sys
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -29,22 +31,40 @@ func MayPassMemlock(limit uint64, size int) bool {
 
 // HasRDMAQuota reports whether the process's cgroup, or one above it that can be seen, limits its use of any device.
 func HasRDMAQuota() bool {
+	return slices.ContainsFunc(cgroupSettings("rdma", "rdma.max", "rdma.max"), func(limits string) bool {
+		return strings.Count(limits, "=") > strings.Count(limits, "=max")
+	})
+}
+
+// MemoryQuota returns the least limit on memory of the process's cgroup and those above it that can be seen.
+func MemoryQuota() uint64 {
+	least := uint64(math.MaxUint64)
+	for _, text := range cgroupSettings("memory", "memory.limit_in_bytes", "memory.max") {
+		if limit, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64); err == nil {
+			least = min(least, limit)
+		}
+	}
+	return least
+}
+
+// cgroupSettings reads a controller's file, which has a name in each version of cgroups, from the process's group upwards.
+func cgroupSettings(controller, nameV1, nameV2 string) (texts []string) {
 	memberships, _ := os.ReadFile("/proc/self/cgroup")
+	// The controllers are "" in version 2, whose one hierarchy has no folder of its own.
+	names := map[string]string{controller: nameV1, "": nameV2}
 	for line := range strings.Lines(string(memberships)) {
-		// The controllers are "" in version 2, whose one hierarchy has no folder of its own.
 		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if len(fields) != 3 || fields[1] != "" && fields[1] != "rdma" {
+		if len(fields) != 3 || names[fields[1]] == "" {
 			continue
 		}
 		for group := path.Join("/", fields[2]); ; group = path.Dir(group) {
-			limits, _ := os.ReadFile(path.Join("/sys/fs/cgroup", fields[1], group, "rdma.max"))
-			if strings.Count(string(limits), "=") > strings.Count(string(limits), "=max") {
-				return true
+			if text, err := os.ReadFile(path.Join("/sys/fs/cgroup", fields[1], group, names[fields[1]])); err == nil {
+				texts = append(texts, string(text))
 			}
 			if group == "/" {
 				break
 			}
 		}
 	}
-	return false
+	return texts
 }

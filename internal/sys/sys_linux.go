@@ -94,13 +94,13 @@ func MemlockLimit() (uint64, bool) {
 	return limit.Cur, true
 }
 
-// PhysicalMemory returns the size of the machine's memory and swap.
+// PhysicalMemory returns the size of the machine's memory. Swap does not count, since a pinned page cannot go there.
 func PhysicalMemory() uint64 {
 	var info unix.Sysinfo_t
 	if unix.Sysinfo(&info) != nil {
 		return math.MaxUint64
 	}
-	return (info.Totalram + info.Totalswap) * uint64(info.Unit)
+	return info.Totalram * uint64(info.Unit)
 }
 
 // KernelAtLeast reports whether the running kernel is this version or later.

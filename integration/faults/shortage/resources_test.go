@@ -3,6 +3,7 @@
 package shortage
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A resource is something that can run short.
@@ -64,15 +66,30 @@ func TestOutOfMemlock(t *testing.T) {
 func TestOutOfObjects(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
-	enterCgroup(t)
+	enterCgroup(t, "rdma")
 	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", least(20, 8)}, scenarios(sockets)...)
 }
 
 func TestOutOfContexts(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
-	enterCgroup(t)
+	enterCgroup(t, "rdma")
 	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", least(3, 2)}, scenarios(sockets)...)
+}
+
+// The kernel would kill the process as it pinned the second region.
+func TestOutOfCgroupMemory(t *testing.T) {
+	dev := must(uverbs.Open(rdmatest.NeedSoftRoCE(t).Device))
+	defer dev.Close()
+	const limit = 128 << 20
+	enterCgroup(t, "memory")
+	writeFile(t, cgroup+"/memory.max", strconv.Itoa(limit))
+	pd := must(dev.NewPD())
+	must(pd.Alloc(2<<20, uverbs.MRConfig{}))
+	if _, err := pd.Alloc(limit-1<<20, uverbs.MRConfig{}); !errors.Is(err, syscall.ENOMEM) || !strings.Contains(err.Error(), "cgroup's limit") {
+		t.Errorf("got %v", err)
+	}
+	must(pd.Alloc(2<<20, uverbs.MRConfig{}))
 }
 
 // The firmware has either no room, or all that is needed.
@@ -136,16 +153,16 @@ func writeFile(t *testing.T, path, text string) {
 	check(t, os.WriteFile(path, []byte(text), 0))
 }
 
-func enterCgroup(t *testing.T) {
+func enterCgroup(t *testing.T, controller string) {
 	own, err := os.ReadFile("/proc/self/cgroup")
 	check(t, err)
-	writeFile(t, cgroups+"/cgroup.subtree_control", "+rdma")
+	writeFile(t, cgroups+"/cgroup.subtree_control", "+"+controller)
 	check(t, os.Mkdir(cgroup, 0o755))
 	writeFile(t, cgroup+"/cgroup.procs", "0")
 	t.Cleanup(func() {
 		writeFile(t, cgroups+strings.TrimPrefix(strings.TrimSpace(string(own)), "0::")+"/cgroup.procs", "0")
 		check(t, os.Remove(cgroup))
-		writeFile(t, cgroups+"/cgroup.subtree_control", "-rdma")
+		writeFile(t, cgroups+"/cgroup.subtree_control", "-"+controller)
 	})
 }
 
