@@ -267,9 +267,10 @@ func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.made().number) }
 
 // Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
 // outstanding get none; call Drain first to have them all back. Either way their memory is the
-// caller's again once Close has returned nil. On an adapter, an SRQ's receive that the QP had begun to
-// fill completes as flushed. On Soft-RoCE, a QP that has yet to carry out the binding of a window
-// of type 2 is flushed first, and stays failed even if Close gives [ErrInUse].
+// caller's again once Close has returned nil, though a send that has left may still arrive: see
+// [work.Flushed]. On an adapter, an SRQ's receive that the QP had begun to fill completes as flushed.
+// On Soft-RoCE, a QP that has yet to carry out the binding of a window of type 2 is flushed first,
+// and stays failed even if Close gives [ErrInUse].
 func (qp *QP) Close() error {
 	if qp == nil {
 		return nil
