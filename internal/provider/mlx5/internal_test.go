@@ -73,6 +73,9 @@ func TestARefusedQueueGivesBackItsMemory(t *testing.T) {
 	var ring *byte
 	k.ioctl = func(cmd []byte) error {
 		hdr := (*abi.IoctlHdr)(unsafe.Pointer(&cmd[0]))
+		if hdr.ObjectID == abi.UVERBS_OBJECT_DEVICE && hdr.MethodID == abi.UVERBS_METHOD_QUERY_PORT { // This asks whether the device has failed.
+			return k.Kernel.Ioctl(cmd)
+		}
 		ring = *mlx5test.Output[*byte](cmd, hdr.ObjectID, hdr.MethodID, abi.UVERBS_ATTR_UHW_IN) // Each begins with the ring's address.
 		if copy(unsafe.Slice(ring, len(marker)), marker); !holds(t, ring, marker) {
 			t.Error("the marker cannot be read")
