@@ -2,6 +2,7 @@ package rdmacm
 
 import (
 	"cmp"
+	"container/list"
 	"context"
 	"errors"
 	"math"
@@ -44,8 +45,8 @@ type Listener struct {
 
 	mu    sync.Mutex
 	ended error
-	// deferred are the requests that a shortage kept Next from taking.
-	deferred []*ucma.Event
+	// deferred holds the *ucma.Event of each request that a shortage kept Next from taking.
+	deferred list.List
 }
 
 // Listen listens on "host:port". An empty host or "::" means every address of every device, and
@@ -217,19 +218,22 @@ func (l *Listener) putBack(event *ucma.Event) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ended == nil {
-		l.deferred = append(l.deferred, event)
+		l.deferred.PushBack(event)
 	}
 	return l.ended == nil
+}
+
+// popDeferred needs mu.
+func (l *Listener) popDeferred() *ucma.Event {
+	return l.deferred.Remove(l.deferred.Front()).(*ucma.Event)
 }
 
 // nextEvent looks out for a fatal error, of which the kernel tells only those who have the device open.
 func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
 	l.mu.Lock()
-	if len(l.deferred) > 0 && ctx.Err() == nil {
+	if l.deferred.Len() > 0 && ctx.Err() == nil {
 		defer l.mu.Unlock()
-		event := l.deferred[0]
-		l.deferred = l.deferred[1:]
-		return event, nil
+		return l.popDeferred(), nil
 	}
 	b := l.bound.Load()
 	l.mu.Unlock()
@@ -261,10 +265,10 @@ func (l *Listener) Close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.bound.Load().id.Close()
-	for _, event := range l.deferred {
-		err = cmp.Or(err, event.Request.Close())
+	for l.deferred.Len() > 0 {
+		err = cmp.Or(err, l.popDeferred().Request.Close())
 	}
-	l.ended, l.deferred = uverbs.ErrClosed, nil
+	l.ended = uverbs.ErrClosed
 	l.reviews.Stop()
 	return fail("close the listener on", l.addr.String(), err)
 }
