@@ -20,7 +20,8 @@ type Config struct {
 	// to 16,000. They are 120 and 240 if zero. A write takes at least one message.
 	SendDepth, RecvDepth int
 
-	// HandshakeTimeout bounds the making of a connection. It is 30 s if zero.
+	// HandshakeTimeout bounds the making of a connection. If zero it is about as long as TCP's: 2 minutes
+	// for a dial, and 1 minute for a listener.
 	HandshakeTimeout time.Duration
 	// KeepAlive is how often the connection is checked. If nothing has been heard from the peer
 	// since the last check, it is probed. It is 15 s if zero, and uverbs.None means never.
@@ -56,7 +57,7 @@ func (c Config) resolve() (Config, error) {
 		c.resolveSizes(),
 		checkTimer("ACKTimeout", c.ACKTimeout, ibtime.MaxACK),
 		checkTimer("MinRNRTimer", c.MinRNRTimer, ibtime.MaxRNR),
-		resolveTime("HandshakeTimeout", &c.HandshakeTimeout, 30*time.Second),
+		resolveTime("HandshakeTimeout", &c.HandshakeTimeout, 2*time.Minute),
 		resolveTime("KeepAliveTimeout", &c.KeepAliveTimeout, 30*time.Second),
 		resolveTime("Linger", &c.Linger, 0),
 		resolveTime("Spin", &c.Spin, 0),

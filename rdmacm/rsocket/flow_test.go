@@ -257,7 +257,7 @@ func TestCreditsAreEnforced(t *testing.T) {
 }
 
 func TestConfig(t *testing.T) {
-	want := Config{HandshakeTimeout: 30 * time.Second, KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second}
+	want := Config{HandshakeTimeout: 2 * time.Minute, KeepAlive: 15 * time.Second, KeepAliveTimeout: 30 * time.Second}
 	if got, err := (Config{}).resolve(); got != want || err != nil {
 		t.Errorf("the defaults are %+v, with %v", got, err)
 	}

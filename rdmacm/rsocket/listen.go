@@ -26,6 +26,8 @@ type ListenConfig struct {
 
 const (
 	defaultBacklog = 16
+	// listenerTimeout is shorter than a dial's, since a peer that has fallen silent holds buffers until then.
+	listenerTimeout = time.Minute
 	// maxSlow is how many slow handshakes are passed over, for the sake of a waiting Accept or Dial.
 	maxSlow = 128
 )
@@ -82,6 +84,7 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
+	config.HandshakeTimeout = cmp.Or(lc.HandshakeTimeout, listenerTimeout)
 	const maxBacklog = 1 << 16
 	backlog := cmp.Or(lc.Backlog, defaultBacklog)
 	if backlog < 0 {

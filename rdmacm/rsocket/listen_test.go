@@ -157,6 +157,19 @@ func TestAcceptGoesPastASlowHandshake(t *testing.T) {
 	wantError(t, stalled(), syscall.ECONNREFUSED)
 }
 
+func TestListenersDefaultTimeout(t *testing.T) {
+	rdmatest.NeedSoftRoCE(t)
+	var got atomic.Int64
+	replace(t, rsocket.HandshakeContext, func(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+		got.Store(int64(timeout))
+		return context.WithCancel(ctx)
+	})
+	connect(t, *patiently(tiny), listen(t, local, rsocket.ListenConfig{}))
+	if timeout := time.Duration(got.Load()); timeout != time.Minute {
+		t.Errorf("the handshake was given %v", timeout)
+	}
+}
+
 // Soft-iWARP gives a server 10 s to answer.
 func TestDialOutwaitsTheDriverOnIWARP(t *testing.T) {
 	rdmatest.Slow(t)

@@ -109,7 +109,7 @@ func defaultLimits() (all []scenario) {
 		gone(managed, "gone at REP", at(cmREP), timedOut("accept"), timedOut("connect"))
 		gone(managed, "gone at DREQ", at(cmDREQ), unaware, timedOut("disconnect"))
 		gone(verbs(pushes, verbsJob{Managed: true, Requests: endless, Size: 3000}), "gone in traffic", inTraffic, exhausted, exhausted)
-		gone(socket(allGo, 100, rsocket.Config{}), "gone at REQ", at(cmREQ), unaware, fails(context.DeadlineExceeded, "open"))
+		gone(socket(allGo, 100, rsocket.Config{}), "gone at REQ", at(cmREQ), unaware, timedOut("open"))
 		gone(socket(allGo, endless, rsocket.Config{}), "gone in traffic", inTraffic, timedOut("read", "write"), timedOut("read", "write"))
 		gone(socket(allGo, endless, deaf), "no keep-alives, gone in traffic", inTraffic, unaware, timedOut("read", "write"))
 		gone(sockets("idle", mute, mute), "gone at its first message", at(request), timedOut("read"), timedOut("read"))

@@ -66,12 +66,8 @@ func TestMain(m *testing.M) {
 		server: netip.MustParseAddr(role[3]), firstPort: 7000,
 	}
 	if role[0] == "rsocket" {
-		// An emulated CPU on a busy host can take longer over the crowd than the default allows. This is TCP's limit.
-		config := rsocket.Config{HandshakeTimeout: 2 * time.Minute}
-		n.listen = func(address string) (net.Listener, error) {
-			return (&rsocket.ListenConfig{Config: config}).Listen(address)
-		}
-		n.dial = (&rsocket.Dialer{Config: config, Source: rdmacm.Addr{IP: source}}).DialContext
+		n.listen = func(address string) (net.Listener, error) { return rsocket.Listen(address) }
+		n.dial = (&rsocket.Dialer{Source: rdmacm.Addr{IP: source}}).DialContext
 		n.firstPort = 7100 // iWARP's ports are TCP's.
 	}
 	steps := map[string]func(){"listen": n.serve}
