@@ -1,6 +1,7 @@
 package rsocket
 
 import (
+	"bytes"
 	"io"
 	"net"
 	"net/netip"
@@ -36,6 +37,7 @@ type stream struct {
 	mu sync.Mutex
 	poller
 	in      inflow
+	spilled bytes.Buffer // unread bytes that came before those in the ring
 	out     outflow
 	sends   sendQueue
 	blocks  blockPool

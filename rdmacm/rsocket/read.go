@@ -24,7 +24,7 @@ func (conn *Conn) Read(p []byte) (n int, err error) {
 }
 
 func (c *stream) read(p []byte) (n int, err error) {
-	for n < len(p) && (n == 0 || c.in.read < c.in.filled) {
+	for n < len(p) && (n == 0 || c.spilled.Len() > 0 || c.in.read < c.in.filled) {
 		data, err := c.awaitData()
 		if err != nil {
 			if n > 0 {
@@ -49,6 +49,8 @@ func (c *stream) awaitData() ([]byte, error) {
 		}
 		c.poll()
 		switch offset, n := c.in.unread(); {
+		case c.spilled.Len() > 0:
+			return c.spilled.Bytes(), nil
 		case n > 0:
 			return c.q.ring[offset : offset+n : offset+n], nil
 		case c.in.ended && !c.violated:
@@ -61,8 +63,26 @@ func (c *stream) awaitData() ([]byte, error) {
 }
 
 func (c *stream) consume(n int) {
+	if c.spilled.Len() > 0 {
+		c.spilled.Next(n)
+		return
+	}
 	c.in.read += uint64(n)
 	c.settle()
+}
+
+// spill is for a write that must wait. It moves bytes from a full ring to the heap, and reports
+// whether it did. So two small ends can each write as much as large ones before either reads.
+func (c *stream) spill() bool {
+	if c.in.filled < c.in.offered || c.reading.busy || c.config.sizes() != (sizes{}) ||
+		c.spilled.Len()+c.q.recvBuffer >= largeSizes.recvBuffer {
+		return false
+	}
+	offset, n := c.in.unread()
+	c.spilled.Write(c.q.ring[offset : offset+n])
+	c.in.read += uint64(n)
+	c.settle()
+	return n > 0
 }
 
 var errBadCount = errors.New("the reader or writer returned an impossible count")

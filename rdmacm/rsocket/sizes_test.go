@@ -3,6 +3,7 @@
 package rsocket_test
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -93,6 +94,10 @@ func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	echoed := background(func() error { return errorOf(io.CopyN(server, server, total)) })
 	wrote := background(func() error { return produce(client, total, 700) })
 	check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
+	// Each writes what only a large end holds, before it reads.
+	exchange := func(c *rsocket.Conn) error { return cmp.Or(produce(c, total, 5000), consume(c, total, 7000, 0)) }
+	exchanged := background(func() error { return exchange(client) })
+	check(t, errors.Join(exchange(server), exchanged()))
 	closeAll(ends[2:])
 
 	// Where large buffers are due and do not fit, small ones serve.

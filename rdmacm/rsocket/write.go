@@ -81,7 +81,9 @@ func (c *stream) awaitRoom() (int, error) {
 		if room := c.out.room(); room > 0 && !c.muted && c.sends.pending() < c.q.sendDepth {
 			return room, nil
 		}
-		c.wait()
+		if !c.spill() {
+			c.wait()
+		}
 	}
 }
 
