@@ -11,6 +11,7 @@ import (
 	"log"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -90,8 +91,12 @@ func runServer(ctx context.Context, o *options, out, complaints *log.Logger) err
 	defer clients.Wait()
 	for {
 		req, err := ln.Next(ctx)
-		if err != nil {
+		if err != nil && (!o.persistent || ctx.Err() != nil || ln.Err() != nil) {
 			return err
+		} else if err != nil { // A shortage passes when a client leaves.
+			complaints.Printf("%v", err)
+			time.Sleep(time.Second)
+			continue
 		}
 		if !o.persistent {
 			closeErr := ln.Close()

@@ -108,8 +108,12 @@ func (s *server) serve(ctx context.Context) error {
 func (s *server) accept(ctx context.Context, wg *sync.WaitGroup) error {
 	for {
 		request, err := s.listener.Next(ctx)
-		if err != nil {
+		if err != nil && (ctx.Err() != nil || s.listener.Err() != nil) {
 			return err
+		} else if err != nil { // A shortage passes when a client leaves.
+			s.logf("%v", err)
+			time.Sleep(time.Second)
+			continue
 		}
 		wg.Go(func() {
 			err := s.serveClient(ctx, request)
