@@ -89,7 +89,7 @@ func (f fault) verdict(k kind) verdict {
 		return verdict{causes: noMore}
 	case f == deviceDeleted: // An adapter's interface goes with it.
 		return verdict{causes: append(noMore, notOurs)}
-	case f == fatalError && k != onPort:
+	case f == fatalError:
 		return verdict{causes: []cause{broken}}
 	case f == interfaceDeleted && (k == onDevice || k == onPort || k == byHand):
 		return verdict{causes: append(noMore, portDown, flushed, unsendable)}

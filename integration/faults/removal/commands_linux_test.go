@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -147,6 +148,12 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 	serving, calling := f.far, f.near
 	if nearServes {
 		serving, calling = calling, serving
+	}
+	if !softRoCE { // After a port has come up, IPoIB can take longer to find the peer than the commands wait.
+		eventually(t, "there is a route", func() bool {
+			route, err := resolve(t.Context(), calling.Addr, at(serving.Addr, connPort), uverbs.RC)
+			return err == nil && route.Close() == nil
+		})
 	}
 	serve := func(own rdmatest.End, args string) *program {
 		before := p.listeners(t, own)
