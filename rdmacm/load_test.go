@@ -161,7 +161,7 @@ func TestAbandonedRequestIsSkipped(t *testing.T) {
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRace(t)
 	ctx := start(t)
 	random := rand.New(rand.NewPCG(1, 2))

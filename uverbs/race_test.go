@@ -31,7 +31,7 @@ func collectConstantly(t *testing.T, pause func()) {
 }
 
 func TestCloseRacesWithEverything(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRace(t)
 	rdmatest.NeedRC(t)
 	collectConstantly(t, func() {})

@@ -10,8 +10,8 @@ import (
 
 // No privilege is needed, and a device that cannot be tested does not fail the rest.
 func TestSelfTest(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	ibinfo := rdmatest.Command(t, "ibinfo")
 	down := downDevice(t)
 	if rdmatest.On(rdmatest.SoftRoCE) {

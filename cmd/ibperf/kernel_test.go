@@ -75,7 +75,7 @@ func checkFigures(t *testing.T, o *options, r record) {
 }
 
 func TestEveryOperation(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	end := rdmatest.NeedRC(t)
 	here6, gid6 := end.Addr6.String(), cmdtest.GID(t, end.Device, end.Addr6)
 	dev, err := uverbs.Open(end.Device)
@@ -132,8 +132,8 @@ func TestEveryOperation(t *testing.T) {
 }
 
 func TestAllSizes(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	for _, args := range []string{"send-bw -a -n 1 -e -I 64", "write-lat -a -n 1 -I 64"} {
 		o, kernel := parse(t, args), countersOf(t, rdmatest.Device().Device)
 		server, client := bothHere(t, args, args+" --json "+here())
@@ -176,8 +176,8 @@ func TestTwoDevicesWithProgress(t *testing.T) {
 }
 
 func TestBothEndsSayWhy(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct{ server, client, want string }{
 		{"write-bw", "read-bw", "the settings differ"},
 		{"write-bw", "write-bw -I 9999", "MaxInline is 9999"},
@@ -195,8 +195,8 @@ func TestBothEndsSayWhy(t *testing.T) {
 }
 
 func TestStrangerAtThePort(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	server := serve(t, "send-bw")
 	conn, err := net.Dial("tcp", here()+":18515")
 	must(t, err)
@@ -222,8 +222,8 @@ func trafficFrom(t *testing.T) func() bool {
 }
 
 func TestPeerEndsMidRun(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct {
 		args       string
 		serverEnds bool
@@ -268,8 +268,8 @@ func dial(t *testing.T) net.Conn {
 }
 
 func TestServerThatNeverAnswers(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	listener, err := net.Listen("tcp", here()+":18515")
 	must(t, err)
 	defer listener.Close()
@@ -283,8 +283,8 @@ func TestServerThatNeverAnswers(t *testing.T) {
 }
 
 func TestClientThatMiscounts(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	for _, c := range []struct {
 		args string
 		size int

@@ -201,8 +201,8 @@ func (p *puppet) echo(t *testing.T, n int, tamper func(i int, message []byte)) {
 func untouched(int, []byte) {}
 
 func TestBadEchoIsCaught(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	rdmatest.NeedRC(t)
 	t.Run("one bit", func(t *testing.T) {
 		p := newPuppet(t, "-ec")
 		p.echo(t, 4, func(i int, message []byte) {
@@ -232,8 +232,8 @@ func TestBadEchoIsCaught(t *testing.T) {
 }
 
 func TestTimeout(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	rdmatest.NeedRC(t)
 	source := cmdtest.GID(t, rdmatest.Device().Device, rdmatest.Device().Addr)
 	var clients []*cmdtest.Process
 	for _, flags := range []string{"-e", ""} {
@@ -248,8 +248,8 @@ func TestTimeout(t *testing.T) {
 
 // The puppet acts as if the client's last acknowledgement had been lost: it sends that message again.
 func TestStaysForLastAcknowledgement(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	rdmatest.NeedRC(t)
 	p := newPuppet(t, "-e -n 1")
 	p.echo(t, 1, untouched)
 	must(t, p.x.expect(t.Context(), finished))

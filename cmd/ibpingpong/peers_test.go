@@ -119,8 +119,8 @@ func TestAgainstEveryPingpong(t *testing.T) {
 // The long runs wrap the rings. They use events, because two pollers leave each other or the
 // device's workers no CPU, and each exchange then takes a time slice.
 func TestAgainstRCPingpong(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
+	rdmatest.NeedRC(t)
 	m := newMatch(t)
 	m.play(t, "rc", 20, "-s 1 -r 2")
 	m.play(t, "rc", 2, "-e -s 1048576")
@@ -133,8 +133,8 @@ func TestAgainstRCPingpong(t *testing.T) {
 }
 
 func TestAgainstOtherPingpongs(t *testing.T) {
-	rdmatest.Slow(t)
-	cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	rdmatest.NeedRC(t)
 	m := newMatch(t)
 	for _, kind := range []string{"srq", "uc", "ud"} {
 		m.play(t, kind, 150, "-e")

@@ -175,8 +175,8 @@ func TestPrintsWhatWasAgreed(t *testing.T) {
 }
 
 func TestPersistentServer(t *testing.T) {
-	rdmatest.Slow(t)
-	end := cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	end := rdmatest.NeedRC(t)
 	ours, theirs := rdmatest.Command(t, "ibrping"), rdmatest.NeedProgram(t, "rping")
 	client := "-c -V -C 5 -a " + end.Addr.String()
 	start(t, ours, client).exits(t, 1, "nothing listens")

@@ -29,7 +29,7 @@ func TestConnOnIWARP(t *testing.T) {
 }
 
 func TestConnUnderRace(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRace(t)
 	nettest.TestConn(t, pipes(t, rdmatest.NeedRC(t).Addr.String(), rsocket.Config{}))
 }
@@ -60,7 +60,7 @@ func (zeros) Read(p []byte) (int, error) {
 
 // TestCloseRacesWithEverything covers what nettest does not know of: the copies, CloseWrite and the timers.
 func TestCloseRacesWithEverything(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRace(t)
 	random := rand.New(rand.NewPCG(1, 2))
 	pipe := pipes(t, rdmatest.NeedRC(t).Addr.String(), rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, KeepAlive: 10 * time.Millisecond})

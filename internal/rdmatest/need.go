@@ -81,3 +81,12 @@ func Slow(t testing.TB) {
 		t.Skip(SkipSlow)
 	}
 }
+
+// SlowOn is [Slow] for a test that is not about the link layer. Of the two guests with mlx5, only
+// this one runs it, except in a soak.
+func SlowOn(t testing.TB, mlx5 Kind) {
+	t.Helper()
+	if Slow(t); On(MLX5, MLX5RoCE) && !On(mlx5) && !Soaking() {
+		t.Skipf("is left to %s outside a soak", mlx5)
+	}
+}

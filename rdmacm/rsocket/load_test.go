@@ -66,7 +66,7 @@ func cpuTime(t *testing.T) time.Duration {
 }
 
 func TestManyConnections(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRC(t)
 	n := 50 // Each takes dozens of an emulated firmware's commands.
 	if rdmatest.On(rdmatest.SoftRoCE) {

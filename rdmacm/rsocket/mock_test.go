@@ -324,7 +324,7 @@ func TestPeersMemory(t *testing.T) {
 const stallEnv = "RSOCKET_TEST_STALL"
 
 func TestStalledHandshake(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRC(t)
 	if address := os.Getenv(stallEnv); address != "" {
 		m := newMock(t, openDevice(t, local))

@@ -28,16 +28,6 @@ func RCEnds(t testing.TB) (ours, theirs rdmatest.End) {
 	return Ends(t)
 }
 
-// NeedRCOn is [rdmatest.NeedRC] for a slow test that is not about the link layer. Of the two guests
-// with mlx5, only one runs it, except in a soak.
-func NeedRCOn(t testing.TB, adapter rdmatest.Kind) rdmatest.End {
-	t.Helper()
-	if rdmatest.Soaking() {
-		return rdmatest.NeedRC(t)
-	}
-	return rdmatest.NeedDevice(t, rdmatest.SoftRoCE, adapter)
-}
-
 // GID returns a device's GID for an IP address, or for the zero Addr its default.
 func GID(t testing.TB, device string, addr netip.Addr) uverbs.GID {
 	t.Helper()

@@ -144,8 +144,8 @@ func faults(t *testing.T) []fault {
 }
 
 func TestFaultsAreCaught(t *testing.T) {
-	rdmatest.Slow(t)
-	end := cmdtest.NeedRCOn(t, rdmatest.MLX5RoCE)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
+	end := rdmatest.NeedRC(t)
 	for _, f := range faults(t) {
 		t.Run(f.name, func(t *testing.T) {
 			config := Config{Device: end.Device, Timeout: cmdtest.Patience}

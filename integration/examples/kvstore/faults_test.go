@@ -94,7 +94,7 @@ func (r *rig) wantAllReceives() {
 }
 
 func TestAVanishedClientLosesItsPlace(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRC(t)
 	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: 3 * time.Second})
 	idle, gone := r.dial(), r.dial()

@@ -18,7 +18,7 @@ import (
 )
 
 func TestManyClients(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRC(t)
 	crowd(t, anyPort, receives+4, 14)
 }

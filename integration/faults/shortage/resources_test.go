@@ -49,14 +49,14 @@ func least(usual, efa int) int {
 
 func TestOutOfFiles(t *testing.T) {
 	rdmatest.NeedDevice(t)
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
 	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", least(30, 10)},
 		append(scenarios(throughTheManager, datagrams, sockets, management, localService), describing)...)
 }
 
 func TestOutOfMemlock(t *testing.T) {
 	rdmatest.NeedDevice(t)
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	if inChildWithoutIPCLock(t) {
 		// The kernel gives EPERM if the limit is zero.
 		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", least(10, 3)}, scenarios(sockets)...)
@@ -65,7 +65,7 @@ func TestOutOfMemlock(t *testing.T) {
 
 func TestOutOfObjects(t *testing.T) {
 	rdmatest.NeedDevice(t)
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	enterCgroup(t, "rdma")
 	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", least(20, 8)}, scenarios(sockets)...)
 }

@@ -28,7 +28,7 @@ type path struct {
 
 // The programs run as nobody, with 8 MiB of locked memory.
 func TestSameOutcomesAsTCP(t *testing.T) {
-	rdmatest.Slow(t)
+	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRC(t)
 	if rdmatest.On(rdmatest.SoftRoCE) {
 		t.Run("Soft-RoCE", func(t *testing.T) {
@@ -40,9 +40,6 @@ func TestSameOutcomesAsTCP(t *testing.T) {
 			compare(t, path{client: siw, server: siw, links: []string{"lo"}})
 		})
 		return
-	}
-	if rdmatest.On(rdmatest.MLX5RoCE) && !rdmatest.Soaking() {
-		t.Skip("is left to InfiniBand outside a soak")
 	}
 	a, b := rdmatest.NeedPair(t)
 	compare(t, path{client: a, server: b, links: []string{"lo"}, adapter: new(rdmatest.Control(t, a))})
