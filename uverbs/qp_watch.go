@@ -22,6 +22,8 @@ func init() {
 var (
 	errQPClosed = explain(ErrClosed, "this side closed its QP")
 	errQPMoved  = explain(ErrClosed, "this side drained, halted or reset its QP")
+	// errRequest stands for stoppage.request, so that a poll need not allocate that one's error.
+	errRequest  = errors.New("a request failed")
 	errNoReason = explain(work.Flushed, "the device gave no reason: the peer may have sent a request that is not allowed, or the link gone down")
 )
 
@@ -34,9 +36,10 @@ const (
 
 // stoppage is why an RC QP has stopped since it was last reset, and who is to be told.
 type stoppage struct {
-	mu    sync.Mutex
-	cause error
-	watch *qpWatch
+	mu      sync.Mutex
+	cause   error
+	request work.Completion
+	watch   *qpWatch
 }
 
 type qpWatch struct {
@@ -62,7 +65,9 @@ func (qp *QP) watch(stopped func()) *qpWatch {
 
 // tell needs the stoppage's lock.
 func (w *qpWatch) tell(cause error) {
-	w.cause = cause
+	if w.cause = cause; cause == errRequest { //nolint:errorlint // It is never wrapped.
+		w.cause = w.qp.stoppage.request.Err()
+	}
 	w.qp.obj.dev.watches.Delete(w)
 	if cause == errNoReason { //nolint:errorlint // It is never wrapped here.
 		time.AfterFunc(reasonWait, w.stopped)
@@ -79,18 +84,32 @@ func (qp *QP) noteStop(cause error, fromDevice bool) {
 	s := &qp.stoppage
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.cause == nil || fromDevice && s.cause == errNoReason { //nolint:errorlint // It is never wrapped here.
-		if s.cause = cause; s.watch != nil {
-			s.watch.tell(cause)
-		}
+	if s.takes(fromDevice) {
+		s.set(cause)
+	}
+}
+
+func (s *stoppage) takes(fromDevice bool) bool {
+	return s.cause == nil || fromDevice && s.cause == errNoReason //nolint:errorlint // It is never wrapped here.
+}
+
+func (s *stoppage) set(cause error) {
+	if s.cause = cause; s.watch != nil {
+		s.watch.tell(cause)
 	}
 }
 
 func (qp *QP) noteFailedRequest(c *work.Completion) {
 	if c.Status == work.Flushed {
 		qp.noteStop(errNoReason, false)
-	} else if qp.granted.Transport == RC {
-		qp.noteStop(c.Err(), true)
+		return
+	}
+	s := &qp.stoppage
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if qp.granted.Transport == RC && s.takes(true) {
+		s.request = *c
+		s.set(errRequest)
 	}
 }
 
