@@ -45,8 +45,12 @@ var profileLine = regexp.MustCompile(`(?m)^(.+):\S+ (\d+) ([01])$`)
 // sharesOf counts each package's statements. The percentage is rounded down.
 func sharesOf(profile string, packages []string) table {
 	t := table{}
-	for _, pkg := range packages { // No profile names a package that no test links.
-		t.add(strings.TrimPrefix(pkg, module+"/"), "%", 0)
+	// No profile names a package that no test links. An internal one is linked with the public one
+	// that imports it, so it is missing only if it has no statements.
+	for _, pkg := range packages {
+		if !notPublic.MatchString(pkg) {
+			t.add(strings.TrimPrefix(pkg, module+"/"), "%", 0)
+		}
 	}
 	for _, m := range profileLine.FindAllStringSubmatch(profile, -1) {
 		if pkg := path.Dir(m[1]); slices.Contains(packages, pkg) && m[2] != "0" {
