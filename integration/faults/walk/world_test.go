@@ -11,8 +11,10 @@ import (
 	"os/exec"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -185,7 +187,7 @@ func (w *walker) closeAll(endHandshakes func()) {
 	for waiting := true; waiting; time.Sleep(time.Millisecond) {
 		waiting = w.waiters.Load() > 0 // One that ends may add an object.
 		closeEach(w, &w.doors, (*rsocket.Listener).Close)
-		closeEach(w, &w.sockets, (*rsocket.Conn).Close)
+		closeEach(w, &w.sockets, closeSocket)
 		closeEach(w, &w.clients, (*mad.Client).Close)
 		closeEach(w, &w.madPorts, (*mad.Port).Close)
 		closeEach(w, &w.listeners, (*rdmacm.Listener).Close)
@@ -206,6 +208,15 @@ func (w *walker) closeAll(endHandshakes func()) {
 	for w.watchers.Load() > 0 {
 		time.Sleep(time.Millisecond)
 	}
+}
+
+// closeSocket allows for a peer that was never accepted. Its listener's Close has reset it, and what
+// was written to it since is truly lost.
+func closeSocket(c *rsocket.Conn) error {
+	if err := c.Close(); !errors.Is(err, syscall.ECONNRESET) || !strings.Contains(err.Error(), "may be lost") {
+		return err
+	}
+	return nil
 }
 
 func closeEach[T any](w *walker, p *pool[T], closeIt func(*T) error) {
