@@ -70,7 +70,9 @@ if [ -s job/adapters ]; then
 else
 	interface="link add rdma0 mtu 9000 up type dummy"
 	if $linked; then
-		[ -e /sys/class/net/eth0 ] || /sbin/modprobe virtio_net
+		# With napi_tx, a packet that is in the ring when the interface goes down keeps hold of its
+		# QP, and Soft-RoCE waits 50 s to destroy that.
+		[ -e /sys/class/net/eth0 ] || /sbin/modprobe virtio_net napi_tx=0
 		interface="link set eth0 name rdma0 mtu 9000 up"
 	fi
 	"$ip" -b - <<-END
