@@ -106,11 +106,20 @@ func (t iwarp) failedQP() {
 	wantError(t, ended(t.ctx, t, client.conn), rdmacm.ErrDisconnected)
 	wantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
 
-	client, server = t.pair()
-	status := writeWithWrongKey(t, client, server)
-	wantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
-	wantError(t, ended(t.ctx, t, client.conn), rdmacm.ErrQPFailed)
-	wantError(t, client.conn.Err(), status)
+	// Soft-iWARP ends the connection before it completes the request (siw_qp_sq_process), so
+	// the cause is sometimes too late to be named.
+	for range 20 {
+		client, server = t.pair()
+		status := writeWithWrongKey(t, client, server)
+		wantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
+		err := ended(t.ctx, t, client.conn)
+		if errors.Is(err, rdmacm.ErrQPFailed) {
+			wantError(t, err, status)
+			return
+		}
+		wantError(t, err, rdmacm.ErrDisconnected)
+	}
+	t.Error("no connection named its failed request")
 }
 
 // The kernel repeats a disconnection after about five seconds, so the cases share one outage.
