@@ -114,7 +114,7 @@ linters:
             - github.com/goverbs/goverbs/integration/guest/internal/emulator
         rdmatest:
           list-mode: strict
-          files: ["**/internal/rdmatest/**", "!$test"]
+          files: ["**/internal/testutil/rdmatest/**", "!$test"]
           allow:
             - $gostd
   exclusions:

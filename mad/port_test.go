@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/cmtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wiretest"
 	"github.com/goverbs/goverbs/mad/sa"

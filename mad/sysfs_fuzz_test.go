@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // FuzzSysfs replaces the text of any one of a port's files. The port must still be found, and its

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // The runtime sends SIGURG to preempt a goroutine. If that interrupts Soft-iWARP's TCP connect, the

@@ -12,8 +12,8 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider/rxe"
-	"github.com/goverbs/goverbs/internal/provider/rxe/rxetest"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/rxetest"
 )
 
 // fakeRig is one object of each kind that the fake kernel has, or as many as could be made.

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/provider/rxe/rxetest"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/rxetest"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // No privilege is needed, and a device that cannot be tested does not fail the rest.

@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // runCases runs each case's flags at both ends, and looks for its fields in the client's last record.

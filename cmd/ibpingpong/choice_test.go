@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // wantDevice checks which device each report names.

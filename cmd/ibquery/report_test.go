@@ -13,7 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/goverbs/goverbs/internal/ibsim"
+	"github.com/goverbs/goverbs/internal/testutil/ibsim"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/perf"
 )

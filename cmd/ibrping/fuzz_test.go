@@ -13,9 +13,9 @@ import (
 	"testing"
 	"unicode"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"

@@ -17,7 +17,7 @@ import (
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 func TestUsageErrors(t *testing.T) {

@@ -13,20 +13,20 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const module = "github.com/goverbs/goverbs/"
 
 // mustPass names, for each package, tests that must run and not skip. All its others run too.
 var mustPass = map[string][]string{
-	"internal/sys":           {"TestRegisterStores", "TestBurst", "TestBurstBlock"},
-	"internal/fakedev":       nil,
-	"internal/provider/efa":  nil,
-	"internal/provider/mlx5": nil,
-	"internal/provider/rxe":  nil,
-	"internal/provider/siw":  nil,
-	"uverbs":                 nil,
+	"internal/sys":              {"TestRegisterStores", "TestBurst", "TestBurstBlock"},
+	"internal/testutil/fakedev": nil,
+	"internal/provider/efa":     nil,
+	"internal/provider/mlx5":    nil,
+	"internal/provider/rxe":     nil,
+	"internal/provider/siw":     nil,
+	"uverbs":                    nil,
 	// The C libraries stay native, in a child of the emulated test.
 	"integration/internal/vendors": {"TestMLX5", "TestEFANewer", "TestOneWrongBitIsFound", "TestPostingAndPollingAllocateNothing"},
 }

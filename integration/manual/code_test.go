@@ -25,8 +25,8 @@ var imports = []string{
 	"context", "crypto/tls", "errors", "fmt", "io", "log", "net", "net/netip", "os", "runtime", "syscall", "time", "bufio",
 	module + "uverbs", module + "uverbs/work", module + "negotiation", module + "rdmacm", module + "rdmacm/rsocket",
 	module + "mad", module + "mad/cm", module + "mad/perf", module + "mad/sa", module + "mad/smp", module + "netlinkls",
-	module + "integration/guest", module + "internal/rdmatest", module + "internal/provider", module + "internal/sys",
-	module + "internal/fakedev",
+	module + "integration/guest", module + "internal/testutil/rdmatest", module + "internal/provider", module + "internal/sys",
+	module + "internal/testutil/fakedev",
 }
 
 // variables are those that a page may use without declaring them.

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/net/nettest"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 

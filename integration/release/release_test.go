@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/integration/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const (

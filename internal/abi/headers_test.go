@@ -14,7 +14,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/integration/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const kernelSeries = "6.12"

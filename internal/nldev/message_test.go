@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 func message(kind uint16, seq uint32, body []byte) []byte {

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const untouched = 0xa5

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/ibsim"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/ibsim"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/uverbs"

@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/cmtest"
 	"github.com/goverbs/goverbs/internal/qpwatch"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"

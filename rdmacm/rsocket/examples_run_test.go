@@ -5,8 +5,8 @@ package rsocket_test
 import (
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/cmtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // The examples have no Output comments, because go test would then run them where there is no device.

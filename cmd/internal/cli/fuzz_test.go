@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 func TestSizeLimits(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 func TestVersionOf(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/integration/internal/vendors"
-	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
 var models = map[string]fakedev.Model{"mlx5": fakedev.MLX5{}, "efa": fakedev.EFA{Read: true, Events: true}}

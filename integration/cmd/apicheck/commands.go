@@ -15,7 +15,7 @@ import (
 	"strings"
 )
 
-const commandsFile = "api/commands.txt"
+const commandsFile = "integration/api/commands.txt"
 
 func diffCommands(root string) (d difference, err error) {
 	text, err := os.ReadFile(filepath.Join(root, commandsFile))

@@ -1,4 +1,4 @@
-// Apicheck holds the module in the current folder to the record of its API, in api/: the exported
+// Apicheck holds the module in the current folder to the record of its API, in integration/api: the exported
 // names, by apidiff, and the commands' flags and JSON fields.
 //
 // It fails on any difference. With -record it adds what is new to the record, and still refuses a

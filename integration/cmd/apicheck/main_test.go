@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 func TestRecordHoldsWhatWasOffered(t *testing.T) {
@@ -40,7 +40,7 @@ func TestRecordHoldsWhatWasOffered(t *testing.T) {
 			"func (flags) Var(string, int, string) {}\nfunc main() { flags{}.Var(\"" + spec + "\", 0, \"\") }\n"
 	}
 	write("go.mod", "module example.com/m\ngo 1.26\n")
-	write("api/.keep", "")
+	write("integration/api/.keep", "")
 	write("CHANGELOG.md", "# Changes\n### Upgrading\n`Config.Old`\n### New\n`Config.Vector`\n")
 	write("lib/lib.go", "package lib\ntype Config struct{ Depth, Old int }\n")
 	write("cmd/tool/main.go", tool("s=BYTES", "size"))

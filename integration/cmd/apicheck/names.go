@@ -15,7 +15,7 @@ import (
 
 const (
 	apidiff   = "golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5"
-	namesFile = "api/names.export.gz"
+	namesFile = "integration/api/names.export.gz"
 )
 
 // goTool runs the go command as for a static build, so that the record holds no cgo and no paths.

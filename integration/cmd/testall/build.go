@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // A pkg is a package that has tests. Its name is its directory within the project.

@@ -28,7 +28,7 @@ func TestLibraryIsWhatThePublicPackagesImport(t *testing.T) {
 	}
 	for name, want := range map[string]bool{
 		"uverbs": true, "rdmacm/rsocket": true, "internal/provider/mlx5": true, "mad/internal/wire": true,
-		"internal/fakedev": false, "cmd/internal/cli": false, "integration/guest": false,
+		"internal/testutil/fakedev": false, "cmd/internal/cli": false, "integration/guest": false,
 	} {
 		if slices.Contains(library, module+"/"+name) != want {
 			t.Errorf("%s in the library: want %t", name, want)

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/integration/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // A job is one run of a test binary.

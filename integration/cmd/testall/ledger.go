@@ -10,7 +10,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const host = "host"

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/goverbs/goverbs/integration/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 const allKernels, allGuests = "6.12,6.1", "rxe,mlx5,mlx5-roce,efa"

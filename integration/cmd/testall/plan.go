@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // slowOnHost lists, longest first, the packages that take long on the host and

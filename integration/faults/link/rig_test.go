@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/integration/guest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // agentVariable makes the test binary an agent.

@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
 )

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

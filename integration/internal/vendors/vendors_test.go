@@ -16,8 +16,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 var seed = goflag.Uint64("seed", 1, "the seed of the scenarios")

@@ -3,8 +3,8 @@ package grpc_test
 import (
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/cmtest"
-	"github.com/goverbs/goverbs/internal/rdmatest"
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // The example has no Output comment, because go test would then run it where there is no device.

@@ -14,8 +14,8 @@ import (
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/provider/efa"
-	"github.com/goverbs/goverbs/internal/provider/efa/efatest"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )

@@ -13,10 +13,10 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
-	"github.com/goverbs/goverbs/internal/fakedev"
 	"github.com/goverbs/goverbs/internal/provider"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
 )
 
 // intercepted is a kernel whose commands go through a test.

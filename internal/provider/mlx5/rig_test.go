@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/fakedev"
-	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )

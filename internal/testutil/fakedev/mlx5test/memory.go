@@ -4,7 +4,7 @@ package mlx5test
 
 import (
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
 const segmentSize = abi.MLX5_SEND_WQE_DS

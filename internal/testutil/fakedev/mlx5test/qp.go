@@ -6,7 +6,7 @@ import (
 	"encoding/binary"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
 var be = binary.BigEndian

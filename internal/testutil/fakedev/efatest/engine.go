@@ -7,7 +7,7 @@ import (
 	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
 // outcome is the adapter's code for how a request ended.

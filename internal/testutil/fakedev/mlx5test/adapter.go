@@ -11,8 +11,8 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/fakedev"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
 // adapter has one port, and may be opened any number of times. All its QPs can reach each other.
