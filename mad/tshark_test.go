@@ -16,6 +16,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -92,7 +93,7 @@ func (e element) collect(into map[string]string) {
 // capture wraps each datagram as RoCE v2 does, in a pcap file of raw IP.
 func capture(t *testing.T, all []datagram) []byte {
 	be := binary.BigEndian
-	file := must(binary.Append(nil, be, []uint32{0xa1b2c3d4, 2<<16 | 4, 0, 0, 65535, 101}))
+	file := Must(binary.Append(nil, be, []uint32{0xa1b2c3d4, 2<<16 | 4, 0, 0, 65535, 101}))
 	for _, d := range all {
 		payload, err := d.message.MarshalBinary()
 		if err != nil || len(payload) != mad.Size {
@@ -100,7 +101,7 @@ func capture(t *testing.T, all []datagram) []byte {
 		}
 		const udpLength = 8 + 12 + 8 + mad.Size + 4
 		qpn := uint32(d.message.Class.QPN())
-		file = must(binary.Append(file, be, []uint32{
+		file = Must(binary.Append(file, be, []uint32{
 			0, 0, 40 + udpLength, 40 + udpLength, // the record
 			6 << 28, udpLength<<16 | 17<<8 | 64, 0x20010db8, 0, 0, 1, 0x20010db8, 0, 0, 2, // IPv6
 			50000<<16 | 4791, udpLength << 16, // UDP
@@ -110,13 +111,6 @@ func capture(t *testing.T, all []datagram) []byte {
 		file = append(append(file, payload...), 0, 0, 0, 0)
 	}
 	return file
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 // text writes a value as collect does.
@@ -146,7 +140,7 @@ func fill[T any](seed uint64) *T {
 		for f, fv := range v.Fields() {
 			_, tag, _ := strings.Cut(f.Tag.Get("wire"), ",")
 			seed = seed*31 + 17
-			noise, width := wiretest.Bytes(seed, mad.Size), must(strconv.Atoi(tag))
+			noise, width := wiretest.Bytes(seed, mad.Size), Must(strconv.Atoi(tag))
 			switch kind := fv.Kind(); {
 			case f.Type == reflect.TypeFor[netip.Addr]():
 				fv.Set(reflect.ValueOf(netip.AddrFrom16([16]byte(noise))))
@@ -215,7 +209,7 @@ func errOf[T any](_ T, err error) error { return err }
 
 // answer returns the response to req that has an attribute at an offset.
 func answer(req *mad.Message, offset int, attribute encoding.BinaryMarshaler) *mad.Message {
-	return req.Reply(slices.Concat(req.Data[:offset], must(attribute.MarshalBinary())))
+	return req.Reply(slices.Concat(req.Data[:offset], Must(attribute.MarshalBinary())))
 }
 
 func saDatagrams(t *testing.T, seed uint64) []datagram {
@@ -312,18 +306,18 @@ func cmDatagrams(_ *testing.T, seed uint64) []datagram {
 		"cm.req.alt_localgid": text(req.Alternate.LocalPortGID.As16()), "cm.req.alt_remotegid": text(req.Alternate.RemotePortGID.As16()),
 	}
 	return []datagram{
-		{must(cm.Encode(seed, req)), merge(values("cm.req.", *req, `LocalCommID=/cm.req VendorID=- ResponderResources=responderres
+		{Must(cm.Encode(seed, req)), merge(values("cm.req.", *req, `LocalCommID=/cm.req VendorID=- ResponderResources=responderres
 			InitiatorDepth=initdepth RemoteCMResponseTimeout=remoteresptout TransportServiceType=transpsvctype
 			EndToEndFlowControl=e2eflowctrl StartingPSN=startpsn LocalCMResponseTimeout=localresptout RetryCount=retrcount
 			PartitionKey=pkey PathPacketPayloadMTU=pppmtu RDCExists=rdcexist RNRRetryCount=rnrretrcount MaxCMRetries=maxcmretr
 			ExtendedTransportType=ext_transport Primary=- Alternate=- PrivateData=private`),
 			values("cm.req.prim_", req.Primary, pathNames), values("cm.req.alt_", req.Alternate, pathNames), alternateGIDs)},
-		{must(cm.Encode(seed, rep)), values("cm.rep.", *rep, `LocalCommID=/cm.rep VendorIDHigh=- VendorIDMiddle=- VendorIDLow=-
+		{Must(cm.Encode(seed, rep)), values("cm.rep.", *rep, `LocalCommID=/cm.rep VendorIDHigh=- VendorIDMiddle=- VendorIDLow=-
 			StartingPSN=startpsn ResponderResources=respres InitiatorDepth=initdepth TargetACKDelay=tgtackdelay
 			FailoverAccepted=failoveracc EndToEndFlowControl=e2eflowctrl RNRRetryCount=rnrretrcount PrivateData=private`)},
-		{must(cm.Encode(seed, rtu)), values("cm.rtu.", *rtu, "PrivateData=private")},
-		{must(cm.Encode(seed, rej)), values("cm.rej.", *rej, "MessageRejected=msgrej RejectInfoLength=rejinfolen PrivateData=private")},
-		{must(cm.Encode(seed, dreq)), values("cm.dreq.", *dreq, "RemoteQPN=/cm.req.remoteqpneecn PrivateData=private")},
-		{must(cm.Encode(seed, drep)), values("cm.drsp.", *drep, "PrivateData=private")},
+		{Must(cm.Encode(seed, rtu)), values("cm.rtu.", *rtu, "PrivateData=private")},
+		{Must(cm.Encode(seed, rej)), values("cm.rej.", *rej, "MessageRejected=msgrej RejectInfoLength=rejinfolen PrivateData=private")},
+		{Must(cm.Encode(seed, dreq)), values("cm.dreq.", *dreq, "RemoteQPN=/cm.req.remoteqpneecn PrivateData=private")},
+		{Must(cm.Encode(seed, drep)), values("cm.drsp.", *drep, "PrivateData=private")},
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -29,7 +30,7 @@ func gidFor(t testing.TB, on rdmatest.End, ip netip.Addr) netip.Addr {
 		return ip
 	}
 	text, err := os.ReadFile("/sys/class/infiniband/" + on.Device + "/ports/1/gids/0")
-	check(t, err)
+	Check(t, err)
 	return netip.MustParseAddr(strings.TrimSpace(string(text)))
 }
 
@@ -69,16 +70,16 @@ func TestBetweenTwoDevices(t *testing.T) {
 	if !bytes.Equal(server.mr.Bytes()[size:][:size], written) || !bytes.Equal(client.mr.Bytes()[size:][:size], written) {
 		t.Error("the write or the read moved the wrong bytes")
 	}
-	check(t, client.conn.Disconnect(ctx))
+	Check(t, client.conn.Disconnect(ctx))
 	wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 
 	from, to := newSide(t, a.Device), newSide(t, b.Device)
 	serving, ln := to.datagramQP(t, 1), listen(t, at(b.Addr, 0), &rdmacm.ListenConfig{Transport: uverbs.UD})
 	route := resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: a.Addr}})
 	answered := background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, nil) })
-	check(t, next(ctx, t, ln).Answer(serving, nil))
+	Check(t, next(ctx, t, ln).Answer(serving, nil))
 	service, err := answered()
-	check(t, err)
+	Check(t, err)
 	wantAddress(t, service.Address, b, b.Addr)
 	send(t, from.datagramQP(t, 0), work.Send{Inline: []byte("hi"), To: from.dest(t, *service)})
 	to.receive(ctx, t, 1, work.GRHSize+2)
@@ -91,8 +92,8 @@ func TestIPv6GroupOnInfiniBand(t *testing.T) {
 		e := &end{side: newSide(t, on.Device)}
 		e.qp = e.datagramQP(t, 1)
 		m, err := resolve(ctx, t, "[ff0e::1]:0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: on.Addr6}}).Join(ctx, e.qp, config)
-		check(t, err)
-		t.Cleanup(func() { check(t, m.Close()) })
+		Check(t, err)
+		t.Cleanup(func() { Check(t, m.Close()) })
 		return e, m
 	}
 	receiver, _ := member(b, nil)
@@ -110,9 +111,9 @@ func TestConnectionOutlivesItsIPoIBAddress(t *testing.T) {
 	client, server := &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, ln.Addr().String(), nil), ln, client, server)
 	rdmatest.Run(t, "ip", "addr", "del", "192.0.2.9/32", "dev", local.Link)
-	check(t, ln.Err())
+	Check(t, ln.Err())
 	say(ctx, t, client, server, "ping")
-	check(t, client.conn.Disconnect(ctx))
+	Check(t, client.conn.Disconnect(ctx))
 	wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 }
 
@@ -123,15 +124,15 @@ func TestNativeAddress(t *testing.T) {
 	from, to := rdmacm.Addr{GID: gidFor(t, a, a.Addr)}, rdmacm.Addr{GID: gidFor(t, b, b.Addr)}
 	serve := func(transport uverbs.Transport) (*rdmacm.Listener, func() *rdmacm.Route) {
 		ln, err := rdmacm.ListenAddr(to, &rdmacm.ListenConfig{Transport: transport})
-		check(t, err)
-		t.Cleanup(func() { check(t, ln.Close()) })
+		Check(t, err)
+		t.Cleanup(func() { Check(t, ln.Close()) })
 		service := ln.Addr()
 		if service.GID != to.GID || service.PKey != 0xffff || service.ServiceID>>16 != 0x13f || uint16(service.ServiceID) == 0 || ln.Device() != b.Device {
 			t.Errorf("the listener is at %s, on %q", service, ln.Device())
 		}
 		return ln, func() *rdmacm.Route {
 			route, err := rdmacm.ResolveAddr(ctx, service, &rdmacm.RouteConfig{Transport: transport, Source: from})
-			check(t, err)
+			Check(t, err)
 			if l := route.Link; l.Device != a.Device || l.Port != 1 || l.PKey != 0xffff || l.Remote != service || l.Local.GID != from.GID || l.Path.DLID != 3 {
 				t.Errorf("the route is %+v", l)
 			}
@@ -149,7 +150,7 @@ func TestNativeAddress(t *testing.T) {
 	if req.Device != b.Device || req.Local != ln.Addr() || !bytes.Equal(req.PrivateData, question) {
 		t.Errorf("the request is %+v", req)
 	}
-	check(t, req.Reject([]byte("no QP")))
+	Check(t, req.Reject([]byte("no QP")))
 	_, err = answered()
 	_ = wantRejection(t, err, cm.ReasonConsumer, "no QP")
 
@@ -201,13 +202,13 @@ func librdmacmHandshakes(t *testing.T) func() {
 	cmd := exec.Command(rdmatest.CProgram(t, "handshake"), ipv4.String(), "7471")
 	cmd.Stderr = os.Stderr
 	in, err := cmd.StdinPipe()
-	check(t, err)
+	Check(t, err)
 	out, err := cmd.StdoutPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	Check(t, err)
+	Check(t, cmd.Start())
 	t.Cleanup(func() {
-		check(t, in.Close())
-		check(t, cmd.Wait())
+		Check(t, in.Close())
+		Check(t, cmd.Wait())
 	})
 	lines := bufio.NewScanner(out)
 	hear := func(want string) {
@@ -218,7 +219,7 @@ func librdmacmHandshakes(t *testing.T) func() {
 	hear("ready")
 	return func() {
 		_, err := fmt.Fprintln(in)
-		check(t, err)
+		Check(t, err)
 		hear("connected")
 	}
 }

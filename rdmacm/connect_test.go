@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -28,13 +29,13 @@ import (
 func TestConnect(t *testing.T) {
 	ctx := start(t)
 	hosts, err := os.ReadFile("/etc/hosts")
-	check(t, err)
+	Check(t, err)
 	// The name's first address has no RDMA device.
 	rdmatest.Run(t, "ip", "addr", "add", "198.51.100.99/32", "dev", "lo")
 	defer rdmatest.Run(t, "ip", "addr", "del", "198.51.100.99/32", "dev", "lo")
 	names := "\n198.51.100.99 storage-7\n" + ipv4.String() + " storage-7\n"
-	check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), names...), 0o644))
-	t.Cleanup(func() { check(t, os.WriteFile("/etc/hosts", hosts, 0o644)) })
+	Check(t, os.WriteFile("/etc/hosts", append(slices.Clone(hosts), names...), 0o644))
+	t.Cleanup(func() { Check(t, os.WriteFile("/etc/hosts", hosts, 0o644)) })
 
 	for _, c := range []struct {
 		listen, host string
@@ -91,9 +92,9 @@ func TestDisconnect(t *testing.T) {
 		t.Run(how, func(t *testing.T) {
 			client, server := &end{config: uverbs.QPConfig{InitiatorDepth: 4}}, &end{}
 			pair(ctx, t, client, server)
-			check(t, errors.Join(client.conn.Err(), server.conn.Err()))
+			Check(t, errors.Join(client.conn.Err(), server.conn.Err()))
 			response, err := client.conn.NextEvent(ctx)
-			check(t, err)
+			Check(t, err)
 			if want := (rdmacm.Event{Type: rdmacm.EventResponse, Depths: negotiation.Offer{ResponderResources: 4}}); response != want {
 				t.Errorf("the client's first event is %+v", response)
 			}
@@ -106,9 +107,9 @@ func TestDisconnect(t *testing.T) {
 			first.post(t, first.qp, 1)
 			second.post(t, second.qp, 1)
 			if strings.HasSuffix(how, "closes") {
-				check(t, first.conn.Close())
+				Check(t, first.conn.Close())
 			} else {
-				check(t, first.conn.Disconnect(ctx)) // The other application does nothing to answer.
+				Check(t, first.conn.Disconnect(ctx)) // The other application does nothing to answer.
 				wantEvent(ctx, t, first.conn, rdmacm.EventDisconnected)
 			}
 			wantError(t, ended(ctx, t, first.conn), uverbs.ErrClosed, "this side")
@@ -119,12 +120,12 @@ func TestDisconnect(t *testing.T) {
 				wantError(t, c.Err(), work.Flushed)
 			}
 			wantEvent(ctx, t, second.conn, rdmacm.EventDisconnected)
-			check(t, second.conn.Disconnect(ctx))
+			Check(t, second.conn.Disconnect(ctx))
 			if how == "client closes" {
 				wantEvent(ctx, t, second.conn, rdmacm.EventTimeWaitExit)
 				wantIDs(t, 1) // Only the listener's is left, although the second has not been closed.
 			}
-			check(t, first.conn.Close())
+			Check(t, first.conn.Close())
 			for err = nil; err == nil; {
 				_, err = first.conn.NextEvent(ctx)
 			}
@@ -136,7 +137,7 @@ func TestDisconnect(t *testing.T) {
 func wantEvent(ctx context.Context, t *testing.T, conn *rdmacm.Conn, want rdmacm.EventType) {
 	t.Helper()
 	e, err := conn.NextEvent(ctx)
-	check(t, err)
+	Check(t, err)
 	if e.Type != want || e.Status != 0 {
 		t.Errorf("got event %+v, want %s", e, want)
 	}
@@ -159,7 +160,7 @@ func TestReject(t *testing.T) {
 	route := resolve(ctx, t, ln.Addr().String(), nil)
 	connected := connecting(ctx, route, qp, nil)
 	req := next(ctx, t, ln)
-	check(t, req.Reject([]byte("wrong password")))
+	Check(t, req.Reject([]byte("wrong password")))
 	_, err := connected()
 	rejection := wantRejection(t, err, cm.ReasonConsumer, "rejected by the application", `"wrong password"`, ln.Addr().String())
 	if !bytes.Equal(rejection.PrivateData, padded("wrong password", 148)) {
@@ -172,10 +173,10 @@ func TestReject(t *testing.T) {
 	// The same QP can try again.
 	connected = connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), qp, nil)
 	accepted, err := next(ctx, t, ln).Accept(ctx, s.qp(t, uverbs.QPConfig{}), nil)
-	check(t, err)
+	Check(t, err)
 	conn, err := connected()
-	check(t, err)
-	check(t, errors.Join(conn.Close(), accepted.Close()))
+	Check(t, err)
+	Check(t, errors.Join(conn.Close(), accepted.Close()))
 }
 
 func TestSourceAddressAndTOS(t *testing.T) {
@@ -216,7 +217,7 @@ func TestListenAgain(t *testing.T) {
 
 	client, server := &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, address, nil), ln, client, server)
-	check(t, ln.Close())
+	Check(t, ln.Close())
 	_, err = ln.Next(ctx)
 	wantError(t, err, uverbs.ErrClosed)
 	listen(t, address, nil)

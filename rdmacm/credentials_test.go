@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -31,14 +32,14 @@ func TestEverythingSurvivesChangesOfCredentials(t *testing.T) {
 		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), early.qp, nil)
 		req := next(ctx, t, ln)
 
-		check(t, syscall.Setgroups([]int{1000 + group}))
+		Check(t, syscall.Setgroups([]int{1000 + group}))
 
 		var err error
 		late.qp = late.side.qp(t, uverbs.QPConfig{})
 		late.conn, err = req.Accept(ctx, late.qp, nil)
-		check(t, err)
+		Check(t, err)
 		early.conn, err = connected()
-		check(t, err)
+		Check(t, err)
 		client, server := &end{}, &end{}
 		join(ctx, t, route, ln, client, server)
 		clients, servers = append(clients, early, client), append(servers, late, server)
@@ -51,14 +52,14 @@ func TestEverythingSurvivesChangesOfCredentials(t *testing.T) {
 	}
 	// Events still reach the oldest connections.
 	for i, client := range clients {
-		check(t, client.conn.Disconnect(ctx))
+		Check(t, client.conn.Disconnect(ctx))
 		select {
 		case <-servers[i].conn.Done():
 		case <-ctx.Done():
 		}
 		wantError(t, servers[i].conn.Err(), rdmacm.ErrDisconnected)
-		check(t, client.conn.Close())
-		check(t, servers[i].conn.Close())
+		Check(t, client.conn.Close())
+		Check(t, servers[i].conn.Close())
 	}
 }
 
@@ -73,9 +74,9 @@ func TestFailureToSurviveAChangeOfCredentials(t *testing.T) {
 	// If the reader's first look for events met the change, Listen would start afresh, and miss only the node.
 	eventually(t, "the reader waits", func() bool { return rdmatest.Parked("ucma.(*channel).read(") > 0 })
 	func() {
-		check(t, os.Rename(node, node+".hidden"))
-		defer func() { check(t, os.Rename(node+".hidden", node)) }()
-		check(t, syscall.Setgroups([]int{1000}))
+		Check(t, os.Rename(node, node+".hidden"))
+		defer func() { Check(t, os.Rename(node+".hidden", node)) }()
+		Check(t, syscall.Setgroups([]int{1000}))
 		_, err := rdmacm.Listen(at(ipv4, 0), nil)
 		wantError(t, err, fs.ErrNotExist, "credentials changed", node)
 	}()

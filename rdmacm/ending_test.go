@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -54,7 +55,7 @@ func TestConnEndsWithItsQP(t *testing.T) {
 		if err = ended(ctx, t, server.conn); softRoCE || !errors.Is(err, rdmacm.ErrDisconnected) { // An adapter's event may come second.
 			wantError(t, err, rdmacm.ErrQPFailed)
 		}
-		check(t, errors.Join(client.conn.Disconnect(ctx), server.conn.Disconnect(ctx)))
+		Check(t, errors.Join(client.conn.Disconnect(ctx), server.conn.Disconnect(ctx)))
 	})
 	t.Run("the completion is never polled", func(t *testing.T) {
 		client, server := connect(t)
@@ -83,7 +84,7 @@ func TestConnEndsWithItsQP(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			client, server := connect(t)
-			check(t, stop(client.qp))
+			Check(t, stop(client.qp))
 			wantError(t, ended(ctx, t, client.conn), uverbs.ErrClosed, name, "its QP")
 			wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 		})
@@ -93,7 +94,7 @@ func TestConnEndsWithItsQP(t *testing.T) {
 		status := writeWithWrongKey(t, client, server)
 		client.next(ctx, t)
 		_, err := client.qp.Recover(ctx)
-		check(t, errors.Join(err, client.conn.Close()))
+		Check(t, errors.Join(err, client.conn.Close()))
 		wantError(t, client.conn.Err(), status)
 		wantState(t, client.qp, uverbs.StateInit)
 	})
@@ -145,22 +146,22 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 		}
 		return e, err
 	})
-	check(t, errors.Join(closedClient.conn.Close(), closedClient.dev.Close(), closedServer.conn.Close(), reused.conn.Close()))
+	Check(t, errors.Join(closedClient.conn.Close(), closedClient.dev.Close(), closedServer.conn.Close(), reused.conn.Close()))
 	_, err := waiting()
 	wantError(t, err, uverbs.ErrClosed)
 	wantError(t, closedClient.conn.Disconnect(ctx), uverbs.ErrClosed)
 	send(t, failed.qp, work.Send{Op: work.Write})
 	wantError(t, ended(ctx, t, failed.conn), work.RetriesExceeded)
-	check(t, failed.conn.Close())
+	Check(t, failed.conn.Close())
 	for _, server := range servers {
-		check(t, server.conn.Err())
+		Check(t, server.conn.Err())
 	}
 	open()
 
 	// The server still has this QP's old connection, and refuses the first request as stale. Nor may
 	// the old connection keep its port.
 	_, err = reused.qp.Recover(ctx)
-	check(t, err)
+	Check(t, err)
 	ln := listen(t, at(b.Addr, 0), nil)
 	connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Source: reused.conn.Local}), reused.qp, nil)
 	served := background(func() (*rdmacm.Conn, error) {
@@ -171,8 +172,8 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 		return request.Accept(ctx, servers[3].side.qp(t, uverbs.QPConfig{}), nil)
 	})
 	conn, err := connected()
-	check(t, err)
-	check(t, errors.Join(closing(served()), conn.Close()))
+	Check(t, err)
+	Check(t, errors.Join(closing(served()), conn.Close()))
 
 	for _, server := range servers {
 		wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
@@ -211,7 +212,7 @@ func TestNoWaitForThePeerIsEndless(t *testing.T) {
 	wantError(t, closing(connected()), context.Canceled)
 
 	// Nor are their IDs kept for ever.
-	check(t, errors.Join(client.conn.Close(), server.conn.Close(), ln.Close()))
+	Check(t, errors.Join(client.conn.Close(), server.conn.Close(), ln.Close()))
 	wantIDs(t, 1)
 }
 
@@ -220,5 +221,5 @@ func (t iwarp) silentPeer() {
 	address, accept := t.tcpPeer()
 	err := closing(t.route(address).Connect(t.Context(), t.qp(), nil))
 	wantError(t, err, syscall.ETIMEDOUT, "did not answer within 50ms")
-	check(t, accept().Close())
+	Check(t, accept().Close())
 }

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -153,7 +154,7 @@ func TestCancelAtEveryStep(t *testing.T) {
 			return req.Accept(ctx, qp, nil)
 		})
 		defer func() {
-			check(t, ln.Close())
+			Check(t, ln.Close())
 			if err := closing(served()); ctx.Err() != nil {
 				t.Errorf("the server was left waiting: %v", err)
 			}
@@ -171,10 +172,10 @@ func TestCancelAtEveryStep(t *testing.T) {
 		if err == nil {
 			err = closing(req.Accept(step, s.qp(t, uverbs.QPConfig{}), nil))
 		}
-		check(t, ln.Close())
+		Check(t, ln.Close())
 		if conn, err := connected(); err == nil {
 			_ = ended(ctx, t, conn)
-			check(t, conn.Close())
+			Check(t, conn.Close())
 		} else if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ECONNABORTED) {
 			t.Errorf("the client got %v", err)
 		}
@@ -201,12 +202,12 @@ func TestAPathToAnotherAddressIsRefused(t *testing.T) {
 	for _, peer := range []netip.Addr{ipv4, ipv6} {
 		remote := netip.AddrPortFrom(peer, 1).String()
 		route := resolve(ctx, t, remote, nil)
-		check(t, resolve(ctx, t, remote, &rdmacm.RouteConfig{Path: &route.Path}).Close())
+		Check(t, resolve(ctx, t, remote, &rdmacm.RouteConfig{Path: &route.Path}).Close())
 		for _, route.Path.DGID = range []netip.Addr{{}, netip.IPv6Unspecified(), netip.IPv6Loopback(), netip.MustParseAddr("2001:db8:5::1")} {
 			_, err := rdmacm.Resolve(ctx, remote, &rdmacm.RouteConfig{Path: &route.Path})
 			wantError(t, err, uverbs.ErrInvalid, "Path.DGID")
 		}
-		check(t, route.Close())
+		Check(t, route.Close())
 	}
 }
 
@@ -271,12 +272,12 @@ func TestUnsuitableQPs(t *testing.T) {
 	_, other := rdmatest.NeedPair(t)
 	ln, s := listen(t, at(ipv4, 0), nil), newSide(t, local.Device)
 	closed, failed := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
-	check(t, closed.Close())
-	check(t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, closed.Close())
+	Check(t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	good, busy := s.qp(t, uverbs.QPConfig{}), s.qp(t, uverbs.QPConfig{})
 	itself, err := busy.Endpoint()
-	check(t, err)
-	check(t, busy.Connect(itself, nil))
+	Check(t, err)
+	Check(t, busy.Connect(itself, nil))
 	for _, c := range []struct {
 		qp    *uverbs.QP
 		want  error
@@ -304,7 +305,7 @@ func TestPeerKilled(t *testing.T) {
 	ln, s := listen(t, at(ipv4, 7000), nil), newSide(t, local.Device)
 	client := "rdma_client -s " + ipv4.String() + " -p 7000"
 	stop := func(p *process) {
-		check(t, p.Process.Signal(syscall.SIGSTOP))
+		Check(t, p.Process.Signal(syscall.SIGSTOP))
 		var status syscall.WaitStatus
 		for _, err := syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil); err != nil; _, err = syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil) {
 			wantError(t, err, syscall.EINTR)
@@ -349,7 +350,7 @@ func TestPeerKilled(t *testing.T) {
 	t.Run("the client, once connected", func(t *testing.T) {
 		p, qp := peer(ctx, t, client), s.qp(t, uverbs.QPConfig{})
 		conn, err := next(ctx, t, ln).Accept(ctx, qp, nil)
-		check(t, err)
+		Check(t, err)
 		defer conn.Close()
 		p.kill()
 		wantError(t, ended(ctx, t, conn), rdmacm.ErrDisconnected)
@@ -406,7 +407,7 @@ func TestRoutesFollowDeviceChanges(t *testing.T) {
 func TestDroppedRouteIsFreed(t *testing.T) {
 	ctx := start(t)
 	_, err := rdmacm.Resolve(ctx, at(ipv4, 9), nil)
-	check(t, err)
+	Check(t, err)
 	eventually(t, "the route is collected", func() bool {
 		runtime.GC()
 		return len(managerFiles(t)) == 0

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -40,13 +41,6 @@ func maxDepth() negotiation.Depth {
 }
 
 const patience = 5 * time.Minute
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // wantError checks that err matches target and contains each of the words.
 func wantError(t testing.TB, err, target error, words ...string) {
@@ -109,7 +103,7 @@ func start(t *testing.T) context.Context {
 
 func managerFiles(t testing.TB) (found []string) {
 	entries, err := os.ReadDir("/proc/self/fd")
-	check(t, err)
+	Check(t, err)
 	for _, e := range entries {
 		if target, _ := os.Readlink("/proc/self/fd/" + e.Name()); strings.HasSuffix(target, "/rdma_cm") {
 			found = append(found, e.Name())
@@ -132,15 +126,15 @@ type side struct {
 func newSide(t testing.TB, device string) *side {
 	t.Helper()
 	dev, err := uverbs.Open(device)
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { dev.Close() })
 	s := &side{dev: dev}
 	s.pd, err = dev.NewPD()
-	check(t, err)
+	Check(t, err)
 	s.cq, err = dev.NewCQ(uverbs.CQConfig{Depth: 2048})
-	check(t, err)
+	Check(t, err)
 	s.mr, err = s.pd.Alloc(1<<16, uverbs.MRConfig{Access: uverbs.RemoteRead | uverbs.RemoteWrite})
-	check(t, err)
+	Check(t, err)
 	return s
 }
 
@@ -148,7 +142,7 @@ func (s *side) qp(t testing.TB, config uverbs.QPConfig) *uverbs.QP {
 	t.Helper()
 	config.SendCQ, config.MaxInline = s.cq, 64
 	qp, err := s.pd.NewQP(config)
-	check(t, err)
+	Check(t, err)
 	return qp
 }
 
@@ -157,21 +151,21 @@ func (s *side) post(t testing.TB, qp *uverbs.QP, n int) {
 	t.Helper()
 	for range n {
 		_, err := qp.PostRecv([]work.Recv{{SGL: []work.SGE{s.mr.Slice(0, 4096)}}})
-		check(t, err)
+		Check(t, err)
 	}
 }
 
 func send(t testing.TB, qp *uverbs.QP, requests ...work.Send) {
 	t.Helper()
 	_, err := qp.PostSend(requests)
-	check(t, err)
+	Check(t, err)
 }
 
 func (s *side) next(ctx context.Context, t testing.TB) work.Completion {
 	t.Helper()
 	var c [1]work.Completion
 	_, err := s.cq.Wait(ctx, c[:])
-	check(t, err)
+	Check(t, err)
 	return c[0]
 }
 
@@ -180,7 +174,7 @@ func (s *side) complete(ctx context.Context, t testing.TB, n int) (received work
 	t.Helper()
 	for range n {
 		c := s.next(ctx, t)
-		check(t, c.Err())
+		Check(t, c.Err())
 		if c.Kind == work.KindRecv {
 			received = c
 		}
@@ -191,8 +185,8 @@ func (s *side) complete(ctx context.Context, t testing.TB, n int) (received work
 func listen(t testing.TB, address string, config *rdmacm.ListenConfig) *rdmacm.Listener {
 	t.Helper()
 	ln, err := rdmacm.Listen(address, config)
-	check(t, err)
-	t.Cleanup(func() { check(t, ln.Close()) })
+	Check(t, err)
+	t.Cleanup(func() { Check(t, ln.Close()) })
 	return ln
 }
 
@@ -201,15 +195,15 @@ func at(ip netip.Addr, port uint16) string { return netip.AddrPortFrom(ip, port)
 func resolve(ctx context.Context, t testing.TB, address string, config *rdmacm.RouteConfig) *rdmacm.Route {
 	t.Helper()
 	route, err := rdmacm.Resolve(ctx, address, config)
-	check(t, err)
-	t.Cleanup(func() { check(t, route.Close()) })
+	Check(t, err)
+	t.Cleanup(func() { Check(t, route.Close()) })
 	return route
 }
 
 func next(ctx context.Context, t testing.TB, ln *rdmacm.Listener) *rdmacm.Request {
 	t.Helper()
 	req, err := ln.Next(ctx)
-	check(t, err)
+	Check(t, err)
 	return req
 }
 
@@ -254,8 +248,8 @@ func join(ctx context.Context, t testing.TB, route *rdmacm.Route, ln *rdmacm.Lis
 	var acceptErr, connectErr error
 	server.conn, acceptErr = req.Accept(ctx, server.qp, server.params)
 	client.conn, connectErr = connected()
-	check(t, errors.Join(acceptErr, connectErr))
-	t.Cleanup(func() { check(t, errors.Join(client.conn.Close(), server.conn.Close())) })
+	Check(t, errors.Join(acceptErr, connectErr))
+	t.Cleanup(func() { Check(t, errors.Join(client.conn.Close(), server.conn.Close())) })
 	return req
 }
 
@@ -280,7 +274,7 @@ func say(ctx context.Context, t testing.TB, from, to *end, text string) {
 func query(t testing.TB, qp *uverbs.QP) uverbs.QPAttr {
 	t.Helper()
 	attr, err := qp.Query()
-	check(t, err)
+	Check(t, err)
 	return attr
 }
 
@@ -328,7 +322,7 @@ func spawn(ctx context.Context, t testing.TB, program string, args ...string) *p
 	t.Helper()
 	p := &process{Cmd: exec.CommandContext(ctx, program, args...)}
 	p.Stdout, p.Stderr = p, p
-	check(t, p.Start())
+	Check(t, p.Start())
 	t.Cleanup(func() {
 		p.kill()
 		if t.Failed() {
@@ -352,7 +346,7 @@ func (p *process) says(t testing.TB, text string) {
 // succeeds waits for the program to exit, having written each text.
 func (p *process) succeeds(t testing.TB, texts ...string) {
 	t.Helper()
-	check(t, p.Wait())
+	Check(t, p.Wait())
 	for _, text := range texts {
 		if !strings.Contains(p.output(), text) {
 			t.Errorf("%s did not say %q", p.Path, text)

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -16,8 +17,8 @@ import (
 func (t iwarp) portsThatTCPHas() {
 	listening := func(local, _ rdmacm.Addr) {
 		socket, err := new(net.ListenConfig).Listen(t.ctx, "tcp", local.String())
-		check(t, err)
-		t.Cleanup(func() { check(t, socket.Close()) })
+		Check(t, err)
+		t.Cleanup(func() { Check(t, socket.Close()) })
 	}
 	// This socket shares its port, so that only the whole pair of addresses is taken.
 	connected := func(local, remote rdmacm.Addr) {

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/negotiation"
@@ -140,9 +141,9 @@ func (t iwarp) wantFrame(c net.Conn, want mpaFrame, wantData string) {
 	t.Helper()
 	var got mpaFrame
 	data := make([]byte, len(wantData))
-	check(t, binary.Read(c, binary.BigEndian, &got))
+	Check(t, binary.Read(c, binary.BigEndian, &got))
 	_, err := io.ReadFull(c, data)
-	if check(t, err); got != want || string(data) != wantData {
+	if Check(t, err); got != want || string(data) != wantData {
 		t.Errorf("the wire has %+v and %q, want %+v and %q", got, data, want, wantData)
 	}
 }
@@ -150,15 +151,15 @@ func (t iwarp) wantFrame(c net.Conn, want mpaFrame, wantData string) {
 // tcpPeer listens on plain TCP. It returns its address, and a function that accepts.
 func (t iwarp) tcpPeer() (string, func() net.Conn) {
 	ln, err := new(net.ListenConfig).Listen(t.ctx, "tcp", at(t.Addr, 0))
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln.Addr().String(), func() net.Conn { return t.keep(ln.Accept()) }
 }
 
 func (t iwarp) keep(c net.Conn, err error) net.Conn {
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { c.Close() })
-	check(t, c.SetDeadline(time.Now().Add(patience)))
+	Check(t, c.SetDeadline(time.Now().Add(patience)))
 	return c
 }
 
@@ -170,34 +171,34 @@ func (t iwarp) onTheWire() {
 	connected := connecting(t.ctx, t.route(address), qp, &rdmacm.Params{PrivateData: []byte("hello")})
 	server := accept()
 	t.wantFrame(server, newFrame("Req", 6, 8, 5), "hello")
-	check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 4, 2, 0)))
+	Check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 4, 2, 0)))
 	conn, err := connected()
-	if check(t, err); conn.Agreed != (negotiation.Agreement{InitiatorDepth: 4, ResponderResources: 2}) {
+	if Check(t, err); conn.Agreed != (negotiation.Agreement{InitiatorDepth: 4, ResponderResources: 2}) {
 		t.Errorf("agreed %+v", conn.Agreed)
 	}
 	for range 10 {
 		send(t, qp, work.Send{Op: work.Read, SGL: []work.SGE{s.mr.Slice(0, 8)}, Remote: work.Remote{Key: 1}})
 	}
 	drained, err := qp.Drain(t.ctx)
-	check(t, err)
-	check(t, conn.Close())
+	Check(t, err)
+	Check(t, conn.Close())
 	const readRequestSize = 52
 	sent, err := io.ReadAll(server)
-	if check(t, err); len(sent) != 4*readRequestSize || len(drained) != 10 {
+	if Check(t, err); len(sent) != 4*readRequestSize || len(drained) != 10 {
 		t.Errorf("of 10 unanswered reads, %v were sent and %d came back", float64(len(sent))/readRequestSize, len(drained))
 	}
 
 	ln := t.listen()
 	client := t.keep(new(net.Dialer).DialContext(t.ctx, "tcp", ln.Addr().String()))
-	check(t, binary.Write(client, binary.BigEndian, newFrame("Req", 7, 16, 0)))
+	Check(t, binary.Write(client, binary.BigEndian, newFrame("Req", 7, 16, 0)))
 	req := next(t.ctx, t, ln)
 	if req.Depths != (negotiation.Offer{InitiatorDepth: 16, ResponderResources: 7}) {
 		t.Errorf("the request has %+v", req.Depths)
 	}
 	conn, err = req.Accept(t.ctx, s.qp(t, uverbs.QPConfig{InitiatorDepth: 100}), &rdmacm.Params{PrivateData: []byte("hi")})
-	check(t, err)
+	Check(t, err)
 	t.wantFrame(client, newFrame("Rep", 16, 4, 2), "hi")
-	check(t, conn.Close())
+	Check(t, conn.Close())
 }
 
 // The peer reads only after the memory has been used again.
@@ -208,9 +209,9 @@ func (t iwarp) unsignaledMemory() {
 	connected := connecting(t.ctx, t.route(address), qp, nil)
 	server := accept()
 	t.wantFrame(server, newFrame("Req", 128, 0, 0), "")
-	check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 0, 0, 0)))
+	Check(t, binary.Write(server, binary.BigEndian, newFrame("Rep", 0, 0, 0)))
 	conn, err := connected()
-	check(t, err)
+	Check(t, err)
 	defer conn.Close()
 	const size = 8192
 	copy(s.mr.Bytes(), bytes.Repeat([]byte{0xa5}, size))
@@ -257,7 +258,7 @@ func (t iwarp) refusals() {
 	for _, data := range [][]byte{nil, bytes.Repeat([]byte("r"), 251)} {
 		qp := t.qp()
 		connected := connecting(t.ctx, t.route(ln.Addr().String()), qp, nil)
-		check(t, next(t.ctx, t, ln).Reject(data))
+		Check(t, next(t.ctx, t, ln).Reject(data))
 		_, err := connected()
 		if got := wantRejection(t.T, err, cm.ReasonConsumer).PrivateData; !bytes.Equal(got, data) {
 			t.Errorf("the rejection has %q, want %q", got, data)
@@ -270,19 +271,19 @@ func (t iwarp) refusals() {
 	// A client that has gone by the time of the answer.
 	for _, accept := range []bool{false, true} {
 		client := t.keep(new(net.Dialer).DialContext(t.ctx, "tcp", ln.Addr().String()))
-		check(t, binary.Write(client, binary.BigEndian, newFrame("Req", 0, 0, 0)))
+		Check(t, binary.Write(client, binary.BigEndian, newFrame("Req", 0, 0, 0)))
 		req := next(t.ctx, t, ln)
-		check(t, client.(*net.TCPConn).CloseWrite())
+		Check(t, client.(*net.TCPConn).CloseWrite())
 		_, err := io.ReadAll(client) // The kernel closes its end too.
-		if check(t, err); accept {
+		if Check(t, err); accept {
 			_, err = req.Accept(t.ctx, t.qp(), nil)
 			wantError(t, err, syscall.ECONNABORTED, "gave up")
 		} else {
-			check(t, req.Reject(nil))
+			Check(t, req.Reject(nil))
 		}
 	}
 
-	check(t, ln.Close())
+	Check(t, ln.Close())
 	_, err := t.route(ln.Addr().String()).Connect(t.ctx, t.qp(), nil)
 	_ = wantRejection(t.T, err, cm.ReasonInvalidServiceID)
 
@@ -293,7 +294,7 @@ func (t iwarp) refusals() {
 	// Only the frame's key is wrong, because Soft-iWARP crashes the kernel if its length is.
 	server := accept()
 	t.wantFrame(server, newFrame("Req", 128, 0, 0), "")
-	check(t, binary.Write(server, binary.BigEndian, newFrame("Req", 0, 0, 0)))
+	Check(t, binary.Write(server, binary.BigEndian, newFrame("Req", 0, 0, 0)))
 	_, err = connected()
 	wantError(t, err, syscall.EINVAL, "does not speak iWARP")
 
@@ -318,15 +319,15 @@ func (t iwarp) endings() {
 			other.post(t, other.qp, 3)
 			send(t, leaver.qp, work.Send{Inline: []byte("last words")})
 			leaver.complete(t.ctx, t, 1)
-			check(t, finish(leaver))
+			Check(t, finish(leaver))
 			wantError(t, ended(t.ctx, t, other.conn), rdmacm.ErrDisconnected)
 			_ = ended(t.ctx, t, leaver.conn)
 			wantState(t, other.qp, uverbs.StateError)
 			got, err := other.qp.Drain(t.ctx)
-			if check(t, err); len(got) != 3 || got[0].Length != 10 || got[0].Err() != nil || got[1].Status != work.Flushed || got[2].Status != work.Flushed {
+			if Check(t, err); len(got) != 3 || got[0].Length != 10 || got[0].Err() != nil || got[1].Status != work.Flushed || got[2].Status != work.Flushed {
 				t.Errorf("drained %+v", got)
 			}
-			check(t, other.conn.Disconnect(t.ctx))
+			Check(t, other.conn.Disconnect(t.ctx))
 		}
 	}
 }
@@ -358,10 +359,10 @@ func (t iwarp) cancelling() {
 
 	// A listener whose queue is full ignores the client, so the kernel stays in TCP's connect.
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	check(t, err)
+	Check(t, err)
 	full := os.NewFile(uintptr(fd), "listener")
 	defer full.Close()
-	check(t, errors.Join(syscall.Bind(fd, &syscall.SockaddrInet4{Addr: t.Addr.As4(), Port: 7471}), syscall.Listen(fd, 0)))
+	Check(t, errors.Join(syscall.Bind(fd, &syscall.SockaddrInet4{Addr: t.Addr.As4(), Port: 7471}), syscall.Listen(fd, 0)))
 	t.keep(new(net.Dialer).DialContext(t.ctx, "tcp", at(t.Addr, 7471)))
 	ctx, cancel := context.WithCancel(t.ctx)
 	defer cancel()
@@ -374,7 +375,7 @@ func (t iwarp) cancelling() {
 	cancel()
 	_, err = cancelled()
 	wantError(t, err, context.Canceled)
-	check(t, full.Close())
+	Check(t, full.Close())
 	eventually(t, "the abandoned IDs are closed", func() bool { return len(managerFiles(t)) == 0 })
 }
 
@@ -414,7 +415,7 @@ func (t iwarp) removal() {
 	ln := t.listen()
 	waiting := background(func() (*rdmacm.Request, error) { return ln.Next(t.ctx) })
 	// This returns only once every user has let go of the device.
-	check(t, exec.CommandContext(t.ctx, "rdma", "link", "delete", t.Device).Run())
+	Check(t, exec.CommandContext(t.ctx, "rdma", "link", "delete", t.Device).Run())
 	_, err := waiting()
 	wantError(t, err, uverbs.ErrRemoved)
 	for _, e := range []*end{client, server} {

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -25,7 +26,7 @@ import (
 
 func entries(t *testing.T, dir string) int {
 	list, err := os.ReadDir(dir)
-	check(t, err)
+	Check(t, err)
 	return len(list)
 }
 
@@ -39,7 +40,7 @@ func all(t *testing.T, n int, f func(i int) error) {
 	}
 	wg.Wait()
 	for _, err := range errs {
-		check(t, err)
+		Check(t, err)
 	}
 }
 
@@ -105,7 +106,7 @@ func TestManyConnections(t *testing.T) {
 		t.Error("that is too many")
 	}
 	for i := range n {
-		check(t, errors.Join(clients[i].qp.Close(), servers[i].qp.Close()))
+		Check(t, errors.Join(clients[i].qp.Close(), servers[i].qp.Close()))
 	}
 	if now := rdmatest.Run(t, "rdma", "resource", "show"); now != resources {
 		t.Errorf("the kernel had\n%sand has\n%s", resources, now)
@@ -131,18 +132,18 @@ func TestSlowConsumer(t *testing.T) {
 		client, server := &end{}, &end{}
 		pair(ctx, t, client, server)
 		say(ctx, t, client, server, "ping")
-		check(t, client.conn.Disconnect(ctx))
+		Check(t, client.conn.Disconnect(ctx))
 	}
 	if len(results) != 0 {
 		t.Fatalf("a waiting request ended with %v", <-results)
 	}
-	check(t, slow.Close())
+	Check(t, slow.Close())
 	for range backlog - 1 {
 		_ = wantRejection(t, <-results, cm.ReasonConsumer)
 	}
 	conn, err := held.Accept(ctx, s.qp(t, uverbs.QPConfig{}), nil)
-	check(t, err)
-	check(t, errors.Join(<-results, conn.Close()))
+	Check(t, err)
+	Check(t, errors.Join(<-results, conn.Close()))
 }
 
 func TestAbandonedRequestIsSkipped(t *testing.T) {
@@ -232,7 +233,7 @@ func TestCloseRacesWithEverything(t *testing.T) {
 			})
 		}
 		time.Sleep(delay)
-		check(t, closers[round%len(closers)]())
+		Check(t, closers[round%len(closers)]())
 		wg.Wait()
 		cancel()
 	}

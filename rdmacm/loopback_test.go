@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -45,6 +46,6 @@ func TestLoopbackListener(t *testing.T) {
 	_, err = rdmacm.Listen("127.0.0.1:0", &rdmacm.ListenConfig{Transport: uverbs.UD})
 	wantError(t, err, errors.ErrUnsupported, "cannot be kept to this machine")
 
-	check(t, errors.Join(ln.Err(), ln.Close()))
+	Check(t, errors.Join(ln.Err(), ln.Close()))
 	wantError(t, ln.Err(), uverbs.ErrClosed)
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/negotiation"
@@ -57,8 +58,8 @@ func meetOn(ctx context.Context, t *testing.T, on rdmatest.End, command string, 
 		p = peer(ctx, t, command)
 		e.conn, err = next(ctx, t, ln).Accept(ctx, e.qp, nil)
 	}
-	check(t, err)
-	t.Cleanup(func() { check(t, e.conn.Close()) })
+	Check(t, err)
+	t.Cleanup(func() { Check(t, e.conn.Close()) })
 	return e, p
 }
 
@@ -67,7 +68,7 @@ func (s *side) receive(ctx context.Context, t *testing.T, n int, length uint32) 
 	t.Helper()
 	for n > 0 {
 		last = s.next(ctx, t)
-		if check(t, last.Err()); last.Kind == work.KindRecv {
+		if Check(t, last.Err()); last.Kind == work.KindRecv {
 			if n--; last.Length != length {
 				t.Errorf("received %d bytes, want %d", last.Length, length)
 			}
@@ -129,7 +130,7 @@ func TestUcmatose(t *testing.T) {
 		}
 		e.burst(t, e.qp, work.Send{})
 		e.receive(ctx, t, messages, messageSize)
-		check(t, e.conn.Disconnect(ctx))
+		Check(t, e.conn.Disconnect(ctx))
 		p.succeeds(t, "data transfers complete", "return status 0")
 	})
 }
@@ -140,14 +141,14 @@ func (s *side) datagramQP(t *testing.T, receives int) *uverbs.QP {
 	t.Helper()
 	qp := s.qp(t, uverbs.QPConfig{Transport: uverbs.UD, QKey: rdmacm.DatagramQKey})
 	s.post(t, qp, receives)
-	check(t, qp.Activate())
+	Check(t, qp.Activate())
 	return qp
 }
 
 func (s *side) dest(t *testing.T, service rdmacm.Service) work.Dest {
 	t.Helper()
 	ah, err := s.pd.NewAH(service.Address)
-	check(t, err)
+	Check(t, err)
 	return ah.Dest(service.QP, service.QKey)
 }
 
@@ -158,7 +159,7 @@ func TestUdaddy(t *testing.T) {
 		s := newSide(t, local.Device)
 		qp, p := s.datagramQP(t, messages), peerServer(ctx, t, "udaddy -b "+ipv4.String())
 		service, err := resolve(ctx, t, at(ipv4, 7174), datagrams).Lookup(ctx, nil)
-		check(t, err)
+		Check(t, err)
 		s.burst(t, qp, work.Send{Op: work.SendImm, Imm: uint32(qp.Number()), To: s.dest(t, *service)})
 		if c := s.receive(ctx, t, messages, work.GRHSize+messageSize); c.SourceQP != service.QP {
 			t.Errorf("QP %d answered, and the service is %+v", c.SourceQP, service)
@@ -169,10 +170,10 @@ func TestUdaddy(t *testing.T) {
 		s := newSide(t, local.Device)
 		qp, ln := s.datagramQP(t, messages), listen(t, at(ipv4, 7174), &rdmacm.ListenConfig{Transport: uverbs.UD})
 		p := peer(ctx, t, "udaddy -s "+ipv4.String())
-		check(t, next(ctx, t, ln).Answer(qp, nil))
+		Check(t, next(ctx, t, ln).Answer(qp, nil))
 		c := s.receive(ctx, t, messages, work.GRHSize+messageSize)
 		sender, err := qp.ReplyAddress(&c, s.mr.Bytes())
-		check(t, err)
+		Check(t, err)
 		s.burst(t, qp, work.Send{To: s.dest(t, rdmacm.Service{Address: sender, QP: c.SourceQP, QKey: rdmacm.DatagramQKey})})
 		p.succeeds(t, "data transfers complete", "return status 0")
 	})
@@ -190,9 +191,9 @@ func TestLookup(t *testing.T) {
 
 	answered := lookup(port, []byte("who"))
 	req := next(ctx, t, ln)
-	check(t, req.Answer(qp, []byte("me")))
+	Check(t, req.Answer(qp, []byte("me")))
 	service, err := answered()
-	check(t, err)
+	Check(t, err)
 	if !bytes.Equal(req.PrivateData, padded("who", 180)) || !bytes.Equal(service.PrivateData, padded("me", 136)) ||
 		req.Device != local.Device || service.QP != qp.Number() || service.QKey != rdmacm.DatagramQKey {
 		t.Errorf("the request is %+v, and the service %+v", req, service)
@@ -225,8 +226,8 @@ func joinGroup(ctx context.Context, t *testing.T, source netip.Addr, qp *uverbs.
 	t.Helper()
 	route := resolve(ctx, t, group+":0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: source}})
 	m, err := route.Join(ctx, qp, config)
-	check(t, err)
-	t.Cleanup(func() { check(t, m.Close()) })
+	Check(t, err)
+	t.Cleanup(func() { Check(t, m.Close()) })
 	return m
 }
 
@@ -240,7 +241,7 @@ func TestMckey(t *testing.T) {
 
 	qp := s.datagramQP(t, messages)
 	m := joinGroup(ctx, t, ipv4, qp, nil)
-	check(t, joinGroup(ctx, t, ipv4, qp, nil).Close()) // The end of a second membership must not deafen the first.
+	Check(t, joinGroup(ctx, t, ipv4, qp, nil).Close()) // The end of a second membership must not deafen the first.
 	// It exits without waiting for its sends, and on a busy machine before any has left. So it is
 	// given many more than are needed, and run again for as long as some are missing.
 	command := "mckey -s -o -C 1000 -m " + group + " -b " + ipv4.String()
@@ -261,11 +262,11 @@ func TestMckey(t *testing.T) {
 	}()
 	s.receive(ctx, t, messages, work.GRHSize+messageSize)
 	arrived()
-	check(t, <-repeats)
-	if check(t, m.Err()); joined() == infiniBand { // There the subnet manager is told instead.
+	Check(t, <-repeats)
+	if Check(t, m.Err()); joined() == infiniBand { // There the subnet manager is told instead.
 		t.Errorf("the interface is in the group: %t", joined())
 	}
-	check(t, m.Close())
+	Check(t, m.Close())
 	<-m.Done()
 	wantError(t, m.Err(), uverbs.ErrClosed)
 	wantError(t, qp.Detach(uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}), uverbs.ErrInvalid, "not attached")
@@ -312,7 +313,7 @@ func TestFaultyReplyIsRejected(t *testing.T) {
 
 	// A reply that serves more than was asked for is taken, but not taken up.
 	conn, err := resolve(ctx, t, at(ipv4, 7471), nil).Connect(ctx, qp, nil)
-	check(t, err)
+	Check(t, err)
 	defer conn.Close()
 	if want := (negotiation.Agreement{InitiatorDepth: 4, ResponderResources: 2}); conn.Agreed != want || qp.ReadDepths() != want {
 		t.Errorf("agreed %+v, with %+v in effect", conn.Agreed, qp.ReadDepths())

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -31,7 +32,7 @@ func TestMain(m *testing.M) {
 
 func spawnRole(ctx context.Context, t *testing.T, role string, args ...string) *process {
 	self, err := os.Executable()
-	check(t, err)
+	Check(t, err)
 	t.Setenv(roleEnv, role)
 	p := spawn(ctx, t, self, args...)
 	p.says(t, "listening")
@@ -121,9 +122,9 @@ func TestListenerOutlivesPrivileges(t *testing.T) {
 		}
 		for _, connected := range pending {
 			conn, err := connected()
-			check(t, err)
+			Check(t, err)
 			conns = append(conns, conn)
-			t.Cleanup(func() { check(t, conn.Close()) })
+			t.Cleanup(func() { Check(t, conn.Close()) })
 		}
 		return string(s.mr.Bytes()[:s.complete(ctx, t, n).Length])
 	}
@@ -137,8 +138,8 @@ func TestListenerOutlivesPrivileges(t *testing.T) {
 		t.Errorf("the last greeting is from %q", user)
 	}
 	for _, conn := range conns {
-		check(t, conn.Err())
-		check(t, conn.Disconnect(ctx))
+		Check(t, conn.Err())
+		Check(t, conn.Disconnect(ctx))
 	}
 	p.succeeds(t, "permission denied: a port below 1024 needs CAP_NET_BIND_SERVICE")
 }

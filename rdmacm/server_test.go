@@ -5,6 +5,7 @@ package rdmacm_test
 import (
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -30,10 +31,10 @@ func TestAFlushedReceiveHasItsReason(t *testing.T) {
 		var flushed [1]work.Completion
 		_, err := client.cq.Wait(ctx, flushed[:])
 		reason := client.conn.Err()
-		check(t, err)
+		Check(t, err)
 		wantError(t, flushed[0].Err(), work.Flushed)
 		wantError(t, reason, rdmacm.ErrDisconnected)
 		_, err = closed()
-		check(t, err)
+		Check(t, err)
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -53,9 +54,9 @@ func TestSignalsLeaveIWARPHandshakesAlone(t *testing.T) {
 func tcpOpens(t *testing.T) int {
 	t.Helper()
 	text, err := os.ReadFile("/proc/net/snmp")
-	check(t, err)
+	Check(t, err)
 	_, values, _ := strings.Cut(string(text), "\nTcp: 1 ")
 	n, err := strconv.Atoi(strings.Fields(values)[3]) // RtoMin, RtoMax, MaxConn, ActiveOpens
-	check(t, err)
+	Check(t, err)
 	return n
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -37,13 +38,13 @@ type tap struct{ *os.File }
 
 func newTap(t *testing.T, link string) tap {
 	iface, err := net.InterfaceByName(link)
-	check(t, err)
+	Check(t, err)
 	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	check(t, err)
+	Check(t, err)
 	file := os.NewFile(uintptr(fd), link)
 	t.Cleanup(func() { file.Close() })
-	check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{0x08, 0x00}), Ifindex: iface.Index}))
-	check(t, file.SetReadDeadline(time.Now().Add(patience)))
+	Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{0x08, 0x00}), Ifindex: iface.Index}))
+	Check(t, file.SetReadDeadline(time.Now().Add(patience)))
 	return tap{file}
 }
 
@@ -52,7 +53,7 @@ func (p tap) next(t *testing.T, opcode byte) (psn uint32, rest []byte) {
 	const udp, bth, end = 20, 28, 40
 	for buf := make([]byte, 2048); ; {
 		n, err := p.Read(buf)
-		check(t, err)
+		Check(t, err)
 		if n > end && buf[9] == unix.IPPROTO_UDP && binary.BigEndian.Uint16(buf[udp+2:]) == 4791 && buf[bth] == opcode {
 			return binary.BigEndian.Uint32(buf[bth+8:]) & 0xffffff, buf[end:n]
 		}
@@ -65,9 +66,9 @@ func captured[M cm.Message](t *testing.T, p tap) M {
 		const deth = 8
 		_, rest := p.next(t, opDatagram)
 		var d mad.Message
-		check(t, d.UnmarshalBinary(rest[deth:][:mad.Size]))
+		Check(t, d.UnmarshalBinary(rest[deth:][:mad.Size]))
 		m, err := cm.Decode(&d)
-		check(t, err)
+		Check(t, err)
 		if m, ok := m.(M); ok {
 			return m
 		}
@@ -211,9 +212,9 @@ func TestReadsInFlight(t *testing.T) {
 // has been asked to enter since the last call.
 func traceModifies(t *testing.T) func() []string {
 	dir := t.TempDir()
-	check(t, unix.Mount("tracefs", dir, "tracefs", 0, ""))
-	t.Cleanup(func() { check(t, unix.Unmount(dir, 0)) })
-	set := func(file, text string) { check(t, os.WriteFile(dir+"/"+file, []byte(text), 0)) }
+	Check(t, unix.Mount("tracefs", dir, "tracefs", 0, ""))
+	t.Cleanup(func() { Check(t, unix.Unmount(dir, 0)) })
+	set := func(file, text string) { Check(t, os.WriteFile(dir+"/"+file, []byte(text), 0)) }
 	driver := "mlx5_ib"
 	if softRoCE {
 		driver = "rxe"
@@ -224,7 +225,7 @@ func traceModifies(t *testing.T) func() []string {
 	t.Cleanup(func() { set("events/kprobes/modify/enable", "0") })
 	return func() (calls []string) {
 		trace, err := os.ReadFile(dir + "/trace")
-		check(t, err)
+		Check(t, err)
 		set("trace", "")
 		states := map[string]string{}
 		for _, m := range regexp.MustCompile(`qp=(\w+) state=(\d)`).FindAllSubmatch(trace, -1) {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -56,7 +57,7 @@ func TestDataArrivesWhateverTheRequestsShape(t *testing.T) {
 			s.Imm = random.Uint32()
 		}
 		if receives {
-			check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: ^id, SGL: b.scatter(random, 0, length+1, config.MaxRecvSGE)}})))
+			Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: ^id, SGL: b.scatter(random, 0, length+1, config.MaxRecvSGE)}})))
 		}
 		if c := a.do(s, kinds[s.Op]); s.Op == work.Read && int(c.Length) != length {
 			t.Fatalf("%+v gave %+v", s, c)
@@ -91,20 +92,20 @@ func TestEFALengthsPassSixteenBits(t *testing.T) {
 // EFA numbers QPs and address handles from zero, and reuses a number at once.
 func TestZeroIsANumberLikeAnyOther(t *testing.T) {
 	dev := open(t, rdmatest.NeedDevice(t, rdmatest.EFA).Device)
-	cq := must(dev.NewCQ(uverbs.CQConfig{}))
+	cq := Must(dev.NewCQ(uverbs.CQConfig{}))
 	for tag := uint64(1); tag <= 2; tag++ {
 		s := newSide(t, dev, uverbs.QPConfig{SendCQ: cq, Tag: tag})
 		meet(s, s, nil)
 		var e uverbs.Endpoint
-		check(t, e.UnmarshalText(must(must(s.qp.Endpoint()).MarshalText())))
+		Check(t, e.UnmarshalText(Must(Must(s.qp.Endpoint()).MarshalText())))
 		if e.QP != 0 || s.to.QP != 0 {
 			t.Fatalf("the first QP is %d, in %v", s.to.QP, e)
 		}
 		s.recv(tag, 0, 8)
-		check(t, s.post(work.Send{ID: tag}))
+		Check(t, s.post(work.Send{ID: tag}))
 		if tag == 1 { // Its completions stay its own, unpolled, when the next takes its number.
 			eventually(t, "the send has been carried out", func() bool { return s.qp.Unpolled() == 2 })
-			check(t, s.qp.Close())
+			Check(t, s.qp.Close())
 			continue
 		}
 		for _, want := range []uint64{1, 1, 2, 2} {
@@ -123,7 +124,7 @@ func TestAFailureOnMLX5FlushesEvenUnsignalledSends(t *testing.T) {
 	}
 	bad := write(2, work.Unsignaled)
 	bad.SGL[0].Key ^= 0x5500
-	check(t, a.post(write(1, work.Unsignaled), bad, write(3, work.Unsignaled), write(4, 0)))
+	Check(t, a.post(write(1, work.Unsignaled), bad, write(3, work.Unsignaled), write(4, 0)))
 	if c := a.next(); c.ID != 2 || c.Status != work.LocalProtection {
 		t.Errorf("got %+v", c)
 	}
@@ -137,10 +138,10 @@ func TestDrainOnMLX5AfterUnsignalledSends(t *testing.T) {
 		a, _ := pair(t, uverbs.QPConfig{Transport: transport, SendDepth: 4}, nil)
 		var want, got []uint64
 		for id := uint64(1); id < uint64(a.qp.Config().SendDepth); id++ {
-			check(t, a.post(work.Send{ID: id, Flags: work.Unsignaled}))
+			Check(t, a.post(work.Send{ID: id, Flags: work.Unsignaled}))
 			want = append(want, id)
 		}
-		for _, c := range must(a.qp.Drain(a.ctx)) {
+		for _, c := range Must(a.qp.Drain(a.ctx)) {
 			got = append(got, c.ID)
 		}
 		// RC's wait for the peer's receives. Of UD's, only those that had not gone yet are flushed.
@@ -155,7 +156,7 @@ func TestDrainOnMLX5AfterUnsignalledSends(t *testing.T) {
 
 func TestTimestampsComeOnlyWhenAskedFor(t *testing.T) {
 	dev := open(t, rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE).Device)
-	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Timestamps: true}))}), newSide(t, dev, uverbs.QPConfig{})
+	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Timestamps: true}))}), newSide(t, dev, uverbs.QPConfig{})
 	meet(a, b, nil)
 	last := uint64(0)
 	for range 3 {

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -25,17 +26,17 @@ const (
 // changeablePort returns a function that changes an emulated InfiniBand port. Call it before opening the device.
 func changeablePort(t *testing.T, end rdmatest.End) (rdmatest.Adapter, func(portChange)) {
 	adapter := rdmatest.Control(t, end)
-	config := must(os.OpenFile(filepath.Join("/sys/class/infiniband", end.Device, "device/config"), os.O_WRONLY, 0))
+	config := Must(os.OpenFile(filepath.Join("/sys/class/infiniband", end.Device, "device/config"), os.O_WRONLY, 0))
 	t.Cleanup(func() {
 		adapter.Remove() // Its driver and IPoIB start afresh.
-		must(config.WriteAt([]byte{0, 0, 0}, int64(newLID)))
-		check(t, config.Close())
+		Must(config.WriteAt([]byte{0, 0, 0}, int64(newLID)))
+		Check(t, config.Close())
 	})
-	return adapter, func(c portChange) { must(config.WriteAt([]byte{1}, int64(c))) }
+	return adapter, func(c portChange) { Must(config.WriteAt([]byte{1}, int64(c))) }
 }
 
 func awaitPortEvent(t *testing.T, dev *uverbs.Device, want uverbs.EventType) {
-	for ctx := deadline(t); must(dev.NextEvent(ctx)).Type != want; {
+	for ctx := deadline(t); Must(dev.NextEvent(ctx)).Type != want; {
 	}
 }
 
@@ -44,7 +45,7 @@ func awaitPortEvent(t *testing.T, dev *uverbs.Device, want uverbs.EventType) {
 func checkHeaders(t *testing.T, near, far *uverbs.Device, want bool, edit func(*uverbs.Endpoint)) {
 	t.Helper()
 	endpoint := func(s *side) (e uverbs.Endpoint) {
-		check(t, e.UnmarshalText(must(must(s.qp.Endpoint()).MarshalText())))
+		Check(t, e.UnmarshalText(Must(Must(s.qp.Endpoint()).MarshalText())))
 		if edit != nil {
 			edit(&e)
 		}
@@ -53,10 +54,10 @@ func checkHeaders(t *testing.T, near, far *uverbs.Device, want bool, edit func(*
 	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
 		a, b := newSide(t, near, uverbs.QPConfig{Transport: transport}), newSide(t, far, uverbs.QPConfig{Transport: transport})
 		// What only one side asks for must not set the two at odds.
-		check(t, a.qp.Connect(endpoint(b), &uverbs.ConnectConfig{TrafficClass: 32, FlowLabel: 5, HopLimit: 3}))
-		check(t, b.qp.Connect(endpoint(a), nil))
+		Check(t, a.qp.Connect(endpoint(b), &uverbs.ConnectConfig{TrafficClass: 32, FlowLabel: 5, HopLimit: 3}))
+		Check(t, b.qp.Connect(endpoint(a), nil))
 		for _, s := range []*side{a, b} {
-			if got := must(s.qp.Query()).Address; got.GID.IsValid() != want {
+			if got := Must(s.qp.Query()).Address; got.GID.IsValid() != want {
 				t.Errorf("%s on %s has the path %+v", transport, s.dev, got)
 			}
 		}
@@ -64,17 +65,17 @@ func checkHeaders(t *testing.T, near, far *uverbs.Device, want bool, edit func(*
 		exchange(b, a, 2, 100)
 	}
 	a, b := newSide(t, near, uverbs.QPConfig{Transport: uverbs.UD}), newSide(t, far, uverbs.QPConfig{Transport: uverbs.UD})
-	check(t, a.qp.Activate())
-	check(t, b.qp.Activate())
+	Check(t, a.qp.Activate())
+	Check(t, b.qp.Activate())
 	send := func(from, to *side, address uverbs.Address) uverbs.Address {
-		ah, peer := must(from.pd.NewAH(address)), endpoint(to)
+		ah, peer := Must(from.pd.NewAH(address)), endpoint(to)
 		to.recv(1, 0, 100)
 		from.do(work.Send{SGL: from.sgl(200, 8), To: ah.Dest(peer.QP, peer.QKey)}, work.KindSend)
 		c := to.expect(1, work.KindRecv)
 		if c.HasGRH() != want || ah.Address().GID.IsValid() != want {
 			t.Errorf("a datagram for %+v came with HasGRH %t", ah.Address(), c.HasGRH())
 		}
-		return must(to.qp.ReplyAddress(&c, to.mr.Bytes()))
+		return Must(to.qp.ReplyAddress(&c, to.mr.Bytes()))
 	}
 	send(b, a, send(a, b, endpoint(b).Address()))
 	send(a, b, send(b, a, endpoint(a).Address()))
@@ -96,8 +97,8 @@ func TestRoutingHeaderOnlyWhereNeeded(t *testing.T) {
 	// So it is with an endpoint of version 1, and with a C program that gives its GID.
 	checkHeaders(t, near, far, true, func(e *uverbs.Endpoint) { e.GRHOptional = false })
 
-	pd, group := must(near.NewPD()), netip.MustParseAddr("ff12:401b:ffff::1")
-	if got := must(pd.NewAH(uverbs.Address{GID: group, LID: 0xc001, GRHOptional: true})).Address(); got.GID != group {
+	pd, group := Must(near.NewPD()), netip.MustParseAddr("ff12:401b:ffff::1")
+	if got := Must(pd.NewAH(uverbs.Address{GID: group, LID: 0xc001, GRHOptional: true})).Address(); got.GID != group {
 		t.Errorf("a multicast group's address became %+v", got)
 	}
 	wantError(t, errOf(pd.NewAH(uverbs.Address{LID: 0xc001})), uverbs.ErrInvalid, "0xc001", "GID")
@@ -111,11 +112,11 @@ func TestPortThatRequiresARoutingHeader(t *testing.T) {
 	adapter.Remove()
 	adapter.Restore()
 	near, far := open(t, a.Device), open(t, b.Device)
-	if must(near.Port(1)).NeedsGRH || !must(far.Port(1)).NeedsGRH {
+	if Must(near.Port(1)).NeedsGRH || !Must(far.Port(1)).NeedsGRH {
 		t.Fatal("only the second port should need a header")
 	}
 	checkHeaders(t, near, far, true, nil)
-	wantError(t, errOf(must(far.NewPD()).NewAH(uverbs.Address{LID: 2})), uverbs.ErrInvalid, "by GID")
+	wantError(t, errOf(Must(far.NewPD()).NewAH(uverbs.Address{LID: 2})), uverbs.ErrInvalid, "by GID")
 }
 
 func TestAddressesFollowTheSubnetManager(t *testing.T) {
@@ -123,20 +124,20 @@ func TestAddressesFollowTheSubnetManager(t *testing.T) {
 	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
 	_, change := changeablePort(t, b)
 	near, far := open(t, a.Device), open(t, b.Device)
-	endpoint := func() uverbs.Endpoint { return must(newSide(t, far, uverbs.QPConfig{}).qp.Endpoint()) }
+	endpoint := func() uverbs.Endpoint { return Must(newSide(t, far, uverbs.QPConfig{}).qp.Endpoint()) }
 	old := endpoint()
 
 	change(newLID)
 	awaitPortEvent(t, far, uverbs.EventLIDChange)
-	if got := endpoint().LID; got == old.LID || got != must(far.Port(1)).LID {
+	if got := endpoint().LID; got == old.LID || got != Must(far.Port(1)).LID {
 		t.Errorf("the LID went from %d to %d", old.LID, got)
 	}
 	checkHeaders(t, near, far, false, nil)
 
 	change(newSubnet)
-	eventually(t, "the kernel has the new GID", func() bool { return must(far.GID(1, 0)).Addr != old.GID })
+	eventually(t, "the kernel has the new GID", func() bool { return Must(far.GID(1, 0)).Addr != old.GID })
 	time.Sleep(2 * uverbs.RecentAge) // Programs get no event for this.
-	if got, gids := endpoint().GID, must(far.GIDs(1)); len(gids) != 1 || got != gids[0].Addr {
+	if got, gids := endpoint().GID, Must(far.GIDs(1)); len(gids) != 1 || got != gids[0].Addr {
 		t.Errorf("the endpoint has %s, and the port %v", got, gids)
 	}
 	checkHeaders(t, near, far, true, nil)
@@ -148,15 +149,15 @@ func TestAddressesFollowTheLink(t *testing.T) {
 	adapter := rdmatest.Control(t, end)
 	dev := open(t, end.Device)
 	endpoint := func() (uverbs.Endpoint, error) { return newSide(t, dev, uverbs.QPConfig{}).qp.Endpoint() }
-	pd, old := must(dev.NewPD()), must(endpoint())
-	must(pd.NewAH(old.Address()))
+	pd, old := Must(dev.NewPD()), Must(endpoint())
+	Must(pd.NewAH(old.Address()))
 
 	adapter.Down()
 	awaitPortEvent(t, dev, uverbs.EventPortDown)
 	wantError(t, errOf(endpoint()), uverbs.ErrPortDown)
 	wantError(t, errOf(pd.NewAH(old.Address())), uverbs.ErrPortDown)
 	adapter.Up()
-	must(pd.NewAH(must(endpoint()).Address()))
+	Must(pd.NewAH(Must(endpoint()).Address()))
 
 	if rdmatest.On(rdmatest.MLX5) {
 		return
@@ -169,7 +170,7 @@ func TestAddressesFollowTheLink(t *testing.T) {
 		rdmatest.Run(t, "ip", "link", "set", end.Link, "mtu", step.link)
 		adapter.Up()
 		time.Sleep(2 * uverbs.RecentAge)
-		if got := must(endpoint()).MTU; got != step.want || got != must(dev.Port(1)).ActiveMTU {
+		if got := Must(endpoint()).MTU; got != step.want || got != Must(dev.Port(1)).ActiveMTU {
 			t.Errorf("with an MTU of %s on the link, the endpoint has %d", step.link, got)
 		}
 	}
@@ -178,18 +179,18 @@ func TestAddressesFollowTheLink(t *testing.T) {
 func TestAddressFollowsTheGIDTable(t *testing.T) {
 	end := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	dev := open(t, end.Device)
-	pd := must(dev.NewPD())
+	pd := Must(dev.NewPD())
 	for _, addr := range []string{"198.18.8.1", "198.18.8.2"} { // The second takes the first's entries.
 		t.Run(addr, func(t *testing.T) {
 			own := netip.MustParseAddr(addr)
-			must(pd.NewAH(uverbs.Address{GID: end.Addr}))
+			Must(pd.NewAH(uverbs.Address{GID: end.Addr}))
 			stage(t, "addr", addr+"/24", "dev", end.Link)
 			eventually(t, "the GID is there", func() bool {
 				gid, err := dev.SelectGID(uverbs.GIDQuery{Addr: own})
 				return err == nil && gid.Type == uverbs.GIDRoCEv2
 			})
-			got := must(pd.NewAH(uverbs.Address{GID: own})).Address().Source
-			if got.Addr != own || got != must(dev.GID(1, got.Index)) {
+			got := Must(pd.NewAH(uverbs.Address{GID: own})).Address().Source
+			if got.Addr != own || got != Must(dev.GID(1, got.Index)) {
 				t.Errorf("the source is %v", got)
 			}
 		})
@@ -198,15 +199,15 @@ func TestAddressFollowsTheGIDTable(t *testing.T) {
 
 func TestPeerOnAnotherPortOfThisMachine(t *testing.T) {
 	near, far := rdmatest.NeedPair(t, rdmatest.MLX5RoCE)
-	pd := must(open(t, near.Device).NewPD())
-	if got := must(pd.NewAH(uverbs.Address{GID: far.Addr})).Address().Source; got.Addr != near.Addr || got.Type != uverbs.GIDRoCEv2 {
+	pd := Must(open(t, near.Device).NewPD())
+	if got := Must(pd.NewAH(uverbs.Address{GID: far.Addr})).Address().Source; got.Addr != near.Addr || got.Type != uverbs.GIDRoCEv2 {
 		t.Errorf("%s is reached from %v", far.Addr, got)
 	}
 	wantError(t, errOf(pd.NewAH(uverbs.Address{GID: far.Addr6})), uverbs.ErrNoGID, "another interface of this machine", "use IPv4")
 }
 
 func TestUnreachableEFA(t *testing.T) {
-	pd := must(open(t, rdmatest.NeedDevice(t, rdmatest.EFA).Device).NewPD())
+	pd := Must(open(t, rdmatest.NeedDevice(t, rdmatest.EFA).Device).NewPD())
 	for _, gid := range []string{"fe80::99", "198.51.100.1"} {
 		wantError(t, errOf(pd.NewAH(uverbs.Address{GID: netip.MustParseAddr(gid)})), syscall.EINVAL, "cannot reach "+gid, "availability zone")
 	}
@@ -216,9 +217,9 @@ func TestQPZeroIsAPeerLikeAnyOther(t *testing.T) {
 	near, far := rdmatest.NeedPair(t, rdmatest.EFA)
 	a, b := newSide(t, open(t, near.Device), uverbs.QPConfig{}), newSide(t, open(t, far.Device), uverbs.QPConfig{})
 	var byText, byBytes uverbs.Endpoint
-	e := must(b.qp.Endpoint())
-	check(t, byText.UnmarshalText(must(e.MarshalText())))
-	check(t, byBytes.UnmarshalBinary(must(e.MarshalBinary())))
+	e := Must(b.qp.Endpoint())
+	Check(t, byText.UnmarshalText(Must(e.MarshalText())))
+	Check(t, byBytes.UnmarshalBinary(Must(e.MarshalBinary())))
 	if e.QP != 0 || byText != e || byBytes != e {
 		t.Fatalf("the first QP is %s, and comes back as %s and %s", e, byText, byBytes)
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/goverbs/goverbs/internal/ifaddr"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
@@ -39,7 +40,7 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 	} {
 		a, b := newSide(t, dev, test.a), newSide(t, dev, test.b)
 		connect(t, a.qp, b.qp, nil)
-		attr := must(a.qp.Query())
+		attr := Must(a.qp.Query())
 		if onMLX5() { // It holds a logarithm, so none reads back as one. The QP's access is what refuses reads.
 			test.kernel.ResponderResources = max(test.kernel.ResponderResources, 1)
 		}
@@ -52,7 +53,7 @@ func TestConnectNegotiatesDepths(t *testing.T) {
 		// More reads than the depth wait their turn.
 		want := b.fill(1, 0, 40*100)
 		for i := range 40 {
-			check(t, a.post(work.Send{ID: uint64(i), Op: work.Read, SGL: a.sgl(i*100, 100), Remote: b.mr.Remote(i * 100)}))
+			Check(t, a.post(work.Send{ID: uint64(i), Op: work.Read, SGL: a.sgl(i*100, 100), Remote: b.mr.Remote(i * 100)}))
 		}
 		for i := range 40 {
 			a.expect(uint64(i), work.KindRead)
@@ -77,7 +78,7 @@ func TestConnectUsesTheSmallerMTU(t *testing.T) {
 	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{MTU: 512})
 	connect(t, a.qp, b.qp, nil)
-	if x, y := must(a.qp.Query()).PathMTU, must(b.qp.Query()).PathMTU; x != 512 || y != 512 {
+	if x, y := Must(a.qp.Query()).PathMTU, Must(b.qp.Query()).PathMTU; x != 512 || y != 512 {
 		t.Errorf("the path MTUs are %d and %d, want 512", x, y)
 	}
 	exchange(a, b, 1, 20000)
@@ -93,7 +94,7 @@ func TestThePortsMTUFollowsItsLink(t *testing.T) {
 		addDevice(t, end.Device, "1500", "203.0.113.1/24")
 	}
 	small := open(t, end.Device)
-	if got := must(newSide(t, small, uverbs.QPConfig{}).qp.Endpoint()).MTU; got != 1024 {
+	if got := Must(newSide(t, small, uverbs.QPConfig{}).qp.Endpoint()).MTU; got != 1024 {
 		t.Errorf("a port on a link of 1500 offers an MTU of %d", got)
 	}
 	wantLimit(t, errOf(newSide(t, small, uverbs.QPConfig{MTU: 2048}).qp.Endpoint()), "MTU", 2048, 1024)
@@ -102,32 +103,32 @@ func TestThePortsMTUFollowsItsLink(t *testing.T) {
 func TestConnectOptionsReadBack(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	source := must(dev.GID(1, 0))
+	source := Must(dev.GID(1, 0))
 	if onRoCE() {
-		source = must(dev.SelectGID(uverbs.GIDQuery{Addr: rdmatest.Device().Addr6}))
+		source = Must(dev.SelectGID(uverbs.GIDQuery{Addr: rdmatest.Device().Addr6}))
 	}
 	config := uverbs.QPConfig{Source: source, InitiatorDepth: 16}
 	a, b := newSide(t, dev, config), newSide(t, dev, config)
 	// The peer is like a C program, which tells neither its MTU nor its depths, nor that it needs no GRH.
-	peer := must(b.qp.Endpoint())
+	peer := Must(b.qp.Endpoint())
 	peer.MTU, peer.Depths, peer.HasDepths, peer.GRHOptional = 0, negotiation.Offer{}, false, false
-	check(t, a.qp.Connect(peer, &uverbs.ConnectConfig{
+	Check(t, a.qp.Connect(peer, &uverbs.ConnectConfig{
 		MinRNRTimer: time.Millisecond, ACKTimeout: time.Second, Retries: 3, RNRRetries: uverbs.None,
 		TrafficClass: 0x68, FlowLabel: 0xabcde, PeerMTU: 2048, PeerDepths: &negotiation.Offer{InitiatorDepth: 2, ResponderResources: 4},
 	}))
 	want := uverbs.QPAttr{
 		State: uverbs.StateRTS, CurrentState: uverbs.StateRTS, Port: 1, PathMTU: 2048, DestQP: b.qp.Number(),
 		Address: uverbs.Address{GID: source.Addr, LID: peer.LID, Port: 1, Source: source, TrafficClass: 0x68, FlowLabel: 0xabcde, HopLimit: 64},
-		RecvPSN: peer.PSN, SendPSN: must(a.qp.Endpoint()).PSN, InitiatorDepth: 4, ResponderResources: 2,
+		RecvPSN: peer.PSN, SendPSN: Must(a.qp.Endpoint()).PSN, InitiatorDepth: 4, ResponderResources: 2,
 		MinRNRTimer: 1280 * time.Microsecond, ACKTimeout: 4096 << 18, Retries: 3,
 	}
-	if diff := cmp.Diff(want, must(a.qp.Query()), compareAddr, cmpopts.IgnoreFields(want, "Access")); diff != "" {
+	if diff := cmp.Diff(want, Must(a.qp.Query()), compareAddr, cmpopts.IgnoreFields(want, "Access")); diff != "" {
 		t.Error(diff)
 	}
-	peer = must(a.qp.Endpoint())
+	peer = Must(a.qp.Endpoint())
 	peer.MTU, peer.HasDepths, peer.GRHOptional = 0, false, false
-	check(t, b.qp.Connect(peer, nil))
-	if got := must(b.qp.Query()); got.PathMTU != 1024 || got.InitiatorDepth != 1 || got.ResponderResources != 1 {
+	Check(t, b.qp.Connect(peer, nil))
+	if got := Must(b.qp.Query()); got.PathMTU != 1024 || got.InitiatorDepth != 1 || got.ResponderResources != 1 {
 		t.Errorf("with nothing known of the peer, got %+v", got)
 	}
 	exchange(a, b, 1, 100)
@@ -136,7 +137,7 @@ func TestConnectOptionsReadBack(t *testing.T) {
 func TestConnectTakesTheGIDThatRoutesToThePeer(t *testing.T) {
 	own := rdmatest.NeedDevice(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	dev := openSubject(t)
-	client, server := newSide(t, dev, uverbs.QPConfig{Source: must(dev.SelectGID(uverbs.GIDQuery{Peer: own.Addr6}))}), newSide(t, dev, uverbs.QPConfig{})
+	client, server := newSide(t, dev, uverbs.QPConfig{Source: Must(dev.SelectGID(uverbs.GIDQuery{Peer: own.Addr6}))}), newSide(t, dev, uverbs.QPConfig{})
 	wantLimit(t, server.qp.Connect(uverbs.Endpoint{GID: own.Addr}, &uverbs.ConnectConfig{Retries: 8}), "Retries", 8, 7)
 	connect(t, server.qp, client.qp, nil)
 	if got := server.qp.Config().Source.Addr; got != own.Addr6 {
@@ -161,13 +162,13 @@ func TestAnEndpointInTheWrongNetworkIsRefusedAndMended(t *testing.T) {
 	right := addAddress(near, "10.77.0.1/24")
 	dev := open(t, near.Device)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, open(t, far.Device), uverbs.QPConfig{Source: addAddress(far, "10.77.0.2/24")})
-	if offered := must(a.qp.Endpoint()).GID; offered != near.Addr {
+	if offered := Must(a.qp.Endpoint()).GID; offered != near.Addr {
 		t.Fatalf("the first endpoint has %s", offered)
 	}
 	for range 2 { // The peer has the old one until a new one is taken.
-		wantError(t, a.qp.Connect(must(b.qp.Endpoint()), nil), uverbs.ErrNoGID, near.Addr.String(), "leaves from 10.77.0.1", "new Endpoint")
+		wantError(t, a.qp.Connect(Must(b.qp.Endpoint()), nil), uverbs.ErrNoGID, near.Addr.String(), "leaves from 10.77.0.1", "new Endpoint")
 	}
-	if offered := must(a.qp.Endpoint()).GID; offered != right.Addr {
+	if offered := Must(a.qp.Endpoint()).GID; offered != right.Addr {
 		t.Fatalf("the second endpoint has %s", offered)
 	}
 	connect(t, a.qp, b.qp, nil)
@@ -183,7 +184,7 @@ func TestAnEndpointInTheWrongNetworkIsRefusedAndMended(t *testing.T) {
 func TestConnectErrors(t *testing.T) {
 	rdmatest.NeedRC(t)
 	s := newSide(t, openSubject(t), uverbs.QPConfig{})
-	good := must(s.qp.Endpoint())
+	good := Must(s.qp.Endpoint())
 	with := func(change func(*uverbs.Endpoint)) error {
 		e := good
 		change(&e)
@@ -201,7 +202,7 @@ func TestConnectErrors(t *testing.T) {
 	wantLimit(t, s.qp.Connect(good, &uverbs.ConnectConfig{FlowLabel: 1 << 20}), "FlowLabel", 1<<20, 1<<20-1)
 	wantError(t, s.qp.Connect(good, &uverbs.ConnectConfig{MinRNRTimer: time.Second}), uverbs.ErrInvalid, "MinRNRTimer", "655.36ms")
 	wantError(t, s.qp.Activate(), uverbs.ErrInvalid, "Connect")
-	check(t, s.qp.Connect(good, nil)) // Every failure left it in INIT.
+	Check(t, s.qp.Connect(good, nil)) // Every failure left it in INIT.
 	wantError(t, s.qp.Connect(good, nil), uverbs.ErrState, "RTS")
 }
 
@@ -222,7 +223,7 @@ func TestModifyExplains(t *testing.T) {
 	tooDeep := rtr
 	tooDeep.ResponderResources = 200 // Soft-RoCE would take this, and wrap it to 0.
 	wantLimit(t, s.qp.Modify(tooDeep, mask), "ResponderResources", 200, byDevice(128, 16, 0))
-	check(t, s.qp.Modify(rtr, mask))
+	Check(t, s.qp.Modify(rtr, mask))
 }
 
 // The explanations come from a table of our own, which must agree with the kernel's.
@@ -230,13 +231,13 @@ func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
 	dev := openSubject(t)
-	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
+	pd, cq := Must(dev.NewPD()), Must(dev.NewCQ(uverbs.CQConfig{}))
 	address := newSide(t, dev, uverbs.QPConfig{}).address()
-	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))
+	address.Source = Must(dev.SelectGID(uverbs.GIDQuery{}))
 	for _, transport := range dev.Transports() {
-		qp := must(pd.NewQP(uverbs.QPConfig{Transport: transport, SendCQ: cq}))
+		qp := Must(pd.NewQP(uverbs.QPConfig{Transport: transport, SendCQ: cq}))
 		modify := func(to uverbs.QPState, mask uverbs.QPAttrMask) error {
-			now := must(qp.Query()).State
+			now := Must(qp.Query()).State
 			return qp.Modify(uverbs.QPAttr{State: to, CurrentState: now, Port: 1, Address: address, PathMTU: 1024, DestQP: 99}, mask)
 		}
 		path := []uverbs.QPState{uverbs.StateReset, uverbs.StateInit, uverbs.StateInit, uverbs.StateRTR, uverbs.StateRTS, uverbs.StateRTS, uverbs.StateError}
@@ -246,10 +247,10 @@ func TestModifyRulesAgreeWithTheKernel(t *testing.T) {
 				if bit == uverbs.AttrMigrationState<<1 || bit == uverbs.AttrAltPath {
 					continue // One is no attribute, and RoCE lacks the other.
 				}
-				if moved || must(qp.Query()).State != from {
-					check(t, modify(uverbs.StateReset, uverbs.AttrState))
+				if moved || Must(qp.Query()).State != from {
+					Check(t, modify(uverbs.StateReset, uverbs.AttrState))
 					for i := 1; i < step; i++ {
-						check(t, modify(path[i], uverbs.NeededAttrs(transport, path[i-1], path[i])))
+						Check(t, modify(path[i], uverbs.NeededAttrs(transport, path[i-1], path[i])))
 					}
 				}
 				mask := uverbs.NeededAttrs(transport, from, to) ^ bit
@@ -270,10 +271,10 @@ func TestReconnectAfterReset(t *testing.T) {
 		for _, s := range []*side{a, b} {
 			s.recv(99, 0, 1)
 			if round%2 == 0 {
-				must(s.qp.Drain(s.ctx))
+				Must(s.qp.Drain(s.ctx))
 			}
-			check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
-			check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrAccess))
+			Check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+			Check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrAccess))
 		}
 		connect(t, a.qp, b.qp, nil)
 	}
@@ -305,14 +306,14 @@ func TestAWrongPSNLosesWritesInSilence(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t) // The emulated fabric has no packets, and so no repeats.
 	dev := openSubject(t)
 	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{})
-	stale := must(a.qp.Endpoint())
+	stale := Must(a.qp.Endpoint())
 	for stale.PSN < 3<<22 { // Soft-RoCE's answer names the last PSN of all, which must seem a later one.
 		a = newSide(t, dev, uverbs.QPConfig{})
-		stale = must(a.qp.Endpoint())
+		stale = Must(a.qp.Endpoint())
 	}
 	stale.PSN = 5
-	check(t, a.qp.Connect(must(b.qp.Endpoint()), nil))
-	check(t, b.qp.Connect(stale, nil))
+	Check(t, a.qp.Connect(Must(b.qp.Endpoint()), nil))
+	Check(t, b.qp.Connect(stale, nil))
 	a.fill(1, 0, 32)
 	before := b.fill(2, 0, 32)
 	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 32), Remote: b.mr.Remote(0)}, work.KindWrite)

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -37,21 +38,21 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{MaxInline: 64, InitiatorDepth: 1, Tag: 7}, nil)
 	await := func(ctx context.Context, cq *uverbs.CQ) {
 		var c [1]work.Completion
-		if must(cq.Wait(ctx, c[:])) != 1 || c[0].Err() != nil {
+		if Must(cq.Wait(ctx, c[:])) != 1 || c[0].Err() != nil {
 			panic(c[0].Err())
 		}
 	}
 	wantNoAllocations(t, "post, poll and wait", func() {
 		var onStack [8]byte
 		var c [4]work.Completion
-		must(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(0, 64)}}, {ID: 2, SGL: []work.SGE{b.mr.Slice(64, 64)}}}))
-		must(a.qp.PostSend([]work.Send{
+		Must(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(0, 64)}}, {ID: 2, SGL: []work.SGE{b.mr.Slice(64, 64)}}}))
+		Must(a.qp.PostSend([]work.Send{
 			{ID: 3, Flags: work.Unsignaled, SGL: []work.SGE{a.mr.Slice(0, 64)}},
 			{ID: 4, Flags: work.Unsignaled, Inline: onStack[:]},
 			{ID: 5, Op: work.Read, SGL: []work.SGE{a.mr.Slice(0, 64)}, Remote: b.mr.Remote(0)},
 		}))
 		await(a.ctx, a.cq)
-		if must(b.cq.Poll(c[:])) != 2 || must(b.cq.Poll(c[:])) != 0 {
+		if Must(b.cq.Poll(c[:])) != 2 || Must(b.cq.Poll(c[:])) != 0 {
 			panic("the receives did not come before the read's end")
 		}
 	})
@@ -62,8 +63,8 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	go func() {
 		for range wake {
 			time.Sleep(100 * time.Microsecond)
-			must(b.qp.PostRecv([]work.Recv{{}}))
-			must(a.qp.PostSend([]work.Send{{}}))
+			Must(b.qp.PostRecv([]work.Recv{{}}))
+			Must(a.qp.PostSend([]work.Send{{}}))
 			await(a.ctx, a.cq)
 		}
 	}()
@@ -75,12 +76,12 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	}
 
 	ud := datagramSide(t, a.dev)
-	ah := must(ud.pd.NewAH(ud.address()))
+	ah := Must(ud.pd.NewAH(ud.address()))
 	wantNoAllocations(t, "a datagram", func() {
-		must(ud.qp.PostSend([]work.Send{{Inline: []byte("probe"), To: ah.Dest(ud.qp.Number(), qkey)}}))
+		Must(ud.qp.PostSend([]work.Send{{Inline: []byte("probe"), To: ah.Dest(ud.qp.Number(), qkey)}}))
 		await(ud.ctx, ud.cq)
 	})
-	srq := must(a.pd.NewSRQ(uverbs.SRQConfig{Depth: 150}))
+	srq := Must(a.pd.NewSRQ(uverbs.SRQConfig{Depth: 150}))
 	wantNoAllocations(t, "an SRQ, until it is full and beyond", func() {
 		_, _ = srq.PostRecv([]work.Recv{{SGL: []work.SGE{a.mr.Slice(0, 1)}}, {}})
 	})
@@ -93,14 +94,14 @@ func TestSRDAllocatesNothing(t *testing.T) {
 	wantNoAllocations(t, "post and wait", func() {
 		var onStack [8]byte
 		var c [1]work.Completion
-		must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{b.mr.Slice(0, 64)}}}))
-		must(a.qp.PostSend([]work.Send{
+		Must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{b.mr.Slice(0, 64)}}}))
+		Must(a.qp.PostSend([]work.Send{
 			{Inline: onStack[:], To: a.to},
 			{Op: work.Write, SGL: []work.SGE{a.mr.Slice(0, 64)}, Remote: b.mr.Remote(64), To: a.to},
 			{Op: work.Read, SGL: []work.SGE{a.mr.Slice(64, 64)}, Remote: b.mr.Remote(128), To: a.to},
 		}))
 		for _, s := range [...]*side{a, a, a, b} {
-			if must(s.cq.Wait(s.ctx, c[:])) != 1 || c[0].Err() != nil {
+			if Must(s.cq.Wait(s.ctx, c[:])) != 1 || c[0].Err() != nil {
 				panic(c[0].Err())
 			}
 		}
@@ -110,7 +111,7 @@ func TestSRDAllocatesNothing(t *testing.T) {
 func TestSeparateQueuesShareNoLock(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	other := must(a.pd.NewQP(uverbs.QPConfig{Transport: reliable(a.dev), SendCQ: must(a.dev.NewCQ(uverbs.CQConfig{}))}))
+	other := Must(a.pd.NewQP(uverbs.QPConfig{Transport: reliable(a.dev), SendCQ: Must(a.dev.NewCQ(uverbs.CQConfig{}))}))
 	release := other.HoldAllLocks()
 	giveUp := time.AfterFunc(patience, release)
 	for round := range uint64(20) {
@@ -126,23 +127,23 @@ func TestWaitersAndQPsTakeNoThreads(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
 	s := newSide(t, openSubject(t), uverbs.QPConfig{})
-	before := len(must(os.ReadDir("/proc/self/task")))
+	before := len(Must(os.ReadDir("/proc/self/task")))
 	var waiters sync.WaitGroup
 	count := byDevice(500, 40, 40)
 	for range count {
-		cq := must(s.dev.NewCQ(uverbs.CQConfig{Depth: 2}))
-		qp := must(s.pd.NewQP(uverbs.QPConfig{Transport: reliable(s.dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
+		cq := Must(s.dev.NewCQ(uverbs.CQConfig{Depth: 2}))
+		qp := Must(s.pd.NewQP(uverbs.QPConfig{Transport: reliable(s.dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
 		if !onEFA() {
-			check(t, qp.Connect(must(qp.Endpoint()), nil))
+			Check(t, qp.Connect(Must(qp.Endpoint()), nil))
 		}
 		waiters.Go(func() { _, _ = cq.Wait(s.ctx, make([]work.Completion, 1)) })
 	}
 	last := park(s)
 	// The runtime may add a few as it hands its processors around.
-	if now := len(must(os.ReadDir("/proc/self/task"))); now > before+4 {
+	if now := len(Must(os.ReadDir("/proc/self/task"))); now > before+4 {
 		t.Errorf("%d waiters took the threads from %d to %d", count, before, now)
 	}
-	check(t, s.dev.Close())
+	Check(t, s.dev.Close())
 	waiters.Wait()
 	wantError(t, <-last, uverbs.ErrClosed)
 }
@@ -158,9 +159,9 @@ func TestSystemCalls(t *testing.T) {
 		return
 	}
 	got := map[string][]string{}
-	for _, file := range must(filepath.Glob(trace + ".*")) {
+	for _, file := range Must(filepath.Glob(trace + ".*")) {
 		step := ""
-		for line := range strings.Lines(string(must(os.ReadFile(file)))) {
+		for line := range strings.Lines(string(Must(os.ReadFile(file)))) {
 			if _, mark, ok := strings.Cut(line, `"/step/`); ok {
 				step, _, _ = strings.Cut(mark, `"`)
 				got[step] = []string{}
@@ -186,14 +187,14 @@ func traceDataPath(t *testing.T) {
 	defer runtime.UnlockOSThread()
 	step := func(name string) { _ = syscall.Access("/step/"+name, 0) }
 	step("first empty recv")
-	must(b.qp.PostRecv(recvs[:1]))
+	Must(b.qp.PostRecv(recvs[:1]))
 	step("recv")
-	must(b.qp.PostRecv(recvs[1:]))
+	Must(b.qp.PostRecv(recvs[1:]))
 	step("send")
-	check(t, a.post(sends...))
+	Check(t, a.post(sends...))
 	step("poll")
 	for n := 0; n < len(recvs); {
-		n += must(b.cq.Poll(completions))
+		n += Must(b.cq.Poll(completions))
 	}
 	step("end")
 }

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -21,15 +22,15 @@ type crowd struct {
 
 func newCrowd(t *testing.T) *crowd {
 	dev := openSubject(t)
-	s := &side{t: t, ctx: deadline(t), dev: dev, pd: must(dev.NewPD()), cq: must(dev.NewCQ(uverbs.CQConfig{}))}
-	s.mr = must(s.pd.Alloc(4096, uverbs.MRConfig{Access: accessOf(dev)}))
+	s := &side{t: t, ctx: deadline(t), dev: dev, pd: Must(dev.NewPD()), cq: Must(dev.NewCQ(uverbs.CQConfig{}))}
+	s.mr = Must(s.pd.Alloc(4096, uverbs.MRConfig{Access: accessOf(dev)}))
 	return &crowd{side: s, due: map[uint64]bool{}}
 }
 
 func (c *crowd) add(config uverbs.QPConfig) *side {
 	s := *c.side
 	config.Transport, config.SendCQ = reliable(c.dev), c.cq
-	s.qp = must(c.pd.NewQP(config))
+	s.qp = Must(c.pd.NewQP(config))
 	return &s
 }
 
@@ -43,7 +44,7 @@ func (c *crowd) addPair(config uverbs.QPConfig) (a, b *side) {
 func (c *crowd) accept(post func(first uint64) (int, error)) int {
 	n, err := post(c.last + 1)
 	if !errors.Is(err, uverbs.ErrQueueFull) {
-		check(c.t, err)
+		Check(c.t, err)
 	}
 	for range n {
 		c.last++
@@ -121,14 +122,14 @@ func TestADefaultCQLosesNothing(t *testing.T) {
 		meet(b, a, nil)
 		a.recv(1, 0, 8)
 		b.do(work.Send{}, work.KindSend)
-		check(t, <-first)
+		Check(t, <-first)
 	})
 	t.Run("with an SRQ", func(t *testing.T) {
 		c := newCrowd(t)
 		if c.dev.Attr().MaxSRQs == 0 {
 			return
 		}
-		srq, depth := must(c.pd.NewSRQ(uverbs.SRQConfig{Depth: 1000})), 0
+		srq, depth := Must(c.pd.NewSRQ(uverbs.SRQConfig{Depth: 1000})), 0
 		c.recvs(10*each, srq.PostRecv)
 		for i := range 5 {
 			a, b := c.addPair(uverbs.QPConfig{SRQ: srq})
@@ -148,12 +149,12 @@ func TestADefaultCQLosesNothing(t *testing.T) {
 		for i := range 10 {
 			s := c.add(uverbs.QPConfig{})
 			c.recvs(each, s.qp.PostRecv)
-			check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+			Check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 			if onEFA() {
-				must(s.qp.Recover(c.ctx))
+				Must(s.qp.Recover(c.ctx))
 			}
 			eventually(t, "the receives are flushed", func() bool { return s.qp.Unpolled() == len(c.due) })
-			check(t, s.qp.Close())
+			Check(t, s.qp.Close())
 			if i == 0 {
 				depth = c.cq.Depth()
 			}
@@ -167,7 +168,7 @@ func TestADefaultCQLosesNothing(t *testing.T) {
 		c := newCrowd(t)
 		a, b := c.addPair(uverbs.QPConfig{})
 		if err := c.cq.Resize(1); !errors.Is(err, errors.ErrUnsupported) {
-			check(t, err)
+			Check(t, err)
 		}
 		c.recvs(each, b.qp.PostRecv)
 		c.sends(a, each)
@@ -184,7 +185,7 @@ func TestADefaultCQLosesNothingThatIsPostedWithoutPolling(t *testing.T) {
 		c := newCrowd(t)
 		var config uverbs.QPConfig
 		if shared {
-			config.SRQ = must(c.pd.NewSRQ(uverbs.SRQConfig{}))
+			config.SRQ = Must(c.pd.NewSRQ(uverbs.SRQConfig{}))
 		}
 		a, b := c.addPair(config)
 		post := b.qp.PostRecv
@@ -222,8 +223,8 @@ func TestADefaultCQRefusesAQPThatItCannotHold(t *testing.T) {
 			t.Fatalf("a CQ of %d took %d QPs", c.cq.Depth(), len(qps))
 		}
 	}
-	check(t, qps[0].Close())
-	must(c.pd.NewQP(config))
+	Check(t, qps[0].Close())
+	Must(c.pd.NewQP(config))
 }
 
 func TestADefaultCQGrowsUnderAPoller(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -14,7 +15,7 @@ const qkey = 0x11223344
 
 func datagramSide(t testing.TB, dev *uverbs.Device) *side {
 	s := newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD, QKey: qkey, MaxInline: 32})
-	check(t, s.qp.Activate())
+	Check(t, s.qp.Activate())
 	return s
 }
 
@@ -30,7 +31,7 @@ func addressesOf(s *side) []uverbs.Address {
 		return []uverbs.Address{own, s.address(), {LID: own.LID}}
 	}
 	all := []uverbs.Address{own}
-	for _, gid := range must(s.dev.GIDs(1)) {
+	for _, gid := range Must(s.dev.GIDs(1)) {
 		if gid.Type == uverbs.GIDRoCEv2 && gid.Addr.Is6() && gid.Addr.IsGlobalUnicast() {
 			own.GID = gid.Addr
 			all = append(all, own)
@@ -49,7 +50,7 @@ func TestDatagramsAndReplies(t *testing.T) {
 			wantError(t, errOf(a.pd.NewAH(address)), uverbs.ErrNoGID, address.GID.String())
 			continue
 		}
-		ah := must(a.pd.NewAH(address))
+		ah := Must(a.pd.NewAH(address))
 		source, routed := ah.Address().Source.Addr, address.GID.IsValid() && !address.GRHOptional && !onEFA()
 		if routed && near == far && source != address.GID {
 			t.Errorf("the source for %s is %s", address.GID, source)
@@ -69,12 +70,12 @@ func TestDatagramsAndReplies(t *testing.T) {
 				wantError(t, err, errors.ErrUnsupported)
 				back, err = a.address(), nil
 			}
-			check(t, err)
+			Check(t, err)
 			if back.LID != a.address().LID || routed && (back.GID != source || back.Source.Addr != address.GID || back.TrafficClass != 0x68) {
 				t.Errorf("the reply address for %+v is %+v", address, back)
 			}
 			a.recv(2, 0, 100)
-			b.do(work.Send{Inline: []byte("reply"), To: must(b.pd.NewAH(back)).Dest(c.SourceQP, qkey)}, work.KindSend)
+			b.do(work.Send{Inline: []byte("reply"), To: Must(b.pd.NewAH(back)).Dest(c.SourceQP, qkey)}, work.KindSend)
 			a.expect(2, work.KindRecv)
 			a.wantBytes(work.GRHSize, []byte("reply"))
 			if routed {
@@ -103,17 +104,17 @@ func TestRefusedDatagrams(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	dev := openSubject(t)
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
-	address := must(b.qp.Endpoint()).Address()
-	ah, foreign := must(a.pd.NewAH(address)), must(b.pd.NewAH(address))
+	address := Must(b.qp.Endpoint()).Address()
+	ah, foreign := Must(a.pd.NewAH(address)), Must(b.pd.NewAH(address))
 	to := ah.Dest(b.qp.Number(), qkey)
 	wantLimit(t, a.post(work.Send{SGL: a.sgl(0, 4097), To: to}), "length", 4097, 4096)
 	wantError(t, a.post(work.Send{}), uverbs.ErrInvalid, "To is not set")
 	wantError(t, a.post(work.Send{To: foreign.Dest(1, qkey)}), uverbs.ErrInvalid, "another PD")
 	wantError(t, a.post(work.Send{Op: work.Write, To: to}), errors.ErrUnsupported, "UD", "write")
-	wantError(t, a.qp.Connect(must(b.qp.Endpoint()), nil), uverbs.ErrInvalid, "Activate")
+	wantError(t, a.qp.Connect(Must(b.qp.Endpoint()), nil), uverbs.ErrInvalid, "Activate")
 	wantError(t, a.qp.Activate(), uverbs.ErrState)
-	check(t, ah.Close())
-	must(a.pd.NewAH(address)) // It takes the closed handle's slot.
+	Check(t, ah.Close())
+	Must(a.pd.NewAH(address)) // It takes the closed handle's slot.
 	wantError(t, a.post(work.Send{To: to}), uverbs.ErrInvalid, "closed")
 }
 
@@ -122,25 +123,25 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 	dev := openSubject(t)
 	a, b := datagramSide(t, dev), datagramSide(t, dev)
 	release := hold(a.qp)
-	ah := must(a.pd.NewAH(b.address()))
+	ah := Must(a.pd.NewAH(b.address()))
 	for i := range 10 {
 		b.recv(uint64(i), i*100, 100)
-		check(t, a.post(work.Send{ID: uint64(i), Inline: pattern(uint64(i), 20), To: ah.Dest(b.qp.Number(), qkey)}))
+		Check(t, a.post(work.Send{ID: uint64(i), Inline: pattern(uint64(i), 20), To: ah.Dest(b.qp.Number(), qkey)}))
 	}
-	check(t, ah.Close())
+	Check(t, ah.Close())
 	if a.pd.RetiringAHs() != 1 {
 		t.Fatal("the handle was destroyed under its sends")
 	}
 	release()
-	other := must(a.pd.NewAH(b.address()))
-	check(t, a.post(work.Send{ID: 10, To: other.Dest(b.qp.Number(), qkey)})) // for its doorbell
+	other := Must(a.pd.NewAH(b.address()))
+	Check(t, a.post(work.Send{ID: 10, To: other.Dest(b.qp.Number(), qkey)})) // for its doorbell
 	for i := range 10 {
 		a.expect(uint64(i), work.KindSend)
 		b.expect(uint64(i), work.KindRecv)
 		b.wantBytes(i*100+work.GRHSize, pattern(uint64(i), 20))
 	}
 	a.expect(10, work.KindSend)
-	check(t, other.Close())
+	Check(t, other.Close())
 	if n := a.pd.RetiringAHs(); n != 0 {
 		t.Errorf("%d handles have outlived their sends", n)
 	}
@@ -161,12 +162,12 @@ func TestMulticast(t *testing.T) {
 	}
 	sender, receivers := datagramSide(t, open(t, x.Device)), open(t, y.Device)
 	a, b := datagramSide(t, receivers), datagramSide(t, receivers)
-	ah := must(sender.pd.NewAH(uverbs.Address{GID: group.GID, LID: group.LID}))
+	ah := Must(sender.pd.NewAH(uverbs.Address{GID: group.GID, LID: group.LID}))
 	send := func(text string) {
 		sender.do(work.Send{Inline: []byte(text), To: ah.Dest(uverbs.MulticastQP, qkey)}, work.KindSend)
 	}
 	for _, s := range []*side{a, b} {
-		check(t, s.qp.Attach(group))
+		Check(t, s.qp.Attach(group))
 		s.recv(1, 0, 100)
 		s.recv(2, 100, 100)
 	}
@@ -174,11 +175,11 @@ func TestMulticast(t *testing.T) {
 	for _, s := range []*side{a, b} {
 		c := s.expect(1, work.KindRecv)
 		s.wantBytes(work.GRHSize, []byte("both"))
-		if got := must(s.qp.ReplyAddress(&c, s.mr.Bytes())).GID; got != sender.address().GID {
+		if got := Must(s.qp.ReplyAddress(&c, s.mr.Bytes())).GID; got != sender.address().GID {
 			t.Errorf("the sender is %s, want %s", got, sender.address().GID)
 		}
 	}
-	check(t, a.qp.Detach(group))
+	Check(t, a.qp.Detach(group))
 	send("only b")
 	b.expect(2, work.KindRecv)
 	b.wantBytes(100+work.GRHSize, []byte("only b"))
@@ -187,5 +188,5 @@ func TestMulticast(t *testing.T) {
 	wantError(t, a.qp.Detach(group), uverbs.ErrInvalid, "not attached")
 	wantError(t, a.qp.Attach(uverbs.MulticastGroup{GID: addr4}), uverbs.ErrInvalid, "not a multicast")
 	wantError(t, newSide(t, receivers, uverbs.QPConfig{}).qp.Attach(group), uverbs.ErrInvalid, "needs a UD QP")
-	check(t, b.qp.Close()) // It is still attached.
+	Check(t, b.qp.Close()) // It is still attached.
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -23,18 +24,18 @@ import (
 func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 	end := rdmatest.NeedDevice(t)
 	info, dev := device(t, end.Device), open(t, end.Device)
-	port, attr := must(dev.Port(1)), dev.Attr()
+	port, attr := Must(dev.Port(1)), dev.Attr()
 	want := uverbs.DeviceInfo{
 		Name: end.Device, Driver: "rxe", Type: uverbs.NodeAdapter, NodeGUID: attr.NodeGUID, SystemImageGUID: attr.SystemImageGUID,
 		NUMANode: uverbs.None, DevicePath: info.DevicePath, HasProvider: true,
 		Ports: []uverbs.PortInfo{{
 			Device: end.Device, Number: 1, State: uverbs.PortActive, PhysicalState: uverbs.LinkUp, LinkLayer: uverbs.Ethernet,
-			Rate: port.Rate, LID: port.LID, SMLID: port.SMLID, Interface: end.Link, GIDs: must(dev.GIDs(1)),
+			Rate: port.Rate, LID: port.LID, SMLID: port.SMLID, Interface: end.Link, GIDs: Must(dev.GIDs(1)),
 		}},
 	}
 	if class := "/sys/class/infiniband/" + end.Device; !rdmatest.On(rdmatest.SoftRoCE) {
-		want.Driver, want.PCIAddress = "mlx5", filepath.Base(must(os.Readlink(class+"/device")))
-		want.Firmware = strings.TrimSpace(string(must(os.ReadFile(class + "/fw_ver"))))
+		want.Driver, want.PCIAddress = "mlx5", filepath.Base(Must(os.Readlink(class+"/device")))
+		want.Firmware = strings.TrimSpace(string(Must(os.ReadFile(class + "/fw_ver"))))
 	}
 	switch {
 	case onEFA():
@@ -56,21 +57,21 @@ func TestNetlinkSysfsAndVerbsAgree(t *testing.T) {
 	} else if len(gids) != 1 || gids[0].Type != uverbs.GIDInfiniBand {
 		t.Errorf("the GIDs are %v", gids)
 	}
-	if keys := must(info.Ports[0].PKeys()); !slices.Equal(keys, []uverbs.PKey{0xffff}) {
+	if keys := Must(info.Ports[0].PKeys()); !slices.Equal(keys, []uverbs.PKey{0xffff}) {
 		t.Errorf("the P_Keys are %x", keys)
 	}
 
-	bySysfs := must(uverbs.DevicesWithoutNetlink())[0]
+	bySysfs := Must(uverbs.DevicesWithoutNetlink())[0]
 	if diff := cmp.Diff(want, bySysfs, compareAddr, cmpopts.IgnoreUnexported(want), cmpopts.IgnoreFields(want, "HasProvider")); diff != "" {
 		t.Error(diff)
 	}
-	check(t, must(bySysfs.Open()).Close())
+	Check(t, Must(bySysfs.Open()).Close())
 }
 
 func TestCounters(t *testing.T) {
 	end := rdmatest.NeedDevice(t)
 	port := device(t, end.Device).Ports[0]
-	before := must(port.Counters())
+	before := Must(port.Counters())
 	if !rdmatest.On(rdmatest.SoftRoCE) { // The emulator counts no traffic.
 		if _, ok := before[map[bool]string{false: "port_rcv_packets", true: "rx_pkts"}[onEFA()]]; !ok {
 			t.Errorf("the counters are %v", before)
@@ -78,7 +79,7 @@ func TestCounters(t *testing.T) {
 	} else {
 		a, b := pair(t, uverbs.QPConfig{}, nil)
 		exchange(a, b, 1, 10)
-		eventually(t, "the counters show the message", func() bool { return must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
+		eventually(t, "the counters show the message", func() bool { return Must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
 	}
 	port.Device = "gone"
 	wantError(t, errOf(port.Counters()), uverbs.ErrNoDevice, "gone")
@@ -102,7 +103,7 @@ func TestDiscoverySparesTheFirmware(t *testing.T) {
 	near, far := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE, rdmatest.EFA)
 	other := rdmatest.Control(t, far)
 	for _, name := range []string{near.Device, ""} {
-		if n := fewestCommands(other, 0, func() { check(t, must(uverbs.Open(name)).Close()) }); n != 0 {
+		if n := fewestCommands(other, 0, func() { Check(t, Must(uverbs.Open(name)).Close()) }); n != 0 {
 			t.Errorf("Open(%q) gave %s %d commands", name, far.Device, n)
 		}
 	}
@@ -114,7 +115,7 @@ func TestDiscoverySparesTheFirmware(t *testing.T) {
 	case rdmatest.On(rdmatest.MLX5RoCE):
 		limit = 2 * 2
 	}
-	n := fewestCommands(other, limit, func() { must(uverbs.Devices()) })
+	n := fewestCommands(other, limit, func() { Must(uverbs.Devices()) })
 	if t.Logf("Devices takes %d commands for each port", n); n > limit {
 		t.Errorf("that is above %d", limit)
 	}
@@ -125,16 +126,16 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	broken, healthy := rdmatest.NeedPair(t, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	adapter := rdmatest.Control(t, broken)
 	dev := open(t, broken.Device)
-	port := must(mad.Open(broken.Device, 1))
+	port := Must(mad.Open(broken.Device, 1))
 	defer port.Close()
-	check(t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x1405}))
+	Check(t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x1405}))
 	received := make(chan error, 1)
 	go func() { received <- errOf(port.Receive(deadline(t))) }()
 	defer func() { wantError(t, <-received, uverbs.ErrRemoved, "fatal error") }()
 	adapter.Fatal()
 	eventually(t, "the driver has noticed", func() bool { return dev.Err() != nil })
 	for _, list := range []func() ([]uverbs.DeviceInfo, error){uverbs.Devices, uverbs.DevicesWithoutNetlink} {
-		infos := must(list())
+		infos := Must(list())
 		if len(infos) != 2 || infos[0].Name != broken.Device || len(infos[1].Ports) != 1 || infos[1].Ports[0].State != uverbs.PortActive {
 			t.Errorf("the devices are %+v", infos)
 		}
@@ -146,7 +147,7 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 		wantOpenFor(t, q, healthy.Device)
 	}
 	wantError(t, errOf(uverbs.Open(broken.Device)), uverbs.ErrRemoved, broken.Device, "kernel's log")
-	wantError(t, errOf(must(uverbs.DevicesWithoutNetlink())[0].Open()), uverbs.ErrRemoved, "kernel's log")
+	wantError(t, errOf(Must(uverbs.DevicesWithoutNetlink())[0].Open()), uverbs.ErrRemoved, "kernel's log")
 }
 
 func TestDeviceWithNoProvider(t *testing.T) {
@@ -154,7 +155,7 @@ func TestDeviceWithNoProvider(t *testing.T) {
 	rdmatest.LoadModule(t, "fakeib")
 	info := device(t, "fakeib0")
 	if p := info.Ports[0]; info.HasProvider || p.LinkLayer != uverbs.InfiniBand || p.State != uverbs.PortActive ||
-		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || must(p.PKeys())[0] != 0xffff {
+		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || Must(p.PKeys())[0] != 0xffff {
 		t.Errorf("got %+v", info)
 	}
 	wantError(t, errOf(uverbs.Open("fakeib0")), errors.ErrUnsupported, "no provider", "rxe")
@@ -199,7 +200,7 @@ func TestSelectGID(t *testing.T) {
 		var got uverbs.GID
 		var err error
 		eventually(t, fmt.Sprintf("%+v finds a GID", test.query), func() bool { got, err = dev.SelectGID(test.query); return err == nil })
-		if got.Addr != ip(test.want) || got != must(dev.GID(1, got.Index)) {
+		if got.Addr != ip(test.want) || got != Must(dev.GID(1, got.Index)) {
 			t.Errorf("%+v chose %v, want %s", test.query, got, test.want)
 		}
 	}
@@ -212,18 +213,18 @@ func TestSelectGID(t *testing.T) {
 
 	for peer, want := range map[string]string{"203.0.113.200": "two", "192.0.2.9": "rxe0", "2001:db8:2::9": "two", "127.0.0.1": "rxe0"} {
 		chosen, gid, err := uverbs.OpenFor("", uverbs.GIDQuery{Peer: ip(peer)})
-		check(t, err)
+		Check(t, err)
 		if chosen.Name() != want || gid.Addr.Is4() != ip(peer).Is4() {
 			t.Errorf("%s is reached through %s and %v, want %s", peer, chosen, gid, want)
 		}
-		check(t, chosen.Close())
+		Check(t, chosen.Close())
 	}
 	for _, name := range []string{"", "two"} {
 		chosen, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Addr: ip("203.0.113.1")})
-		if check(t, err); chosen.Name() != "two" || gid.Addr != ip("203.0.113.1") {
+		if Check(t, err); chosen.Name() != "two" || gid.Addr != ip("203.0.113.1") {
 			t.Errorf("OpenFor(%q) by address gave %s and %v", name, chosen, gid)
 		}
-		check(t, chosen.Close())
+		Check(t, chosen.Close())
 	}
 	_, _, err := uverbs.OpenFor("rxe0", uverbs.GIDQuery{Addr: ip("203.0.113.1")})
 	wantError(t, err, uverbs.ErrNoGID, "203.0.113.1", "rxe0")
@@ -239,8 +240,8 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 		time.Sleep(2 * uverbs.RecentAge)
 		return newSide(t, dev, uverbs.QPConfig{Source: source}).qp.Endpoint()
 	}
-	old := must(dev.SelectGID(uverbs.GIDQuery{}))
-	must(endpoint(uverbs.GID{}))
+	old := Must(dev.SelectGID(uverbs.GIDQuery{}))
+	Must(endpoint(uverbs.GID{}))
 
 	rdmatest.Run(t, "ip", "addr", "delete", "203.0.113.1/24", "dev", "moving")
 	eventually(t, "the GID has gone", func() bool { return errOf(dev.GID(1, old.Index)) != nil })
@@ -250,7 +251,7 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 	rdmatest.Run(t, "ip", "addr", "add", "203.0.113.2/24", "dev", "moving")
 	eventually(t, "the entry is reused", func() bool { return errOf(dev.GID(1, old.Index)) == nil })
 	wantError(t, errOf(endpoint(old)), uverbs.ErrNoGID, "203.0.113.1", "has become 203.0.113.2")
-	if got := must(endpoint(uverbs.GID{})).GID; got != netip.MustParseAddr("203.0.113.2") {
+	if got := Must(endpoint(uverbs.GID{})).GID; got != netip.MustParseAddr("203.0.113.2") {
 		t.Errorf("the default GID is %s", got)
 	}
 
@@ -264,6 +265,6 @@ func TestManyGIDs(t *testing.T) {
 	rdmatest.Run(t, "sh", "-c", "for i in $(seq 40); do echo addr add 203.0.113.$i/24 dev many; done | ip -batch -")
 	dev := open(t, "many")
 	eventually(t, "all 40 addresses are listed", func() bool {
-		return len(slices.DeleteFunc(must(dev.GIDs(1)), func(g uverbs.GID) bool { return !g.Addr.Is4() })) == 40
+		return len(slices.DeleteFunc(Must(dev.GIDs(1)), func(g uverbs.GID) bool { return !g.Addr.Is4() })) == 40
 	})
 }

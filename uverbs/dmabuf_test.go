@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -22,7 +23,7 @@ func TestDMABuf(t *testing.T) {
 		file, memory := rdmatest.NewDMABuf(t, size)
 		mr, err := b.pd.RegisterDMABuf(uverbs.DMABuf{FD: int(file.Fd()), Offset: offset, Length: length},
 			uverbs.MRConfig{Access: uverbs.RemoteRead | uverbs.RemoteWrite, IOVA: iova})
-		check(t, errors.Join(err, file.Close())) // The region keeps the dma-buf.
+		Check(t, errors.Join(err, file.Close())) // The region keeps the dma-buf.
 		if mr.Bytes() != nil || mr.Remote(0).Addr != start {
 			t.Errorf("IOVA %#x gave %+v, with %d bytes", iova, mr.Remote(0), len(mr.Bytes()))
 		}
@@ -31,7 +32,7 @@ func TestDMABuf(t *testing.T) {
 		copy(want[offset:], a.fill(1, 0, length))
 		a.do(work.Send{Op: work.Write, SGL: a.sgl(0, length), Remote: mr.Remote(0)}, work.KindWrite)
 		copy(want[offset+3000:], a.fill(2, 0, 5000))
-		must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{mr.Slice(3000, 5000)}}}))
+		Must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{mr.Slice(3000, 5000)}}}))
 		a.do(work.Send{SGL: a.sgl(0, 5000)}, work.KindSend)
 		b.expect(0, work.KindRecv)
 		if !bytes.Equal(memory, want) {
@@ -47,7 +48,7 @@ func TestDMABuf(t *testing.T) {
 		a.wantBytes(0, memory[offset+length-5000:][:5000])
 
 		wantError(t, mr.Reregister(nil, nil, uverbs.MRConfig{}), errors.ErrUnsupported, "dma-buf")
-		check(t, mr.Close())
+		Check(t, mr.Close())
 	}
 }
 
@@ -63,7 +64,7 @@ func TestDMABufRefusals(t *testing.T) {
 		wantError(t, err, errors.ErrUnsupported, "call Register")
 		return
 	}
-	check(t, err)
+	Check(t, err)
 	wantError(t, errOf(register(file.Fd(), 4096, 4097)), syscall.EINVAL, "Offset+Length")
 	wantError(t, errOf(register(os.Stderr.Fd(), 0, 1)), syscall.EINVAL, "open dma-buf")
 	wantError(t, errOf(register(9999, 0, 1)), syscall.EBADF, "open dma-buf")

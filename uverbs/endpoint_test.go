@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
@@ -41,13 +42,13 @@ var storedEndpoints = []struct {
 
 func TestEndpointFormats(t *testing.T) {
 	for _, stored := range storedEndpoints {
-		text, binary := string(must(stored.endpoint.MarshalText())), hex.EncodeToString(must(stored.endpoint.MarshalBinary()))
+		text, binary := string(Must(stored.endpoint.MarshalText())), hex.EncodeToString(Must(stored.endpoint.MarshalBinary()))
 		if text != stored.text || binary != stored.binary {
 			t.Errorf("got %s and %s, want %s and %s", text, binary, stored.text, stored.binary)
 		}
 		var fromText, fromBinary uverbs.Endpoint
-		check(t, fromText.UnmarshalText([]byte(stored.text+"\r\n")))
-		check(t, fromBinary.UnmarshalBinary(must(hex.DecodeString(stored.binary))))
+		Check(t, fromText.UnmarshalText([]byte(stored.text+"\r\n")))
+		Check(t, fromBinary.UnmarshalBinary(Must(hex.DecodeString(stored.binary))))
 		if fromText != stored.endpoint || fromBinary != stored.endpoint {
 			t.Errorf("got %v and %v, want %v", fromText, fromBinary, stored.endpoint)
 		}
@@ -65,7 +66,7 @@ func TestMalformedEndpoints(t *testing.T) {
 	} {
 		wantError(t, e.UnmarshalText([]byte(strings.Replace(good.text, change[0], change[1], 1))), nil, change[2])
 	}
-	binary := must(hex.DecodeString(good.binary))
+	binary := Must(hex.DecodeString(good.binary))
 	for n := range len(binary) {
 		wantError(t, e.UnmarshalBinary(binary[:n]), uverbs.ErrInvalid, "not 37")
 	}
@@ -80,7 +81,7 @@ func TestMalformedEndpoints(t *testing.T) {
 func FuzzEndpoint(f *testing.F) {
 	for _, stored := range storedEndpoints {
 		f.Add([]byte(stored.text))
-		f.Add(must(hex.DecodeString(stored.binary)))
+		f.Add(Must(hex.DecodeString(stored.binary)))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
 		var e, again uverbs.Endpoint
@@ -90,8 +91,8 @@ func FuzzEndpoint(f *testing.F) {
 		if textErr != nil && binaryErr != nil {
 			return
 		}
-		check(t, again.UnmarshalText(must(e.MarshalText())))
-		if again != e || !bytes.Equal(must(again.MarshalBinary()), must(e.MarshalBinary())) {
+		Check(t, again.UnmarshalText(Must(e.MarshalText())))
+		if again != e || !bytes.Equal(Must(again.MarshalBinary()), Must(e.MarshalBinary())) {
 			t.Errorf("%v came back as %v", e, again)
 		}
 	})

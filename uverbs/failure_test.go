@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -35,7 +36,7 @@ func TestFailedCompletions(t *testing.T) {
 			return work.Send{Op: work.Write, SGL: []work.SGE{sge}, Remote: b.mr.Remote(0)}
 		}, status: outOfBounds, says: "outside its region"},
 		"read into read-only memory": {request: func(a, b *side) work.Send {
-			mr := must(a.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.LocalRead}))
+			mr := Must(a.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.LocalRead}))
 			return work.Send{Op: work.Read, SGL: []work.SGE{mr.Slice(0, 8)}, Remote: b.mr.Remote(0)}
 		}, status: work.LocalProtection, says: "LocalWrite"},
 		"bad remote key": {request: func(a, b *side) work.Send {
@@ -47,25 +48,25 @@ func TestFailedCompletions(t *testing.T) {
 			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: b.mr.Remote(regionSize - 7)}
 		}, status: work.RemoteAccess, says: "outside the peer's region"},
 		"no remote access": {request: func(a, b *side) work.Send {
-			mr := must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteRead}))
+			mr := Must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteRead}))
 			return work.Send{Op: work.Write, SGL: a.sgl(0, 8), Remote: mr.Remote(0)}
 		}, status: work.RemoteAccess, says: "does not allow"},
 		"no access through the QP": {request: func(a, b *side) work.Send {
-			check(b.t, b.qp.Modify(uverbs.QPAttr{Access: uverbs.RemoteWrite}, uverbs.AttrAccess))
+			Check(b.t, b.qp.Modify(uverbs.QPAttr{Access: uverbs.RemoteWrite}, uverbs.AttrAccess))
 			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: b.mr.Remote(0)}
 		}, status: work.RemoteInvalidRequest, says: "QP does not allow"},
 		"invalidate of a flushed binding": {request: func(a, _ *side) work.Send {
-			failed := must(a.pd.NewQP(uverbs.QPConfig{SendCQ: must(a.pd.Device().NewCQ(uverbs.CQConfig{}))}))
-			check(a.t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
-			binding := must(must(a.pd.NewMW(uverbs.MWType2)).Bind(a.mr, 0, 8, uverbs.RemoteRead))
-			must(failed.PostSend([]work.Send{{Op: work.Bind, Binding: binding}}))
+			failed := Must(a.pd.NewQP(uverbs.QPConfig{SendCQ: Must(a.pd.Device().NewCQ(uverbs.CQConfig{}))}))
+			Check(a.t, failed.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+			binding := Must(Must(a.pd.NewMW(uverbs.MWType2)).Bind(a.mr, 0, 8, uverbs.RemoteRead))
+			Must(failed.PostSend([]work.Send{{Op: work.Bind, Binding: binding}}))
 			return work.Send{Op: work.LocalInvalidate, Invalidate: binding.Remote.Key}
 		}, status: work.LocalOperation, says: "not bound"},
 		"RNR retries": {options: uverbs.ConnectConfig{RNRRetries: 2}, request: func(a, _ *side) work.Send {
 			return work.Send{SGL: a.sgl(0, 8)}
 		}, status: work.RNRRetriesExceeded, says: "no receive posted"},
 		"transport retries": {options: uverbs.ConnectConfig{Retries: 1, ACKTimeout: 10 * time.Millisecond}, request: func(a, b *side) work.Send {
-			check(b.t, b.qp.Close())
+			Check(b.t, b.qp.Close())
 			return work.Send{SGL: a.sgl(0, 8)}
 		}, status: work.RetriesExceeded, says: "did not answer"},
 	}
@@ -98,7 +99,7 @@ func TestAReceiveOnASilentlyFailedQPIsFlushed(t *testing.T) {
 	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	wantDenied(a, work.Remote{Key: 1})
-	eventually(t, "the QP has failed", func() bool { return must(b.qp.Query()).State == uverbs.StateError })
+	eventually(t, "the QP has failed", func() bool { return Must(b.qp.Query()).State == uverbs.StateError })
 	b.recv(1, 0, 8)
 	c := b.next()
 	wantError(t, c.Err(), work.Flushed)
@@ -107,7 +108,7 @@ func TestAReceiveOnASilentlyFailedQPIsFlushed(t *testing.T) {
 func TestALocalFailureSurvivesALapOfTheRing(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t) // An adapter's ring cannot go round past a completion that nobody has polled.
 	a, _ := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
-	check(t, a.post(work.Send{ID: 1, SGL: []work.SGE{{Length: 1, Key: 1}}}))
+	Check(t, a.post(work.Send{ID: 1, SGL: []work.SGE{{Length: 1, Key: 1}}}))
 	for range 10 {
 		eventually(t, "there is room", func() bool { return a.post(work.Send{ID: 2}) == nil })
 	}
@@ -144,17 +145,17 @@ func TestDefaultsOutlastALateReceive(t *testing.T) {
 	rnrs := func() uint64 { return uint64(time.Since(start) / (20 * time.Millisecond)) }
 	if !onMLX5() {
 		port := device(t, a.dev.Name()).Ports[0]
-		rnrs = func() uint64 { return must(port.Counters())["rcvd_rnr_err"] }
+		rnrs = func() uint64 { return Must(port.Counters())["rcvd_rnr_err"] }
 	}
 	before := rnrs()
 	want := a.fill(1, 0, 64)
-	check(t, a.post(work.Send{ID: 1, SGL: a.sgl(0, 64)}))
+	Check(t, a.post(work.Send{ID: 1, SGL: a.sgl(0, 64)}))
 	eventually(t, "more than seven RNR NAKs have come", func() bool { return rnrs() > before+8 })
 	b.recv(2, 0, 64)
 	a.expect(1, work.KindSend)
 	b.expect(2, work.KindRecv)
 	b.wantBytes(0, want)
-	if got := must(b.qp.Query()); got.MinRNRTimer != 640*time.Microsecond || got.Retries != 6 || got.RNRRetries != 7 {
+	if got := Must(b.qp.Query()); got.MinRNRTimer != 640*time.Microsecond || got.Retries != 6 || got.RNRRetries != 7 {
 		t.Errorf("the defaults are %+v", got)
 	}
 }
@@ -162,13 +163,13 @@ func TestDefaultsOutlastALateReceive(t *testing.T) {
 func TestCQOverrun(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 3}))}), newSide(t, dev, uverbs.QPConfig{})
+	a, b := newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 3}))}), newSide(t, dev, uverbs.QPConfig{})
 	connect(t, a.qp, b.qp, nil)
 	depth := a.cq.Depth() + byDevice(0, 1, 0) // An mlx5's ring has one more place, kept for the marker of a resize.
 	for i := range depth + 1 {
-		check(t, a.post(work.Send{ID: uint64(i), Op: work.Write, SGL: a.sgl(0, 1), Remote: b.mr.Remote(0)}))
+		Check(t, a.post(work.Send{ID: uint64(i), Op: work.Write, SGL: a.sgl(0, 1), Remote: b.mr.Remote(0)}))
 	}
-	if e := must(dev.NextEvent(a.ctx)); e.Type != uverbs.EventCQError || e.CQ != a.cq {
+	if e := Must(dev.NextEvent(a.ctx)); e.Type != uverbs.EventCQError || e.CQ != a.cq {
 		t.Fatalf("got the event %v", e)
 	}
 	for i := range depth {
@@ -178,15 +179,15 @@ func TestCQOverrun(t *testing.T) {
 	wantError(t, errOf(a.cq.Poll(c[:])), uverbs.ErrOverrun, a.cq.String(), "deeper CQ")
 	wantError(t, errOf(a.cq.Wait(a.ctx, c[:])), uverbs.ErrOverrun)
 	wantError(t, errOf(a.qp.Drain(a.ctx)), uverbs.ErrOverrun)
-	check(t, a.qp.Close())
-	check(t, a.cq.Close())
+	Check(t, a.qp.Close())
+	Check(t, a.cq.Close())
 }
 
 func TestRefusedPosts(t *testing.T) {
 	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
-	closed := must(a.pd.Alloc(8, uverbs.MRConfig{}))
-	check(t, closed.Close())
+	closed := Must(a.pd.Alloc(8, uverbs.MRConfig{}))
+	Check(t, closed.Close())
 	remote := b.mr.Remote(0)
 	for says, request := range map[string]work.Send{
 		"outside its region":  {SGL: a.sgl(regionSize-1, 2)},
@@ -227,7 +228,7 @@ func TestRefusedPosts(t *testing.T) {
 
 	idle := newSide(t, a.dev, uverbs.QPConfig{})
 	wantError(t, idle.post(work.Send{}), uverbs.ErrState, "connect it first")
-	check(t, idle.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	Check(t, idle.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
 	wantError(t, errOf(idle.qp.PostRecv([]work.Recv{{}})), uverbs.ErrState, "RESET")
 }
 
@@ -247,7 +248,7 @@ func TestFullQueues(t *testing.T) {
 			wantError(t, recvErr, uverbs.ErrQueueFull, "RecvDepth")
 		}
 	}
-	if got := len(must(a.qp.Drain(a.ctx))); got != c.SendDepth+c.RecvDepth {
+	if got := len(Must(a.qp.Drain(a.ctx))); got != c.SendDepth+c.RecvDepth {
 		t.Errorf("drained %d requests, want %d", got, c.SendDepth+c.RecvDepth)
 	}
 }
@@ -261,16 +262,16 @@ func TestLeavingSQDTooSoon(t *testing.T) {
 	// The send arrives but is never acknowledged, so it stays in progress.
 	gate.Shut()
 	b.recv(1, 0, 8)
-	check(t, a.post(work.Send{SGL: a.sgl(0, 8)}))
+	Check(t, a.post(work.Send{SGL: a.sgl(0, 8)}))
 	b.expect(1, work.KindRecv)
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
-	if !must(a.qp.Query()).Draining {
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+	if !Must(a.qp.Query()).Draining {
 		t.Error("the QP is not draining")
 	}
 	for _, to := range []uverbs.QPState{uverbs.StateRTS, uverbs.StateReset} {
 		wantError(t, a.qp.Modify(uverbs.QPAttr{State: to}, uverbs.AttrState), uverbs.ErrState, "Draining")
 	}
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 }
 
 func TestAnIdleQPDrainsAfterALapOfItsRing(t *testing.T) {
@@ -278,22 +279,22 @@ func TestAnIdleQPDrainsAfterALapOfItsRing(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
 	for i := range uint64(20) {
 		exchange(a, b, i, 8)
-		check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
-		eventually(t, "it has drained", func() bool { return !must(a.qp.Query()).Draining })
-		check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
+		Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+		eventually(t, "it has drained", func() bool { return !Must(a.qp.Query()).Draining })
+		Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
 	}
 }
 
 func TestASendPostedInSQDGoesOnceItIsLeft(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
-	eventually(t, "it has drained", func() bool { return !must(a.qp.Query()).Draining })
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+	eventually(t, "it has drained", func() bool { return !Must(a.qp.Query()).Draining })
 	want := a.fill(1, 0, 8)
 	b.recv(1, 0, 8)
-	check(t, a.post(work.Send{ID: 2, SGL: a.sgl(0, 8)}))
+	Check(t, a.post(work.Send{ID: 2, SGL: a.sgl(0, 8)}))
 	time.Sleep(50 * time.Millisecond) // The driver answers the doorbell, and finds nothing that it may send.
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
 	b.expect(1, work.KindRecv)
 	b.wantBytes(0, want)
 	a.expect(2, work.KindSend)

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -105,7 +106,7 @@ func TestRequestsWithNoSGL(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	a.do(work.Send{Op: work.Read, Remote: b.mr.Remote(0)}, work.KindRead)
 	a.do(work.Send{Op: work.Write, Remote: b.mr.Remote(0)}, work.KindWrite)
-	check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1}, {ID: 2}})))
+	Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1}, {ID: 2}})))
 	a.do(work.Send{}, work.KindSend)
 	b.expect(1, work.KindRecv)
 	a.do(work.Send{Op: work.WriteImm, Imm: 7, Remote: b.mr.Remote(0)}, work.KindWrite)
@@ -113,8 +114,8 @@ func TestRequestsWithNoSGL(t *testing.T) {
 		t.Errorf("got %+v", c)
 	}
 	s := newSide(t, a.dev, uverbs.QPConfig{}) // What EFA registers for them goes with the PD.
-	check(t, errOf(s.qp.PostRecv([]work.Recv{{}})))
-	check(t, errors.Join(s.qp.Close(), s.mr.Close(), s.pd.Close()))
+	Check(t, errOf(s.qp.PostRecv([]work.Recv{{}})))
+	Check(t, errors.Join(s.qp.Close(), s.mr.Close(), s.pd.Close()))
 }
 
 func TestCQsTakeTheVectorsInTurn(t *testing.T) {
@@ -123,13 +124,13 @@ func TestCQsTakeTheVectorsInTurn(t *testing.T) {
 	vectors := devices[0].Attr().CompletionVectors
 	uses := make([]int, vectors)
 	for i := range 2 * vectors {
-		cq := must(devices[i%2].NewCQ(uverbs.CQConfig{}))
+		cq := Must(devices[i%2].NewCQ(uverbs.CQConfig{}))
 		uses[cq.Vector()]++
 		s := newSide(t, devices[i%2], uverbs.QPConfig{SendCQ: cq, Transport: uverbs.UD})
 		meet(s, s, nil)
 		waiter := park(s)
-		check(t, s.post(work.Send{}))
-		check(t, <-waiter)
+		Check(t, s.post(work.Send{}))
+		Check(t, <-waiter)
 	}
 	t.Logf("uses of each vector: %v", uses)
 	for vector, n := range uses {
@@ -137,7 +138,7 @@ func TestCQsTakeTheVectorsInTurn(t *testing.T) {
 		if vector == 0 {
 			chosen = uverbs.None
 		}
-		if got := must(devices[0].NewCQ(uverbs.CQConfig{Vector: chosen})).Vector(); n != 2 || got != vector {
+		if got := Must(devices[0].NewCQ(uverbs.CQConfig{Vector: chosen})).Vector(); n != 2 || got != vector {
 			t.Errorf("vector %d was used %d times, and choosing it gave %d", vector, n, got)
 		}
 	}

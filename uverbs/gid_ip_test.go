@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -13,10 +14,10 @@ import (
 func wantOpenFor(t *testing.T, q uverbs.GIDQuery, want string) uverbs.GID {
 	t.Helper()
 	dev, gid, err := uverbs.OpenFor("", q)
-	if check(t, err); dev.Name() != want {
+	if Check(t, err); dev.Name() != want {
 		t.Errorf("%+v led to %s, want %s", q, dev, want)
 	}
-	check(t, dev.Close())
+	Check(t, dev.Close())
 	return gid
 }
 
@@ -58,7 +59,7 @@ func TestDefaultDeviceFollowsTheRoute(t *testing.T) {
 func TestIPAddrs(t *testing.T) {
 	end := rdmatest.NeedDevice(t)
 	dev := open(t, end.Device)
-	gid := must(dev.SelectGID(uverbs.GIDQuery{}))
+	gid := Must(dev.SelectGID(uverbs.GIDQuery{}))
 	var want []netip.Addr
 	switch {
 	case rdmatest.On(rdmatest.MLX5):
@@ -68,7 +69,7 @@ func TestIPAddrs(t *testing.T) {
 		want = []netip.Addr{end.Addr}
 	}
 	// The link-local address that the kernel gives IPoIB may be there yet or not.
-	got := slices.DeleteFunc(must(dev.IPAddrs(gid)), func(a netip.Addr) bool {
+	got := slices.DeleteFunc(Must(dev.IPAddrs(gid)), func(a netip.Addr) bool {
 		return a.Zone() == end.Link && a.IsLinkLocalUnicast() && !slices.Contains(want, a)
 	})
 	if !slices.Equal(got, want) {
@@ -81,8 +82,8 @@ func TestIPAddrs(t *testing.T) {
 func TestIPAddrsOfIWARP(t *testing.T) {
 	end := rdmatest.NeedSIW(t)
 	dev := open(t, end.Device)
-	for _, gid := range []uverbs.GID{must(dev.GID(1, 0)), {Port: 1}} { // The second names no interface, as on Linux 6.1.
-		if got := must(dev.IPAddrs(gid)); len(got) < 2 || got[0] != end.Addr || got[1] != end.Addr6 {
+	for _, gid := range []uverbs.GID{Must(dev.GID(1, 0)), {Port: 1}} { // The second names no interface, as on Linux 6.1.
+		if got := Must(dev.IPAddrs(gid)); len(got) < 2 || got[0] != end.Addr || got[1] != end.Addr6 {
 			t.Errorf("%+v has the addresses %v", gid, got)
 		}
 	}
@@ -98,7 +99,7 @@ func TestIPoIBChildAndPortWithoutIP(t *testing.T) {
 	rdmatest.Run(t, "ip", "addr", "add", child.String()+"/24", "dev", "blue")
 
 	dev, gid := open(t, second.Device), wantOpenFor(t, uverbs.GIDQuery{Peer: child.Next()}, second.Device)
-	if addrs := must(dev.IPAddrs(gid)); gid.Interface != "blue" || addrs[0] != child || slices.Contains(addrs, second.Addr) {
+	if addrs := Must(dev.IPAddrs(gid)); gid.Interface != "blue" || addrs[0] != child || slices.Contains(addrs, second.Addr) {
 		t.Errorf("the route leads to %q, with %v", gid.Interface, addrs)
 	}
 	if got := device(t, second.Device).Ports[0].Interface; got != second.Link {
@@ -107,7 +108,7 @@ func TestIPoIBChildAndPortWithoutIP(t *testing.T) {
 
 	rdmatest.Run(t, "ip", "link", "set", "blue", "down")
 	rdmatest.Run(t, "ip", "link", "set", second.Link, "down")
-	if addrs := must(dev.IPAddrs(must(dev.SelectGID(uverbs.GIDQuery{Peer: first.Addr})))); len(addrs) != 0 {
+	if addrs := Must(dev.IPAddrs(Must(dev.SelectGID(uverbs.GIDQuery{Peer: first.Addr})))); len(addrs) != 0 {
 		t.Errorf("with its interfaces down, the port has %v", addrs)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -29,14 +30,14 @@ type everything struct {
 
 func newEverything(t *testing.T, dev *uverbs.Device) *everything {
 	e := &everything{side: newSide(t, dev, uverbs.QPConfig{})}
-	e.ah = must(e.pd.NewAH(e.address()))
+	e.ah = Must(e.pd.NewAH(e.address()))
 	if reliable(dev) == uverbs.SRD {
-		check(t, e.qp.Activate())
+		Check(t, e.qp.Activate())
 		return e
 	}
 	meet(e.side, e.side, nil)
-	e.srq, e.mw = must(e.pd.NewSRQ(uverbs.SRQConfig{})), must(e.pd.NewMW(uverbs.MWType2))
-	e.do(work.Send{Op: work.Bind, Binding: must(e.mw.Bind(e.mr, 0, 8, uverbs.RemoteRead))}, work.KindBind)
+	e.srq, e.mw = Must(e.pd.NewSRQ(uverbs.SRQConfig{})), Must(e.pd.NewMW(uverbs.MWType2))
+	e.do(work.Send{Op: work.Bind, Binding: Must(e.mw.Bind(e.mr, 0, 8, uverbs.RemoteRead))}, work.KindBind)
 	return e
 }
 
@@ -61,7 +62,7 @@ func (e *everything) wantEnded(cause error) {
 		wantError(e.t, e.srq.SetLimit(1), cause)
 	}
 	for _, closer := range e.closers() {
-		check(e.t, closer.Close())
+		Check(e.t, closer.Close())
 	}
 	runtime.GC()
 	e.fill(1, 0, regionSize) // The memory outlives the region.
@@ -74,11 +75,11 @@ func TestCloseInOrder(t *testing.T) {
 	wantError(t, e.pd.Close(), uverbs.ErrInUse, e.ah.String(), e.mr.String(), byDevice("1 more", "1 more", e.qp.String()))
 	waiter := park(e.side)
 	for _, closer := range e.closers() {
-		check(t, closer.Close())
+		Check(t, closer.Close())
 	}
 	wantError(t, <-waiter, uverbs.ErrClosed)
 	e.wantEnded(uverbs.ErrClosed)
-	check(t, e.dev.Err())
+	Check(t, e.dev.Err())
 }
 
 func TestDeviceCloseCascades(t *testing.T) {
@@ -87,7 +88,7 @@ func TestDeviceCloseCascades(t *testing.T) {
 	e := newEverything(t, openSubject(t))
 	waiter, events := park(e.side), make(chan error)
 	go func() { events <- errOf(e.dev.NextEvent(e.ctx)) }()
-	check(t, e.dev.Close())
+	Check(t, e.dev.Close())
 	<-e.dev.Done()
 	for _, err := range []error{<-waiter, <-events, e.dev.Err(), errOf(e.dev.NewPD()), errOf(e.dev.Port(1))} {
 		wantError(t, err, uverbs.ErrClosed)
@@ -98,7 +99,7 @@ func TestDeviceCloseCascades(t *testing.T) {
 func testRemoval(t *testing.T, prepare func()) {
 	rdmatest.Slow(t)
 	name := "doomed"
-	remove := func() { check(t, exec.CommandContext(deadline(t), "rdma", "link", "delete", name).Run()) }
+	remove := func() { Check(t, exec.CommandContext(deadline(t), "rdma", "link", "delete", name).Run()) }
 	restore := func() { rdmatest.Run(t, "rdma", "link", "add", name, "type", "rxe", "netdev", name) }
 	if rdmatest.On(rdmatest.SoftRoCE) {
 		addDevice(t, name, "1500", "203.0.113.1/24")
@@ -115,7 +116,7 @@ func testRemoval(t *testing.T, prepare func()) {
 	<-e.dev.Done()
 	wantError(t, e.dev.Err(), uverbs.ErrRemoved, name)
 	e.wantEnded(uverbs.ErrRemoved)
-	check(t, bystander.Err())
+	Check(t, bystander.Err())
 
 	restore()
 	newEverything(t, open(t, name))
@@ -130,7 +131,7 @@ func TestRemovalWithoutSysfs(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t) // An adapter is removed through sysfs.
 	rdmatest.Slow(t)
 	if inChild(t, "unshare", "--mount") {
-		testRemoval(t, func() { check(t, syscall.Mount("none", "/sys", "tmpfs", 0, "")) })
+		testRemoval(t, func() { Check(t, syscall.Mount("none", "/sys", "tmpfs", 0, "")) })
 	}
 }
 
@@ -140,22 +141,22 @@ func TestAfterDroppingPrivileges(t *testing.T) {
 	}
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	exchange(a, b, 1, 100)
-	check(t, syscall.Chroot("/dev/shm"))
-	check(t, os.Setenv("TMPDIR", "/")) // A build with coverage needs one as it exits.
-	check(t, syscall.Setgid(65534))
-	check(t, syscall.Setuid(65534))
+	Check(t, syscall.Chroot("/dev/shm"))
+	Check(t, os.Setenv("TMPDIR", "/")) // A build with coverage needs one as it exits.
+	Check(t, syscall.Setgid(65534))
+	Check(t, syscall.Setuid(65534))
 	for round := range uint64(20) {
 		exchange(a, b, round, 5000)
 	}
 	waiter := park(b)
 	b.recv(1, 0, 0)
 	a.do(work.Send{}, work.KindSend)
-	check(t, <-waiter)
+	Check(t, <-waiter)
 	e := newEverything(t, a.dev)
 	for _, closer := range e.closers() {
-		check(t, closer.Close())
+		Check(t, closer.Close())
 	}
-	check(t, a.dev.Err())
+	Check(t, a.dev.Err())
 }
 
 func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
@@ -168,20 +169,20 @@ func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
 		addDevice(t, first, "1500", "203.0.113.1/24")
 	}
 	if os.Getenv(childEnv) == "" {
-		for _, info := range must(uverbs.Devices()) {
+		for _, info := range Must(uverbs.Devices()) {
 			mode := fs.FileMode(0o600)
 			if info.Name == second {
 				mode = 0o666
 			}
-			usual := must(os.Stat(info.DevicePath)).Mode()
-			t.Cleanup(func() { check(t, os.Chmod(info.DevicePath, usual)) })
-			check(t, os.Chmod(info.DevicePath, mode))
+			usual := Must(os.Stat(info.DevicePath)).Mode()
+			t.Cleanup(func() { Check(t, os.Chmod(info.DevicePath, usual)) })
+			Check(t, os.Chmod(info.DevicePath, mode))
 		}
 	}
 	if !inChild(t) {
 		return
 	}
-	check(t, syscall.Setuid(65534))
+	Check(t, syscall.Setuid(65534))
 	wantError(t, errOf(uverbs.Open(first)), fs.ErrPermission, device(t, first).DevicePath, "udev")
 	if got := open(t, "").Name(); got != second {
 		t.Errorf("opened %s", got)
@@ -223,7 +224,7 @@ func TestForgottenClose(t *testing.T) {
 	}
 	a := newSide(t, openSubject(t), uverbs.QPConfig{InitiatorDepth: 1})
 	remote := func() work.Remote { // Nothing of this device is closed, or reachable afterwards.
-		b := newSide(t, must(uverbs.Open(a.dev.Name())), uverbs.QPConfig{})
+		b := newSide(t, Must(uverbs.Open(a.dev.Name())), uverbs.QPConfig{})
 		meet(a, b, nil)
 		b.fill(1, 0, regionSize)
 		return b.mr.Remote(0)
@@ -243,10 +244,10 @@ func TestOutOfFileDescriptors(t *testing.T) {
 	name := openSubject(t).Name()
 	rdmatest.NoLeaks(t)
 	var limit syscall.Rlimit
-	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	Check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 	attempt := func(files uint64) error {
-		check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files, Max: limit.Max}))
-		defer func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: files, Max: limit.Max}))
+		defer func() { Check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
 		dev, err := uverbs.Open(name)
 		if err != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/sys"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -34,20 +35,20 @@ func wantWritable(a *side, mr *uverbs.MR, seed uint64) {
 func TestRegisterOwnMemory(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	mapped := must(syscall.Mmap(-1, 0, 16384, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
-	defer func() { check(t, syscall.Munmap(mapped)) }()
+	mapped := Must(syscall.Mmap(-1, 0, 16384, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
+	defer func() { Check(t, syscall.Munmap(mapped)) }()
 	var onStack [6000]byte
 	for i, buf := range [][]byte{make([]byte, 9000)[123:], mapped[1:], onStack[:]} {
-		mr := must(b.pd.Register(buf, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
+		mr := Must(b.pd.Register(buf, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
 		runtime.GC()
 		wantWritable(a, mr, uint64(i))
 		if &mr.Bytes()[0] != &buf[0] {
 			t.Error("the region is not the caller's memory")
 		}
-		check(t, mr.Close())
+		Check(t, mr.Close())
 	}
 
-	check(t, syscall.Mprotect(mapped, syscall.PROT_READ))
+	Check(t, syscall.Mprotect(mapped, syscall.PROT_READ))
 	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{})), syscall.EFAULT, "read-only")
 	wantError(t, errOf(b.pd.Register(nil, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
 	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{HugePages: true})), uverbs.ErrInvalid, "only to Alloc")
@@ -64,17 +65,17 @@ func TestRegionsThatOnlyTogetherExceedMemoryAreRefused(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	const size = 1 << 20
 	dev := openSubject(t)
-	pd := must(dev.NewPD())
+	pd := Must(dev.NewPD())
 	// Other regions seem to leave room for one and a half.
 	others := int64(sys.PhysicalMemory()) - uverbs.Allocated.Load() - size*3/2
 	before := uverbs.Allocated.Add(others)
 	defer uverbs.Allocated.Add(-others)
-	first := must(pd.Alloc(size, uverbs.MRConfig{}))
+	first := Must(pd.Alloc(size, uverbs.MRConfig{}))
 	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{})), syscall.ENOMEM, "the machine has")
-	check(t, first.Close())
+	Check(t, first.Close())
 	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid)
-	must(pd.Alloc(size, uverbs.MRConfig{}))
-	check(t, dev.Close())
+	Must(pd.Alloc(size, uverbs.MRConfig{}))
+	Check(t, dev.Close())
 	if now := uverbs.Allocated.Load(); now != before {
 		t.Errorf("%d bytes still count after Close", now-before)
 	}
@@ -86,7 +87,7 @@ func TestLongTransfers(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	for _, size := range []int{10000, 1 << 20, 6 << 20} {
 		config := uverbs.MRConfig{Access: uverbs.RemoteRead | uverbs.RemoteWrite}
-		local, remote := must(a.pd.Alloc(size, config)), must(b.pd.Alloc(size, config))
+		local, remote := Must(a.pd.Alloc(size, config)), Must(b.pd.Alloc(size, config))
 		want := bytes.Repeat(pattern(1, 4099), size/4099+1)[:size]
 		copy(local.Bytes(), want)
 		a.do(work.Send{Op: work.Write, SGL: []work.SGE{local.Slice(0, size)}, Remote: remote.Remote(0)}, work.KindWrite)
@@ -101,7 +102,7 @@ func TestChosenIOVA(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for iova, want := range map[uint64]uint64{uverbs.ZeroIOVA: 0, 0x7000_0000_0123: 0x7000_0000_0123} {
-		mr := must(b.pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RelaxedOrdering, IOVA: iova}))
+		mr := Must(b.pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RelaxedOrdering, IOVA: iova}))
 		if mr.Remote(0).Addr != want || mr.Slice(1, 1).Addr != want+1 {
 			t.Errorf("IOVA %#x gave %+v", iova, mr.Remote(0))
 		}
@@ -118,14 +119,14 @@ func TestAllocAlignment(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for align, config := range map[uint64]uverbs.MRConfig{4096: {}, 1 << 16: {Alignment: 1 << 16}, 2 << 20: {HugePages: true}} {
 		config.Access = uverbs.RemoteWrite
-		mr := must(b.pd.Alloc(6000, config))
+		mr := Must(b.pd.Alloc(6000, config))
 		start := sys.Address(mr.Bytes())
 		if start%align != 0 || len(mr.Bytes()) != 6000 || cap(mr.Bytes()) != 6000 {
 			t.Errorf("%+v gave %d bytes at %#x", config, len(mr.Bytes()), start)
 		}
 		wantWritable(a, mr, align)
 		if config.HugePages {
-			_, mapping, _ := strings.Cut(string(must(os.ReadFile("/proc/self/smaps"))), fmt.Sprintf("\n%x-", start))
+			_, mapping, _ := strings.Cut(string(Must(os.ReadFile("/proc/self/smaps"))), fmt.Sprintf("\n%x-", start))
 			_, flags, _ := strings.Cut(mapping, "VmFlags:")
 			if flags, _, _ = strings.Cut(flags, "\n"); !strings.Contains(flags, " hg") {
 				t.Errorf("the mapping's flags, %q, do not ask for huge pages", flags)
@@ -137,13 +138,13 @@ func TestAllocAlignment(t *testing.T) {
 func TestReregister(t *testing.T) {
 	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	first := must(b.dev.NewPD())
-	mr := must(first.Alloc(8192, uverbs.MRConfig{}))
+	first := Must(b.dev.NewPD())
+	mr := Must(first.Alloc(8192, uverbs.MRConfig{}))
 	writable := uverbs.MRConfig{Access: uverbs.RemoteWrite}
 	before := mr.Slice(0, 8192)
 	if onMLX5() {
-		readOnly := must(syscall.Mmap(-1, 0, 8192, syscall.PROT_READ, syscall.MAP_ANON|syscall.MAP_PRIVATE))
-		defer func() { check(t, syscall.Munmap(readOnly)) }()
+		readOnly := Must(syscall.Mmap(-1, 0, 8192, syscall.PROT_READ, syscall.MAP_ANON|syscall.MAP_PRIVATE))
+		defer func() { Check(t, syscall.Munmap(readOnly)) }()
 		wantError(t, mr.Reregister(b.pd, readOnly, writable), syscall.EFAULT, "read-only")
 	} else { // Neither kernel's Soft-RoCE can change a region's memory.
 		wantError(t, mr.Reregister(b.pd, make([]byte, 100), writable), errors.ErrUnsupported, "register a new region")
@@ -157,19 +158,19 @@ func TestReregister(t *testing.T) {
 		wantError(t, err, errors.ErrUnsupported)
 		return
 	}
-	check(t, err)
-	check(t, first.Close())
+	Check(t, err)
+	Check(t, first.Close())
 	wantWritable(a, mr, 1)
 	if onMLX5() {
 		for _, size := range []int{6000, 1 << 20} { // The driver reuses the key for the first, and makes another for the second.
 			buf := make([]byte, size)
-			check(t, mr.Reregister(nil, buf, writable))
+			Check(t, mr.Reregister(nil, buf, writable))
 			if wantWritable(a, mr, uint64(size)); &mr.Bytes()[0] != &buf[0] {
 				t.Error("the region is not the new memory")
 			}
 		}
 	}
-	check(t, mr.Reregister(nil, nil, uverbs.MRConfig{}))
+	Check(t, mr.Reregister(nil, nil, uverbs.MRConfig{}))
 	wantError(t, a.outcome(work.Send{Op: work.Write, SGL: a.sgl(0, 1), Remote: mr.Remote(0)}), work.RemoteAccess)
 }
 
@@ -178,13 +179,13 @@ func TestMemlockError(t *testing.T) {
 		return
 	}
 	const rlimitMemlock = 8
-	pd := must(openSubject(t).NewPD())
-	check(t, syscall.Setuid(65534))
+	pd := Must(openSubject(t).NewPD())
+	Check(t, syscall.Setuid(65534))
 	for _, test := range []struct {
 		limit uint64
 		errno syscall.Errno
 	}{{65536, syscall.ENOMEM}, {0, syscall.EPERM}} {
-		check(t, syscall.Setrlimit(rlimitMemlock, &syscall.Rlimit{Cur: test.limit, Max: test.limit}))
+		Check(t, syscall.Setrlimit(rlimitMemlock, &syscall.Rlimit{Cur: test.limit, Max: test.limit}))
 		wantError(t, errOf(pd.Alloc(1<<20, uverbs.MRConfig{})), test.errno, "1048576", fmt.Sprintf("RLIMIT_MEMLOCK is %d ", test.limit), "ulimit -l")
 	}
 }
@@ -193,15 +194,15 @@ func TestReregisterCannotMakeMemoryWritable(t *testing.T) {
 	if rdmatest.NeedRC(t); !onMLX5() {
 		rdmatest.NeedKernel(t, "6.12")
 	}
-	pd := must(openSubject(t).NewPD())
-	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.RemoteRead}))
+	pd := Must(openSubject(t).NewPD())
+	mr := Must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.RemoteRead}))
 	wantError(t, mr.Reregister(nil, nil, uverbs.MRConfig{Access: uverbs.LocalWrite}), syscall.EACCES, "register a new region")
 }
 
 func TestRemoteRefusesAnOffsetOutsideTheRegion(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
-	closed := must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
-	check(t, closed.Close())
+	closed := Must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
+	Check(t, closed.Close())
 	for _, remote := range []work.Remote{b.mr.Remote(-1), b.mr.Remote(regionSize + 1), b.mr.Remote(-8).Add(8), closed.Remote(0)} {
 		for _, op := range []work.Op{work.Write, work.Read} {
 			wantError(t, a.post(work.Send{Op: op, SGL: a.sgl(0, 1), Remote: remote}), uverbs.ErrInvalid, "outside its region")

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -38,9 +39,9 @@ func TestAGroupHasOneLID(t *testing.T) {
 	qp := datagramSide(t, openSubject(t)).qp
 	first := someGroup()
 	second, says := uverbs.MulticastGroup{GID: first.GID, LID: 0xc001}, fmt.Sprintf("attached to %s with LID %d", first.GID, first.LID)
-	check(t, qp.Attach(first))
-	check(t, qp.Attach(first))
+	Check(t, qp.Attach(first))
+	Check(t, qp.Attach(first))
 	wantError(t, qp.Attach(second), uverbs.ErrInvalid, says)
 	wantError(t, qp.Detach(second), uverbs.ErrInvalid, says)
-	check(t, qp.Close())
+	Check(t, qp.Close())
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -32,7 +33,7 @@ func eachConnected(t *testing.T, test func(t *testing.T, a, b *side)) {
 
 func TestSend(t *testing.T) {
 	eachConnected(t, func(t *testing.T, a, b *side) {
-		longest := must(a.dev.Port(1)).MaxMessageSize
+		longest := Must(a.dev.Port(1)).MaxMessageSize
 		for i, size := range sizes {
 			if onEFA() && size > longest {
 				wantLimit(t, a.post(work.Send{SGL: a.sgl(3, size)}), "length", size, 8928)
@@ -101,7 +102,7 @@ func TestScatterGather(t *testing.T) {
 			copy(a.mr.Bytes()[99:], want[5000:5001])
 			gather = append(gather[:1], a.mr.Slice(99, 3000))
 		}
-		check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(50000, 7), b.mr.Slice(0, 6000), b.mr.Slice(30000, 4000)}}})))
+		Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(50000, 7), b.mr.Slice(0, 6000), b.mr.Slice(30000, 4000)}}})))
 		a.do(work.Send{SGL: gather}, work.KindSend)
 		if c := b.expect(1, work.KindRecv); c.Length != 8000 {
 			t.Errorf("received %d bytes, want 8000", c.Length)
@@ -169,13 +170,13 @@ func TestAtomicWriteAndFlush(t *testing.T) {
 		}
 		return
 	}
-	check(t, err)
+	Check(t, err)
 	a.do(work.Send{Op: work.AtomicWrite, Value: 0x1122334455667788, Remote: b.mr.Remote(8)}, work.KindAtomicWrite)
 	b.wantBytes(8, binary.NativeEndian.AppendUint64(nil, 0x1122334455667788))
 
 	for i, length := range []uint32{100, 0} {
 		want := a.fill(uint64(i), 0, 100)
-		check(t, a.post(work.Send{Op: work.Write, Flags: work.Unsignaled, SGL: a.sgl(0, 100), Remote: flushable.Remote(0)}))
+		Check(t, a.post(work.Send{Op: work.Write, Flags: work.Unsignaled, SGL: a.sgl(0, 100), Remote: flushable.Remote(0)}))
 		a.do(work.Send{ID: 1, Op: work.Flush, FlushLength: length, Remote: flushable.Remote(0)}, work.KindFlush)
 		if !slices.Equal(flushable.Bytes()[:100], want) {
 			t.Error("the write before the flush has not landed")
@@ -190,7 +191,7 @@ func TestFenceHoldsASendUntilAReadHasLanded(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	want := b.fill(1, 0, 50000)
 	b.recv(1, 100000, 50000)
-	check(t, a.post(
+	Check(t, a.post(
 		work.Send{Op: work.Read, Flags: work.Unsignaled, SGL: a.sgl(0, 50000), Remote: b.mr.Remote(0)},
 		work.Send{ID: 2, Flags: work.Fence, SGL: a.sgl(0, 50000)}))
 	a.expect(2, work.KindSend)
@@ -227,7 +228,7 @@ func TestRingsWrapWithBatches(t *testing.T) {
 	rdmatest.NeedRC(t) // SRD keeps no order, and has TestSRDInAnyOrder.
 	near, far := openSubjects(t)
 	small := func(dev *uverbs.Device) *side {
-		return newSide(t, dev, uverbs.QPConfig{SendDepth: 5, RecvDepth: 5, MaxInline: 32, SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 5}))})
+		return newSide(t, dev, uverbs.QPConfig{SendDepth: 5, RecvDepth: 5, MaxInline: 32, SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 5}))})
 	}
 	a, b := small(near), small(far)
 	meet(a, b, nil)
@@ -244,8 +245,8 @@ func TestRingsWrapWithBatches(t *testing.T) {
 				sends[i].Inline, sends[i].SGL = nil, a.sgl(i*32, 32)
 			}
 		}
-		check(t, errOf(b.qp.PostRecv(recvs)))
-		check(t, a.post(sends...))
+		Check(t, errOf(b.qp.PostRecv(recvs)))
+		Check(t, a.post(sends...))
 		for i, s := range sends {
 			a.expect(s.ID, work.KindSend)
 			b.expect(s.ID, work.KindRecv)
@@ -268,7 +269,7 @@ func TestInlineLimit(t *testing.T) {
 	}
 	for _, transport := range a.dev.Transports() {
 		limit := limitOf(transport)
-		if got := must(a.dev.QPLimits(uverbs.QPConfig{Transport: transport})).MaxInline; got != limit {
+		if got := Must(a.dev.QPLimits(uverbs.QPConfig{Transport: transport})).MaxInline; got != limit {
 			t.Errorf("the inline limit of %s is %d, want %d", transport, got, limit)
 		}
 	}
@@ -278,7 +279,7 @@ func TestInlineLimit(t *testing.T) {
 	}
 	data := pattern(1, limit)
 	b.recv(1, 0, 1024)
-	check(t, a.post(work.Send{Inline: data}))
+	Check(t, a.post(work.Send{Inline: data}))
 	clear(data) // It was copied at the post.
 	b.expect(1, work.KindRecv)
 	b.wantBytes(0, pattern(1, limit))
@@ -295,7 +296,7 @@ func TestSizeLimits(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	s := newSide(t, openSubject(t), uverbs.QPConfig{MaxSendSGE: uverbs.Max, MaxRecvSGE: uverbs.Max})
 	transport, sendSGE, recvSGE := reliable(s.dev), byDevice(32, 30, 2), byDevice(32, 32, 3)
-	attr, limits := s.dev.Attr(), must(s.dev.QPLimits(uverbs.QPConfig{Transport: transport}))
+	attr, limits := s.dev.Attr(), Must(s.dev.QPLimits(uverbs.QPConfig{Transport: transport}))
 	if c := s.qp.Config(); c.MaxSendSGE != sendSGE || limits.MaxSendSGE != sendSGE || c.MaxRecvSGE != recvSGE || limits.MaxRecvSGE != recvSGE || c.SendDepth < 64 {
 		t.Errorf("granted %+v with limits %+v", c, limits)
 	}
@@ -307,7 +308,7 @@ func TestSizeLimits(t *testing.T) {
 	wantLimit(t, qp(uverbs.QPConfig{RecvDepth: limits.RecvDepth + 1}), "RecvDepth", limits.RecvDepth+1, limits.RecvDepth)
 	wantLimit(t, qp(uverbs.QPConfig{MaxSendSGE: 33}), "MaxSendSGE", 33, sendSGE)
 	wantLimit(t, qp(uverbs.QPConfig{MaxRecvSGE: 33}), "MaxRecvSGE", 33, recvSGE)
-	pkeys := must(s.dev.Port(1)).PKeyTableSize
+	pkeys := Must(s.dev.Port(1)).PKeyTableSize
 	wantLimit(t, qp(uverbs.QPConfig{PKeyIndex: pkeys}), "PKeyIndex", pkeys, pkeys-1)
 	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Depth: attr.MaxCQDepth + 1})), "Depth", attr.MaxCQDepth+1, attr.MaxCQDepth)
 	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Vector: 1000})), "Vector", 1000, attr.CompletionVectors-1)
@@ -324,7 +325,7 @@ func TestSizeLimits(t *testing.T) {
 	srqSGE := byDevice(27, 31, 0)
 	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: srqSGE + 1})), "MaxSGE", srqSGE+1, srqSGE)
 	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{Depth: attr.MaxSRQDepth + 1})), "Depth", attr.MaxSRQDepth+1, attr.MaxSRQDepth)
-	if got := must(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: uverbs.Max})).Config().MaxSGE; got != srqSGE {
+	if got := Must(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: uverbs.Max})).Config().MaxSGE; got != srqSGE {
 		t.Errorf("Max was granted an SRQ with %d SGEs", got)
 	}
 }
@@ -334,7 +335,7 @@ func TestTheDeepestQueues(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
 	dev := openSubject(t)
-	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: uverbs.Max}))
+	pd, cq := Must(dev.NewPD()), Must(dev.NewCQ(uverbs.CQConfig{Depth: uverbs.Max}))
 	if limit := dev.Attr().MaxCQDepth; cq.Depth() < limit {
 		t.Errorf("Max was granted a CQ of %d, and the limit is %d", cq.Depth(), limit)
 	}
@@ -344,14 +345,14 @@ func TestTheDeepestQueues(t *testing.T) {
 	for _, transport := range dev.Transports() {
 		for _, pieces := range []int{1, uverbs.Max} {
 			config := uverbs.QPConfig{Transport: transport, SendCQ: cq, MaxSendSGE: pieces, MaxRecvSGE: pieces}
-			limits := must(dev.QPLimits(config))
+			limits := Must(dev.QPLimits(config))
 			config.SendDepth, config.RecvDepth = uverbs.Max, uverbs.Max
 			qp, err := pd.NewQP(config)
-			check(t, err)
+			Check(t, err)
 			if got := qp.Config(); got.SendDepth < limits.SendDepth || got.RecvDepth < limits.RecvDepth {
 				t.Errorf("granted %+v with limits %+v", got, limits)
 			}
-			check(t, qp.Close())
+			Check(t, qp.Close())
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -33,12 +34,12 @@ func TestALostResultIsAFailure(t *testing.T) {
 
 			gate.Shut()
 			add.Flags = flags
-			check(t, a.post(write, write, add))
+			Check(t, a.post(write, write, add))
 			eventually(t, "the atomic has taken effect", func() bool { return binary.NativeEndian.Uint64(b.mr.Bytes()) == sound+1 })
 			gate.Open()
 			a.expect(0, work.KindWrite)
 			a.expect(0, work.KindWrite)
-			check(t, a.post(write))
+			Check(t, a.post(write))
 
 			if c, got := a.next(), binary.NativeEndian.Uint64(a.mr.Bytes()); c.Status != work.BadResponse || got != sound-1 {
 				t.Fatalf("got %v with the result %d, want a bad response with the earlier result", c.Status, got)
@@ -48,7 +49,7 @@ func TestALostResultIsAFailure(t *testing.T) {
 					t.Errorf("the next request gave %v", c.Status)
 				}
 			}
-			eventually(t, "the QP has failed", func() bool { return must(a.qp.Query()).State == uverbs.StateError })
+			eventually(t, "the QP has failed", func() bool { return Must(a.qp.Query()).State == uverbs.StateError })
 		})
 	}
 }
@@ -69,7 +70,7 @@ func TestAnEmptyReadIsAFailure(t *testing.T) {
 	rdmatest.DivertWarnings(t)
 	defer rdmatest.WantOnlyWarningsIn(t, "rxe_completer")
 	rdmatest.Run(t, "tc", "qdisc", "add", "dev", y.Link, "root", "pfifo", "limit", "0")
-	check(t, a.post(read))
+	Check(t, a.post(read))
 	eventually(t, "the answer has been refused", func() bool {
 		return !strings.Contains(rdmatest.Run(t, "tc", "-s", "qdisc", "show", "dev", y.Link), "dropped 0,")
 	})
@@ -87,11 +88,11 @@ func TestAFlushedReadSpoilsNoEarlierOne(t *testing.T) {
 	want := b.fill(1, 0, 100)
 	read := work.Send{Op: work.Read, SGL: a.sgl(0, 100), Remote: b.mr.Remote(0)}
 	b.recv(1, 200, 8)
-	check(t, a.post(read, work.Send{Flags: work.Fence, Inline: []byte("read")}))
+	Check(t, a.post(read, work.Send{Flags: work.Fence, Inline: []byte("read")}))
 	b.expect(1, work.KindRecv)
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
-	check(t, a.post(read))
-	got := must(a.qp.Drain(a.ctx))
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, a.post(read))
+	got := Must(a.qp.Drain(a.ctx))
 	if len(got) != 3 || got[0].Status != work.Success || got[1].Status == work.BadResponse || got[2].Status != work.Flushed {
 		t.Errorf("got %+v", got)
 	}
@@ -102,9 +103,9 @@ func TestAFlushedReadSpoilsNoEarlierOne(t *testing.T) {
 func TestNoSuccessIsVouchedForDuringAReset(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, &uverbs.ConnectConfig{RNRRetries: 7})
-	check(t, a.post(work.Send{Inline: []byte("held by RNR")}))
+	Check(t, a.post(work.Send{Inline: []byte("held by RNR")}))
 	var got work.Completion
-	check(t, a.qp.ModifyAfter(func() {
+	Check(t, a.qp.ModifyAfter(func() {
 		b.recv(1, 0, 64)
 		b.expect(1, work.KindRecv)
 		got = a.next()
@@ -113,9 +114,9 @@ func TestNoSuccessIsVouchedForDuringAReset(t *testing.T) {
 		t.Errorf("got %v, want a flush", got.Status)
 	}
 
-	check(t, b.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	Check(t, b.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
 	for _, s := range []*side{a, b} {
-		check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrAccess))
+		Check(t, s.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|uverbs.AttrAccess))
 	}
 	connect(t, a.qp, b.qp, nil)
 	a.do(work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: b.mr.Remote(0)}, work.KindRead)

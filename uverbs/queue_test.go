@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -25,16 +26,16 @@ const slotSize = 80
 
 func newServer(t *testing.T, slots int) *server {
 	s := &server{side: newSide(t, openSubject(t), uverbs.QPConfig{})}
-	s.srq = must(s.pd.NewSRQ(uverbs.SRQConfig{Depth: slots}))
+	s.srq = Must(s.pd.NewSRQ(uverbs.SRQConfig{Depth: slots}))
 	for i := range slots {
-		check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
+		Check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
 	}
 	return s
 }
 
 func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
 	client = newSide(s.t, s.dev, uverbs.QPConfig{MaxInline: slotSize, InitiatorDepth: 1})
-	qp = must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, Tag: tag}))
+	qp = Must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, Tag: tag}))
 	connect(s.t, client.qp, qp, nil)
 	return client, qp
 }
@@ -42,8 +43,8 @@ func (s *server) accept(tag uint64) (client *side, qp *uverbs.QP) {
 func TestSRQ(t *testing.T) {
 	rdmatest.NeedRC(t)
 	s := newServer(t, 8)
-	check(t, s.srq.SetLimit(4))
-	if got := must(s.srq.Limit()); got != 4 {
+	Check(t, s.srq.SetLimit(4))
+	if got := Must(s.srq.Limit()); got != 4 {
 		t.Errorf("the limit is %d, want 4", got)
 	}
 	for i := range uint64(6) {
@@ -55,7 +56,7 @@ func TestSRQ(t *testing.T) {
 		wantError(t, errOf(qp.PostRecv([]work.Recv{{}})), uverbs.ErrInvalid, "SRQ")
 		wantError(t, s.srq.Close(), uverbs.ErrInUse, qp.String())
 		if i%2 == 0 { // Its completion keeps its tag, although the QP's number is now free.
-			check(t, qp.Close())
+			Check(t, qp.Close())
 		}
 	}
 	for i := range uint64(6) {
@@ -64,10 +65,10 @@ func TestSRQ(t *testing.T) {
 		}
 		s.wantBytes(int(i)*slotSize, pattern(i, slotSize))
 	}
-	if e := must(s.dev.NextEvent(s.ctx)); e.Type != uverbs.EventSRQLimit || e.SRQ != s.srq {
+	if e := Must(s.dev.NextEvent(s.ctx)); e.Type != uverbs.EventSRQLimit || e.SRQ != s.srq {
 		t.Errorf("got the event %v", e)
 	}
-	if got := must(s.srq.Limit()); (got == 0) == onSIW(t) { // Soft-iWARP disarms the limit, but still reports it.
+	if got := Must(s.srq.Limit()); (got == 0) == onSIW(t) { // Soft-iWARP disarms the limit, but still reports it.
 		t.Errorf("after its event the limit is %d", got)
 	}
 	depth := s.srq.Config().Depth
@@ -88,17 +89,17 @@ func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
 		client.do(work.Send{Inline: pattern(uint64(i), slotSize)}, work.KindSend)
 	}
 	// The client has no receives, so these stay outstanding.
-	check(t, errOf(drained.PostSend([]work.Send{{ID: 50}, {ID: 51, Flags: work.Unsignaled}})))
+	Check(t, errOf(drained.PostSend([]work.Send{{ID: 50}, {ID: 51, Flags: work.Unsignaled}})))
 
-	got := must(drained.Drain(s.ctx))
+	got := Must(drained.Drain(s.ctx))
 	if len(got) != 3 || got[0].ID != 1 || got[0].Err() != nil || got[0].Tag != 1 ||
 		got[1].ID != 50 || got[1].Status != work.Flushed || got[2].ID != 51 || got[2].Status != work.Flushed {
 		t.Fatalf("drained %+v", got)
 	}
-	if again := must(drained.Drain(s.ctx)); len(again) != 0 {
+	if again := Must(drained.Drain(s.ctx)); len(again) != 0 {
 		t.Errorf("a second drain found %+v", again)
 	}
-	check(t, drained.Close())
+	Check(t, drained.Close())
 	staying.do(work.Send{Inline: pattern(3, slotSize)}, work.KindSend)
 	for _, id := range []uint64{0, 2, 3} {
 		if c := s.expect(id, work.KindRecv); c.Tag != 2 {
@@ -115,14 +116,14 @@ func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
 	client, qp := s.accept(1)
 	client.do(work.Send{}, work.KindSend)
 	s.expect(0, work.KindRecv)
-	check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: 1, SGL: s.sgl(0, 8192)}})))
+	Check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: 1, SGL: s.sgl(0, 8192)}})))
 	// The message runs off its region after the first packet.
 	sge := client.mr.Slice(regionSize-4096, 4096)
 	sge.Length *= 2
 	want := client.fill(1, regionSize-4096, 4096)
 	wantError(t, client.outcome(work.Send{SGL: []work.SGE{sge}}), nil)
 	eventually(t, "the first packet has landed", func() bool { return bytes.Equal(s.mr.Bytes()[:4096], want) })
-	got := must(qp.Drain(s.ctx))
+	got := Must(qp.Drain(s.ctx))
 	if rdmatest.OnKernel("6.12") {
 		if len(got) != 0 {
 			t.Errorf("the kernel no longer drops the receive, so Drain's comment is out of date: %+v", got)
@@ -137,18 +138,18 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 	dev := openSubject(t)
 	for _, transport := range dev.Transports() {
 		for _, ready := range []bool{false, true} {
-			s := newSide(t, dev, uverbs.QPConfig{Transport: transport, RecvCQ: must(dev.NewCQ(uverbs.CQConfig{}))})
+			s := newSide(t, dev, uverbs.QPConfig{Transport: transport, RecvCQ: Must(dev.NewCQ(uverbs.CQConfig{}))})
 			for i := range 5 {
 				s.recv(uint64(i), 0, 1)
 			}
 			if ready && transport == uverbs.UD {
-				check(t, s.qp.Activate())
+				Check(t, s.qp.Activate())
 			} else if ready && onSIW(t) {
 				connect(t, s.qp, newSide(t, dev, uverbs.QPConfig{}).qp, nil)
 			} else if ready {
-				check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
+				Check(t, s.qp.Connect(Must(s.qp.Endpoint()), nil))
 			}
-			got := must(s.qp.Drain(s.ctx))
+			got := Must(s.qp.Drain(s.ctx))
 			for i, c := range got {
 				if c.ID != uint64(i) || c.Status != work.Flushed {
 					t.Errorf("%s: completion %d is %+v", transport, i, c)
@@ -165,9 +166,9 @@ func TestDrainInEachStateAndTransport(t *testing.T) {
 func TestDrainOverrunsNoCQ(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
+	s := newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
 	s.recv(1, 0, 1)
-	if got := must(s.qp.Drain(s.ctx)); len(got) != 1 {
+	if got := Must(s.qp.Drain(s.ctx)); len(got) != 1 {
 		t.Errorf("drained %+v", got)
 	}
 	s.wantEmpty()
@@ -185,11 +186,11 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 	}()
 	write, c := work.Send{Op: work.Write, Remote: b.mr.Remote(0)}, make([]work.Completion, 1)
 	for sent := int32(1); sent <= int32(rounds(3000)); sent++ {
-		check(t, a.post(write))
+		Check(t, a.post(write))
 		for taken.Load() < sent {
-			check(t, a.ctx.Err())
+			Check(t, a.ctx.Err())
 			if sent%4 != 0 { // Every fourth is left to the waiter.
-				taken.Add(int32(must(a.cq.Poll(c))))
+				taken.Add(int32(Must(a.cq.Poll(c))))
 			} else {
 				runtime.Gosched()
 			}
@@ -223,21 +224,21 @@ func TestDrainBesideAWaiter(t *testing.T) {
 		}
 	})
 	for round := range uint64(laps) {
-		qp := must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq}))
+		qp := Must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq}))
 		if onSIW(t) { // The peer has no receives, so the connection fails while requests are being posted.
-			connect(t, qp, must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq})), nil)
+			connect(t, qp, Must(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq})), nil)
 		} else {
-			check(t, qp.Connect(must(qp.Endpoint()), nil))
+			Check(t, qp.Connect(Must(qp.Endpoint()), nil))
 		}
 		for i := uint64(0); i < each; i += 2 {
-			check(t, errOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
-			check(t, errOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))
+			Check(t, errOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
+			Check(t, errOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))
 		}
-		note(must(qp.Drain(s.ctx)))
-		check(t, qp.Close())
+		note(Must(qp.Drain(s.ctx)))
+		Check(t, qp.Close())
 	}
 	eventually(t, "every request is back", func() bool { return int(total.Load()) >= len(seen) })
-	check(t, s.dev.Close())
+	Check(t, s.dev.Close())
 	waiter.Wait()
 	for id := range seen {
 		if n := seen[id].Load(); n != 1 {
@@ -249,7 +250,7 @@ func TestDrainBesideAWaiter(t *testing.T) {
 func TestResizeKeepsCompletions(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))})
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 4}))})
 	connect(t, a.qp, b.qp, nil)
 	sent := uint64(0)
 	send := func(n int) {
@@ -260,28 +261,28 @@ func TestResizeKeepsCompletions(t *testing.T) {
 		}
 	}
 	send(3)
-	check(t, b.cq.Resize(100))
+	Check(t, b.cq.Resize(100))
 	if b.cq.Depth() < 100 {
 		t.Fatalf("the depth is %d", b.cq.Depth())
 	}
 	send(50)
-	check(t, b.cq.Resize(2))
+	Check(t, b.cq.Resize(2))
 	send(2)
 	for id := range sent {
 		b.expect(id, work.KindRecv)
 	}
 	// A parked waiter follows the CQ to its new ring.
 	woken := park(b)
-	check(t, b.cq.Resize(30))
+	Check(t, b.cq.Resize(30))
 	send(1)
-	check(t, <-woken)
+	Check(t, <-woken)
 	wantLimit(t, b.cq.Resize(1<<30), "Depth", 1<<30, dev.Attr().MaxCQDepth)
 }
 
 func TestSolicitedOnly(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
 	connect(t, a.qp, b.qp, nil)
 	b.recv(1, 0, 0)
 	b.recv(2, 0, 0)
@@ -293,14 +294,14 @@ func TestSolicitedOnly(t *testing.T) {
 	case <-time.After(100 * time.Millisecond):
 	}
 	a.do(work.Send{Flags: work.Solicited}, work.KindSend)
-	check(t, <-woken)
+	Check(t, <-woken)
 	b.expect(2, work.KindRecv)
 }
 
 func TestWaitObeysItsContext(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
-	spinning := must(a.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
+	spinning := Must(a.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
 	var c [1]work.Completion
 	for round := range uint64(20) {
 		for _, cq := range []*uverbs.CQ{b.cq, spinning} {
@@ -322,7 +323,7 @@ func TestWaitObeysItsContext(t *testing.T) {
 	wantError(t, errOf(a.dev.NextEvent(ctx)), context.DeadlineExceeded)
 	b.recv(1, 0, 0)
 	a.do(work.Send{}, work.KindSend)
-	check(t, <-first)
+	Check(t, <-first)
 }
 
 func TestEachCompletionGoesToOneWaiter(t *testing.T) {
@@ -375,9 +376,9 @@ func TestPortEvents(t *testing.T) {
 		want   uverbs.EventType
 	}{{down, uverbs.EventPortDown}, {up, uverbs.EventPortActive}} {
 		step.change()
-		e := must(dev.NextEvent(ctx))
+		e := Must(dev.NextEvent(ctx))
 		for e.Type != step.want {
-			e = must(dev.NextEvent(ctx))
+			e = Must(dev.NextEvent(ctx))
 		}
 		if e.Port != 1 {
 			t.Errorf("got the event %v", e)
@@ -391,9 +392,9 @@ func TestALinkGoesDownUnderANewQP(t *testing.T) {
 	addDevice(t, "sinking", "1500", "203.0.113.1/24")
 	old := newSide(t, open(t, "sinking"), uverbs.QPConfig{})
 	_, err := old.pd.NewQPAround(func() { rdmatest.Run(t, "ip", "link", "set", "sinking", "down") }, uverbs.QPConfig{SendCQ: old.cq})
-	if must(old.qp.Query()).State == uverbs.StateError {
+	if Must(old.qp.Query()).State == uverbs.StateError {
 		wantError(t, err, uverbs.ErrPortDown, "bring its network interface up")
 	} else {
-		check(t, err)
+		Check(t, err)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -38,10 +39,10 @@ func TestCloseRacesWithEverything(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range rounds(60) {
 		dev := openSubject(t)
-		s := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{Depth: 8000})), Tag: 1})
-		check(t, s.qp.Connect(must(s.qp.Endpoint()), nil))
-		srq, ud := must(s.pd.NewSRQ(uverbs.SRQConfig{})), must(s.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: s.cq}))
-		check(t, ud.Activate())
+		s := newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 8000})), Tag: 1})
+		Check(t, s.qp.Connect(Must(s.qp.Endpoint()), nil))
+		srq, ud := Must(s.pd.NewSRQ(uverbs.SRQConfig{})), Must(s.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: s.cq}))
+		Check(t, ud.Activate())
 		sgl, address := s.sgl(0, 100), s.address()
 		uses := []func(c []work.Completion) error{
 			func([]work.Completion) error { return s.post(work.Send{SGL: sgl}) },
@@ -95,7 +96,7 @@ func TestCloseRacesWithEverything(t *testing.T) {
 				twice.Wait()
 			}
 		}
-		check(t, dev.Close())
+		Check(t, dev.Close())
 		users.Wait()
 	}
 }
@@ -120,7 +121,7 @@ func TestManyRoundsLeaveNothing(t *testing.T) {
 	noLeaks(t)
 	dev := openSubject(t)
 	address := newSide(t, dev, uverbs.QPConfig{}).address()
-	address.Source = must(dev.SelectGID(uverbs.GIDQuery{}))
+	address.Source = Must(dev.SelectGID(uverbs.GIDQuery{}))
 	whileOpen := rdmatest.Held(t)
 	buf := make([]byte, 64)
 	count := byDevice(1500, 200, 200)
@@ -128,21 +129,21 @@ func TestManyRoundsLeaveNothing(t *testing.T) {
 		count = byDevice(10000, 1000, 1000)
 	}
 	for round := range count {
-		pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))
-		closers := []io.Closer{must(pd.NewQP(uverbs.QPConfig{Transport: reliable(dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1})), must(pd.Register(buf, uverbs.MRConfig{}))}
+		pd, cq := Must(dev.NewPD()), Must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))
+		closers := []io.Closer{Must(pd.NewQP(uverbs.QPConfig{Transport: reliable(dev), SendCQ: cq, SendDepth: 1, RecvDepth: 1})), Must(pd.Register(buf, uverbs.MRConfig{}))}
 		switch kind := round % 10; {
 		case kind == 0 && !onEFA():
-			closers = append(closers, must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1})))
+			closers = append(closers, Must(pd.NewSRQ(uverbs.SRQConfig{Depth: 1})))
 		case kind == 1 && !onEFA():
-			closers = append(closers, must(pd.NewMW(uverbs.MWType1)))
+			closers = append(closers, Must(pd.NewMW(uverbs.MWType1)))
 		case kind == 2:
-			closers = append(closers, must(pd.NewAH(address)))
+			closers = append(closers, Must(pd.NewAH(address)))
 		}
 		if round%100 == 3 {
-			closers = append(closers, must(uverbs.Open(dev.Name())))
+			closers = append(closers, Must(uverbs.Open(dev.Name())))
 		}
 		for _, closer := range append(closers, cq, pd) {
-			check(t, closer.Close())
+			Check(t, closer.Close())
 		}
 		select {
 		case ended <- struct{}{}:

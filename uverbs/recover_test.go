@@ -6,6 +6,7 @@ import (
 	"sync"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -13,7 +14,7 @@ import (
 
 func (s *side) wantState(want uverbs.QPState) {
 	s.t.Helper()
-	if got := must(s.qp.Query()).State; got != want {
+	if got := Must(s.qp.Query()).State; got != want {
 		s.t.Fatalf("%s is in %s, want %s", s.qp, got, want)
 	}
 }
@@ -72,7 +73,7 @@ func TestRecoverFromSQE(t *testing.T) {
 			a.expect(1, work.KindRecv) // That receive was kept.
 
 			a.failSend() // The raw verb works too, though nothing has told the driver of the state.
-			check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
+			Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState))
 			ping(a, b)
 		})
 	}
@@ -96,7 +97,7 @@ func TestRecoverADatagramQP(t *testing.T) {
 			}
 			a.wantRecovered(uverbs.StateRTS) // It has not failed, and loses nothing.
 			a.wantEmpty()
-			check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+			Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 			wantError(t, a.qp.Activate(), uverbs.ErrState, "it is in ERR", "Recover")
 			var callers sync.WaitGroup
 			for range 3 {
@@ -123,14 +124,14 @@ func TestRecoverAConnectedQP(t *testing.T) {
 			if transport == uverbs.RC {
 				a.failSend()
 			} else {
-				check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+				Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 			}
 			a.recv(1, 0, 100)
 			wantError(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState), uverbs.ErrState, "ERR", "Recover")
 			a.wantRecovered(uverbs.StateInit)
 			a.wantFlushed(1)
 			b.wantRecovered(uverbs.StateRTS)
-			must(b.qp.Drain(b.ctx))
+			Must(b.qp.Drain(b.ctx))
 			b.wantRecovered(uverbs.StateInit)
 			connect(t, a.qp, b.qp, nil)
 			exchange(a, b, 1, 100)
@@ -143,8 +144,8 @@ func TestRecoverCanBeCutShort(t *testing.T) {
 	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.MLX5RoCE))
 	a, b := pair(t, uverbs.QPConfig{Transport: uverbs.UD}, nil)
 	adapter.Hold()
-	check(t, a.post(work.Send{ID: 1}))
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, a.post(work.Send{ID: 1}))
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	wantError(t, errOf(a.qp.Recover(ctx)), context.Canceled)
@@ -165,11 +166,11 @@ func TestRecoverAfterALinkFlap(t *testing.T) {
 	active, idle := newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD}), newSide(t, dev, uverbs.QPConfig{Transport: uverbs.UD})
 	meet(active, active, nil)
 	rdmatest.Run(t, "ip", "link", "set", "flap0", "down")
-	eventually(t, "the QP fails", func() bool { return must(active.qp.Query()).State == uverbs.StateError })
-	eventually(t, "the port is down", func() bool { return must(dev.Port(1)).State != uverbs.PortActive })
+	eventually(t, "the QP fails", func() bool { return Must(active.qp.Query()).State == uverbs.StateError })
+	eventually(t, "the port is down", func() bool { return Must(dev.Port(1)).State != uverbs.PortActive })
 	wantError(t, errOf(active.qp.Recover(active.ctx)), uverbs.ErrPortDown)
 	rdmatest.Run(t, "ip", "link", "set", "flap0", "up")
-	eventually(t, "the port is up", func() bool { return must(dev.Port(1)).State == uverbs.PortActive })
+	eventually(t, "the port is up", func() bool { return Must(dev.Port(1)).State == uverbs.PortActive })
 	wantError(t, active.qp.Activate(), uverbs.ErrState, "it is in ERR", "Recover")
 	eventually(t, "the port's event is known", func() bool { return !errors.Is(idle.qp.Activate(), uverbs.ErrPortDown) })
 	wantError(t, idle.qp.Activate(), uverbs.ErrState, "ERR", "Recover")

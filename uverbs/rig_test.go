@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -23,20 +24,6 @@ const (
 	// patience only turns a hang into a failure. No test depends on being faster than it.
 	patience = 60 * time.Second
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // wantError checks that err matches cause, is one line, and says each of the words.
 func wantError(t testing.TB, err, cause error, words ...string) {
@@ -82,7 +69,7 @@ func eventually(t testing.TB, what string, holds func() bool) {
 func open(t testing.TB, name string) *uverbs.Device {
 	t.Helper()
 	dev, err := uverbs.Open(name)
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() {
 		if err := dev.Close(); err != nil {
 			t.Error(err)
@@ -152,8 +139,8 @@ func openSubjects(t testing.TB) (near, far *uverbs.Device) {
 // noLeaks is rdmatest.NoLeaks, once mlx5_ib has made the CQ that it keeps from its first registration on.
 func noLeaks(t testing.TB) {
 	dev := openSubject(t)
-	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
-	check(t, dev.Close())
+	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
+	Check(t, dev.Close())
 	rdmatest.NoLeaks(t)
 }
 
@@ -203,18 +190,18 @@ type side struct {
 // newSide makes a side whose QP is in INIT. Where the device has SRD, that stands in for RC.
 func newSide(t testing.TB, dev *uverbs.Device, config uverbs.QPConfig) *side {
 	t.Helper()
-	s := &side{t: t, ctx: deadline(t), dev: dev, pd: must(dev.NewPD()), cq: config.SendCQ}
+	s := &side{t: t, ctx: deadline(t), dev: dev, pd: Must(dev.NewPD()), cq: config.SendCQ}
 	if s.cq == nil {
-		s.cq = must(dev.NewCQ(uverbs.CQConfig{}))
+		s.cq = Must(dev.NewCQ(uverbs.CQConfig{}))
 	}
-	s.mr = must(s.pd.Alloc(regionSize, uverbs.MRConfig{Access: accessOf(dev)}))
+	s.mr = Must(s.pd.Alloc(regionSize, uverbs.MRConfig{Access: accessOf(dev)}))
 	if config.Transport == uverbs.RC {
 		config.Transport = reliable(dev)
 	}
 	config.SendCQ = s.cq
 	var err error
 	s.qp, err = s.pd.NewQP(config)
-	check(t, err)
+	Check(t, err)
 	return s
 }
 
@@ -224,8 +211,8 @@ func connect(t testing.TB, a, b *uverbs.QP, options *uverbs.ConnectConfig) {
 		connectByAddress(t, a, b)
 		return
 	}
-	check(t, a.Connect(must(b.Endpoint()), options))
-	check(t, b.Connect(must(a.Endpoint()), options))
+	Check(t, a.Connect(Must(b.Endpoint()), options))
+	Check(t, b.Connect(Must(a.Endpoint()), options))
 }
 
 // meet has two sides send to each other, or one to itself: it connects them, or else activates
@@ -235,12 +222,12 @@ func meet(a, b *side, options *uverbs.ConnectConfig) {
 	switch transport := a.qp.Config().Transport; {
 	case transport == uverbs.UD || transport == uverbs.SRD:
 		for from, to := range map[*side]*side{a: b, b: a} {
-			check(a.t, from.qp.Activate())
-			peer := must(to.qp.Endpoint())
-			from.to = must(from.pd.NewAH(peer.Address())).Dest(peer.QP, peer.QKey)
+			Check(a.t, from.qp.Activate())
+			peer := Must(to.qp.Endpoint())
+			from.to = Must(from.pd.NewAH(peer.Address())).Dest(peer.QP, peer.QKey)
 		}
 	case a == b:
-		check(a.t, a.qp.Connect(must(a.qp.Endpoint()), options))
+		Check(a.t, a.qp.Connect(Must(a.qp.Endpoint()), options))
 	default:
 		connect(a.t, a.qp, b.qp, options)
 	}
@@ -256,13 +243,13 @@ func pair(t testing.TB, config uverbs.QPConfig, options *uverbs.ConnectConfig) (
 }
 
 // address returns the address at which others reach the side.
-func (s *side) address() uverbs.Address { return must(s.qp.Endpoint()).Address() }
+func (s *side) address() uverbs.Address { return Must(s.qp.Endpoint()).Address() }
 
 func (s *side) sgl(offset, length int) []work.SGE { return []work.SGE{s.mr.Slice(offset, length)} }
 
 func (s *side) recv(id uint64, offset, length int) {
 	s.t.Helper()
-	check(s.t, errOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
+	Check(s.t, errOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
 }
 
 func (s *side) post(requests ...work.Send) error {
@@ -275,7 +262,7 @@ func (s *side) post(requests ...work.Send) error {
 func (s *side) next() work.Completion {
 	s.t.Helper()
 	var c [1]work.Completion
-	check(s.t, errOf(s.cq.Wait(s.ctx, c[:])))
+	Check(s.t, errOf(s.cq.Wait(s.ctx, c[:])))
 	return c[0]
 }
 
@@ -283,7 +270,7 @@ func (s *side) next() work.Completion {
 func (s *side) expect(id uint64, kind work.Kind) work.Completion {
 	s.t.Helper()
 	c := s.next()
-	check(s.t, c.Err())
+	Check(s.t, c.Err())
 	if c.ID != id || c.Kind != kind {
 		s.t.Fatalf("got %s %d, want %s %d", c.Kind, c.ID, kind, id)
 	}
@@ -293,14 +280,14 @@ func (s *side) expect(id uint64, kind work.Kind) work.Completion {
 // do posts one request and waits for it to succeed.
 func (s *side) do(request work.Send, kind work.Kind) work.Completion {
 	s.t.Helper()
-	check(s.t, s.post(request))
+	Check(s.t, s.post(request))
 	return s.expect(request.ID, kind)
 }
 
 // outcome posts one request and returns its completion's error.
 func (s *side) outcome(request work.Send) error {
 	s.t.Helper()
-	check(s.t, s.post(request))
+	Check(s.t, s.post(request))
 	c := s.next()
 	return c.Err()
 }
@@ -308,7 +295,7 @@ func (s *side) outcome(request work.Send) error {
 func (s *side) wantEmpty() {
 	s.t.Helper()
 	var c [1]work.Completion
-	if n := must(s.cq.Poll(c[:])); n != 0 {
+	if n := Must(s.cq.Poll(c[:])); n != 0 {
 		s.t.Fatalf("an unexpected completion: %+v", c[0])
 	}
 }
@@ -354,8 +341,8 @@ func holder(t *testing.T) (hold func(*uverbs.QP) (release func())) {
 		}
 	}
 	return func(qp *uverbs.QP) func() {
-		check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
-		return func() { check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState)) }
+		Check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState))
+		return func() { Check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState)) }
 	}
 }
 
@@ -369,7 +356,7 @@ func inChild(t *testing.T, wrapper ...string) bool {
 	if os.Getenv(childEnv) == t.Name() {
 		return true
 	}
-	args := append(wrapper, must(os.Executable()), "-test.v", "-test.run=^"+t.Name()+"$")
+	args := append(wrapper, Must(os.Executable()), "-test.v", "-test.run=^"+t.Name()+"$")
 	cmd := exec.CommandContext(deadline(t), args[0], args[1:]...)
 	cmd.Env = append(os.Environ(), childEnv+"="+t.Name())
 	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
@@ -390,7 +377,7 @@ func park(s *side) <-chan error {
 
 func device(t testing.TB, name string) uverbs.DeviceInfo {
 	t.Helper()
-	for _, info := range must(uverbs.Devices()) {
+	for _, info := range Must(uverbs.Devices()) {
 		if info.Name == name {
 			return info
 		}

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -17,7 +18,7 @@ func onSIW(t testing.TB) bool { return strings.HasPrefix(t.Name(), "TestSoftIWAR
 // connectByAddress connects two QPs of siw0 through the connection manager.
 func connectByAddress(t testing.TB, client, server *uverbs.QP) {
 	t.Helper()
-	ctx, ln := deadline(t), must(rdmacm.ListenAddr(rdmacm.Addr{IP: rdmatest.NeedSIW(t).Addr}, nil))
+	ctx, ln := deadline(t), Must(rdmacm.ListenAddr(rdmacm.Addr{IP: rdmatest.NeedSIW(t).Addr}, nil))
 	defer ln.Close()
 	var (
 		accepted  *rdmacm.Conn
@@ -30,9 +31,9 @@ func connectByAddress(t testing.TB, client, server *uverbs.QP) {
 			accepted, acceptErr = req.Accept(ctx, server, nil)
 		}
 	})
-	conn, err := must(rdmacm.ResolveAddr(ctx, ln.Addr(), nil)).Connect(ctx, client, nil)
-	check(t, err)
+	conn, err := Must(rdmacm.ResolveAddr(ctx, ln.Addr(), nil)).Connect(ctx, client, nil)
+	Check(t, err)
 	accepting.Wait()
-	check(t, acceptErr)
-	t.Cleanup(func() { check(t, errors.Join(conn.Close(), accepted.Close())) })
+	Check(t, acceptErr)
+	t.Cleanup(func() { Check(t, errors.Join(conn.Close(), accepted.Close())) })
 }

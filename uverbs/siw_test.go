@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -102,14 +103,14 @@ func testSIWFailures(t *testing.T) {
 			return work.Send{Op: work.Write, SGL: a.sgl(0, 8), Remote: b.mr.Remote(regionSize - 7)}
 		}, work.Success, work.Flushed},
 		"read with no access": {func(a, b *side) work.Send {
-			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: must(b.pd.Alloc(8, uverbs.MRConfig{})).Remote(0)}
+			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: Must(b.pd.Alloc(8, uverbs.MRConfig{})).Remote(0)}
 		}, work.Flushed, work.Flushed},
 		"receive too short": {func(a, _ *side) work.Send { return work.Send{SGL: a.sgl(0, 9)} }, work.Success, work.LocalLength},
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 			b.recv(1, 0, 8)
-			check(t, a.post(test.request(a, b)))
+			Check(t, a.post(test.request(a, b)))
 			if sent, received := a.next(), b.next(); sent.Status != test.sender || received.Status != test.receiver {
 				t.Errorf("the sender got %q and the receiver %q", sent.Status, received.Status)
 			}
@@ -128,7 +129,7 @@ func testSIWFailures(t *testing.T) {
 func testSIWLateRequests(t *testing.T) {
 	a, _ := pair(t, uverbs.QPConfig{Tag: 9}, nil)
 	a.recv(1, 0, 8)
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	a.recv(2, 0, 8)
 	for id := uint64(1); id <= 2; id++ {
 		if c := a.next(); c.ID != id || c.Status != work.Flushed || c.Tag != 9 || c.QP != a.qp.Number() {
@@ -137,20 +138,20 @@ func testSIWLateRequests(t *testing.T) {
 	}
 	first, second := park(a), make(chan error, 1)
 	go func() { second <- errOf(a.cq.Wait(a.ctx, make([]work.Completion, 1))) }()
-	check(t, a.post(work.Send{}, work.Send{}))
-	check(t, errors.Join(<-first, <-second))
+	Check(t, a.post(work.Send{}, work.Send{}))
+	Check(t, errors.Join(<-first, <-second))
 	a.wantEmpty()
 }
 
 func testSIWFlags(t *testing.T) {
 	dev := openSubject(t)
 	a := newSide(t, dev, uverbs.QPConfig{InitiatorDepth: 2})
-	b := newSide(t, dev, uverbs.QPConfig{SendCQ: must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
+	b := newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true}))})
 	connect(t, a.qp, b.qp, nil)
 	b.recv(1, 0, 0)
 	woken := park(b)
 	a.do(work.Send{Flags: work.Solicited}, work.KindSend)
-	check(t, <-woken)
+	Check(t, <-woken)
 
 	want := b.fill(1, 0, 100)
 	a.do(work.Send{Op: work.Read, Flags: work.Fence, SGL: a.sgl(0, 100), Remote: b.mr.Remote(0)}, work.KindRead)
@@ -185,7 +186,7 @@ func testSIWDrainWithAnSRQ(t *testing.T) {
 	staying, _ := s.accept(2)
 	leaving.do(work.Send{}, work.KindSend)
 	s.expect(0, work.KindRecv)
-	if got := must(drained.Drain(s.ctx)); len(got) != 0 {
+	if got := Must(drained.Drain(s.ctx)); len(got) != 0 {
 		t.Errorf("drained %+v", got)
 	}
 	staying.do(work.Send{}, work.KindSend)
@@ -202,17 +203,17 @@ func TestSoftIWARPAllocatesNothing(t *testing.T) {
 	if !a.dev.Attr().IWARP {
 		t.Fatalf("the test opened %s", a.dev)
 	}
-	srq := must(a.pd.NewSRQ(uverbs.SRQConfig{}))
+	srq := Must(a.pd.NewSRQ(uverbs.SRQConfig{}))
 	wantNoAllocations(t, "post, poll and wait", func() {
 		var onStack [8]byte
 		var c [4]work.Completion
-		must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{b.mr.Slice(0, 64)}}, {SGL: []work.SGE{b.mr.Slice(64, 64)}}}))
-		must(a.qp.PostSend([]work.Send{
+		Must(b.qp.PostRecv([]work.Recv{{SGL: []work.SGE{b.mr.Slice(0, 64)}}, {SGL: []work.SGE{b.mr.Slice(64, 64)}}}))
+		Must(a.qp.PostSend([]work.Send{
 			{Flags: work.Unsignaled, SGL: []work.SGE{a.mr.Slice(0, 64)}},
 			{Flags: work.Unsignaled, Inline: onStack[:]},
 			{Op: work.Read, SGL: []work.SGE{a.mr.Slice(0, 64)}, Remote: b.mr.Remote(0)},
 		}))
-		if must(a.cq.Wait(a.ctx, c[:])) != 1 || c[0].Err() != nil || must(b.cq.Poll(c[:])) != 2 || must(b.cq.Poll(c[:])) != 0 {
+		if Must(a.cq.Wait(a.ctx, c[:])) != 1 || c[0].Err() != nil || Must(b.cq.Poll(c[:])) != 2 || Must(b.cq.Poll(c[:])) != 0 {
 			panic("the receives did not come before the read's end")
 		}
 		_, _ = srq.PostRecv([]work.Recv{{SGL: []work.SGE{a.mr.Slice(0, 1)}}, {}})

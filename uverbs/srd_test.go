@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -28,11 +29,11 @@ func TestSRDInAnyOrder(t *testing.T) {
 			}
 			sends = append(sends, send)
 		}
-		check(t, a.post(sends...))
+		Check(t, a.post(sends...))
 		sent, arrived := map[uint64]bool{}, map[uint64]bool{}
 		for range count {
 			s, r := a.next(), b.next()
-			check(t, errors.Join(s.Err(), r.Err()))
+			Check(t, errors.Join(s.Err(), r.Err()))
 			b.wantBytes(int(r.ID)*size, pattern(uint64(r.Imm), size))
 			sent[s.ID], arrived[uint64(r.Imm)] = true, true
 		}
@@ -50,15 +51,15 @@ func TestSRDInAnyOrder(t *testing.T) {
 func TestSRDServesSeveralPeersFromOneQP(t *testing.T) {
 	x, y := rdmatest.NeedPair(t, rdmatest.EFA)
 	server := newSide(t, open(t, x.Device), uverbs.QPConfig{QKey: qkey})
-	check(t, server.qp.Activate())
+	Check(t, server.qp.Activate())
 	for i, name := range []string{x.Device, y.Device, y.Device} {
 		client := newSide(t, open(t, name), uverbs.QPConfig{QKey: work.QKey(i)})
-		check(t, client.qp.Activate())
-		client.to = must(client.pd.NewAH(server.address())).Dest(server.qp.Number(), qkey)
+		Check(t, client.qp.Activate())
+		client.to = Must(client.pd.NewAH(server.address())).Dest(server.qp.Number(), qkey)
 		server.recv(1, 0, 100)
 		client.do(work.Send{SGL: client.sgl(0, 100)}, work.KindSend)
 		c := server.expect(1, work.KindRecv)
-		server.to = must(server.pd.NewAH(client.address())).Dest(c.SourceQP, work.QKey(i))
+		server.to = Must(server.pd.NewAH(client.address())).Dest(c.SourceQP, work.QKey(i))
 		exchange(server, client, uint64(i), 5000)
 	}
 }
@@ -84,17 +85,17 @@ func TestSRDFailures(t *testing.T) {
 			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: b.mr.Remote(regionSize - 7)}
 		}, work.RemoteAccess, "outside the peer's region"},
 		"no remote access": {func(a, b *side) work.Send {
-			mr := must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteRead}))
+			mr := Must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteRead}))
 			return work.Send{Op: work.Write, SGL: a.sgl(0, 8), Remote: mr.Remote(0)}
 		}, work.RemoteAccess, "does not allow"},
 		"the target has no address handle": {func(a, b *side) work.Send {
 			stranger := newSide(b.t, b.dev, uverbs.QPConfig{})
-			check(b.t, stranger.qp.Activate())
+			Check(b.t, stranger.qp.Activate())
 			a.to.QP = stranger.qp.Number()
 			return work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: stranger.mr.Remote(0)}
 		}, work.RemoteOperation, "no address handle"},
 		"the peer has closed": {func(a, b *side) work.Send {
-			check(b.t, b.qp.Close())
+			Check(b.t, b.qp.Close())
 			return work.Send{SGL: a.sgl(0, 8)}
 		}, work.RemoteNoQP, "does not exist"},
 		"receive too short": {func(a, b *side) work.Send {
@@ -117,7 +118,7 @@ func TestSRDOutlastsALateReceive(t *testing.T) {
 	rdmatest.NeedDevice(t, rdmatest.EFA)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	want := a.fill(1, 0, 64)
-	check(t, a.post(work.Send{ID: 1, SGL: a.sgl(0, 64)}))
+	Check(t, a.post(work.Send{ID: 1, SGL: a.sgl(0, 64)}))
 	// A later request overtakes the one that waits.
 	a.do(work.Send{ID: 2, Op: work.Write, SGL: a.sgl(0, 64), Remote: b.mr.Remote(100)}, work.KindWrite)
 	time.Sleep(100 * time.Millisecond)
@@ -128,9 +129,9 @@ func TestSRDOutlastsALateReceive(t *testing.T) {
 	b.wantBytes(0, want)
 
 	impatient := newSide(t, a.dev, uverbs.QPConfig{})
-	check(t, impatient.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState))
-	check(t, impatient.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS, RNRRetries: 2}, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrRNRRetries))
-	impatient.to = must(impatient.pd.NewAH(b.address())).Dest(b.qp.Number(), 0)
+	Check(t, impatient.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState))
+	Check(t, impatient.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS, RNRRetries: 2}, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrRNRRetries))
+	impatient.to = Must(impatient.pd.NewAH(b.address())).Dest(b.qp.Number(), 0)
 	wantError(t, impatient.outcome(work.Send{SGL: impatient.sgl(0, 8)}), work.RNRRetriesExceeded, "no receive posted")
 }
 

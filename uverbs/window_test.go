@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -17,13 +18,13 @@ import (
 func windowRig(t *testing.T, windowType uverbs.MWType) (a, b *side, mw *uverbs.MW, remote work.Remote) {
 	t.Helper()
 	a, b = pair(t, uverbs.QPConfig{}, nil)
-	mw = must(b.pd.NewMW(windowType))
+	mw = Must(b.pd.NewMW(windowType))
 	return a, b, mw, bindAndWrite(a, b, mw, 1000)
 }
 
 func bindAndWrite(a, b *side, mw *uverbs.MW, offset int) work.Remote {
 	a.t.Helper()
-	binding := must(mw.Bind(b.mr, offset, 100, uverbs.RemoteWrite))
+	binding := Must(mw.Bind(b.mr, offset, 100, uverbs.RemoteWrite))
 	b.do(work.Send{Op: work.Bind, Binding: binding}, work.KindBind)
 	want := a.fill(uint64(offset), 0, 100)
 	a.do(work.Send{Op: work.Write, SGL: a.sgl(0, 100), Remote: binding.Remote}, work.KindWrite)
@@ -40,7 +41,7 @@ func TestWindowOfType1(t *testing.T) {
 	rdmatest.NeedRC(t)
 	t.Run("access", func(t *testing.T) {
 		a, b, mw, _ := windowRig(t, uverbs.MWType1)
-		readOnly := must(mw.Bind(b.mr, 0, 100, uverbs.RemoteRead))
+		readOnly := Must(mw.Bind(b.mr, 0, 100, uverbs.RemoteRead))
 		b.do(work.Send{Op: work.Bind, Binding: readOnly}, work.KindBind)
 		wantDenied(a, readOnly.Remote)
 	})
@@ -52,9 +53,9 @@ func TestWindowOfType1(t *testing.T) {
 	t.Run("unbind", func(t *testing.T) {
 		a, b, mw, remote := windowRig(t, uverbs.MWType1)
 		wantError(t, b.mr.Close(), uverbs.ErrInUse, mw.String())
-		b.do(work.Send{Op: work.Bind, Binding: must(mw.Unbind())}, work.KindBind)
+		b.do(work.Send{Op: work.Bind, Binding: Must(mw.Unbind())}, work.KindBind)
 		wantDenied(a, remote)
-		check(t, b.mr.Close())
+		Check(t, b.mr.Close())
 	})
 }
 
@@ -86,11 +87,11 @@ func TestWindowOfType2(t *testing.T) {
 			b.do(revoke, work.KindLocalInvalidate)
 		} else {
 			wantError(t, b.post(revoke), uverbs.ErrInvalid, mw.String(), "posted already", "close it")
-			revoke.Invalidate = must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead)).Remote.Key
+			revoke.Invalidate = Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead)).Remote.Key
 			wantError(t, b.post(revoke), uverbs.ErrInvalid, "never posted")
 		}
 		for range 300 { // The keys come round again.
-			binding := must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))
+			binding := Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))
 			b.do(work.Send{Op: work.Bind, Binding: binding}, work.KindBind)
 			b.do(work.Send{Op: work.LocalInvalidate, Invalidate: binding.Remote.Key}, work.KindLocalInvalidate)
 		}
@@ -115,7 +116,7 @@ func TestWindowOfType2(t *testing.T) {
 		a, b, _, remote := windowRig(t, uverbs.MWType2)
 		depth := b.qp.Config().SendDepth
 		for range depth { // The peer has no receive, so these stay in the queue.
-			check(t, b.post(work.Send{}))
+			Check(t, b.post(work.Send{}))
 		}
 		revoke := work.Send{Op: work.LocalInvalidate, Invalidate: remote.Key}
 		wantError(t, b.post(revoke), uverbs.ErrQueueFull)
@@ -129,7 +130,7 @@ func TestWindowOfType2(t *testing.T) {
 	})
 	t.Run("bound twice", func(t *testing.T) {
 		_, b, mw, _ := windowRig(t, uverbs.MWType2)
-		wantError(t, b.outcome(work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}), work.BindFailed, "still bound")
+		wantError(t, b.outcome(work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}), work.BindFailed, "still bound")
 	})
 	t.Run("close", func(t *testing.T) {
 		a, b, mw, remote := windowRig(t, uverbs.MWType2)
@@ -139,38 +140,38 @@ func TestWindowOfType2(t *testing.T) {
 		} else {
 			wantError(t, err, uverbs.ErrInUse, mw.String())
 		}
-		check(t, mw.Close())
+		Check(t, mw.Close())
 		wantDenied(a, remote)
-		check(t, b.qp.Close())
+		Check(t, b.qp.Close())
 	})
 }
 
 func TestRefusedBindings(t *testing.T) {
 	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectConfig{MinRNRTimer: 10 * time.Millisecond})
-	mw := must(b.pd.NewMW(uverbs.MWType1))
+	mw := Must(b.pd.NewMW(uverbs.MWType1))
 	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
 	wantError(t, errOf(mw.Bind(nil, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "nil")
 	wantError(t, errOf(mw.Bind(a.mr, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "another PD")
 	wantError(t, errOf(mw.Bind(b.mr, regionSize, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "not a part")
 	wantError(t, errOf(mw.Bind(b.mr, 0, 1, uverbs.BindWindows)), uverbs.ErrInvalid, "BindWindows")
-	wantError(t, errOf(mw.Bind(must(b.pd.Alloc(8, uverbs.MRConfig{})), 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "without BindWindows")
-	wantError(t, errOf(must(b.pd.NewMW(uverbs.MWType2)).Unbind()), uverbs.ErrInvalid, "LocalInvalidate")
+	wantError(t, errOf(mw.Bind(Must(b.pd.Alloc(8, uverbs.MRConfig{})), 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "without BindWindows")
+	wantError(t, errOf(Must(b.pd.NewMW(uverbs.MWType2)).Unbind()), uverbs.ErrInvalid, "LocalInvalidate")
 
-	older := work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
-	newer := work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
+	older := work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
+	newer := work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
 	wantError(t, b.post(older), uverbs.ErrInvalid, "newer one")
 	wantError(t, a.post(newer), uverbs.ErrInvalid, "another PD")
 	// A binding that does not fit in the queue can be posted later.
-	check(t, b.post(work.Send{ID: 1}))
+	Check(t, b.post(work.Send{ID: 1}))
 	wantError(t, b.post(newer), uverbs.ErrQueueFull)
 	a.recv(1, 0, 0)
 	b.expect(1, work.KindSend)
 	b.do(newer, work.KindBind)
 	wantError(t, b.post(newer), uverbs.ErrInvalid, "posted already")
 
-	last := work.Send{Op: work.Bind, Binding: must(mw.Unbind())}
-	check(t, mw.Close())
+	last := work.Send{Op: work.Bind, Binding: Must(mw.Unbind())}
+	Check(t, mw.Close())
 	wantError(t, b.post(last), uverbs.ErrInvalid, "closed")
 	wantError(t, errOf(mw.Unbind()), uverbs.ErrClosed)
 }
@@ -180,17 +181,17 @@ func TestRefusedBindings(t *testing.T) {
 func TestCloseOvertakesABinding(t *testing.T) {
 	rdmatest.NeedRC(t)
 	dev := openSubject(t)
-	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
-	mr := must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
+	pd, cq := Must(dev.NewPD()), Must(dev.NewCQ(uverbs.CQConfig{}))
+	mr := Must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
 	for range rounds(300) {
-		mw, qp := must(pd.NewMW(uverbs.MWType2)), must(pd.NewQP(uverbs.QPConfig{SendCQ: cq}))
-		check(t, qp.Connect(must(qp.Endpoint()), nil))
-		must(qp.PostSend([]work.Send{{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}}))
+		mw, qp := Must(pd.NewMW(uverbs.MWType2)), Must(pd.NewQP(uverbs.QPConfig{SendCQ: cq}))
+		Check(t, qp.Connect(Must(qp.Endpoint()), nil))
+		Must(qp.PostSend([]work.Send{{Op: work.Bind, Binding: Must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}}))
 		if err := qp.Close(); err != nil {
 			wantError(t, err, uverbs.ErrInUse, mw.String())
 		}
-		check(t, errors.Join(mw.Close(), qp.Close()))
-		must(cq.Poll(make([]work.Completion, 1)))
+		Check(t, errors.Join(mw.Close(), qp.Close()))
+		Must(cq.Poll(make([]work.Completion, 1)))
 	}
 }
 
@@ -201,8 +202,8 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 	_, b := pair(t, uverbs.QPConfig{SendDepth: 3}, nil)
 	hold(b.qp)
 	bind := func(want error) (*uverbs.MR, *uverbs.MW) {
-		mr, mw := must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), must(b.pd.NewMW(uverbs.MWType1))
-		if err := b.post(work.Send{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}); !errors.Is(err, want) {
+		mr, mw := Must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), Must(b.pd.NewMW(uverbs.MWType1))
+		if err := b.post(work.Send{Op: work.Bind, Binding: Must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}); !errors.Is(err, want) {
 			t.Fatalf("got %v, want %v", err, want)
 		}
 		return mr, mw
@@ -213,19 +214,19 @@ func TestARegionIsInUseUntilItsBindingCompletes(t *testing.T) {
 		bind(nil)
 	}
 	unposted, _ := bind(uverbs.ErrQueueFull)
-	check(t, unposted.Close())
+	Check(t, unposted.Close())
 	wantError(t, first.Close(), uverbs.ErrInUse, firstWindow.String(), "yet to complete")
-	check(t, firstWindow.Close())
-	check(t, first.Close())
+	Check(t, firstWindow.Close())
+	Check(t, first.Close())
 	wantError(t, second.Close(), uverbs.ErrInUse, secondWindow.String())
 	// A Close that was refused bars no later binding, which here finds the queue full.
-	wantError(t, b.post(work.Send{Op: work.Bind, Binding: must(secondWindow.Bind(second, 0, 1, uverbs.RemoteRead))}), uverbs.ErrQueueFull)
-	check(t, b.qp.Close())
+	wantError(t, b.post(work.Send{Op: work.Bind, Binding: Must(secondWindow.Bind(second, 0, 1, uverbs.RemoteRead))}), uverbs.ErrQueueFull)
+	Check(t, b.qp.Close())
 	if onMLX5() { // Nothing tells whether the adapter carried the binding out.
 		wantError(t, second.Close(), uverbs.ErrInUse, secondWindow.String())
-		check(t, secondWindow.Close())
+		Check(t, secondWindow.Close())
 	}
-	check(t, second.Close())
+	Check(t, second.Close())
 }
 
 // Of a Close and a binding of one region that race, exactly one succeeds.
@@ -233,8 +234,8 @@ func TestCloseOfARegionRacesItsBinding(t *testing.T) {
 	rdmatest.NeedRC(t)
 	_, b := pair(t, uverbs.QPConfig{}, nil)
 	for round := range rounds(400) {
-		mr, mw := must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), must(b.pd.NewMW(uverbs.MWType1))
-		bind := work.Send{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}
+		mr, mw := Must(b.pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows})), Must(b.pd.NewMW(uverbs.MWType1))
+		bind := work.Send{Op: work.Bind, Binding: Must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}
 		closed := make(chan error)
 		go func() { closed <- mr.Close() }()
 		for start := time.Now(); time.Since(start) < 400*time.Microsecond*time.Duration(round)/time.Duration(rounds(400)); {
@@ -245,17 +246,17 @@ func TestCloseOfARegionRacesItsBinding(t *testing.T) {
 			b.expect(0, work.KindBind)
 		} else {
 			wantError(t, posted, uverbs.ErrClosed)
-			check(t, err)
+			Check(t, err)
 		}
-		check(t, errors.Join(mw.Close(), mr.Close()))
+		Check(t, errors.Join(mw.Close(), mr.Close()))
 	}
 }
 
 func TestARefusedCloseDisturbsNoBinding(t *testing.T) {
 	rdmatest.NeedRC(t)
 	_, b, mw, _ := windowRig(t, uverbs.MWType1)
-	pin := must(b.pd.NewMW(uverbs.MWType1)) // This one is never let go, so every Close is refused.
-	b.do(work.Send{Op: work.Bind, Binding: must(pin.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
+	pin := Must(b.pd.NewMW(uverbs.MWType1)) // This one is never let go, so every Close is refused.
+	b.do(work.Send{Op: work.Bind, Binding: Must(pin.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
 	var closer sync.WaitGroup
 	defer closer.Wait()
 	ctx, stop := context.WithCancel(t.Context())
@@ -270,6 +271,6 @@ func TestARefusedCloseDisturbsNoBinding(t *testing.T) {
 		}
 	})
 	for range rounds(300) {
-		b.do(work.Send{Op: work.Bind, Binding: must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
+		b.do(work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}, work.KindBind)
 	}
 }

@@ -12,17 +12,18 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 func loopback(t *testing.T) (a, b net.Conn) {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
+	Check(t, err)
 	defer listener.Close()
 	a, err = net.Dial("tcp", listener.Addr().String())
-	must(t, err)
+	Check(t, err)
 	b, err = listener.Accept()
-	must(t, err)
+	Check(t, err)
 	t.Cleanup(func() { a.Close(); b.Close() })
 	return a, b
 }
@@ -36,7 +37,7 @@ const sendLatPlan = `{"Test":"send-lat","Swap":false,"MinSize":2,"MaxSize":2,"It
 // If this fails, the version must change.
 func TestWireFormat(t *testing.T) {
 	got, err := encode(parse(t, "send-lat").plan())
-	must(t, err)
+	Check(t, err)
 	if want := "ibperf\x02\x02\x00\x71" + sendLatPlan; string(got) != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
@@ -64,13 +65,13 @@ func TestPeersOpening(t *testing.T) {
 	} {
 		conn, peer := loopback(t)
 		_, err := io.WriteString(peer, c.sent)
-		must(t, err)
-		must(t, peer.(*net.TCPConn).CloseWrite())
+		Check(t, err)
+		Check(t, peer.(*net.TCPConn).CloseWrite())
 		link, ctx := newControl(t.Context(), conn, cmdtest.Patience)
 		err = link.agree(ctx, parse(t, "send-lat").plan())
 		link.close(err)
 		if c.want == "" {
-			must(t, err)
+			Check(t, err)
 		} else {
 			wantError(t, err, c.want)
 		}
@@ -103,9 +104,9 @@ func TestEverySharedSettingIsCompared(t *testing.T) {
 
 func TestLongFailureFitsAMessage(t *testing.T) {
 	b, err := encode(&failure{printable(strings.Repeat("<", 2*maxBody))})
-	must(t, err)
+	Check(t, err)
 	_, err = readFrame(bytes.NewReader(b))
-	must(t, err)
+	Check(t, err)
 }
 
 func TestSilentPeer(t *testing.T) {
@@ -126,7 +127,7 @@ func TestLivePeer(t *testing.T) {
 		peer, _ := newControl(t.Context(), b, 5*time.Second)
 		wantError(t, link.receive(ctx, &ready{}), "no progress for 5s while waiting for the peer's buffer address")
 		time.Sleep(time.Minute)
-		must(t, context.Cause(ctx))
+		Check(t, context.Cause(ctx))
 		peer.close(errors.New("no room"))
 		wantError(t, link.await(ctx, &result{}), "the peer failed: no room")
 	})
@@ -135,7 +136,7 @@ func TestLivePeer(t *testing.T) {
 func TestResultIsChecked(t *testing.T) {
 	o := parse(t, "atomic-bw -n 5 -q 2")
 	b := &bandwidth{}
-	must(t, (&result{Size: 8, Iterations: 10, Bandwidth: b}).check(o, 8))
+	Check(t, (&result{Size: 8, Iterations: 10, Bandwidth: b}).check(o, 8))
 	wantError(t, (&result{Size: 4, Iterations: 10, Bandwidth: b}).check(o, 8), "for 4 bytes, not 8")
 	wantError(t, (&result{Size: 8, Iterations: 5, Bandwidth: b}).check(o, 8), "has 5 messages")
 	wantError(t, (&result{Size: 8, Iterations: -1, Bandwidth: b}).check(parse(t, "atomic-bw -D 1"), 8), "has -1 messages")

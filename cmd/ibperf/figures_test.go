@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/goverbs/goverbs/cmd/internal/timing"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 var nearly = cmpopts.EquateApprox(1e-9, 0)
@@ -57,8 +58,8 @@ func TestColumns(t *testing.T) {
 	} {
 		var out strings.Builder
 		p := printer{options: parse(t, c.args), w: &out}
-		must(t, p.header())
-		must(t, p.row(c.r))
+		Check(t, p.header())
+		Check(t, p.row(c.r))
 		if got := strings.Join(strings.Fields(out.String()), " "); !strings.HasSuffix(got, c.want) {
 			t.Errorf("%s: got %q, want it to end in %q", c.args, got, c.want)
 		}

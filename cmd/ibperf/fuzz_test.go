@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -42,7 +43,7 @@ func FuzzFrames(f *testing.F) {
 				rdmatest.CheckRefusal(t, errors.New("failed: "+strings.Map(narrow, printable(m.Reason))))
 			case *result:
 				if err := m.check(o, 2); err == nil {
-					must(t, printer{options: o, w: io.Discard}.row(m))
+					Check(t, printer{options: o, w: io.Discard}.row(m))
 				}
 			}
 		}
@@ -63,12 +64,12 @@ func blank(k kind) message {
 
 func roundTrip(t *testing.T, m message) {
 	b, err := encode(m)
-	must(t, err)
+	Check(t, err)
 	if len(b) > headerSize+maxBody { // JSON has escaped a long text.
 		return
 	}
 	frame, err := readFrame(bytes.NewReader(b))
-	must(t, err)
+	Check(t, err)
 	again := blank(m.kind())
 	if err := frame.decode(again); err != nil || !reflect.DeepEqual(m, again) {
 		t.Errorf("%+v came back as %+v, %v", m, again, err)

@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -79,9 +80,9 @@ func TestEveryOperation(t *testing.T) {
 	end := rdmatest.NeedRC(t)
 	here6, gid6 := end.Addr6.String(), cmdtest.GID(t, end.Device, end.Addr6)
 	dev, err := uverbs.Open(end.Device)
-	must(t, err)
+	Check(t, err)
 	reads := dev.Attr().MaxInitiatorDepth
-	must(t, dev.Close())
+	Check(t, dev.Close())
 	// Without a routing header there is no traffic class.
 	class := func(n int) string {
 		if rdmatest.On(rdmatest.MLX5) {
@@ -199,10 +200,10 @@ func TestStrangerAtThePort(t *testing.T) {
 	rdmatest.NeedRC(t)
 	server := serve(t, "send-bw")
 	conn, err := net.Dial("tcp", here()+":18515")
-	must(t, err)
+	Check(t, err)
 	_, err = io.WriteString(conn, "hello, who is there?\n")
-	must(t, err)
-	must(t, conn.Close())
+	Check(t, err)
+	Check(t, conn.Close())
 	server.Wait().Fails(1, "the peer is not ibperf")
 
 	server = serve(t, "send-bw")
@@ -254,8 +255,8 @@ func join(t *testing.T, args string, conn net.Conn) (*side, *control, context.Co
 	s := &side{options: parse(t, args)}
 	c, ctx := newControl(t.Context(), conn, cmdtest.Patience)
 	t.Cleanup(func() { c.close(nil); s.close() })
-	must(t, c.agree(ctx, s.plan()))
-	must(t, s.connect(ctx, c))
+	Check(t, c.agree(ctx, s.plan()))
+	Check(t, s.connect(ctx, c))
 	s.prepare(s.largest())
 	return s, c, ctx
 }
@@ -263,7 +264,7 @@ func join(t *testing.T, args string, conn net.Conn) (*side, *control, context.Co
 func dial(t *testing.T) net.Conn {
 	t.Helper()
 	conn, err := net.Dial("tcp", here()+":18515")
-	must(t, err)
+	Check(t, err)
 	return conn
 }
 
@@ -271,11 +272,11 @@ func TestServerThatNeverAnswers(t *testing.T) {
 	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRC(t)
 	listener, err := net.Listen("tcp", here()+":18515")
-	must(t, err)
+	Check(t, err)
 	defer listener.Close()
 	client := start(t, "send-lat -e --timeout 3s --progress 0s "+here())
 	conn, err := listener.Accept()
-	must(t, err)
+	Check(t, err)
 	_, c, ctx := join(t, "send-lat", conn)
 	wantError(t, c.await(ctx, &result{}), "the peer failed: no progress for 3s")
 	c.close(nil)
@@ -297,10 +298,10 @@ func TestClientThatMiscounts(t *testing.T) {
 			server := serve(t, c.args)
 			s, link, ctx := join(t, c.args+" -Q 1 "+here(), dial(t))
 			s.prepare(c.size)
-			must(t, s.post(0, 1))
+			Check(t, s.post(0, 1))
 			if s.atomic() {
-				must(t, s.settle(ctx, 0))
-				must(t, link.send(&result{Size: 8, Iterations: 5, Bandwidth: &bandwidth{}}))
+				Check(t, s.settle(ctx, 0))
+				Check(t, link.send(&result{Size: 8, Iterations: 5, Bandwidth: &bandwidth{}}))
 			}
 			<-ctx.Done()
 			link.close(nil)
@@ -331,7 +332,7 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 			a, b := loopback(t)
 			served := make(chan error, 1)
 			go func() { served <- connect(server, a) }()
-			must(t, errors.Join(connect(client, b), <-served))
+			Check(t, errors.Join(connect(client, b), <-served))
 			server.prepare(server.largest())
 			client.prepare(client.largest())
 
@@ -339,7 +340,7 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 			runtime.ReadMemStats(&before)
 			go func() { served <- server.serve(ctx, iters) }()
 			r, err := client.measure(ctx)
-			must(t, errors.Join(err, <-served))
+			Check(t, errors.Join(err, <-served))
 			runtime.ReadMemStats(&after)
 			if n := after.Mallocs - before.Mallocs; n > few || r.Iterations != iters {
 				t.Errorf("%d allocations in %d iterations", n, r.Iterations)

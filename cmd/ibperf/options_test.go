@@ -7,14 +7,8 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantError(t *testing.T, err error, phrase string) {
 	t.Helper()
@@ -26,7 +20,7 @@ func wantError(t *testing.T, err error, phrase string) {
 func parse(t *testing.T, args string) *options {
 	t.Helper()
 	o, err := parseOptions(strings.Fields(args), io.Discard)
-	must(t, err)
+	Check(t, err)
 	return o
 }
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -45,7 +46,7 @@ func bothHere(t *testing.T, serverArgs, clientArgs string) (server, client strin
 	if clientErr != nil {
 		cancel()
 	}
-	must(t, errors.Join(clientErr, <-served))
+	Check(t, errors.Join(clientErr, <-served))
 	return serverOut.String(), clientOut.String()
 }
 
@@ -61,7 +62,7 @@ func records(t *testing.T, output string) (all []record) {
 	t.Helper()
 	for line := range strings.Lines(output) {
 		var r record
-		must(t, json.Unmarshal([]byte(line), &r))
+		Check(t, json.Unmarshal([]byte(line), &r))
 		all = append(all, r)
 	}
 	return all
@@ -83,9 +84,9 @@ func countersOf(t *testing.T, device string) *counters {
 	c := &counters{t: t, dir: "/sys/class/infiniband/" + device + "/ports/1/hw_counters/", base: map[string]int64{}}
 	// The kernel otherwise answers from a cache.
 	lifespan, err := os.ReadFile(c.dir + "lifespan")
-	must(t, err)
-	must(t, os.WriteFile(c.dir+"lifespan", []byte("0"), 0))
-	t.Cleanup(func() { must(t, os.WriteFile(c.dir+"lifespan", lifespan, 0)) })
+	Check(t, err)
+	Check(t, os.WriteFile(c.dir+"lifespan", []byte("0"), 0))
+	t.Cleanup(func() { Check(t, os.WriteFile(c.dir+"lifespan", lifespan, 0)) })
 	for _, name := range []string{"sent_pkts", "rdma_recvs", "duplicate_request", "send_rnr_err"} {
 		c.base[name] = c.get(name)
 	}
@@ -95,8 +96,8 @@ func countersOf(t *testing.T, device string) *counters {
 func (c *counters) get(name string) int64 {
 	c.t.Helper()
 	text, err := os.ReadFile(c.dir + name)
-	must(c.t, err)
+	Check(c.t, err)
 	n, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	must(c.t, err)
+	Check(c.t, err)
 	return n - c.base[name]
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -64,11 +65,11 @@ func TestMemoryIsOlderThanTheQPs(t *testing.T) {
 	rdmatest.NeedRC(t)
 	build := func(args string) (*side, error) {
 		o, err := parseOptions(strings.Fields("--srq -q 3 "+args), io.Discard)
-		must(t, err)
+		Check(t, err)
 		s := &side{options: o}
 		s.dev, s.gid, err = o.choice().Open(netip.Addr{})
-		must(t, err)
-		t.Cleanup(func() { must(t, s.Close()) })
+		Check(t, err)
+		t.Cleanup(func() { Check(t, s.Close()) })
 		return s, s.build()
 	}
 	// The kernel's own have no pid.

@@ -14,17 +14,11 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cmdtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // Each run is a server's, which would wait for ever if it got as far as listening.
 func TestFlagsThatTheDeviceCannotMeet(t *testing.T) {
@@ -87,9 +81,9 @@ func TestUnusableDevice(t *testing.T) {
 func listen(t *testing.T) *net.TCPListener {
 	t.Helper()
 	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(rdmatest.Device().Addr, defaultPort)))
-	must(t, err)
+	Check(t, err)
 	t.Cleanup(func() { listener.Close() })
-	must(t, listener.SetDeadline(time.Now().Add(cmdtest.Patience)))
+	Check(t, listener.SetDeadline(time.Now().Add(cmdtest.Patience)))
 	return listener
 }
 
@@ -114,14 +108,14 @@ func TestBadPeer(t *testing.T) {
 			defer conn.Close()
 			if c.says != "" {
 				_, err := io.WriteString(conn, c.says)
-				must(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
+				Check(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
 			}
 			p.Wait().Fails(1, c.want...)
 		}
 		t.Run(c.name+" client", func(t *testing.T) {
 			server := us.serve(t, c.flags)
 			conn, err := net.Dial("tcp", net.JoinHostPort(here(), fmt.Sprint(defaultPort)))
-			must(t, err)
+			Check(t, err)
 			say(t, conn, server)
 		})
 		if c.flags != "" {
@@ -131,7 +125,7 @@ func TestBadPeer(t *testing.T) {
 			listener := listen(t)
 			client := us.start(t, here())
 			conn, err := listener.Accept()
-			must(t, err)
+			Check(t, err)
 			say(t, conn, client)
 		})
 	}
@@ -152,19 +146,19 @@ type puppet struct {
 func newPuppet(t *testing.T, clientArgs string) *puppet {
 	t.Helper()
 	o, err := parseOptions(strings.Fields("-e -s 10000 --timeout 1m"), io.Discard)
-	must(t, err)
+	Check(t, err)
 	s, err := openSide(o, netip.Addr{})
-	must(t, err)
+	Check(t, err)
 	t.Cleanup(func() { s.Close() })
 	listener := listen(t)
 	p := &puppet{side: s, client: ours(t).start(t, "-s 10000 "+clientArgs+" "+here())}
 	conn, err := listener.Accept()
-	must(t, errors.Join(err, listener.Close()))
+	Check(t, errors.Join(err, listener.Close()))
 	t.Cleanup(func() { conn.Close() })
 	p.x = exchange{o, conn}
 	remote, err := p.x.receiveAddresses(t.Context())
-	must(t, err)
-	must(t, errors.Join(s.connect(remote), p.x.sendAddresses(t.Context(), s.local), p.x.expect(t.Context(), done)))
+	Check(t, err)
+	Check(t, errors.Join(s.connect(remote), p.x.sendAddresses(t.Context(), s.local), p.x.expect(t.Context(), done)))
 	return p
 }
 
@@ -175,7 +169,7 @@ func (p *puppet) await(t *testing.T, kind work.Kind) *work.Completion {
 	defer cancel()
 	for c := make([]work.Completion, 1); ; {
 		_, err := p.cq.Wait(ctx, c)
-		must(t, errors.Join(err, c[0].Err()))
+		Check(t, errors.Join(err, c[0].Err()))
 		if c[0].Kind == kind {
 			return &c[0]
 		}
@@ -185,7 +179,7 @@ func (p *puppet) await(t *testing.T, kind work.Kind) *work.Completion {
 func (p *puppet) send(t *testing.T) {
 	t.Helper()
 	_, err := p.lanes[0].qp.PostSend([]work.Send{{SGL: []work.SGE{p.inbox.mr.Slice(0, p.size)}}})
-	must(t, err)
+	Check(t, err)
 }
 
 // echo answers n messages, each after tamper has seen it.
@@ -252,14 +246,14 @@ func TestStaysForLastAcknowledgement(t *testing.T) {
 	rdmatest.NeedRC(t)
 	p := newPuppet(t, "-e -n 1")
 	p.echo(t, 1, untouched)
-	must(t, p.x.expect(t.Context(), finished))
+	Check(t, p.x.expect(t.Context(), finished))
 
 	qp := p.lanes[0].qp
 	attr, err := qp.Query()
-	must(t, errors.Join(err, qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)))
+	Check(t, errors.Join(err, qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)))
 	for n := 1; n > 0; {
 		n, err = p.cq.Poll(make([]work.Completion, 64))
-		must(t, err)
+		Check(t, err)
 	}
 	attr.SendPSN = p.local[0].PSN
 	for _, step := range []struct {
@@ -271,11 +265,11 @@ func TestStaysForLastAcknowledgement(t *testing.T) {
 		{uverbs.StateRTS, uverbs.AttrSendPSN | uverbs.AttrACKTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries | uverbs.AttrInitiatorDepth},
 	} {
 		attr.State = step.state
-		must(t, qp.Modify(attr, uverbs.AttrState|step.mask))
+		Check(t, qp.Modify(attr, uverbs.AttrState|step.mask))
 	}
 	p.send(t)
 	p.await(t, work.KindSend)
 
-	must(t, p.x.write(t.Context(), []byte(finished)))
+	Check(t, p.x.write(t.Context(), []byte(finished)))
 	p.client.Wait().Succeeds()
 }

@@ -16,6 +16,8 @@ import (
 	"strings"
 	"sync"
 	"testing"
+
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 const module = "github.com/goverbs/goverbs/"
@@ -74,7 +76,7 @@ var sharedCompiler = sync.OnceValues(func() (*compiler, error) {
 func newCompiler(t *testing.T) *compiler {
 	t.Helper()
 	c, err := sharedCompiler()
-	check(t, err)
+	Check(t, err)
 	return c
 }
 
@@ -147,7 +149,7 @@ type scope struct {
 func newScope(t *testing.T) scope {
 	t.Helper()
 	fragment, err := newCompiler(t).compile(block{line: line{page: "empty"}})
-	check(t, err)
+	Check(t, err)
 	s := scope{map[string]*types.Package{}, map[string][]types.Type{}}
 	for _, pkg := range append(fragment.Imports(), fragment) {
 		s.packages[path.Base(pkg.Path())] = pkg

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -48,9 +49,9 @@ func TestAnImageFromScratch(t *testing.T) {
 	expect(t, "chroot "+image+" /ibquery node", false, "no management port", "/sys")
 	expect(t, mounted("chroot "+image+" /ibquery node"), false, "RoCE has no subnet manager")
 
-	check(t, os.Remove(image+"/dev/infiniband/rdma_cm"))
+	Check(t, os.Remove(image+"/dev/infiniband/rdma_cm"))
 	expect(t, nobody+" /ibpingpong"+pingPong, true, "5 iters")
-	check(t, os.Rename(image+"/dev/infiniband/uverbs0", image+"/dev/infiniband/uverbs7"))
+	Check(t, os.Rename(image+"/dev/infiniband/uverbs0", image+"/dev/infiniband/uverbs7"))
 	expect(t, nobody+" /ibpingpong"+pingPong, false, "--device /dev/infiniband/uverbs0")
 }
 
@@ -75,7 +76,7 @@ func TestANetworkNamespace(t *testing.T) {
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "-n", "pod", "link", "delete", "net1") })
 	rdmatest.Run(t, "sh", "-ec", "ip -n pod addr add 192.0.2.9/24 dev net1; ip -n pod link set net1 up; ip -n pod link set lo up")
 	dev, err := uverbs.Open("rxe0")
-	check(t, err)
+	Check(t, err)
 	defer dev.Close()
 	host, pod := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.9")
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(10 * time.Millisecond) {
@@ -104,11 +105,11 @@ func inNamespace(t *testing.T, name string, f func()) {
 	runtime.LockOSThread()
 	home, homeErr := os.Open("/proc/thread-self/ns/net")
 	away, awayErr := os.Open("/run/netns/" + name)
-	check(t, errors.Join(homeErr, awayErr))
+	Check(t, errors.Join(homeErr, awayErr))
 	defer home.Close()
 	defer away.Close()
-	check(t, unix.Setns(int(away.Fd()), unix.CLONE_NEWNET))
+	Check(t, unix.Setns(int(away.Fd()), unix.CLONE_NEWNET))
 	f()
-	check(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
+	Check(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
 	runtime.UnlockOSThread()
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -46,7 +47,7 @@ func publicFunctions(t *testing.T, gcc, header string) []string {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	declarations, err := os.ReadFile(list)
-	check(t, err)
+	Check(t, err)
 	names := matches(regexp.MustCompile(regexp.QuoteMeta(header)+`:.*?\*/ .*?(\w+) \(`), string(declarations))
 	if len(names) == 0 {
 		t.Fatalf("found no function in %s", header)
@@ -63,7 +64,7 @@ func TestEveryCallIsListed(t *testing.T) {
 		for _, pattern := range spans(r.cells[0]) {
 			fits := func(function string) bool {
 				ok, err := path.Match(pattern, function)
-				check(t, err)
+				Check(t, err)
 				return ok
 			}
 			if !slices.ContainsFunc(functions, fits) {

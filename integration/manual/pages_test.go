@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"unicode"
+
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 const root = "../.."
@@ -35,17 +37,10 @@ type block struct {
 	language, code string
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func readPage(t *testing.T, name string) page {
 	t.Helper()
 	text, err := os.ReadFile(filepath.Join(root, name))
-	check(t, err)
+	Check(t, err)
 	p := page{name: name}
 	var open *block
 	for i, text := range strings.Split(string(text), "\n") {
@@ -72,7 +67,7 @@ func readPage(t *testing.T, name string) page {
 func readPages(t *testing.T) []page {
 	t.Helper()
 	entries, err := os.ReadDir(filepath.Join(root, "docs"))
-	check(t, err)
+	Check(t, err)
 	pages := []page{readPage(t, "README.md")}
 	for _, entry := range entries {
 		pages = append(pages, readPage(t, "docs/"+entry.Name()))
@@ -190,7 +185,7 @@ func TestEveryCommandHasAPage(t *testing.T) {
 		}
 	}
 	entries, err := os.ReadDir(filepath.Join(root, "cmd"))
-	check(t, err)
+	Check(t, err)
 	for _, entry := range entries {
 		if entry.Name() != "internal" && !slices.Contains(listed, entry.Name()) {
 			t.Errorf("docs/commands.md does not lead to %s", entry.Name())
@@ -200,7 +195,7 @@ func TestEveryCommandHasAPage(t *testing.T) {
 
 func TestMakeTargetsExist(t *testing.T) {
 	makefile, err := os.ReadFile(filepath.Join(root, "Makefile"))
-	check(t, err)
+	Check(t, err)
 	targets := matches(regexp.MustCompile(`(?m)^([a-z-]+):`), string(makefile))
 	var mentioned []string
 	for _, p := range readPages(t) {

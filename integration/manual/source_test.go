@@ -12,6 +12,8 @@ import (
 	"strings"
 	"sync"
 	"testing"
+
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 // source is what the repository's Go files say.
@@ -70,7 +72,7 @@ var goName = regexp.MustCompile(`^[*&]?(\w+(?:\.[A-Z]\w*)+|[A-Z]+[a-z]\w*)(?:[({
 // TestNamesExist looks up a qualified name exactly, and any other among the source's words.
 func TestNamesExist(t *testing.T) {
 	src, err := readSource()
-	check(t, err)
+	Check(t, err)
 	s := newScope(t)
 	for _, p := range readPages(t) {
 		for _, l := range p.prose {
@@ -92,7 +94,7 @@ func TestNamesExist(t *testing.T) {
 // TestQuotedMessagesExist wants each quotation within one string of the source. An ellipsis stands for what varies.
 func TestQuotedMessagesExist(t *testing.T) {
 	src, err := readSource()
-	check(t, err)
+	Check(t, err)
 	for _, r := range readPage(t, "docs/troubleshooting.md").rows(t, "The message has") {
 		quotations := spans(r.cells[0])
 		if len(quotations) == 0 {

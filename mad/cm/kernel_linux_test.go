@@ -10,40 +10,34 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // sniff returns a function that waits for the next CM message to arrive on a
 // link. The kernel keeps the class to itself, so umad cannot receive them.
 func sniff(t *testing.T, link string) func() cm.Message {
 	iface, err := net.InterfaceByName(link)
-	check(t, err)
+	Check(t, err)
 	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	check(t, err)
+	Check(t, err)
 	file := os.NewFile(uintptr(fd), link)
 	t.Cleanup(func() { _ = file.Close() })
 	ipv4 := binary.NativeEndian.Uint16([]byte{0x08, 0x00})
-	check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: ipv4, Ifindex: iface.Index}))
-	check(t, file.SetReadDeadline(time.Now().Add(time.Minute)))
+	Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: ipv4, Ifindex: iface.Index}))
+	Check(t, file.SetReadDeadline(time.Now().Add(time.Minute)))
 	return func() cm.Message {
 		const headers = 20 + 8 + 12 + 8 // IPv4, UDP, BTH and DETH
 		for buf := make([]byte, 2048); ; {
 			n, err := file.Read(buf)
-			check(t, err)
+			Check(t, err)
 			if n == headers+mad.Size+4 && bytes.HasPrefix(buf[headers:], []byte{1, byte(mad.ClassCM)}) {
 				var d mad.Message
-				check(t, d.UnmarshalBinary(buf[headers:][:mad.Size]))
+				Check(t, d.UnmarshalBinary(buf[headers:][:mad.Size]))
 				m, err := cm.Decode(&d)
-				check(t, err)
+				Check(t, err)
 				return m
 			}
 		}
@@ -56,17 +50,17 @@ func TestKernelAnswers(t *testing.T) {
 	a, b := rdmatest.Wire(t)
 	next := sniff(t, a.Link)
 	port, err := mad.Open(a.Device, 1)
-	check(t, err)
+	Check(t, err)
 	c, err := mad.NewClient(port, nil)
-	check(t, err)
+	Check(t, err)
 	defer c.Close()
 	to := mad.Addr{GID: b.Addr}
 	to.GIDIndex, err = port.GIDIndex(a.Addr)
-	check(t, err)
+	Check(t, err)
 	ask := func(m cm.Message) cm.Message {
 		d, err := cm.Encode(1, m)
-		check(t, err)
-		check(t, c.Send(to, d))
+		Check(t, err)
+		Check(t, c.Send(to, d))
 		return next()
 	}
 

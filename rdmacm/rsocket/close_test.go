@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -32,7 +33,7 @@ func TestClosingAfterThePeer(t *testing.T) {
 	}
 
 	m, conn := farewell()
-	check(t, conn.Close())
+	Check(t, conn.Close())
 	m.await(work.KindRecvWrite) // The offer of the second buffer comes first.
 	if c := m.await(work.KindRecvWrite); c.Status != work.Success || c.Imm != control {
 		t.Errorf("the peer got %+v, want a farewell", c)
@@ -42,12 +43,12 @@ func TestClosingAfterThePeer(t *testing.T) {
 	replace(t, rsocket.LastWordLimit, 50*time.Millisecond)
 	m, conn = farewell()
 	qpwatch.Start(m.qp, func() {}) // This takes the watch from its connection, which would tell.
-	check(t, m.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+	Check(t, m.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	closed := make(chan error, 1)
 	go func() { closed <- conn.Close() }()
 	select {
 	case err := <-closed:
-		check(t, err)
+		Check(t, err)
 	case <-time.After(patience):
 		t.Fatal("Close is waiting out Linger")
 	}
@@ -77,7 +78,7 @@ func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link r
 	ends := []func(*rsocket.Conn) error{(*rsocket.Conn).Close, (*rsocket.Conn).CloseWrite}
 	busy, idle := clients[:2], clients[2:]
 	for _, c := range idle {
-		check(t, produce(c, total, 1000))
+		Check(t, produce(c, total, 1000))
 		eventually(t, "an idle connection learns that its data has arrived", c.Confirmed)
 	}
 
@@ -87,7 +88,7 @@ func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link r
 		defer open()
 		var quick []func() error
 		for i, end := range ends {
-			check(t, produce(busy[i], total, 1000))
+			Check(t, produce(busy[i], total, 1000))
 			exits = append(exits, background(func() error {
 				defer busy[i].Abandon()
 				return end(busy[i])
@@ -95,16 +96,16 @@ func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link r
 			quick = append(quick, background(func() error { return end(idle[i]) }))
 		}
 		began := time.Now()
-		if check(t, errors.Join(quick[0](), quick[1]())); time.Since(began) >= patience {
+		if Check(t, errors.Join(quick[0](), quick[1]())); time.Since(began) >= patience {
 			t.Error("a call waited out Linger with no data outstanding")
 		}
 		// Those with data outstanding are still waiting.
 		parkedIn(t, "close")
 		parkedIn(t, "CloseWrite")
 	}()
-	check(t, errors.Join(exits[0](), exits[1]()))
+	Check(t, errors.Join(exits[0](), exits[1]()))
 	for _, c := range servers {
-		check(t, consume(c, total, 4096, 0))
+		Check(t, consume(c, total, 4096, 0))
 		wantEOF(t, c)
 	}
 }
@@ -122,20 +123,20 @@ func TestCloseAfterAReset(t *testing.T) {
 		if deaf {
 			recvs--
 		}
-		check(t, errorOf(m.qp.PostRecv(make([]work.Recv, recvs))))
+		Check(t, errorOf(m.qp.PostRecv(make([]work.Recv, recvs))))
 		conn := m.join(ln, m.hello())
-		check(t, produce(conn, messages, 1))
+		Check(t, produce(conn, messages, 1))
 		for range recvs {
 			m.await(work.KindRecvWrite)
 		}
 		m.send(1, m.buffer, []byte("."))
 		hear(t, conn, ".")
-		check(t, m.conn.Close())
+		Check(t, m.conn.Close())
 		wantError(t, errorOf(conn.Read(make([]byte, 1))), syscall.ECONNRESET)
 		if err := conn.Close(); deaf {
 			wantError(t, err, syscall.ECONNRESET, "may be lost")
 		} else {
-			check(t, err)
+			Check(t, err)
 		}
 	}
 }
@@ -156,7 +157,7 @@ func TestTimers(t *testing.T) {
 		client, server := pair(t, local, config)
 		for _, c := range []*rsocket.Conn{client, server} {
 			attr, err := c.QP().Query()
-			if check(t, err); [2]time.Duration{attr.ACKTimeout, attr.MinRNRTimer} != want {
+			if Check(t, err); [2]time.Duration{attr.ACKTimeout, attr.MinRNRTimer} != want {
 				t.Errorf("%+v gave %v and %v, want %v", config, attr.ACKTimeout, attr.MinRNRTimer, want)
 			}
 		}

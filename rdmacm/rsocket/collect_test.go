@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
@@ -20,14 +21,14 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 	var address string
 	func() {
 		ln, err := rsocket.Listen(netip.AddrPortFrom(on.Addr, 0).String())
-		check(t, err)
+		Check(t, err)
 		defer runtime.KeepAlive(ln)
 		address = ln.Addr().String()
 		client, err := rsocket.Dial(timely(t), address)
-		check(t, err)
+		Check(t, err)
 		server = keep(t)(ln.AcceptConn())
-		check(t, errorOf(rsocket.Dial(timely(t), address))) // It is never accepted.
-		check(t, errorOf(io.WriteString(client, "last words")))
+		Check(t, errorOf(rsocket.Dial(timely(t), address))) // It is never accepted.
+		Check(t, errorOf(io.WriteString(client, "last words")))
 		read = background(func() error { return errorOf(client.Read(make([]byte, 1))) })
 	}()
 
@@ -38,8 +39,8 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 		again, err := rsocket.Listen(address)
 		return err == nil && again.Close() == nil
 	})
-	check(t, errorOf(server.Write([]byte{1})))
-	check(t, read())
+	Check(t, errorOf(server.Write([]byte{1})))
+	Check(t, read())
 
 	heard := make(chan string, 1)
 	ended := background(func() error {
@@ -48,9 +49,9 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 		return err
 	})
 	eventually(t, "the client's stream ends", func() bool { runtime.GC(); return len(heard) > 0 })
-	if check(t, ended()); <-heard != "last words" {
+	if Check(t, ended()); <-heard != "last words" {
 		t.Error("the server did not read what the client wrote")
 	}
-	check(t, server.Close())
+	Check(t, server.Close())
 	eventually(t, "the rest are freed", func() bool { runtime.GC(); return rdmaFiles(t) == 0 })
 }

@@ -16,6 +16,7 @@ import (
 	"testing/iotest"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -31,7 +32,7 @@ func TestBetweenTwoDevices(t *testing.T) {
 	const total = 500_000
 	echoed := background(func() error { return errors.Join(errorOf(io.Copy(server, server)), server.Close()) })
 	wrote := background(func() error { return errors.Join(produce(client, total, 30_000), client.CloseWrite()) })
-	check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
+	Check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
 	wantEOF(t, client)
 }
 
@@ -76,17 +77,17 @@ func testEnds(t *testing.T, on rdmatest.End) {
 		t.Errorf("%v to %v was accepted as %v to %v", client.LocalAddr(), client.RemoteAddr(), server.RemoteAddr(), server.LocalAddr())
 	}
 	say(t, server, client, "the server speaks first")
-	check(t, errors.Join(errorOf(client.Read(nil)), errorOf(client.Write(nil))))
-	check(t, errorOf(io.WriteString(client, "question")))
-	check(t, errors.Join(client.CloseWrite(), client.CloseWrite()))
+	Check(t, errors.Join(errorOf(client.Read(nil)), errorOf(client.Write(nil))))
+	Check(t, errorOf(io.WriteString(client, "question")))
+	Check(t, errors.Join(client.CloseWrite(), client.CloseWrite()))
 	wantError(t, errorOf(client.Write([]byte{1})), syscall.EPIPE, "write rdma "+client.LocalAddr().String())
 	hear(t, server, "question")
 	wantEOF(t, server)
 	wantEOF(t, server)
 	say(t, server, client, "answer")
-	check(t, server.Close())
+	Check(t, server.Close())
 	wantEOF(t, client)
-	check(t, client.Close())
+	Check(t, client.Close())
 	for _, err := range []error{
 		errorOf(client.Read(make([]byte, 1))), errorOf(client.Write([]byte{1})), client.Close(), client.CloseWrite(),
 		client.SetDeadline(time.Time{}), errorOf(client.WriteTo(io.Discard)), errorOf(client.ReadFrom(bytes.NewReader(nil))),
@@ -109,7 +110,7 @@ func testBothWays(t *testing.T, on rdmatest.End) {
 					background(func() error { return consume(c, total, 777, 0) }))
 			}
 			for _, wait := range waits {
-				check(t, wait())
+				Check(t, wait())
 			}
 		}
 	}
@@ -118,28 +119,28 @@ func testBothWays(t *testing.T, on rdmatest.End) {
 func testBackPressure(t *testing.T, on rdmatest.End) {
 	client, server := pair(t, on, usual)
 	const buffer = 128 << 10
-	check(t, produce(client, buffer, buffer))
-	check(t, client.SetWriteDeadline(time.Now().Add(100*time.Millisecond)))
+	Check(t, produce(client, buffer, buffer))
+	Check(t, client.SetWriteDeadline(time.Now().Add(100*time.Millisecond)))
 	n, err := client.Write([]byte{0})
 	if wantTimeout(t, err, os.ErrDeadlineExceeded); n != 0 {
 		t.Error("a byte went beyond the peer's buffer")
 	}
-	check(t, client.SetWriteDeadline(time.Time{}))
+	Check(t, client.SetWriteDeadline(time.Time{}))
 	wrote := background(func() error { return produce(client, buffer, buffer) })
-	check(t, errors.Join(consume(server, buffer, 5000, 0), consume(server, buffer, 5000, 0), wrote()))
+	Check(t, errors.Join(consume(server, buffer, 5000, 0), consume(server, buffer, 5000, 0), wrote()))
 
 	// A writer that waits for room is told when the peer closes instead.
 	wrote = background(func() error { return produce(client, 2*buffer, buffer) })
 	parkedIn(t, "awaitRoom")
-	check(t, server.Close())
+	Check(t, server.Close())
 	wantError(t, wrote(), syscall.EPIPE)
 }
 
 // As on TCP, small writes go on until the buffer is full, though the peer is in no call.
 func testCreditsWithNoReader(t *testing.T, on rdmatest.End) {
 	client, server := pair(t, on, tiny)
-	check(t, produce(client, 100, 1))
-	check(t, consume(server, 100, 100, 0))
+	Check(t, produce(client, 100, 1))
+	Check(t, consume(server, 100, 100, 0))
 	say(t, client, server, "and the reader takes over")
 }
 
@@ -151,12 +152,12 @@ func testCloseDelivers(t *testing.T, on rdmatest.End) {
 			if passive {
 				from, to = to, from
 			}
-			check(t, errorOf(io.WriteString(to, "never read")))
-			check(t, errors.Join(produce(from, total, 50_000), from.Close()))
-			check(t, consume(to, total, 4096, 0))
+			Check(t, errorOf(io.WriteString(to, "never read")))
+			Check(t, errors.Join(produce(from, total, 50_000), from.Close()))
+			Check(t, consume(to, total, 4096, 0))
 			wantEOF(t, to)
 			wantError(t, errorOf(to.Write([]byte{1})), syscall.EPIPE)
-			check(t, to.Close())
+			Check(t, to.Close())
 		}
 	}
 }
@@ -170,13 +171,13 @@ func testCloseWakes(t *testing.T, on rdmatest.End) {
 	}
 	parkedIn(t, "awaitData")
 	parkedIn(t, "awaitRoom")
-	check(t, client.CloseWrite())
+	Check(t, client.CloseWrite())
 	wantError(t, waits[1](), syscall.EPIPE)
 	wantError(t, waits[3](), syscall.EPIPE)
-	check(t, client.Close())
+	Check(t, client.Close())
 	wantError(t, waits[0](), net.ErrClosed)
 	wantError(t, waits[2](), net.ErrClosed)
-	check(t, errorOf(io.Copy(io.Discard, server)))
+	Check(t, errorOf(io.Copy(io.Discard, server)))
 }
 
 func testWritesDoNotMingle(t *testing.T, on rdmatest.End) {
@@ -193,7 +194,7 @@ func testWritesDoNotMingle(t *testing.T, on rdmatest.End) {
 	}
 	for range writers * each {
 		got := make([]byte, size)
-		if check(t, errorOf(io.ReadFull(server, got))); bytes.Count(got, got[:1]) != size {
+		if Check(t, errorOf(io.ReadFull(server, got))); bytes.Count(got, got[:1]) != size {
 			t.Error("two writes mingled")
 		}
 	}
@@ -218,7 +219,7 @@ func testCopy(t *testing.T, on rdmatest.End) {
 		})
 		var got bytes.Buffer
 		received, err := client.WriteTo(&got)
-		check(t, errors.Join(err, wrote(), echoed()))
+		Check(t, errors.Join(err, wrote(), echoed()))
 		if int(sent) != total || received != sent || !bytes.Equal(got.Bytes(), patternAt(0, total)) {
 			t.Errorf("of %d bytes, %d were sent and %d came back, or they differ", total, sent, received)
 		}
@@ -262,7 +263,7 @@ func testBlockedCopy(t *testing.T, on rdmatest.End) {
 		<-entered
 	}
 	wrote := background(func() error { return produce(client, 30_000, 700) })
-	check(t, errors.Join(consume(server, 30_000, 4096, 0), wrote(), client.Close()))
+	Check(t, errors.Join(consume(server, 30_000, 4096, 0), wrote(), client.Close()))
 	close(release)
 	for _, wait := range waits {
 		wantError(t, wait(), net.ErrClosed)
@@ -286,7 +287,7 @@ func testNoAllocation(t *testing.T, on rdmatest.End) {
 	noLeaks(t)
 	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
 	client, server := connect(t, rsocket.Dialer{Config: usual}, ln)
-	check(t, ln.Close()) // It allocates when it looks at its port.
+	Check(t, ln.Close()) // It allocates when it looks at its port.
 	const longest = 20_000
 	echoed := background(func() error {
 		return errorOf(io.CopyBuffer(struct{ io.Writer }{server}, struct{ io.Reader }{server}, make([]byte, longest)))
@@ -298,9 +299,9 @@ func testNoAllocation(t *testing.T, on rdmatest.End) {
 			if i%10 == 0 {
 				size = longest
 			}
-			check(t, client.SetDeadline(time.Now().Add(patience)))
-			check(t, errorOf(client.Write(buf[:size])))
-			check(t, errorOf(io.ReadFull(client, buf[:size])))
+			Check(t, client.SetDeadline(time.Now().Add(patience)))
+			Check(t, errorOf(client.Write(buf[:size])))
+			Check(t, errorOf(io.ReadFull(client, buf[:size])))
 		}
 	}
 	// The runtime allocates now and then for itself, which a fault here would do every time.
@@ -320,7 +321,7 @@ func testNoAllocation(t *testing.T, on rdmatest.End) {
 	if least != 0 {
 		t.Errorf("130 round trips made %d allocations at the least", least)
 	}
-	check(t, errors.Join(client.Close(), echoed()))
+	Check(t, errors.Join(client.Close(), echoed()))
 }
 
 // A peer that is idle, or not reading, still answers keep-alives.
@@ -328,10 +329,10 @@ func testKeepAlivesPass(t *testing.T, on rdmatest.End) {
 	config := tiny
 	config.KeepAlive, config.KeepAliveTimeout = 20*time.Millisecond, time.Minute
 	client, server := pair(t, on, config)
-	check(t, produce(client, 4096, 4096))
+	Check(t, produce(client, 4096, 4096))
 	// Five sends are not probes, and each probe follows only once the last has been answered.
 	eventually(t, "both sides' probes are answered", func() bool { return min(client.Delivered(), server.Delivered()) >= 8 })
-	check(t, consume(server, 4096, 4096, 0))
+	Check(t, consume(server, 4096, 4096, 0))
 	say(t, server, client, "still here")
 }
 
@@ -341,7 +342,7 @@ func testListener(t *testing.T, on rdmatest.End) {
 	wantError(t, errorOf(rsocket.Listen(address)), syscall.EADDRINUSE)
 	client, server := connect(t, dialer, ln)
 	unaccepted := keep(t)(dialer.Dial(timely(t), address))
-	check(t, ln.Close())
+	Check(t, ln.Close())
 	wantError(t, ln.Close(), net.ErrClosed)
 	if c, err := ln.Accept(); c != nil {
 		t.Error("a closed listener returned a connection")
@@ -359,7 +360,7 @@ func testListener(t *testing.T, on rdmatest.End) {
 
 	ln = listen(t, on, rsocket.ListenConfig{})
 	accepted := background(func() error { return errorOf(ln.Accept()) })
-	check(t, ln.Close())
+	Check(t, ln.Close())
 	wantError(t, accepted(), net.ErrClosed)
 	wantError(t, errorOf((&rsocket.ListenConfig{Backlog: -1}).Listen(address)), uverbs.ErrInvalid, "Backlog")
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -33,7 +34,7 @@ func TestDialTriesEachAddress(t *testing.T) {
 	reaches := func(network, host string, ln *rsocket.Listener) {
 		t.Helper()
 		client, err := dial(network, host)
-		check(t, err)
+		Check(t, err)
 		defer client.Close()
 		if got := client.RemoteAddr().String(); got != ln.Addr().String() {
 			t.Fatalf("%s to %s reached %s, want %s", network, host, got, ln.Addr())
@@ -44,16 +45,16 @@ func TestDialTriesEachAddress(t *testing.T) {
 	wantError(t, errorOf(dial("tcp6", "both.test")), syscall.ECONNREFUSED, v6)
 
 	ln6, err := (&rsocket.ListenConfig{Config: tiny}).Listen(net.JoinHostPort(v6, port))
-	check(t, err)
+	Check(t, err)
 	defer ln6.Close()
 	reaches("rdma", "both.test", ln6)
 	reaches("tcp4", "both.test", ln)
 	reaches("tcp6", "reversed.test", ln6)
-	check(t, ln6.Close())
+	Check(t, ln6.Close())
 
 	// An address that never answers has half of the time, which is cut short here.
 	silent, err := rdmacm.Listen(net.JoinHostPort(v6, port), nil)
-	check(t, err)
+	Check(t, err)
 	defer silent.Close()
 	replace(t, rsocket.AttemptContext, func(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
 		if *rsocket.AttemptContext = context.WithTimeout; limit > patience/2 {
@@ -63,7 +64,7 @@ func TestDialTriesEachAddress(t *testing.T) {
 	})
 	reaches("tcp", "both.test", ln)
 
-	check(t, errors.Join(ln.Close(), silent.Close()))
+	Check(t, errors.Join(ln.Close(), silent.Close()))
 	wantError(t, errorOf(dial("tcp", "both.test")), syscall.ECONNREFUSED, v4, v6)
 }
 

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -42,16 +43,16 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link rdmat
 
 	shut()
 	defer open()
-	check(t, errorOf(io.WriteString(lingering, "lost")))
+	Check(t, errorOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
-	check(t, silent.Close())
+	Check(t, silent.Close())
 	replace(t, rsocket.DefaultLinger, 50*time.Millisecond)
-	check(t, errorOf(io.WriteString(plain, "late")))
+	Check(t, errorOf(io.WriteString(plain, "late")))
 	wantTimeout(t, plain.CloseWrite(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
 	wantTimeout(t, plain.Close(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
 	wantTimeout(t, errorOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
 	wantTimeout(t, errorOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
-	check(t, probing.Close())
+	Check(t, probing.Close())
 }
 
 func TestDeviceRemoval(t *testing.T) {
@@ -61,7 +62,7 @@ func TestDeviceRemoval(t *testing.T) {
 	remove, restore := cmtest.Plug(t, on)
 	noLeaks(t)
 	ln, err := rsocket.Listen(":0")
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	port := uint16(ln.Addr().(*net.TCPAddr).Port)
 	// The device comes back under the same name, and the listener on every address serves both.
@@ -89,9 +90,9 @@ func TestDeviceRemoval(t *testing.T) {
 	}
 	restore()
 	newClient, newServer := dial()
-	check(t, errors.Join(client.Close(), server.Close()))
+	Check(t, errors.Join(client.Close(), server.Close()))
 	say(t, newClient, newServer, "hello again")
-	check(t, errors.Join(newClient.Close(), newServer.Close(), bound.Close(), ln.Close()))
+	Check(t, errors.Join(newClient.Close(), newServer.Close(), bound.Close(), ln.Close()))
 }
 
 // beforeFirstAccept runs f just before a listener first accepts a request.

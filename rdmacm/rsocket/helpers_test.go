@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
@@ -29,13 +30,6 @@ var (
 	tiny  = rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, Linger: patience}
 	usual = rsocket.Config{Linger: patience}
 )
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // wantError checks that err is a *net.OpError that matches target and contains each of the words.
 func wantError(t testing.TB, err, target error, words ...string) {
@@ -98,7 +92,7 @@ func parkedIn(t testing.TB, function string) {
 // rdmaFiles counts the open devices, CQs and files of the connection manager.
 func rdmaFiles(t testing.TB) (n int) {
 	entries, err := os.ReadDir("/proc/self/fd")
-	check(t, err)
+	Check(t, err)
 	for _, e := range entries {
 		if target, _ := os.Readlink("/proc/self/fd/" + e.Name()); strings.Contains(target, "infiniband") {
 			n++
@@ -137,7 +131,7 @@ func timely(t testing.TB) context.Context {
 func listen(t testing.TB, on rdmatest.End, config rsocket.ListenConfig) *rsocket.Listener {
 	t.Helper()
 	ln, err := config.Listen(netip.AddrPortFrom(on.Addr, 0).String())
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln
 }
@@ -146,9 +140,9 @@ func listen(t testing.TB, on rdmatest.End, config rsocket.ListenConfig) *rsocket
 func keep(t testing.TB) func(*rsocket.Conn, error) *rsocket.Conn {
 	return func(c *rsocket.Conn, err error) *rsocket.Conn {
 		t.Helper()
-		check(t, err)
+		Check(t, err)
 		t.Cleanup(func() { c.Close() })
-		check(t, c.SetDeadline(time.Now().Add(patience)))
+		Check(t, c.SetDeadline(time.Now().Add(patience)))
 		return c
 	}
 }
@@ -165,14 +159,14 @@ func pair(t testing.TB, on rdmatest.End, config rsocket.Config) (client, server 
 
 func say(t testing.TB, from, to net.Conn, text string) {
 	t.Helper()
-	check(t, errorOf(io.WriteString(from, text)))
+	Check(t, errorOf(io.WriteString(from, text)))
 	hear(t, to, text)
 }
 
 func hear(t testing.TB, c io.Reader, text string) {
 	t.Helper()
 	got := make([]byte, len(text))
-	if check(t, errorOf(io.ReadFull(c, got))); string(got) != text {
+	if Check(t, errorOf(io.ReadFull(c, got))); string(got) != text {
 		t.Fatalf("read %q, want %q", got, text)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -68,7 +69,7 @@ func TestEntryInFlightOnIWARP(t *testing.T) {
 	}
 	half := func(n int) int { return mockBuffer + n%2*1024 }
 	fill := func(n int) {
-		check(t, errorOf(conn.Write(patternAt(n, 1024))))
+		Check(t, errorOf(conn.Write(patternAt(n, 1024))))
 		if m.await(work.KindRecv); !bytes.Equal(m.mr.Bytes()[half(n):][:1024], patternAt(n, 1024)) {
 			t.Fatalf("buffer %d holds the wrong bytes", n)
 		}
@@ -102,6 +103,6 @@ func TestPeerHangsUpAtOnceOnIWARP(t *testing.T) {
 	for range 20 {
 		client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
 		served := background(func() error { return errors.Join(errorOf(io.Copy(io.Discard, server)), server.Close()) })
-		check(t, errors.Join(produce(client, 100, 100), client.Close(), served()))
+		Check(t, errors.Join(produce(client, 100, 100), client.Close(), served()))
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/testutil/cmtest"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -33,7 +34,7 @@ func patiently(config rsocket.Config) *rsocket.Dialer {
 func reachesItself(t *testing.T, address string, hosts ...string) {
 	t.Helper()
 	ln, err := (&rsocket.ListenConfig{Config: tiny}).Listen(address)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	targets := []string{ln.Addr().String()}
 	for _, host := range hosts {
@@ -42,7 +43,7 @@ func reachesItself(t *testing.T, address string, hosts ...string) {
 	for _, target := range targets {
 		client, server := keep(t)(patiently(tiny).Dial(timely(t), target)), keep(t)(ln.AcceptConn())
 		say(t, client, server, address)
-		check(t, errors.Join(client.Close(), server.Close()))
+		Check(t, errors.Join(client.Close(), server.Close()))
 	}
 }
 
@@ -58,15 +59,15 @@ func TestDialSelf(t *testing.T) {
 	reachesItself(t, "[fe80::77%"+local.Link+"]:0")
 
 	ln, err := (&rsocket.ListenConfig{Config: tiny}).Listen("[::]:0")
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	for network, want4 := range map[string]bool{"tcp4": true, "tcp6": false} {
 		c, err := patiently(tiny).DialContext(timely(t), network, ln.Addr().String())
-		check(t, err)
+		Check(t, err)
 		if got := endOf(c.RemoteAddr()).Addr(); got.Is4() != want4 {
 			t.Errorf("%s reached %s", network, got)
 		}
-		check(t, c.Close())
+		Check(t, c.Close())
 	}
 }
 
@@ -93,7 +94,7 @@ func TestLoopbackListenerServesNoOtherHost(t *testing.T) {
 	a, b := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5, rdmatest.MLX5RoCE)
 	noLeaks(t)
 	ln, err := rsocket.Listen("127.0.0.1:0")
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	outsider := rsocket.Dialer{Config: tiny, Source: rdmacm.Addr{IP: a.Addr}}
 	wantError(t, errorOf(outsider.Dial(timely(t), net.JoinHostPort(b.Addr.String(), portOf(ln)))), syscall.ECONNREFUSED, "only its own machine")
@@ -129,7 +130,7 @@ func TestDialsBeyondTheBacklogWait(t *testing.T) {
 		keep(t)(ln.AcceptConn())
 	}
 	for _, dialled := range dials {
-		check(t, dialled())
+		Check(t, dialled())
 	}
 }
 
@@ -153,7 +154,7 @@ func TestAcceptGoesPastASlowHandshake(t *testing.T) {
 		return c.Close()
 	})
 	keep(t)(patiently(tiny).Dial(timely(t), ln.Addr().String()))
-	check(t, errors.Join(served(), ln.Close()))
+	Check(t, errors.Join(served(), ln.Close()))
 	wantError(t, stalled(), syscall.ECONNREFUSED)
 }
 
@@ -197,13 +198,13 @@ func TestDialAsksAgainAtAFullListener(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	noLeaks(t)
 	ln, err := rdmacm.ListenAddr(rdmacm.Addr{IP: local.Addr}, nil)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	dialled := background(func() error { return errorOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
 	for _, reason := range []string{ucma.BacklogFull, ucma.BacklogFull, "go away"} {
 		request, err := ln.Next(timely(t))
-		check(t, err)
-		check(t, request.Reject([]byte(reason)))
+		Check(t, err)
+		Check(t, request.Reject([]byte(reason)))
 	}
 	wantError(t, dialled(), syscall.ECONNREFUSED, "go away")
 }
@@ -213,14 +214,14 @@ func TestDialAsksAgainIfNoAnswerComes(t *testing.T) {
 	noLeaks(t)
 	replace(t, rsocket.AnswerLimit, 100*time.Millisecond)
 	ln, err := rdmacm.ListenAddr(rdmacm.Addr{IP: local.Addr}, nil)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	dialling, giveUp := context.WithCancel(timely(t))
 	defer giveUp()
 	dialled := background(func() error { return errorOf(patiently(tiny).Dial(dialling, ln.Addr().String())) })
 	for range 2 {
 		request, err := ln.Next(timely(t))
-		check(t, err)
+		Check(t, err)
 		t.Cleanup(func() { _ = request.Reject(nil) })
 	}
 	giveUp()
@@ -229,9 +230,9 @@ func TestDialAsksAgainIfNoAnswerComes(t *testing.T) {
 
 func setLimit(t *testing.T, which int, value uint64) (lift func()) {
 	var old syscall.Rlimit
-	check(t, syscall.Getrlimit(which, &old))
-	check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: old.Max}))
-	return func() { check(t, syscall.Setrlimit(which, &old)) }
+	Check(t, syscall.Getrlimit(which, &old))
+	Check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: old.Max}))
+	return func() { Check(t, syscall.Setrlimit(which, &old)) }
 }
 
 func temporary(err error) bool {
@@ -244,7 +245,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	rdmatest.NeedRC(t)
 	runtime.LockOSThread() // The thread ends with the test, and the loss of the capability with it.
 	if held, _ := unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_IPC_LOCK, 0, 0, 0); held != 0 {
-		check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
+		Check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
 	}
 	if !rdmatest.InChild(t) {
 		return
@@ -281,11 +282,11 @@ func TestShortageOfLockedMemory(t *testing.T) {
 		for _, left := range leavers {
 			wantError(t, left(), context.Canceled)
 		}
-		check(t, hog.Close())
+		Check(t, hog.Close())
 		for range stayers {
-			check(t, keep(t)(ln.AcceptConn()).Close())
+			Check(t, keep(t)(ln.AcceptConn()).Close())
 		}
-		check(t, errors.Join(stayers[0](), stayers[1]()))
+		Check(t, errors.Join(stayers[0](), stayers[1]()))
 	})
 	t.Run("for longer than the server waits", func(t *testing.T) {
 		noLeaks(t)
@@ -301,7 +302,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 		if wantError(t, err, syscall.ENOMEM, "RLIMIT_MEMLOCK"); !temporary(err) {
 			t.Error("the error is not temporary")
 		}
-		check(t, errors.Join(hog.Close(), visited()))
+		Check(t, errors.Join(hog.Close(), visited()))
 		eventually(t, "the client is accepted", func() bool {
 			c, err := ln.Accept()
 			return err == nil && c.Close() == nil
@@ -319,7 +320,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 		wantError(t, left(), context.Canceled)
 		wantError(t, left(), syscall.ENOMEM, "RLIMIT_MEMLOCK")
 		wantError(t, visit(timely(t), tooLarge, ln)(), syscall.ENOMEM, "RLIMIT_MEMLOCK")
-		check(t, errors.Join(hog.Close(), stayed()))
+		Check(t, errors.Join(hog.Close(), stayed()))
 	})
 	t.Run("that can never end", func(t *testing.T) {
 		noLeaks(t)
@@ -339,7 +340,7 @@ func TestEndedListenerIsNotTemporary(t *testing.T) {
 	}
 	ln := listen(t, local, rsocket.ListenConfig{})
 	lift := setLimit(t, syscall.RLIMIT_NOFILE, 0)
-	check(t, syscall.Setgid(65534))
+	Check(t, syscall.Setgid(65534))
 	_, _ = rsocket.Dial(timely(t), ln.Addr().String())
 	lift()
 	for range 2 {

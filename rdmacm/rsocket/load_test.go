@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
@@ -31,13 +32,13 @@ func all(t *testing.T, n int, f func(i int) error) {
 	}
 	wg.Wait()
 	for _, err := range errs {
-		check(t, err)
+		Check(t, err)
 	}
 }
 
 func threads(t *testing.T) int {
 	list, err := os.ReadDir("/proc/self/task")
-	check(t, err)
+	Check(t, err)
 	return len(list)
 }
 
@@ -61,7 +62,7 @@ func wakings() (n uint64) {
 
 func cpuTime(t *testing.T) time.Duration {
 	var usage syscall.Rusage
-	check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	Check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
@@ -114,7 +115,7 @@ func TestManyConnections(t *testing.T) {
 	})
 
 	all(t, n, func(i int) error { return errors.Join(clients[i].Close(), echoed[i]()) })
-	check(t, ln.Close())
+	Check(t, ln.Close())
 	// The runtime never ends a thread, so this is the peak.
 	grown := threads(t) - threadsBefore
 	if t.Logf("%d more threads", grown); grown > 20 {

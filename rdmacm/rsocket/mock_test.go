@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -47,7 +48,7 @@ type mock struct {
 
 func openDevice(t *testing.T, on rdmatest.End) *uverbs.Device {
 	dev, err := uverbs.Open(on.Device)
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { dev.Close() })
 	return dev
 }
@@ -62,19 +63,19 @@ func newMock(t *testing.T, dev *uverbs.Device) *mock {
 func newDeafMock(t *testing.T, dev *uverbs.Device) *mock {
 	m := &mock{t: t, iwarp: !dev.Supports(uverbs.RC, work.WriteImm)}
 	pd, err := dev.NewPD()
-	check(t, err)
+	Check(t, err)
 	m.cq, err = dev.NewCQ(uverbs.CQConfig{})
-	check(t, err)
+	Check(t, err)
 	m.mr, err = pd.Alloc(8192, uverbs.MRConfig{Access: uverbs.RemoteWrite})
-	check(t, err)
+	Check(t, err)
 	m.qp, err = pd.NewQP(uverbs.QPConfig{SendCQ: m.cq, MaxInline: 64, InitiatorDepth: 1})
-	check(t, err)
+	Check(t, err)
 	return m
 }
 
 func (m *mock) postRecvs() {
 	for range mockCredits {
-		check(m.t, errorOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
+		Check(m.t, errorOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
 	}
 }
 
@@ -89,7 +90,7 @@ func (m *mock) hello() []byte {
 
 func (m *mock) dial(address string, hello []byte) error {
 	route, err := rdmacm.Resolve(timely(m.t), address, nil)
-	check(m.t, err)
+	Check(m.t, err)
 	if m.conn, err = route.Connect(timely(m.t), m.qp, &rdmacm.Params{PrivateData: hello}); err != nil {
 		return err
 	}
@@ -102,13 +103,13 @@ func (m *mock) dial(address string, hello []byte) error {
 }
 
 func (m *mock) join(ln *rsocket.Listener, hello []byte) *rsocket.Conn {
-	check(m.t, m.dial(ln.Addr().String(), hello))
+	Check(m.t, m.dial(ln.Addr().String(), hello))
 	return keep(m.t)(ln.AcceptConn())
 }
 
 func (m *mock) post(requests ...work.Send) {
 	m.t.Helper()
-	check(m.t, errorOf(m.qp.PostSend(requests)))
+	Check(m.t, errorOf(m.qp.PostSend(requests)))
 }
 
 // send writes data, and sends a message with it.
@@ -129,7 +130,7 @@ func (m *mock) offer(slot int, buffer work.Remote, length uint32) {
 func (m *mock) await(kind work.Kind) work.Completion {
 	for {
 		var c [1]work.Completion
-		if check(m.t, errorOf(m.cq.Wait(timely(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
+		if Check(m.t, errorOf(m.cq.Wait(timely(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
 			return c[0]
 		}
 	}
@@ -200,7 +201,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 		if errorOf(conn.Write([]byte{1})) == nil {
 			t.Errorf("a write succeeded after %v", err)
 		}
-		check(t, conn.Close())
+		Check(t, conn.Close())
 		return err
 	}
 	for _, f := range faults {
@@ -254,11 +255,11 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 	say(t, client, server, "the listener goes on")
 
 	other, err := rdmacm.Listen(netip.AddrPortFrom(on.Addr, 0).String(), nil)
-	check(t, err)
+	Check(t, err)
 	defer other.Close()
 	dialed := background(func() error { return errorOf(rsocket.Dial(timely(t), other.Addr().String())) })
 	request, err := other.Next(timely(t))
-	check(t, err)
+	Check(t, err)
 	if conn, err := request.Accept(timely(t), newMock(t, dev).qp, nil); err == nil {
 		defer conn.Close()
 	}
@@ -293,7 +294,7 @@ func TestPeersMemory(t *testing.T) {
 	conn := m.join(ln, hello)
 	m.await(work.KindRecvWrite)
 	m.post(work.Send{Op: work.WriteImm, Imm: 2048, Remote: m.buffer, SGL: []work.SGE{m.mr.Slice(4096, 2048)}})
-	check(t, errorOf(io.ReadFull(conn, make([]byte, 2048))))
+	Check(t, errorOf(io.ReadFull(conn, make([]byte, 2048))))
 	m.await(work.KindRecvWrite)
 	want := appendEntry(binary.BigEndian, appendEntry(binary.BigEndian, make([]byte, 16), m.buffer.Add(2048), 2048), m.buffer, 2048)
 	if got := m.mr.Bytes()[:48]; !bytes.Equal(got, want) {
@@ -307,7 +308,7 @@ func TestPeersMemory(t *testing.T) {
 	m.post(work.Send{Op: work.Write, Remote: m.list.Add(16), Inline: appendEntry(binary.LittleEndian, nil, m.mr.Remote(3000), 100)})
 	m.send(1, m.buffer.Add(2049), []byte("?"))
 	hear(t, conn, "?")
-	check(t, errors.Join(produce(conn, 1124, 1124), conn.Close()))
+	Check(t, errors.Join(produce(conn, 1124, 1124), conn.Close()))
 	if got := m.mr.Bytes()[mockBuffer:][:3072]; !bytes.Equal(got, append(bytes.Clone(patternAt(0, 1124)), make([]byte, 3072-1124)...)) {
 		t.Error("the data is not where the buffers were first offered")
 	}
@@ -316,7 +317,7 @@ func TestPeersMemory(t *testing.T) {
 	hello = m.hello()
 	hello[35]++ // the first buffer's key
 	conn = m.join(ln, hello)
-	check(t, errorOf(conn.Write([]byte{1})))
+	Check(t, errorOf(conn.Write([]byte{1})))
 	wantError(t, errorOf(conn.Read(make([]byte, 1))), rsocket.ErrProtocol, "refused a write")
 }
 
@@ -359,16 +360,16 @@ func TestStalledHandshake(t *testing.T) {
 		}
 		staller := exec.Command(os.Args[0], "-test.run=^TestStalledHandshake$")
 		staller.Env = append(os.Environ(), stallEnv+"="+ln.Addr().String())
-		check(t, staller.Start())
+		Check(t, staller.Start())
 		end := func() { _, _ = staller.Process.Kill(), staller.Wait() }
 		t.Cleanup(end)
 		eventually(t, "the request arrives", func() bool {
 			return bytes.Count([]byte(rdmatest.Run(t, "rdma", "resource", "show", "cm_id")), []byte(" CONNECT ")) == 2*c.backlog+2
 		})
-		check(t, staller.Process.Signal(syscall.SIGSTOP))
-		check(t, errorOf(syscall.Wait4(staller.Process.Pid, nil, syscall.WUNTRACED, nil)))
+		Check(t, staller.Process.Signal(syscall.SIGSTOP))
+		Check(t, errorOf(syscall.Wait4(staller.Process.Pid, nil, syscall.WUNTRACED, nil)))
 		for _, filler := range fillers {
-			check(t, errors.Join(keep(t)(ln.AcceptConn()).Close(), filler.Close()))
+			Check(t, errors.Join(keep(t)(ln.AcceptConn()).Close(), filler.Close()))
 		}
 
 		// The next client goes past it, or takes its place once it has timed out.
@@ -382,7 +383,7 @@ func TestStalledHandshake(t *testing.T) {
 		if c.backlog == 1 && !errors.Is(stall.Err(), context.DeadlineExceeded) {
 			t.Errorf("the stalled handshake did not end by its timeout: %v", stall.Err())
 		}
-		check(t, errors.Join(client.Close(), server.Close(), ln.Close()))
+		Check(t, errors.Join(client.Close(), server.Close(), ln.Close()))
 		end()
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
@@ -33,8 +34,8 @@ func start(t *testing.T, cmd *exec.Cmd) (*bufio.Reader, func() string) {
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	pipe, err := cmd.StdoutPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	Check(t, err)
+	Check(t, cmd.Start())
 	t.Cleanup(func() {
 		if _, _ = cmd.Process.Kill(), cmd.Wait(); t.Failed() {
 			t.Logf("%s said:\n%s", cmd.Path, &stderr)
@@ -44,7 +45,7 @@ func start(t *testing.T, cmd *exec.Cmd) (*bufio.Reader, func() string) {
 	return stdout, func() string {
 		t.Helper()
 		rest, err := io.ReadAll(stdout)
-		check(t, errors.Join(err, cmd.Wait()))
+		Check(t, errors.Join(err, cmd.Wait()))
 		return string(rest)
 	}
 }
@@ -73,7 +74,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		cmd := exec.CommandContext(timely(t), peer, append([]string{role, on.Addr.String(), port}, strings.Fields(theirs)...)...)
 		var err error
 		release, err = cmd.StdinPipe()
-		check(t, err)
+		Check(t, err)
 		return start(t, cmd)
 	}
 	var open func() (*rsocket.Conn, error)
@@ -82,7 +83,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		var stdout *bufio.Reader
 		stdout, wait = run("listen", "0")
 		port, err := stdout.ReadString('\n')
-		check(t, err)
+		Check(t, err)
 		open = func() (*rsocket.Conn, error) {
 			return (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), strings.TrimSpace(port)))
 		}
@@ -100,12 +101,12 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		var total, chunk int
 		_, _ = fmt.Sscanf(numbers, "%d:%d", &total, &chunk) // Some steps have fewer.
 		if held && (verb == "eof" && steps[i+1] == "close" || verb == "close" && steps[i-1] != "eof") {
-			check(t, errorOf(release.Write([]byte{0})))
+			Check(t, errorOf(release.Write([]byte{0})))
 		}
 		switch verb {
 		case "open":
 			if c = keep(t)(open()); held && peerListens {
-				check(t, errorOf(release.Write([]byte{0})))
+				Check(t, errorOf(release.Write([]byte{0})))
 			}
 		case "send":
 			err = consume(c, total, max(chunk, 4096), 0)
@@ -188,7 +189,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 		phase := func(send bool, count, size int) {
 			for range count {
 				if send {
-					check(t, errorOf(c.Write(counting[sent:][:size])))
+					Check(t, errorOf(c.Write(counting[sent:][:size])))
 					sent += byte(size)
 				} else {
 					hear(t, c, string(counting[received:][:size]))
@@ -203,7 +204,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 			phase(!client, messages, size)
 		}
 		wantEOF(t, c)
-		check(t, c.Close())
+		Check(t, c.Close())
 	}
 	wantFigures := func(output string) {
 		if !strings.Contains(output, "custom") || strings.Contains(output, "failed") {
@@ -252,9 +253,9 @@ func TestAgainstPreload(t *testing.T) {
 	exchange := func(c *rsocket.Conn) {
 		const total = 500_000
 		wrote := background(func() error { return errors.Join(produce(c, total, 30_000), c.CloseWrite()) })
-		check(t, errors.Join(consume(c, total, 7000, 0), wrote()))
+		Check(t, errors.Join(consume(c, total, 7000, 0), wrote()))
 		wantEOF(t, c)
-		check(t, c.Close())
+		Check(t, c.Close())
 	}
 
 	ln := listen(t, local, rsocket.ListenConfig{Config: usual})
@@ -265,7 +266,7 @@ func TestAgainstPreload(t *testing.T) {
 
 	stdout, wait := spawn(t, "env", preload, echo, local.Addr.String(), "0")
 	port, err := stdout.ReadString('\n')
-	check(t, err)
+	Check(t, err)
 	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(timely(t), net.JoinHostPort(local.Addr.String(), strings.TrimSpace(port)))))
 	wait()
 }

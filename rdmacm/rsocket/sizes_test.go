@@ -14,15 +14,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
 func pinnedKiB(t *testing.T) (n int) {
 	status, err := os.ReadFile("/proc/self/status")
-	check(t, err)
+	Check(t, err)
 	_, rest, _ := strings.Cut(string(status), "VmPin:")
-	check(t, errorOf(fmt.Sscan(rest, &n)))
+	Check(t, errorOf(fmt.Sscan(rest, &n)))
 	return n
 }
 
@@ -51,7 +52,7 @@ func TestLockedMemoryOnIWARP(t *testing.T) {
 func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	noLeaks(t)
 	limit := func(bytes uint64) {
-		check(t, syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: bytes, Max: 8 << 20}))
+		Check(t, syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: bytes, Max: 8 << 20}))
 	}
 	limit(8 << 20)
 	ln := listen(t, on, rsocket.ListenConfig{Config: usual})
@@ -68,7 +69,7 @@ func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	}
 	closeAll := func(conns []*rsocket.Conn) {
 		for _, c := range conns {
-			check(t, c.Close())
+			Check(t, c.Close())
 		}
 	}
 
@@ -79,8 +80,8 @@ func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	ends = nil
 
 	const nobody = 65534
-	check(t, syscall.Seteuid(nobody))
-	defer func() { check(t, syscall.Seteuid(0)) }()
+	Check(t, syscall.Seteuid(nobody))
+	defer func() { Check(t, syscall.Seteuid(0)) }()
 	open(large)
 	open(large)
 	for len(ends) < 100 {
@@ -93,11 +94,11 @@ func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	const total = 100_000
 	echoed := background(func() error { return errorOf(io.CopyN(server, server, total)) })
 	wrote := background(func() error { return produce(client, total, 700) })
-	check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
+	Check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
 	// Each writes what only a large end holds, before it reads.
 	exchange := func(c *rsocket.Conn) error { return cmp.Or(produce(c, total, 5000), consume(c, total, 7000, 0)) }
 	exchanged := background(func() error { return exchange(client) })
-	check(t, errors.Join(exchange(server), exchanged()))
+	Check(t, errors.Join(exchange(server), exchanged()))
 	closeAll(ends[2:])
 
 	// Where large buffers are due and do not fit, small ones serve.

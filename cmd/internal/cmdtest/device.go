@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -32,8 +33,8 @@ func RCEnds(t testing.TB) (ours, theirs rdmatest.End) {
 func GID(t testing.TB, device string, addr netip.Addr) uverbs.GID {
 	t.Helper()
 	dev, gid, err := uverbs.OpenFor(device, uverbs.GIDQuery{Addr: addr})
-	must(t, err)
-	must(t, dev.Close())
+	errtest.Check(t, err)
+	errtest.Check(t, dev.Close())
 	return gid
 }
 
@@ -41,9 +42,9 @@ func GID(t testing.TB, device string, addr netip.Addr) uverbs.GID {
 func LID(t testing.TB, device string) uverbs.LID {
 	t.Helper()
 	text, err := os.ReadFile("/sys/class/infiniband/" + device + "/ports/1/lid")
-	must(t, err)
+	errtest.Check(t, err)
 	lid, err := strconv.ParseUint(strings.TrimSpace(string(text)), 0, 16)
-	must(t, err)
+	errtest.Check(t, err)
 	return uverbs.LID(lid)
 }
 

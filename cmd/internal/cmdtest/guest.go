@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/testutil/errtest"
 )
 
 // What follows changes the system, so a test calls rdmatest.NeedDevice first, or NeedSoftRoCE to add or remove devices.
@@ -35,13 +37,13 @@ func RunAsNobody(t testing.TB, program string, args ...string) Result {
 func PublicCopy(t testing.TB, program string) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "public")
-	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
+	errtest.Check(t, err)
+	t.Cleanup(func() { errtest.Check(t, os.RemoveAll(dir)) })
 	code, err := os.ReadFile(program)
-	must(t, err)
+	errtest.Check(t, err)
 	path := filepath.Join(dir, filepath.Base(program))
-	must(t, os.WriteFile(path, code, 0o755))
-	must(t, os.Chmod(dir, 0o755))
+	errtest.Check(t, os.WriteFile(path, code, 0o755))
+	errtest.Check(t, os.Chmod(dir, 0o755))
 	return path
 }
 
@@ -80,14 +82,14 @@ func Unload(t testing.TB, module string) {
 	t.Helper()
 	const loader = "/proc/sys/kernel/modprobe"
 	old, err := os.ReadFile(loader)
-	must(t, err)
-	must(t, os.WriteFile(loader, []byte("\n"), 0))
-	t.Cleanup(func() { must(t, os.WriteFile(loader, old, 0)) })
+	errtest.Check(t, err)
+	errtest.Check(t, os.WriteFile(loader, []byte("\n"), 0))
+	t.Cleanup(func() { errtest.Check(t, os.WriteFile(loader, old, 0)) })
 	modules := usersFirst(t, nil, module)
 	// modprobe cannot find a module that was built outside the kernel's tree. The next test that needs one loads it.
 	own := slices.DeleteFunc(slices.Clone(modules), func(name string) bool {
 		taint, err := os.ReadFile("/sys/module/" + name + "/taint")
-		must(t, err)
+		errtest.Check(t, err)
 		return slices.Contains(taint, 'O')
 	})
 	undo := "modprobe -a " + strings.Join(own, " ") + "; [ ! -e /dev/infiniband/rdma_cm ] || chmod 666 /dev/infiniband/rdma_cm"
@@ -104,16 +106,9 @@ func usersFirst(t testing.TB, order []string, module string) []string {
 		return order
 	}
 	users, err := os.ReadDir("/sys/module/" + module + "/holders")
-	must(t, err)
+	errtest.Check(t, err)
 	for _, user := range users {
 		order = usersFirst(t, order, user.Name())
 	}
 	return append(order, module)
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -22,11 +23,11 @@ func TestDeviceGoesDuringDrainAndRecover(t *testing.T) {
 	calls, ended := []string{"Drain", "Recover"}, make(chan error, 2)
 	for _, call := range calls {
 		l, err := newLane(end.Device, uverbs.QPConfig{})
-		check(t, err)
+		Check(t, err)
 		defer l.close()
 		self, err := l.qp.Endpoint()
-		check(t, errors.Join(err, l.qp.Connect(self, nil), errorOf(l.qp.PostSend([]work.Send{{}}))))
-		check(t, l.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
+		Check(t, errors.Join(err, l.qp.Connect(self, nil), errorOf(l.qp.PostSend([]work.Send{{}}))))
+		Check(t, l.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 		go func() {
 			if call == "Drain" {
 				ended <- errorOf(l.qp.Drain(t.Context()))
@@ -49,7 +50,7 @@ func TestAListenerWithShortWaitsLearnsOfAFatalError(t *testing.T) {
 	end := rdmatest.NeedDevice(t, rdmatest.MLX5RoCE)
 	adapter := rdmatest.Control(t, end)
 	ln, err := rdmacm.ListenAddr(at(end.Addr, 0), nil)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	adapter.Fatal()
 	eventually(t, "Next fails", func() bool {
@@ -69,14 +70,14 @@ func TestARegistrationThatMeetsAFatalErrorNamesIt(t *testing.T) {
 	end := rdmatest.NeedDevice(t, rdmatest.MLX5)
 	adapter := rdmatest.Control(t, end)
 	dev, err := uverbs.Open(end.Device)
-	check(t, err)
+	Check(t, err)
 	defer dev.Close()
 	pd, err := dev.NewPD()
-	check(t, err)
+	Check(t, err)
 	register := func() (*uverbs.MR, error) { return pd.Alloc(30000, uverbs.MRConfig{}) }
 	mr, err := register()
-	check(t, err)
-	check(t, mr.Close()) // Its key is now in the driver's cache.
+	Check(t, err)
+	Check(t, mr.Close()) // Its key is now in the driver's cache.
 	adapter.Fatal()
 	if _, err := register(); !errors.Is(err, uverbs.ErrRemoved) {
 		t.Errorf("got %v, want ErrRemoved", err)

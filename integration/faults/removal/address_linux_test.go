@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -42,8 +43,8 @@ func (a alias) awaitGID() {
 	eventually(a.t, "the address has a GID", func() bool { return usable(rdmatest.End{Device: a.device, Addr: a.ip}) })
 }
 
-func (a alias) add()    { check(a.t, netlink.AddrAdd(a.link, a.addr())) }
-func (a alias) remove() { check(a.t, netlink.AddrDel(a.link, a.addr())) }
+func (a alias) add()    { Check(a.t, netlink.AddrAdd(a.link, a.addr())) }
+func (a alias) remove() { Check(a.t, netlink.AddrDel(a.link, a.addr())) }
 
 // stream returns a stream that has carried bytes to ln and back, and whose server echoes.
 func (a alias) stream(ln *rsocket.Listener) *rsocket.Conn {
@@ -59,17 +60,17 @@ func (a alias) stream(ln *rsocket.Listener) *rsocket.Conn {
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
-	check(a.t, err)
+	Check(a.t, err)
 	server, err := ln.AcceptConn()
-	check(a.t, err)
+	Check(a.t, err)
 	go func() { _ = echo(server) }()
-	check(a.t, bounce(c))
+	Check(a.t, bounce(c))
 	return c
 }
 
 func wildcard(t *testing.T) *rsocket.Listener {
 	ln, err := listenForStreams(netip.IPv6Unspecified())
-	check(t, err)
+	Check(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln
 }
@@ -105,12 +106,12 @@ func TestAddressComesAndGoes(t *testing.T) {
 				if err := busy.Close(); err != nil && !lost.explains(err) && (!brief || !reset.explains(err)) {
 					t.Errorf("Close does not name the cause: %v", err)
 				}
-				check(t, idle.Close())
+				Check(t, idle.Close())
 				if !brief {
 					a.add()
 				}
 			}
-			check(t, a.stream(ln).Close())
+			Check(t, a.stream(ln).Close())
 		})
 	}
 }
@@ -126,10 +127,10 @@ func hears(t *testing.T, ln *rsocket.Listener, device string, ip netip.Addr) {
 		return err == nil
 	})
 	server, err := ln.AcceptConn()
-	check(t, err)
+	Check(t, err)
 	echoed := make(chan error, 1)
 	go func() { echoed <- echo(server) }()
-	check(t, errors.Join(bounce(c), c.Close(), await(t, "the echo", echoed)))
+	Check(t, errors.Join(bounce(c), c.Close(), await(t, "the echo", echoed)))
 }
 
 func TestListenerFollowsItsAddress(t *testing.T) {
@@ -152,7 +153,7 @@ func TestListenerFollowsItsAddress(t *testing.T) {
 		a.remove()
 		newAlias(t, ip, other)
 		hears(t, ln, other.Device, a.ip)
-		check(t, ln.Close())
+		Check(t, ln.Close())
 	}
 }
 
@@ -176,7 +177,7 @@ func TestListenerSurvivesABondsFailover(t *testing.T) {
 	ip := netip.MustParseAddr("198.51.100.77")
 	alias{t: t, device: "rxeleg1", ip: ip}.awaitGID()
 	ln, err := listenForStreams(ip)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	hears(t, ln, "rxeleg1", ip)
 	run("ip link set bond7 type bond active_slave leg2")
@@ -197,7 +198,7 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 	c := a.stream(wildcard(t))
 	defer c.Close()
 	ln, err := rdmacm.ListenAddr(at(a.ip, connPort), nil)
-	check(t, err)
+	Check(t, err)
 	defer ln.Close()
 	newAlias(t, "198.51.100.78", end).remove()
 	newAlias(t, "198.51.100.77", rdmatest.End{Link: "lo"}).remove()
@@ -206,12 +207,12 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 	last := newAlias(t, "198.51.100.79", end)
 	last.awaitGID()
 	witness, err := rdmacm.ResolveAddr(t.Context(), at(last.ip, connPort), nil)
-	check(t, err)
+	Check(t, err)
 	last.remove()
 	if _, err := witness.Connect(t.Context(), nil, nil); !errors.Is(err, syscall.EADDRNOTAVAIL) {
 		t.Errorf("the route from the removed address gave %v", err)
 	}
-	check(t, bounce(c))
+	Check(t, bounce(c))
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Millisecond)
 	defer cancel()
 	if _, err := ln.Next(ctx); !errors.Is(err, context.DeadlineExceeded) {
@@ -226,8 +227,8 @@ func TestResolveFindsANewNeighbourPromptly(t *testing.T) {
 	defer cancel()
 	for range 3 {
 		route, err := resolve(ctx, f.near.Addr, at(f.far.Addr, connPort), uverbs.RC)
-		check(t, err)
-		check(t, route.Close())
-		check(t, netlink.NeighDel(&netlink.Neigh{LinkIndex: link(t, f.near).Attrs().Index, IP: f.far.Addr.AsSlice()}))
+		Check(t, err)
+		Check(t, route.Close())
+		Check(t, netlink.NeighDel(&netlink.Neigh{LinkIndex: link(t, f.near).Attrs().Index, IP: f.far.Addr.AsSlice()}))
 	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -31,7 +32,7 @@ func launch(t *testing.T, path, args string) *program {
 	t.Helper()
 	p := &program{cmd: exec.Command(path, strings.Fields(args)...), ended: make(chan struct{})}
 	p.cmd.Stderr = &p.stderr
-	check(t, p.cmd.Start())
+	Check(t, p.cmd.Start())
 	go func() {
 		_ = p.cmd.Wait() // The status tells.
 		close(p.ended)
@@ -212,11 +213,11 @@ func packets(t *testing.T, end rdmatest.End) (n uint64) {
 		return link(t, end).Attrs().Statistics.TxPackets
 	}
 	table, err := os.ReadFile("/proc/interrupts")
-	check(t, err)
+	Check(t, err)
 	for line := range strings.Lines(string(table)) {
 		if strings.Contains(line, "mlx5_comp") {
 			count, err := strconv.ParseUint(strings.Fields(line)[1], 10, 64)
-			check(t, err)
+			Check(t, err)
 			n += count
 		}
 	}
@@ -227,11 +228,11 @@ func packets(t *testing.T, end rdmatest.End) (n uint64) {
 func (p pairing) listeners(t *testing.T, end rdmatest.End) int {
 	if p.overTCP {
 		sockets, err := os.ReadFile("/proc/net/tcp6")
-		check(t, err)
+		Check(t, err)
 		return bytes.Count(sockets, []byte(":0000 0A "))
 	}
 	devices, err := netlink.RdmaResourceList()
-	check(t, err)
+	Check(t, err)
 	for _, d := range devices {
 		if d.Name == end.Device {
 			return int(d.RdmaResourceSummaryEntries["cm_id"])

@@ -5,6 +5,7 @@ import (
 	"context"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -19,25 +20,25 @@ type srdPair struct {
 func newSRDPair(t *testing.T, from, to rdmatest.End) srdPair {
 	open := func(end rdmatest.End) *lane {
 		dev, err := uverbs.Open(end.Device)
-		check(t, err)
+		Check(t, err)
 		l := &lane{dev: dev}
 		t.Cleanup(l.close)
 		pd, err := dev.NewPD()
-		check(t, err)
+		Check(t, err)
 		l.cq, err = dev.NewCQ(uverbs.CQConfig{})
-		check(t, err)
+		Check(t, err)
 		l.mr, err = pd.Alloc(4096, uverbs.MRConfig{})
-		check(t, err)
+		Check(t, err)
 		l.qp, err = pd.NewQP(uverbs.QPConfig{Transport: uverbs.SRD, SendCQ: l.cq})
-		check(t, err)
-		check(t, l.qp.Activate())
+		Check(t, err)
+		Check(t, l.qp.Activate())
 		return l
 	}
 	p := srdPair{from: open(from), to: open(to)}
 	peer, err := p.to.qp.Endpoint()
-	check(t, err)
+	Check(t, err)
 	ah, err := p.from.qp.PD().NewAH(peer.Address())
-	check(t, err)
+	Check(t, err)
 	p.dest = ah.Dest(peer.QP, peer.QKey)
 	return p
 }
@@ -72,8 +73,8 @@ func TestEFARemoved(t *testing.T) {
 	for range rdmatest.Rounds(t, 1, patience/3) {
 		adapter.Delay(lateness)
 		busy, idle := newSRDPair(t, near, far), newSRDPair(t, far, near)
-		check(t, busy.transfer(ctx))
-		check(t, idle.transfer(ctx))
+		Check(t, busy.transfer(ctx))
+		Check(t, idle.transfer(ctx))
 		calls := map[string]func() error{
 			"traffic":          func() error { return busy.transfer(ctx) },
 			"CQ.Wait":          func() error { return idle.to.wait(ctx) },
@@ -92,9 +93,9 @@ func TestEFARemoved(t *testing.T) {
 			}
 		}
 		adapter.Restore() // It waits for the removal to finish, and the test has closed nothing.
-		check(t, idle.from.dev.Err())
+		Check(t, idle.from.dev.Err())
 		again := newSRDPair(t, near, far)
-		check(t, again.transfer(ctx))
+		Check(t, again.transfer(ctx))
 		for _, p := range []srdPair{busy, idle, again} {
 			p.from.close()
 			p.to.close()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -100,7 +101,7 @@ func (f fabric) each(t *testing.T, faults []fault, test func(*testing.T, fabric,
 // warm has mlx5 make the objects of its own that come with first use, and are no leak.
 func warm(t *testing.T, end rdmatest.End) {
 	l, err := newLane(end.Device, uverbs.QPConfig{})
-	check(t, err)
+	Check(t, err)
 	l.close()
 }
 
@@ -127,11 +128,11 @@ func (f fabric) inflict(t *testing.T, what fault, thaw func()) {
 		go func(l netlink.Link) { deleted <- netlink.LinkDel(l) }(link(t, f.near))
 		eventually(t, "the device goes with its interface", func() bool { return !present(f.near) })
 		thaw()
-		check(t, await(t, "the deletion of the interface", deleted))
+		Check(t, await(t, "the deletion of the interface", deleted))
 	case addressRemoved:
-		check(t, netlink.AddrDel(link(t, f.near), subnet(f.near)))
+		Check(t, netlink.AddrDel(link(t, f.near), subnet(f.near)))
 	case peerAddressRemoved:
-		check(t, netlink.AddrDel(link(t, f.far), subnet(f.far)))
+		Check(t, netlink.AddrDel(link(t, f.far), subnet(f.far)))
 	}
 }
 
@@ -158,20 +159,20 @@ func (f fabric) mend(t *testing.T) {
 		eventually(t, "both devices go with the veth pair", func() bool { return !present(f.near) && !present(f.far) })
 		attrs := netlink.NewLinkAttrs()
 		attrs.Name, attrs.MTU = f.near.Link, 4200
-		check(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: attrs, PeerName: f.far.Link}))
+		Check(t, netlink.LinkAdd(&netlink.Veth{LinkAttrs: attrs, PeerName: f.far.Link}))
 	}
 	for i, end := range ends {
 		l, other := link(t, end), ends[1-i].Addr
-		check(t, os.WriteFile("/proc/sys/net/ipv4/conf/"+end.Link+"/accept_local", []byte("1"), 0))
-		check(t, netlink.AddrReplace(l, subnet(end)))
-		check(t, netlink.LinkSetUp(l))
-		check(t, netlink.RouteReplace(&netlink.Route{
+		Check(t, os.WriteFile("/proc/sys/net/ipv4/conf/"+end.Link+"/accept_local", []byte("1"), 0))
+		Check(t, netlink.AddrReplace(l, subnet(end)))
+		Check(t, netlink.LinkSetUp(l))
+		Check(t, netlink.RouteReplace(&netlink.Route{
 			LinkIndex: l.Attrs().Index, Dst: netlink.NewIPNet(other.AsSlice()), Scope: netlink.SCOPE_LINK, Table: 101 + i,
 		}))
 	}
 	for _, end := range ends {
 		if !present(end) {
-			check(t, netlink.RdmaLinkAdd(end.Device, "rxe", end.Link))
+			Check(t, netlink.RdmaLinkAdd(end.Device, "rxe", end.Link))
 		}
 		eventually(t, end.Device+" is active, with its address", func() bool { return usable(end) })
 	}
@@ -190,13 +191,13 @@ func (fabric) delete(t *testing.T, end rdmatest.End) {
 	t.Helper()
 	deleted := make(chan error, 1)
 	go func() { deleted <- netlink.RdmaLinkDel(end.Device) }()
-	check(t, await(t, "the deletion of "+end.Device, deleted))
+	Check(t, await(t, "the deletion of "+end.Device, deleted))
 }
 
 func link(t *testing.T, end rdmatest.End) netlink.Link {
 	t.Helper()
 	l, err := netlink.LinkByName(end.Link)
-	check(t, err)
+	Check(t, err)
 	return l
 }
 
@@ -217,20 +218,13 @@ func usable(end rdmatest.End) bool {
 func gidIndex(t *testing.T, end rdmatest.End) int {
 	t.Helper()
 	gid, err := activeGID(end)
-	check(t, err)
+	Check(t, err)
 	return gid.Index
 }
 
 func activeGID(end rdmatest.End) (uverbs.GID, error) {
 	dev, gid, err := uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: end.Addr})
 	return gid, cmp.Or(err, dev.Close())
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func eventually(t *testing.T, what string, done func() bool) {

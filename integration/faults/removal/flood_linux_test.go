@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -26,9 +27,9 @@ func TestDeletionWhileMADsArrive(t *testing.T) {
 	// The kernel's handler of MADs must be interrupted half way, so it is made to yield to busy threads.
 	const priority = "/sys/bus/workqueue/devices/ib-comp-unb-wq/nice"
 	usual, err := os.ReadFile(priority)
-	check(t, err)
-	check(t, os.WriteFile(priority, []byte("19"), 0))
-	defer func() { check(t, os.WriteFile(priority, usual, 0)) }()
+	Check(t, err)
+	Check(t, os.WriteFile(priority, []byte("19"), 0))
+	defer func() { Check(t, os.WriteFile(priority, usual, 0)) }()
 
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
@@ -54,17 +55,17 @@ func TestDeletionWhileMADsArrive(t *testing.T) {
 func (f fabric) flood(ctx context.Context, t *testing.T) <-chan error {
 	const managementQP, managementKey, rejection = 1, 0x80010000, 0x12
 	dev, gid, err := uverbs.OpenFor(f.far.Device, uverbs.GIDQuery{Addr: f.far.Addr})
-	check(t, err)
-	t.Cleanup(func() { check(t, dev.Close()) })
+	Check(t, err)
+	t.Cleanup(func() { Check(t, dev.Close()) })
 	pd, err := dev.NewPD()
-	check(t, err)
+	Check(t, err)
 	cq, err := dev.NewCQ(uverbs.CQConfig{})
-	check(t, err)
+	Check(t, err)
 	qp, err := pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: cq, QKey: managementKey, MaxInline: mad.Size})
-	check(t, err)
-	check(t, qp.Activate())
+	Check(t, err)
+	Check(t, qp.Activate())
 	ah, err := pd.NewAH(uverbs.Address{GID: f.near.Addr, Source: gid})
-	check(t, err)
+	Check(t, err)
 	data := make([]byte, mad.Size)
 	copy(data, []byte{0: 1, 1: 7, 2: 2, 3: 3, 17: rejection}) // Versions 1 and 2 of the base and of class 7, and a send.
 	send := []work.Send{{Inline: data, To: ah.Dest(managementQP, managementKey)}}

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -44,14 +45,14 @@ type peer struct {
 func startPeer(t *testing.T, f fabric) *peer {
 	t.Helper()
 	self, err := os.Executable()
-	check(t, err)
+	Check(t, err)
 	p := &peer{t: t, cmd: exec.Command(self), answers: make(chan string, 1)}
 	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), fmt.Sprint(peerVariable, "=", f.far.Device, " ", f.far.Addr, " ", f.near.Addr)), os.Stderr
 	p.orders, err = p.cmd.StdinPipe()
-	check(t, err)
+	Check(t, err)
 	out, err := p.cmd.StdoutPipe()
-	check(t, err)
-	check(t, p.cmd.Start())
+	Check(t, err)
+	Check(t, p.cmd.Start())
 	go func() {
 		defer close(p.answers)
 		for lines := bufio.NewScanner(out); lines.Scan(); {
@@ -65,7 +66,7 @@ func startPeer(t *testing.T, f fabric) *peer {
 func (p *peer) order(words ...any) string {
 	p.t.Helper()
 	_, err := fmt.Fprintln(p.orders, words...)
-	check(p.t, err)
+	Check(p.t, err)
 	answer, ok := strings.CutPrefix(await(p.t, fmt.Sprint("the peer's ", words[0]), p.answers), "ok")
 	if !ok {
 		p.t.Fatalf("the peer's %s failed: %s", words[0], cmp.Or(answer, "it has exited"))
@@ -75,16 +76,16 @@ func (p *peer) order(words ...any) string {
 
 // freeze stops the process. Its kernel still takes requests, and its device still acknowledges.
 func (p *peer) freeze() {
-	check(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
+	Check(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
 	var status syscall.WaitStatus
 	for !status.Stopped() {
 		if _, err := syscall.Wait4(p.cmd.Process.Pid, &status, syscall.WUNTRACED, nil); !errors.Is(err, syscall.EINTR) {
-			check(p.t, err)
+			Check(p.t, err)
 		}
 	}
 }
 
-func (p *peer) thaw() { check(p.t, p.cmd.Process.Signal(syscall.SIGCONT)) }
+func (p *peer) thaw() { Check(p.t, p.cmd.Process.Signal(syscall.SIGCONT)) }
 
 func (p *peer) kill() {
 	if p.cmd.ProcessState != nil {
@@ -100,15 +101,15 @@ func (p *peer) kill() {
 func (p *peer) connectByHand(f fabric) *lane {
 	p.t.Helper()
 	l, own, err := handLane(f.near.Device, f.near.Addr)
-	check(p.t, err)
+	Check(p.t, err)
 	var (
 		text  string
 		offer []byte
 		other uverbs.Endpoint
 	)
 	_, err = fmt.Sscanf(p.order("connect", own), " %s %x", &text, &offer)
-	check(p.t, cmp.Or(err, other.UnmarshalText([]byte(text))))
-	check(p.t, l.qp.Connect(other, &uverbs.ConnectConfig{ACKTimeout: ackTimeout}))
+	Check(p.t, cmp.Or(err, other.UnmarshalText([]byte(text))))
+	Check(p.t, l.qp.Connect(other, &uverbs.ConnectConfig{ACKTimeout: ackTimeout}))
 	l.take(offer)
 	return l
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -39,14 +40,14 @@ func TestWhileBlocked(t *testing.T) {
 
 func (r *round) keep(l *lane, err error) *lane {
 	r.t.Helper()
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(l.close)
 	return l
 }
 
 func (r *round) waitOnDevice() {
 	l := r.keep(r.peer.connectByHand(r.fabric), nil)
-	check(r.t, l.transfer(r.ctx))
+	Check(r.t, l.transfer(r.ctx))
 	r.start("CQ.Wait on a QP connected by hand", onDevice, func() error { return l.wait(r.ctx) })
 	tableChanged := make(chan struct{}, 1)
 	r.start("Device.NextEvent", onDevice, func() error {
@@ -70,9 +71,9 @@ func (r *round) waitOnDevice() {
 		})
 	}
 	port, err := mad.Open(r.near.Device, 1)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { port.Close() })
-	check(r.t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x001405}))
+	Check(r.t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x001405}))
 	r.askInVain(port)
 	r.start("mad.Port.Receive", onPort, func() error { return errorOf(port.Receive(r.ctx)) })
 }
@@ -80,12 +81,12 @@ func (r *round) waitOnDevice() {
 // askInVain returns once a service has taken a request, which it will never answer.
 func (r *round) askInVain(service *mad.Port) {
 	port, err := mad.Open(r.near.Device, 1)
-	check(r.t, err)
+	Check(r.t, err)
 	client, err := mad.NewClient(port, &mad.ClientConfig{Timeout: time.Hour, Retries: uverbs.None})
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { client.Close() })
 	local, err := port.Local()
-	check(r.t, err)
+	Check(r.t, err)
 	to := mad.Addr{LID: local.LID}
 	if local.Ethernet {
 		to = mad.Addr{GID: r.near.Addr, GIDIndex: gidIndex(r.t, r.near)}
@@ -96,12 +97,12 @@ func (r *round) askInVain(service *mad.Port) {
 	r.start("mad.Client.Do", onPort, func() error { return errorOf(client.Do(r.ctx, to, request)) })
 	ctx, cancel := context.WithTimeout(r.ctx, patience)
 	defer cancel()
-	check(r.t, errorOf(service.Receive(ctx)))
+	Check(r.t, errorOf(service.Receive(ctx)))
 }
 
 func (r *round) waitOnConnections() {
 	l := r.keep(connect(r.ctx, r.near.Addr, r.far.Addr))
-	check(r.t, l.transfer(r.ctx))
+	Check(r.t, l.transfer(r.ctx))
 	r.start("CQ.Wait on a connection", idleConn, func() error { return l.wait(r.ctx) })
 	r.start("Conn.Done", idleConn, func() error { return l.ended(r.ctx) })
 	r.start("Conn.NextEvent", idleConn, func() error {
@@ -109,7 +110,7 @@ func (r *round) waitOnConnections() {
 	})
 
 	member, err := r.route(at(group, 0), uverbs.UD).Join(r.ctx, r.keep(newLane(r.near.Device, datagrams)).qp, nil)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { member.Close() })
 	r.start("Membership.Done", onSubnet, func() error {
 		select {
@@ -133,16 +134,16 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 		var err error
 		r.peer.order("knock")
 		requests[i], err = conns.Next(r.ctx)
-		check(r.t, err)
+		Check(r.t, err)
 	}
 	// With no keep-alives, only Close finds out.
 	config := streamConfig
 	config.KeepAlive, config.Linger = uverbs.None, time.Second
 	lingering, err := dial(r.ctx, r.near.Addr, r.far.Addr, config)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { lingering.Close() })
 	leaving := r.keep(connect(r.ctx, r.near.Addr, r.far.Addr))
-	check(r.t, leaving.transfer(r.ctx))
+	Check(r.t, leaving.transfer(r.ctx))
 	r.peer.freeze()
 
 	r.start("Conn.Disconnect", parting, func() error { return leaving.conn.Disconnect(r.ctx) })
@@ -299,7 +300,7 @@ func (r *round) openAndDrain() error {
 func (r *round) route(to rdmacm.Addr, transport uverbs.Transport) *rdmacm.Route {
 	r.t.Helper()
 	route, err := resolve(r.ctx, r.near.Addr, to, transport)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { route.Close() })
 	return route
 }
@@ -307,9 +308,9 @@ func (r *round) route(to rdmacm.Addr, transport uverbs.Transport) *rdmacm.Route 
 func (r *round) dial() *rsocket.Conn {
 	r.t.Helper()
 	c, err := dial(r.ctx, r.near.Addr, r.far.Addr, streamConfig)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { c.Close() })
-	check(r.t, bounce(c))
+	Check(r.t, bounce(c))
 	return c
 }
 

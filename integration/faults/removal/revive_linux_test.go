@@ -12,6 +12,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -24,8 +25,8 @@ func lookups(t *testing.T, end rdmatest.End) (sent, received int) {
 // messages reads one of the connection manager's counters.
 func messages(t *testing.T, end rdmatest.End, counter string) (n int) {
 	text, err := os.ReadFile(filepath.Join("/sys/class/infiniband", end.Device, "ports/1", counter))
-	check(t, err)
-	check(t, errorOf(fmt.Sscan(string(text), &n)))
+	Check(t, err)
+	Check(t, errorOf(fmt.Sscan(string(text), &n)))
 	return n
 }
 
@@ -40,7 +41,7 @@ func (f fabric) revive(t *testing.T, end rdmatest.End) (deaf bool) {
 	sentBefore, receivedBefore := lookups(t, end)
 	eventually(t, end.Device+" refuses a lookup, or is shown to be deaf", func() bool {
 		route, err := resolve(context.Background(), end.Addr, at(end.Addr, 9), uverbs.UD)
-		check(t, err)
+		Check(t, err)
 		ctx, cancel := context.WithTimeout(context.Background(), 700*time.Millisecond)
 		defer cancel()
 		if _, err := route.Lookup(ctx, nil); errors.Is(err, syscall.ECONNREFUSED) {
@@ -72,8 +73,8 @@ func TestLookupFromADownInterface(t *testing.T) {
 		t.Error("a new device was taken for a failed one")
 	}
 	route, err := resolve(t.Context(), f.near.Addr, at(f.far.Addr, 9), uverbs.UD)
-	check(t, err)
-	check(t, netlink.LinkSetDown(link(t, f.near)))
+	Check(t, err)
+	Check(t, netlink.LinkSetDown(link(t, f.near)))
 	ctx, cancel := context.WithTimeout(t.Context(), patience/3)
 	defer cancel()
 	if _, err := route.Lookup(ctx, nil); !portDown.explains(err) {

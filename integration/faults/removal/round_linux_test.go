@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -183,7 +184,7 @@ func (r *round) wantQuiet(when string) {
 	r.t.Helper()
 	used := func() time.Duration {
 		var u syscall.Rusage
-		check(r.t, syscall.Getrusage(syscall.RUSAGE_SELF, &u))
+		Check(r.t, syscall.Getrusage(syscall.RUSAGE_SELF, &u))
 		return time.Duration(u.Utime.Nano() + u.Stime.Nano())
 	}
 	eventually(r.t, "the process is idle "+when, func() bool {
@@ -199,13 +200,13 @@ func (r *round) prove() {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	l := r.keep(r.peer.connectByHand(r.fabric), nil)
-	check(r.t, l.transfer(ctx))
+	Check(r.t, l.transfer(ctx))
 	if end, ok := r.stripped(r.fault); ok && r.revive(r.t, end) {
 		r.tally.revived++
 	}
 	r.peer.order("listen")
-	check(r.t, visit(ctx, r.near.Addr, r.far.Addr))
-	check(r.t, visitStream(ctx, r.near.Addr, r.far.Addr))
+	Check(r.t, visit(ctx, r.near.Addr, r.far.Addr))
+	Check(r.t, visitStream(ctx, r.near.Addr, r.far.Addr))
 	conns, streams := r.listen()
 	defer r.release()
 	// What the peer began before the fault may still arrive, and fail.
@@ -218,10 +219,10 @@ func (r *round) prove() {
 
 func (r *round) listen() (*rdmacm.Listener, *rsocket.Listener) {
 	conns, err := rdmacm.ListenAddr(at(r.near.Addr, connPort), nil)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { conns.Close() })
 	streams, err := listenForStreams(r.near.Addr)
-	check(r.t, err)
+	Check(r.t, err)
 	r.closing(func() { streams.Close() })
 	return conns, streams
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/netlinkls"
 	"github.com/goverbs/goverbs/uverbs"
@@ -38,7 +39,7 @@ func (s *scene) echo(serving, asking *mad.Port, to mad.Addr, do func(string, fun
 		return req.Reply(req.Data), nil
 	}}
 	go func() { _ = server.Serve(s.ctx, serving) }() // Closing the port ends it.
-	client := keep(s, must(mad.NewClient(asking, &mad.ClientConfig{Timeout: patience, Retries: uverbs.None})))
+	client := keep(s, Must(mad.NewClient(asking, &mad.ClientConfig{Timeout: patience, Retries: uverbs.None})))
 	do("Do", func() error {
 		req := &mad.Message{Header: mad.Header{Class: madClass, ClassVersion: 1, Method: mad.MethodGet}, Data: s.noise(mad.Size - 24)}
 		resp, err := client.Do(s.ctx, to, req)

@@ -18,6 +18,7 @@ import (
 	"syscall"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -56,7 +57,7 @@ func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.R
 // nextRequest sweeps Next. A request that it fails to take must wait for a later call.
 func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
 ) (request *rdmacm.Request, outcome func() (T, error)) {
-	route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
+	route := Must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
 	// A count would not do, since the IDs of ended connections go by themselves.
 	ids := func() []string {
 		return regexp.MustCompile(`cm-idn \d+`).FindAllString(rdmatest.Run(s, "rdma", "resource", "show", "cm_id"), -1)
@@ -78,28 +79,28 @@ func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig
 }
 
 func throughTheManager(s *scene) {
-	check(s.T, s.listen(":0", nil).Close())
-	check(s.T, s.resolve(own.Addr.String()+":7", nil).Close())
+	Check(s.T, s.listen(":0", nil).Close())
+	Check(s.T, s.resolve(own.Addr.String()+":7", nil).Close())
 	if onRoCE {
-		linkLocal := must(uverbs.Open(own.Device))
-		address := net.JoinHostPort(must(linkLocal.GID(1, 0)).Addr.WithZone(own.Link).String(), "0")
-		check(s.T, linkLocal.Close())
+		linkLocal := Must(uverbs.Open(own.Device))
+		address := net.JoinHostPort(Must(linkLocal.GID(1, 0)).Addr.WithZone(own.Link).String(), "0")
+		Check(s.T, linkLocal.Close())
 		s.listen(address, nil)
 	}
 
 	r, l := s.newRig(), s.listen(anyPort, nil)
-	newQP := func() *uverbs.QP { return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
+	newQP := func() *uverbs.QP { return Must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
 	client, server := newQP(), newQP()
 	request, connected := nextRequest(s, l, nil, func(route *rdmacm.Route) (*rdmacm.Conn, error) { return route.Connect(s.ctx, client, nil) })
 	create(s, "Accept", func() (*rdmacm.Conn, error) { return request.Accept(s.ctx, server, nil) })
-	conn := keep(s, must(connected()))
+	conn := keep(s, Must(connected()))
 	s.do("the first message", func() error { return r.carry(client, work.Dest{}, server.PostRecv) })
 	s.do("Disconnect", func() error { return conn.Disconnect(s.ctx) })
 
 	// With an ACKTimeout, Connect makes its route again. Either side may be the first to run short.
 	s.sweep("Connect", func(tightly tight) error {
 		client, server = newQP(), newQP()
-		route := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
+		route := Must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
 		ctx, giveUp := context.WithCancel(s.ctx)
 		defer giveUp()
 		limited, lift := context.WithCancel(s.ctx)
@@ -134,7 +135,7 @@ func throughTheManager(s *scene) {
 		switch {
 		case err == nil:
 			keep(s, conn)
-			keep(s, must(accepted()))
+			keep(s, Must(accepted()))
 			return nil
 		case errors.Is(err, syscall.ECONNREFUSED):
 			_, err = accepted()
@@ -144,20 +145,20 @@ func throughTheManager(s *scene) {
 				s.Errorf("Connect gave %q, and its peer got %v", err, acceptErr)
 			}
 		}
-		check(s.T, errors.Join(client.Close(), server.Close()))
+		Check(s.T, errors.Join(client.Close(), server.Close()))
 		return err
 	})
-	check(s.T, r.carry(server, work.Dest{}, client.PostRecv))
+	Check(s.T, r.carry(server, work.Dest{}, client.PostRecv))
 }
 
 func datagrams(s *scene) {
 	r, l := s.newRig(), s.listen(anyPort, &rdmacm.ListenConfig{Transport: uverbs.UD})
-	qp := must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, QKey: rdmacm.DatagramQKey}))
-	check(s.T, qp.Activate())
+	qp := Must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, QKey: rdmacm.DatagramQKey}))
+	Check(s.T, qp.Activate())
 	config := &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: own.Addr}}
 	request, answered := nextRequest(s, l, config, func(route *rdmacm.Route) (*rdmacm.Service, error) { return route.Lookup(s.ctx, nil) })
 	s.do("Answer", func() error { return request.Answer(qp, nil) })
-	service := must(answered())
+	service := Must(answered())
 	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(service.Address) })
 	s.do("the first datagram", func() error { return r.carry(qp, ah.Dest(service.QP, service.QKey), qp.PostRecv) })
 
@@ -174,7 +175,7 @@ func sockets(s *scene) {
 	serverWaits, stacks := 0, make([]byte, 256<<10)
 	// One limit covers both sides. A side that waits for room must go on once the limit is lifted.
 	dial := func(tightly tight) error {
-		l := must(listen())
+		l := Must(listen())
 		var returned atomic.Bool
 		var dialled func() (*rsocket.Conn, error)
 		waited := tightly(func() error {
@@ -199,8 +200,8 @@ func sockets(s *scene) {
 			}
 			return errors.Join(err, l.Close())
 		}
-		if server = must(l.AcceptConn()); waited != nil {
-			check(s.T, errors.Join(client.Close(), server.Close(), l.Close()))
+		if server = Must(l.AcceptConn()); waited != nil {
+			Check(s.T, errors.Join(client.Close(), server.Close(), l.Close()))
 		} else {
 			keep(s, l)
 		}

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -38,9 +39,9 @@ func (s *scene) wantError(err, cause error, words string) {
 
 // connected returns a QP and its peer.
 func (r *rig) connected(a, b uverbs.QPConfig) (*uverbs.QP, *uverbs.QP) {
-	first, second := must(r.pd.NewQP(a)), must(r.pd.NewQP(b))
-	check(r.T, first.Connect(must(second.Endpoint()), nil))
-	check(r.T, second.Connect(must(first.Endpoint()), nil))
+	first, second := Must(r.pd.NewQP(a)), Must(r.pd.NewQP(b))
+	Check(r.T, first.Connect(Must(second.Endpoint()), nil))
+	Check(r.T, second.Connect(Must(first.Endpoint()), nil))
 	return first, second
 }
 
@@ -66,12 +67,12 @@ func (r *rig) await(from, to int) {
 	next := map[work.Kind]int{work.KindSend: from, work.KindRecv: from}
 	c := make([]work.Completion, 1)
 	for range 2 * (to - from) {
-		if must(r.cq.Wait(r.ctx, c)); c[0].Err() != nil || int(c[0].ID) != next[c[0].Kind] {
+		if Must(r.cq.Wait(r.ctx, c)); c[0].Err() != nil || int(c[0].ID) != next[c[0].Kind] {
 			r.Fatalf("got %+v, and expected %v", c[0], next)
 		}
 		next[c[0].Kind]++
 	}
-	if b := r.mr.Bytes(); !bytes.Equal(b[:to*messageSize], b[half:][:to*messageSize]) || must(r.cq.Poll(c)) != 0 {
+	if b := r.mr.Bytes(); !bytes.Equal(b[:to*messageSize], b[half:][:to*messageSize]) || Must(r.cq.Poll(c)) != 0 {
 		r.Fatalf("messages %d to %d arrived changed, or another came", from, to)
 	}
 }
@@ -98,7 +99,7 @@ func (r *rig) overfill(field string, depth int) {
 	case "RecvDepth":
 		receiving.RecvDepth = depth
 	default:
-		receiving.RecvDepth, receiving.SRQ = 0, must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: depth}))
+		receiving.RecvDepth, receiving.SRQ = 0, Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: depth}))
 	}
 	a, b := r.connected(sending, receiving)
 	post := func(from, to int) (int, error) { return a.PostSend(r.sends(from, to)) }
@@ -117,16 +118,16 @@ func (r *rig) overfill(field string, depth int) {
 	if r.wantError(err, uverbs.ErrQueueFull, "raise "+field); n != 0 {
 		r.Fatalf("a full queue took %d", n)
 	}
-	must(match(0, granted))
+	Must(match(0, granted))
 	r.await(0, granted)
 	// Soft-RoCE frees a receive's place just after it has completed.
 	for _, err = post(granted, granted+1); errors.Is(err, uverbs.ErrQueueFull) && field == "RecvDepth" && r.ctx.Err() == nil; {
 		_, err = post(granted, granted+1)
 	}
-	check(r.T, err)
-	must(match(granted, granted+1))
+	Check(r.T, err)
+	Must(match(granted, granted+1))
 	r.await(granted, granted+1)
-	check(r.T, errors.Join(a.Close(), b.Close(), receiving.SRQ.Close()))
+	Check(r.T, errors.Join(a.Close(), b.Close(), receiving.SRQ.Close()))
 }
 
 // What a CQ held is delivered before its error, and the device goes on.
@@ -134,12 +135,12 @@ func TestAFullCQ(t *testing.T) {
 	fill(t, func(s *scene) {
 		r := s.newRig()
 		for _, depth := range []int{1, 2, 4, 5 + s.IntN(20)} {
-			small := must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
+			small := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
 			a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: small})
 			copy(r.mr.Bytes(), s.noise(half))
-			must(b.PostRecv(r.recvs(0, 64)))
-			must(a.PostSend(r.sends(0, 64)))
-			for must(r.dev.NextEvent(s.ctx)).CQ != small {
+			Must(b.PostRecv(r.recvs(0, 64)))
+			Must(a.PostSend(r.sends(0, 64)))
+			for Must(r.dev.NextEvent(s.ctx)).CQ != small {
 			}
 			held, c := 0, make([]work.Completion, 1)
 			_, err := small.Wait(s.ctx, c)
@@ -152,11 +153,11 @@ func TestAFullCQ(t *testing.T) {
 			if b := r.mr.Bytes(); held < depth || !bytes.Equal(b[:held*messageSize], b[half:][:held*messageSize]) {
 				t.Fatalf("a CQ of %d gave %d completions, or their messages changed", depth, held)
 			}
-			must(a.Drain(s.ctx))
-			check(t, errors.Join(a.Close(), b.Close(), small.Close()))
+			Must(a.Drain(s.ctx))
+			Check(t, errors.Join(a.Close(), b.Close(), small.Close()))
 		}
 		a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: r.cq})
-		check(t, r.carry(a, work.Dest{}, b.PostRecv))
+		Check(t, r.carry(a, work.Dest{}, b.PostRecv))
 	})
 }
 
@@ -169,11 +170,11 @@ func TestAFullBacklog(t *testing.T) {
 			err  error
 		}
 		outcomes := make(chan outcome, 16)
-		newQP := func() *uverbs.QP { return must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
+		newQP := func() *uverbs.QP { return Must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})) }
 		for _, backlog := range []int{1, 2 + s.IntN(4)} {
-			l, clients := keep(s, must(rdmacm.Listen(anyPort, &rdmacm.ListenConfig{Backlog: backlog}))), map[uint16]*uverbs.QP{}
+			l, clients := keep(s, Must(rdmacm.Listen(anyPort, &rdmacm.ListenConfig{Backlog: backlog}))), map[uint16]*uverbs.QP{}
 			connect := func() {
-				route, qp := must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil)), newQP()
+				route, qp := Must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil)), newQP()
 				clients[route.Local.Port] = qp
 				go func() {
 					conn, err := route.Connect(s.ctx, qp, nil)
@@ -181,11 +182,11 @@ func TestAFullBacklog(t *testing.T) {
 				}()
 			}
 			serve := func() {
-				request, qp := must(l.Next(s.ctx)), newQP()
-				keep(s, must(request.Accept(s.ctx, qp, nil)))
+				request, qp := Must(l.Next(s.ctx)), newQP()
+				keep(s, Must(request.Accept(s.ctx, qp, nil)))
 				o := <-outcomes
-				keep(s, must(o.conn, o.err))
-				check(t, r.carry(clients[request.Remote.Port], work.Dest{}, qp.PostRecv))
+				keep(s, Must(o.conn, o.err))
+				Check(t, r.carry(clients[request.Remote.Port], work.Dest{}, qp.PostRecv))
 			}
 			const extra = 2
 			for range backlog + extra {
@@ -210,25 +211,25 @@ func TestAFullGroup(t *testing.T) {
 		var members []*uverbs.QP
 		var err error
 		for err == nil && len(members) <= r.dev.Attr().MaxMulticastQPs {
-			members = append(members, must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, SendDepth: 1, RecvDepth: 1})))
+			members = append(members, Must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, SendDepth: 1, RecvDepth: 1})))
 			err = members[len(members)-1].Attach(group)
 		}
 		s.wantError(err, syscall.ENOMEM, "MaxMulticastQPs")
-		check(t, members[0].Detach(group))
-		check(t, members[len(members)-1].Attach(group))
+		Check(t, members[0].Detach(group))
+		Check(t, members[len(members)-1].Attach(group))
 	})
 }
 
 // A management port has room for only so many services.
 func TestAFullPort(t *testing.T) {
 	fill(t, func(s *scene) {
-		serving, asking := keep(s, must(mad.Open(own.Device, 1))), must(mad.Open(own.Device, 1))
+		serving, asking := keep(s, Must(mad.Open(own.Device, 1))), Must(mad.Open(own.Device, 1))
 		var err error
 		for version := uint8(1); err == nil && version < 100; version++ {
 			err = serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: version})
 		}
 		s.wantError(err, syscall.ENOMEM, "open the port again")
-		s.echo(serving, asking, s.selfOf(asking), func(_ string, f func() error) { check(t, f()) })
+		s.echo(serving, asking, s.selfOf(asking), func(_ string, f func() error) { Check(t, f()) })
 	})
 }
 
@@ -237,17 +238,17 @@ func TestARegionOutlastsAQPWhoseCQIsFull(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	fill(t, func(s *scene) {
 		r := s.newRig()
-		small, target := must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1})), must(r.pd.Alloc(half, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
+		small, target := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1})), Must(r.pd.Alloc(half, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
 		a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: small})
 		writes := r.sends(0, 8)
 		for i := range writes {
 			writes[i].Op, writes[i].Remote = work.WriteImm, target.Remote(0)
 		}
-		must(b.PostRecv(r.recvs(0, len(writes))))
-		must(a.PostSend(writes))
-		for must(r.dev.NextEvent(s.ctx)).CQ != small {
+		Must(b.PostRecv(r.recvs(0, len(writes))))
+		Must(a.PostSend(writes))
+		for Must(r.dev.NextEvent(s.ctx)).CQ != small {
 		}
 		s.wantError(target.Close(), uverbs.ErrInUse, b.String())
-		check(t, errors.Join(b.Close(), target.Close()))
+		Check(t, errors.Join(b.Close(), target.Close()))
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -79,17 +80,17 @@ func TestOutOfContexts(t *testing.T) {
 
 // The kernel would kill the process as it pinned the second region.
 func TestOutOfCgroupMemory(t *testing.T) {
-	dev := must(uverbs.Open(rdmatest.NeedSoftRoCE(t).Device))
+	dev := Must(uverbs.Open(rdmatest.NeedSoftRoCE(t).Device))
 	defer dev.Close()
 	const limit = 128 << 20
 	enterCgroup(t, "memory")
 	writeFile(t, cgroup+"/memory.max", strconv.Itoa(limit))
-	pd := must(dev.NewPD())
-	must(pd.Alloc(2<<20, uverbs.MRConfig{}))
+	pd := Must(dev.NewPD())
+	Must(pd.Alloc(2<<20, uverbs.MRConfig{}))
 	if _, err := pd.Alloc(limit-1<<20, uverbs.MRConfig{}); !errors.Is(err, syscall.ENOMEM) || !strings.Contains(err.Error(), "cgroup's limit") {
 		t.Errorf("got %v", err)
 	}
-	must(pd.Alloc(2<<20, uverbs.MRConfig{}))
+	Must(pd.Alloc(2<<20, uverbs.MRConfig{}))
 }
 
 // The firmware has either no room, or all that is needed.
@@ -108,9 +109,9 @@ func TestOutOfFirmwareResources(t *testing.T) {
 
 func setLimit(t *testing.T, which int, value uint64) (lift func()) {
 	var usual syscall.Rlimit
-	check(t, syscall.Getrlimit(which, &usual))
-	check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: usual.Max}))
-	return func() { check(t, syscall.Setrlimit(which, &usual)) }
+	Check(t, syscall.Getrlimit(which, &usual))
+	Check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: usual.Max}))
+	return func() { Check(t, syscall.Setrlimit(which, &usual)) }
 }
 
 // squeezeFiles counts the gaps, because the limit is on a descriptor's number.
@@ -133,8 +134,8 @@ func squeezeMemlock(t *testing.T, pages int) func() {
 func inChildWithoutIPCLock(t *testing.T) bool {
 	runtime.LockOSThread() // In the parent, the thread ends with the test, and its loss with it.
 	// The child must not drop it again: that would give one thread credentials of its own.
-	if must(unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_IPC_LOCK, 0, 0, 0)) != 0 {
-		check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
+	if Must(unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_IPC_LOCK, 0, 0, 0)) != 0 {
+		Check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
 	}
 	if !rdmatest.InChild(t) {
 		return false
@@ -150,18 +151,18 @@ const (
 
 func writeFile(t *testing.T, path, text string) {
 	t.Helper()
-	check(t, os.WriteFile(path, []byte(text), 0))
+	Check(t, os.WriteFile(path, []byte(text), 0))
 }
 
 func enterCgroup(t *testing.T, controller string) {
 	own, err := os.ReadFile("/proc/self/cgroup")
-	check(t, err)
+	Check(t, err)
 	writeFile(t, cgroups+"/cgroup.subtree_control", "+"+controller)
-	check(t, os.Mkdir(cgroup, 0o755))
+	Check(t, os.Mkdir(cgroup, 0o755))
 	writeFile(t, cgroup+"/cgroup.procs", "0")
 	t.Cleanup(func() {
 		writeFile(t, cgroups+strings.TrimPrefix(strings.TrimSpace(string(own)), "0::")+"/cgroup.procs", "0")
-		check(t, os.Remove(cgroup))
+		Check(t, os.Remove(cgroup))
 		writeFile(t, cgroups+"/cgroup.subtree_control", "-"+controller)
 	})
 }
@@ -170,9 +171,9 @@ func enterCgroup(t *testing.T, controller string) {
 func squeezeCgroup(limit string) func(*testing.T, int) func() {
 	current := regexp.MustCompile(`(\S+) .*` + limit + `=(\d+)`)
 	return func(t *testing.T, n int) func() {
-		devices := current.FindAllStringSubmatch(string(must(os.ReadFile(cgroup+"/rdma.current"))), -1)
+		devices := current.FindAllStringSubmatch(string(Must(os.ReadFile(cgroup+"/rdma.current"))), -1)
 		for _, d := range devices {
-			writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", d[1], limit, must(strconv.Atoi(d[2]))+n))
+			writeFile(t, cgroup+"/rdma.max", fmt.Sprintf("%s %s=%d", d[1], limit, Must(strconv.Atoi(d[2]))+n))
 		}
 		return func() {
 			for _, d := range devices {

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -28,13 +29,6 @@ var (
 	onRoCE  = rdmatest.On(rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
 	onEFA   = rdmatest.On(rdmatest.EFA)
 )
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // A scene is one run of a scenario, each of whose steps is tried with no room, and then with one
 // more at a time until it succeeds.
@@ -66,13 +60,13 @@ func sweepAll(t *testing.T, r resource, scenarios ...func(*scene)) {
 
 // registerOnce has mlx5_ib make the CQ that it keeps from its first registration on, which is no leak.
 var registerOnce = sync.OnceValue(func() error {
-	dev := must(uverbs.Open(own.Device))
-	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
+	dev := Must(uverbs.Open(own.Device))
+	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
 	return dev.Close()
 })
 
 func (s *scene) play(random *rand.Rand, scenario func(*scene)) {
-	check(s.T, registerOnce())
+	Check(s.T, registerOnce())
 	before := rdmatest.Held(s)
 	ctx, cancel := context.WithTimeout(s.Context(), patience)
 	defer cancel()
@@ -168,24 +162,16 @@ func ask[T any](s *scene, name string, f func() (T, error)) (answer T) {
 		return err
 	})
 	right, err := f()
-	check(s.T, err)
+	Check(s.T, err)
 	if !reflect.DeepEqual(answer, right) {
 		s.Errorf("%s answered\n%+v\nand the right answer is\n%+v", name, answer, right)
 	}
 	return answer
 }
 
-// must takes what cannot fail while there is no limit.
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func (s *scene) noise(size int) []byte {
 	b := make([]byte, size)
-	must(rand.NewChaCha8([32]byte{byte(s.Int()), byte(s.Int())}).Read(b))
+	Must(rand.NewChaCha8([32]byte{byte(s.Int()), byte(s.Int())}).Read(b))
 	return b
 }
 

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"slices"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -27,10 +28,10 @@ type rig struct {
 const half = 4096
 
 func (s *scene) newRig() *rig {
-	r := &rig{scene: s, dev: keep(s, must(uverbs.Open(own.Device)))}
+	r := &rig{scene: s, dev: keep(s, Must(uverbs.Open(own.Device)))}
 	// With no Depth, the memory that the CQ grew by would pass for a leak.
-	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{Depth: 256}))
-	r.mr = must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
+	r.pd, r.cq = Must(r.dev.NewPD()), Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 256}))
+	r.mr = Must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
 	return r
 }
 
@@ -127,13 +128,13 @@ func describing(s *scene) {
 		return slices.Sorted(maps.Keys(counters)), err
 	})
 	ask(s, "PKeys", port.PKeys)
-	dev := keep(s, must(uverbs.Open(own.Device)))
+	dev := keep(s, Must(uverbs.Open(own.Device)))
 	ask(s, "IPAddrs", func() ([]netip.Addr, error) { return dev.IPAddrs(port.GIDs[0]) })
 	ask(s, "GIDs", func() ([]uverbs.GID, error) { return dev.GIDs(1) })
 	ask(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, port.GIDs[len(port.GIDs)-1].Index) })
 	queries := []uverbs.GIDQuery{{}}
 	if !onEFA {
-		numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(must(net.InterfaceByName(own.Link)).Index))
+		numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(Must(net.InterfaceByName(own.Link)).Index))
 		queries = append(queries, uverbs.GIDQuery{Peer: neighbour(own.Addr6)}, uverbs.GIDQuery{Interface: own.Link}, uverbs.GIDQuery{Peer: numbered})
 	}
 	for _, q := range queries {

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/cm"
@@ -83,26 +84,19 @@ func plainArguments(t *testing.T, f reflect.Type) (args []reflect.Value) {
 	return args
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func TestAWindowIsBlamedAfterItsRebindingFails(t *testing.T) {
-	dev := must(uverbs.Open(rdmatest.NeedRC(t).Device))
+	dev := Must(uverbs.Open(rdmatest.NeedRC(t).Device))
 	defer dev.Close()
-	pd, cq := must(dev.NewPD()), must(dev.NewCQ(uverbs.CQConfig{}))
-	mw := must(pd.NewMW(uverbs.MWType2))
+	pd, cq := Must(dev.NewPD()), Must(dev.NewCQ(uverbs.CQConfig{}))
+	mw := Must(pd.NewMW(uverbs.MWType2))
 	bind := func() (*uverbs.QP, *uverbs.MR, error) {
-		qp, mr := must(pd.NewQP(uverbs.QPConfig{SendCQ: cq})), must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
-		if err := qp.Connect(must(qp.Endpoint()), nil); err != nil {
+		qp, mr := Must(pd.NewQP(uverbs.QPConfig{SendCQ: cq})), Must(pd.Alloc(64, uverbs.MRConfig{Access: uverbs.BindWindows}))
+		if err := qp.Connect(Must(qp.Endpoint()), nil); err != nil {
 			t.Fatal(err)
 		}
-		must(qp.PostSend([]work.Send{{Op: work.Bind, Binding: must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}}))
+		Must(qp.PostSend([]work.Send{{Op: work.Bind, Binding: Must(mw.Bind(mr, 0, 64, uverbs.RemoteRead))}}))
 		c := make([]work.Completion, 1)
-		must(cq.Wait(t.Context(), c))
+		Must(cq.Wait(t.Context(), c))
 		return qp, mr, c[0].Err()
 	}
 	qp, mr, err := bind()

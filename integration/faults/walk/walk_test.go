@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
@@ -66,17 +67,17 @@ var (
 
 // wholeMachine is every call, on the guest's first device.
 func wholeMachine(t *testing.T) terrain {
-	dev := must(uverbs.Open(own.Device))
+	dev := Must(uverbs.Open(own.Device))
 	defer dev.Close()
-	must(must(dev.NewPD()).Alloc(1, uverbs.MRConfig{})) // mlx5_ib keeps a CQ from its first registration on, which is no leak.
+	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{})) // mlx5_ib keeps a CQ from its first registration on, which is no leak.
 	ground := terrain{
 		devices: []string{own.Device, ""}, real: true, calls: exports(t),
 		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, managerSteps, socketSteps, madSteps, valueSteps),
 	}
 	if onRoCE {
-		ground.self = mad.Addr{GID: ownIPv6, GIDIndex: must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
+		ground.self = mad.Addr{GID: ownIPv6, GIDIndex: Must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
 	} else {
-		ground.self = mad.Addr{LID: must(dev.Port(1)).LID, GID: must(dev.GID(1, 0)).Addr}
+		ground.self = mad.Addr{LID: Must(dev.Port(1)).LID, GID: Must(dev.GID(1, 0)).Addr}
 	}
 	return ground
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -23,7 +24,7 @@ import (
 func buildAll(t *testing.T, a *efatest.Adapter) error {
 	t.Helper()
 	held := func() [2]int {
-		return [2]int{len(must(os.ReadDir("/proc/self/fd"))), strings.Count(string(must(os.ReadFile("/proc/self/maps"))), "fakedev")}
+		return [2]int{len(Must(os.ReadDir("/proc/self/fd"))), strings.Count(string(Must(os.ReadFile("/proc/self/maps"))), "fakedev")}
 	}
 	before := held()
 	defer a.Install(t.Name())()
@@ -178,7 +179,7 @@ func entry(qp work.QPN, request uint16, code, flags uint8) (e [32]byte) {
 
 func TestAnEntryForNoRequestIsSkipped(t *testing.T) {
 	r := newRig(t, fakedev.EFA{})
-	qp, elsewhere := r.srd(), r.qp(uverbs.SRD, uverbs.QPConfig{SendCQ: must(r.dev.NewCQ(uverbs.CQConfig{}))})
+	qp, elsewhere := r.srd(), r.qp(uverbs.SRD, uverbs.QPConfig{SendCQ: Must(r.dev.NewCQ(uverbs.CQConfig{}))})
 	r.adapter.Hold(true)
 	for _, qp := range []*uverbs.QP{qp, elsewhere} {
 		r.send(qp, work.Send{ID: 1, To: r.to(qp)})
@@ -221,11 +222,11 @@ func TestRandomEntriesCompleteEachRequestAtMostOnce(t *testing.T) {
 			outstanding[id] = errOf(qp.PostRecv([]work.Recv{{ID: id}})) == nil
 		}
 		var e [32]byte
-		if must(random.Read(e[:])); e[31] > 32 { // Most are near enough to be looked up.
+		if Must(random.Read(e[:])); e[31] > 32 { // Most are near enough to be looked up.
 			e[0], e[1], e[4], e[5] = e[0]%40, 0, byte(qp.Number()), 0
 		}
 		r.inject(qp, e)
-		for _, c := range got[:must(r.cq.Poll(got[:]))] {
+		for _, c := range got[:Must(r.cq.Poll(got[:]))] {
 			if !outstanding[c.ID] || (c.Kind == work.KindSend) != (c.ID%2 == 0) {
 				t.Fatalf("%+v is for no outstanding request", c)
 			}

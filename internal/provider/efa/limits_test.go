@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -64,7 +65,7 @@ func TestTheLimitsCanBeReachedAndNotPassed(t *testing.T) {
 		t.Errorf("the device has %+v", attr)
 	}
 	for ask, want := range map[int]int{1: 1, 3: 4, 1025: 2048, uverbs.Max: 2048} {
-		if got := must(r.dev.NewCQ(uverbs.CQConfig{Depth: ask})).Depth(); got != want {
+		if got := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: ask})).Depth(); got != want {
 			t.Errorf("asking for a CQ of %d gave %d; want %d", ask, got, want)
 		}
 	}
@@ -74,7 +75,7 @@ func TestTheLimitsCanBeReachedAndNotPassed(t *testing.T) {
 	const most = uverbs.Max
 	greatest := uverbs.QPConfig{Transport: uverbs.SRD, SendDepth: most, RecvDepth: most, MaxSendSGE: most, MaxRecvSGE: most, MaxInline: most}
 	want := uverbs.QPLimits{SendDepth: 256, RecvDepth: 4096 / 3, MaxSendSGE: 2, MaxRecvSGE: 3, MaxInline: 32}
-	if limits, got := must(r.dev.QPLimits(greatest)), sizes(r.qp(uverbs.SRD, greatest).Config()); limits != want || got != want {
+	if limits, got := Must(r.dev.QPLimits(greatest)), sizes(r.qp(uverbs.SRD, greatest).Config()); limits != want || got != want {
 		t.Errorf("the limits are %+v and the greatest QP has %+v; want %+v", limits, got, want)
 	}
 	least := sizes(r.qp(uverbs.UD, uverbs.QPConfig{SendDepth: 1, RecvDepth: 1}).Config())

@@ -15,6 +15,7 @@ import (
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/provider/efa"
 	"github.com/goverbs/goverbs/internal/sys"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -92,14 +93,14 @@ func TestPostsRacePollsAndCloses(t *testing.T) {
 
 // Only the provider's own interface can stop between a QP's Destroy and its Release.
 func TestAReusedNumberWaitsForItsLastOwner(t *testing.T) {
-	dev := sys.NewDevice(must(install(t, efatest.Full).Open()), abi.RDMA_DRIVER_EFA)
+	dev := sys.NewDevice(Must(install(t, efatest.Full).Open()), abi.RDMA_DRIVER_EFA)
 	defer dev.Close()
-	device := must(efa.Driver.Open(dev))
-	pd, cq := must(device.NewPD()), must(device.NewCQ(command.CQSpec{Depth: 1}))
+	device := Must(efa.Driver.Open(dev))
+	pd, cq := Must(device.NewPD()), Must(device.NewCQ(command.CQSpec{Depth: 1}))
 	spec := provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 		Type: abi.IB_UVERBS_QPT_UD, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(),
 	}}
-	old := must(device.NewQP(spec))
+	old := Must(device.NewQP(spec))
 	if err := old.Destroy(); err != nil {
 		t.Fatal(err)
 	}
@@ -108,7 +109,7 @@ func TestAReusedNumberWaitsForItsLastOwner(t *testing.T) {
 		released.Store(true)
 		old.Release()
 	})
-	next := must(device.NewQP(spec))
+	next := Must(device.NewQP(spec))
 	if next.Number() != old.Number() || !released.Load() {
 		t.Errorf("QP %d followed QP %d, which was released: %t", next.Number(), old.Number(), released.Load())
 	}

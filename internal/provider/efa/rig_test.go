@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -49,9 +50,9 @@ func install(t testing.TB, model fakedev.EFA) *efatest.Adapter {
 }
 
 func openRig(t testing.TB, a *efatest.Adapter) *rig {
-	r := &rig{t: t, adapter: a, dev: must(uverbs.Open(t.Name()))}
+	r := &rig{t: t, adapter: a, dev: Must(uverbs.Open(t.Name()))}
 	t.Cleanup(func() { r.ok(r.dev.Close()) })
-	r.pd, r.cq = must(r.dev.NewPD()), must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1024}))
+	r.pd, r.cq = Must(r.dev.NewPD()), Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1024}))
 	access := uverbs.LocalWrite
 	if r.dev.Supports(uverbs.SRD, work.Read) {
 		access |= uverbs.RemoteRead
@@ -59,18 +60,11 @@ func openRig(t testing.TB, a *efatest.Adapter) *rig {
 	if r.dev.Supports(uverbs.SRD, work.Write) {
 		access |= uverbs.RemoteWrite
 	}
-	r.mr = must(r.pd.Alloc(bufSize, uverbs.MRConfig{Access: access}))
+	r.mr = Must(r.pd.Alloc(bufSize, uverbs.MRConfig{Access: access}))
 	r.buf = r.mr.Bytes()
-	must(rand.NewChaCha8([32]byte{}).Read(r.buf))
+	Must(rand.NewChaCha8([32]byte{}).Read(r.buf))
 	r.ah = r.newAH()
 	return r
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 func (r *rig) ok(err error) {
@@ -91,7 +85,7 @@ func refused(t testing.TB, err, cause error, words string) {
 func errOf[T any](_ T, err error) error { return err }
 
 func (r *rig) newAH() *uverbs.AH {
-	return must(r.pd.NewAH(uverbs.Address{GID: must(r.dev.GID(1, 0)).Addr}))
+	return Must(r.pd.NewAH(uverbs.Address{GID: Must(r.dev.GID(1, 0)).Addr}))
 }
 
 // idleQP returns a QP in INIT. It has the rig's CQ unless config names one.
@@ -99,7 +93,7 @@ func (r *rig) idleQP(transport uverbs.Transport, config uverbs.QPConfig) *uverbs
 	if config.Transport, config.QKey = transport, qkey; config.SendCQ == nil {
 		config.SendCQ = r.cq
 	}
-	return must(r.pd.NewQP(config))
+	return Must(r.pd.NewQP(config))
 }
 
 func (r *rig) qp(transport uverbs.Transport, config uverbs.QPConfig) *uverbs.QP {
@@ -135,7 +129,7 @@ func (r *rig) poll(n int) map[uint64]work.Completion {
 	r.t.Helper()
 	var all []work.Completion
 	for some := make([]work.Completion, 16); len(some) > 0; all = append(all, some...) {
-		some = some[:must(r.cq.Poll(some[:cap(some)]))]
+		some = some[:Must(r.cq.Poll(some[:cap(some)]))]
 	}
 	byID := map[uint64]work.Completion{}
 	for _, c := range all {

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
@@ -21,7 +22,7 @@ import (
 func TestALongRunLosesNothingThoughOutOfOrder(t *testing.T) {
 	const total, depth, slot = 70000, 64, 8
 	r := newRig(t, efatest.Full)
-	cq := must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4 * depth}))
+	cq := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4 * depth}))
 	config := uverbs.QPConfig{SendCQ: cq, SendDepth: depth, RecvDepth: 21, MaxRecvSGE: 3, MaxInline: slot}
 	from, to := r.qp(uverbs.SRD, config), r.qp(uverbs.SRD, config)
 	random := rand.New(rand.NewPCG(2, 2))
@@ -50,7 +51,7 @@ func TestALongRunLosesNothingThoughOutOfOrder(t *testing.T) {
 		if posted += n; n < len(batch) {
 			refused(t, err, uverbs.ErrQueueFull, "with 64 requests")
 		}
-		n = must(cq.Poll(completions[:1+random.IntN(len(completions))]))
+		n = Must(cq.Poll(completions[:1+random.IntN(len(completions))]))
 		if finished += n; n == 0 && (posted == total || len(batch) > 0) {
 			t.Fatalf("stuck after %d sends and %d completions", posted, finished)
 		}
@@ -193,7 +194,7 @@ func TestAClosedAHOutlivesTheSendsBeforeIt(t *testing.T) {
 func TestCloseKeepsWhatEveryRingHolds(t *testing.T) {
 	const depth = 64
 	r := newRig(t, efatest.Full)
-	r.cq = must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
+	r.cq = Must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
 	// The adapter gives successive QPs' send queues to its two rings in turn.
 	config := uverbs.QPConfig{SendDepth: depth}
 	qps := []*uverbs.QP{r.qp(uverbs.SRD, config), r.qp(uverbs.SRD, config)}
@@ -239,7 +240,7 @@ func TestWait(t *testing.T) {
 
 func TestASpinningWaitDoesNotArm(t *testing.T) {
 	r := newRig(t, efatest.Full)
-	cq := must(r.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
+	cq := Must(r.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
 	qp, ctx := r.qp(uverbs.UD, uverbs.QPConfig{SendCQ: cq}), deadline(t)
 	woken := make(chan error)
 	go func() { woken <- errOf(cq.Wait(ctx, make([]work.Completion, 1))) }()
@@ -265,7 +266,7 @@ func TestPostingAndPollingAllocateNothing(t *testing.T) {
 	recvs := slices.Repeat([]work.Recv{{SGL: r.sgl(0, 64)}, {}}, batch/2)
 	var got [2 * batch]work.Completion
 	moved := 0
-	posting := testing.AllocsPerRun(runs, func() { moved += must(qp.PostSend(sends)) + must(qp.PostRecv(recvs)) })
+	posting := testing.AllocsPerRun(runs, func() { moved += Must(qp.PostSend(sends)) + Must(qp.PostRecv(recvs)) })
 	device := k.QPs[uint32(qp.Number())]
 	device.Ring()
 	for s, ok := device.NextSend(); ok; s, ok = device.NextSend() {
@@ -273,7 +274,7 @@ func TestPostingAndPollingAllocateNothing(t *testing.T) {
 		device.CompleteSend(s, fakedev.Result{})
 		device.CompleteRecv(recv, fakedev.Result{})
 	}
-	polling := testing.AllocsPerRun(runs, func() { moved += must(r.cq.Poll(got[:])) })
+	polling := testing.AllocsPerRun(runs, func() { moved += Must(r.cq.Poll(got[:])) })
 	if posting != 0 || polling != 0 || moved != 4*depth || k.Faults() != nil {
 		t.Errorf("%v allocations a post and %v a poll, for %d requests and completions; faults: %v", posting, polling, moved, k.Faults())
 	}

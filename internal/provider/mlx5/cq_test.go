@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -83,13 +84,13 @@ func TestEntriesForNoPendingRequestAreSkipped(t *testing.T) {
 
 func TestRandomEntriesCompleteNoRequestTwice(t *testing.T) {
 	r := newManual(t, nil)
-	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 7})), r.newCQ(7)
+	srq, cq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 7})), r.newCQ(7)
 	ends := []end{r.newLoop(uverbs.QPConfig{SendCQ: cq, SendDepth: 4, RecvDepth: 4}), r.newLoop(uverbs.QPConfig{SendCQ: cq, SendDepth: 4, SRQ: srq})}
 	source := rand.NewChaCha8([32]byte{5})
 	random, pending, next, completed := rand.New(source), map[uint64]bool{}, uint64(0), 0
 	ends[0].adapter().SendCQ.Written = func(e []byte) {
 		kept := [64]byte(e)
-		must(source.Read(e))
+		Must(source.Read(e))
 		if e[63] = e[63]&^1 | kept[63]&1; e[63]>>4 == abi.MLX5_CQE_INVALID {
 			e[63] &= 0xf
 		}
@@ -125,9 +126,9 @@ func TestRandomEntriesCompleteNoRequestTwice(t *testing.T) {
 
 func TestAClosedQPsCompletionsStayItsOwn(t *testing.T) {
 	r := newManual(t, nil)
-	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3})), r.newCQ(16)
+	srq, cq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3})), r.newCQ(16)
 	receives := []work.Recv{{ID: 1}, {ID: 2}, {ID: 3}}
-	must(srq.PostRecv(receives))
+	Must(srq.PostRecv(receives))
 	old := r.newLoop(uverbs.QPConfig{SendCQ: cq, SRQ: srq, Tag: 7})
 	gone := old.adapter()
 	old.send(work.Send{ID: 4})
@@ -137,7 +138,7 @@ func TestAClosedQPsCompletionsStayItsOwn(t *testing.T) {
 	}
 	send := finishSends(gone)
 	check(old.Close())
-	must(srq.PostRecv(receives)) // The slots are back, though nothing has been polled.
+	Must(srq.PostRecv(receives)) // The slots are back, though nothing has been polled.
 
 	heir := r.newLoop(uverbs.QPConfig{SendCQ: cq, SRQ: srq, Tag: 8}) // with the same index
 	heir.send(work.Send{ID: 5})
@@ -153,8 +154,8 @@ func TestAClosedQPsCompletionsStayItsOwn(t *testing.T) {
 
 func TestAQPThatEndsWithinAMessageGivesItsSRQSlotBack(t *testing.T) {
 	r := newManual(t, nil)
-	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3})), r.newCQ(16)
-	must(srq.PostRecv([]work.Recv{{ID: 0}, {ID: 1}, {ID: 2}}))
+	srq, cq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3})), r.newCQ(16)
+	Must(srq.PostRecv([]work.Recv{{ID: 0}, {ID: 1}, {ID: 2}}))
 	for id := range uint64(8) {
 		a := r.newLoop(uverbs.QPConfig{SendCQ: cq, SRQ: srq})
 		a.send(work.Send{ID: 100})
@@ -174,14 +175,14 @@ func TestAQPThatEndsWithinAMessageGivesItsSRQSlotBack(t *testing.T) {
 		if got := pollAll(cq); len(got) != 1 || got[0].ID != id || got[0].Status != work.Flushed {
 			t.Fatalf("polled %+v, and want only receive %d, flushed", got, id)
 		}
-		must(srq.PostRecv([]work.Recv{{ID: id + 3}}))
+		Must(srq.PostRecv([]work.Recv{{ID: id + 3}}))
 	}
 }
 
 // Close gives up on the last WQE after a second, which a slow machine may take once but not every time.
 func TestAFailureEventDoesNotHoldUpTheCloseOfAQPWithAnSRQ(t *testing.T) {
 	r := newManual(t, nil)
-	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{}))
+	srq := Must(r.pd.NewSRQ(uverbs.SRQConfig{}))
 	r.kernel.Modified = func(qp *fakedev.QP, _ uint8) {
 		if qp.Attr.QPState == abi.IB_QPS_ERR {
 			r.kernel.Raise(abi.IB_EVENT_QP_ACCESS_ERR, qp.UserHandle)
@@ -229,7 +230,7 @@ func TestAResetKeepsLateCompletionsAndStartsAfresh(t *testing.T) {
 
 func TestAnSRQReusesSlotsInAnyOrder(t *testing.T) {
 	r := newManual(t, nil)
-	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 7, MaxSGE: 3}))
+	srq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 7, MaxSGE: 3}))
 	a, random := r.newLoop(uverbs.QPConfig{SRQ: srq}), rand.New(rand.NewPCG(6, 7))
 	var taken []fakedev.Recv
 	for id := uint64(1); id < 5000; {
@@ -331,17 +332,17 @@ func TestPostsAndPollsAllocateNothing(t *testing.T) {
 	rdmatest.NeedNoCover(t)
 	const runs = 100
 	r := newTimed(t)
-	srq, cq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 2 * runs, MaxSGE: 2})), must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4096, Timestamps: true}))
+	srq, cq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 2 * runs, MaxSGE: 2})), Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 4096, Timestamps: true}))
 	rc := r.newLoop(uverbs.QPConfig{SendCQ: cq, SendDepth: 8 * runs, RecvDepth: 2 * runs, MaxSendSGE: 2})
 	ud := r.newEnd(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: cq, SendDepth: 2 * runs, SRQ: srq})
 	check(ud.Activate())
-	to, piece := must(r.pd.NewAH(uverbs.Address{LID: 1})).Dest(1, 1), r.mr.Slice(0, 8)
+	to, piece := Must(r.pd.NewAH(uverbs.Address{LID: 1})).Dest(1, 1), r.mr.Slice(0, 8)
 	posts := testing.AllocsPerRun(runs, func() {
 		rc.send(work.Send{Inline: []byte("small")})
 		rc.send(work.Send{Op: work.Read, SGL: sgl(piece, piece)}, work.Send{Op: work.FetchAdd, SGL: sgl(piece)}, work.Send{Op: work.LocalInvalidate})
 		ud.send(work.Send{SGL: sgl(piece), To: to})
 		rc.recv(0, piece)
-		must(srq.PostRecv([]work.Recv{{SGL: sgl(piece, piece)}}))
+		Must(srq.PostRecv([]work.Recv{{SGL: sgl(piece, piece)}}))
 	})
 	for _, qp := range []*fakedev.QP{rc.adapter(), ud.adapter()} {
 		qp.Ring()
@@ -353,7 +354,7 @@ func TestPostsAndPollsAllocateNothing(t *testing.T) {
 	polled := 0
 	polls := testing.AllocsPerRun(runs, func() {
 		var batch [7]work.Completion
-		polled += must(cq.Poll(batch[:]))
+		polled += Must(cq.Poll(batch[:]))
 	})
 	if posts != 0 || polls != 0 || polled != 7*(runs+1) {
 		t.Errorf("posts allocate %v times and polls %v, for %d completions", posts, polls, polled)
@@ -362,7 +363,7 @@ func TestPostsAndPollsAllocateNothing(t *testing.T) {
 
 func TestABadReceiveStopsTheBatchAndTakesNoSlot(t *testing.T) {
 	r := newManual(t, nil)
-	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3, MaxSGE: 3}))
+	srq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 3, MaxSGE: 3}))
 	own, shared := r.newLoop(uverbs.QPConfig{RecvDepth: 2, MaxRecvSGE: 2}), r.newLoop(uverbs.QPConfig{SRQ: srq})
 	good, huge := r.mr.Slice(0, 1), work.SGE{Length: 1 << 31}
 	for e, post := range map[end]func([]work.Recv) (int, error){own: own.PostRecv, shared: srq.PostRecv} {
@@ -388,7 +389,7 @@ func TestALongPollTakesAllThatThereIs(t *testing.T) {
 			finishRecv(a.adapter())
 		}
 		got := make([]work.Completion, 256)
-		if got = got[:must(a.cq.Poll(got[:max(n, 130)]))]; len(got) != n || !slices.IsSorted(ids(got)) {
+		if got = got[:Must(a.cq.Poll(got[:max(n, 130)]))]; len(got) != n || !slices.IsSorted(ids(got)) {
 			t.Errorf("of %d completions, a poll gave %v", n, ids(got))
 		}
 	}

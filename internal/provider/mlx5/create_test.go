@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
@@ -129,7 +130,7 @@ func TestLimitsAreExact(t *testing.T) {
 		uverbs.RC: {SendDepth: 8192, RecvDepth: 32768, MaxSendSGE: 30, MaxRecvSGE: 32, MaxInline: 828},
 		uverbs.UD: {SendDepth: 16384, RecvDepth: 32768, MaxSendSGE: 30, MaxRecvSGE: 32, MaxInline: 940},
 	} {
-		if got := must(r.dev.QPLimits(uverbs.QPConfig{Transport: transport})); got != want {
+		if got := Must(r.dev.QPLimits(uverbs.QPConfig{Transport: transport})); got != want {
 			t.Errorf("%s has %+v, want %+v", transport, got, want)
 		}
 	}
@@ -139,14 +140,14 @@ func TestLimitsAreExact(t *testing.T) {
 			SendCQ: cq, Transport: uverbs.Transport(random.IntN(3)), SendDepth: uverbs.Max,
 			MaxSendSGE: 1 + random.IntN(30), MaxRecvSGE: 1 + random.IntN(32), MaxInline: random.IntN(829),
 		}
-		limits, qp := must(r.dev.QPLimits(config)), must(r.pd.NewQP(config))
+		limits, qp := Must(r.dev.QPLimits(config)), Must(r.pd.NewQP(config))
 		if got := qp.Config(); got.SendDepth != limits.SendDepth || got.MaxInline < config.MaxInline {
 			t.Errorf("%+v gave %+v, with limits of %+v", config, got, limits)
 		}
 		check(qp.Close())
 		deeper, wider, longer := config, config, config
 		longer.SendDepth, longer.MaxSendSGE = limits.SendDepth, limits.MaxSendSGE
-		check(must(r.pd.NewQP(longer)).Close())
+		check(Must(r.pd.NewQP(longer)).Close())
 		longer.MaxSendSGE++
 		deeper.SendDepth, wider.SendDepth, wider.MaxInline = limits.SendDepth+1, limits.SendDepth, limits.MaxInline+1
 		for _, beyond := range []uverbs.QPConfig{deeper, wider, longer} {
@@ -186,15 +187,15 @@ func TestQPsShareNoBlueFlameRegister(t *testing.T) {
 func TestWindowsAndPiecesEndAtTwoGiB(t *testing.T) {
 	r := newManual(t, nil)
 	// The address space is never touched, and the fake pins nothing.
-	space := must(syscall.Mmap(-1, 0, 1<<31+1, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANON|syscall.MAP_NORESERVE))
+	space := Must(syscall.Mmap(-1, 0, 1<<31+1, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANON|syscall.MAP_NORESERVE))
 	defer func() { check(syscall.Munmap(space)) }()
-	mr, mw := must(r.pd.Register(space, uverbs.MRConfig{Access: uverbs.BindWindows})), must(r.pd.NewMW(uverbs.MWType1))
+	mr, mw := Must(r.pd.Register(space, uverbs.MRConfig{Access: uverbs.BindWindows})), Must(r.pd.NewMW(uverbs.MWType1))
 	defer mr.Close()
 	a := r.newLoop(uverbs.QPConfig{})
 	if _, err := mw.Bind(mr, 0, len(space), uverbs.RemoteRead); !errors.As(err, new(*uverbs.LimitError)) {
 		t.Errorf("a larger window gave %v", err)
 	}
-	a.send(work.Send{Op: work.Bind, Binding: must(mw.Bind(mr, 1, 1<<31, uverbs.RemoteRead))})
+	a.send(work.Send{Op: work.Bind, Binding: Must(mw.Bind(mr, 1, 1<<31, uverbs.RemoteRead))})
 
 	// An SGE's length has 31 bits, and the next bit would make it inline data.
 	a.recv(0, mr.Slice(0, 1<<31))
@@ -211,7 +212,7 @@ func TestRoCEv2SourcePortFollowsTheFlowLabel(t *testing.T) {
 	a := r.newEnd(uverbs.QPConfig{Transport: uverbs.UD})
 	check(a.Activate())
 	port := func(index int, label uint32) uint16 {
-		ah := must(r.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("192.0.2.1"), Source: must(r.dev.GID(1, index)), FlowLabel: label}))
+		ah := Must(r.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("192.0.2.1"), Source: Must(r.dev.GID(1, index)), FlowLabel: label}))
 		a.send(work.Send{To: ah.Dest(1, 1)})
 		s, _ := a.adapter().NextSend()
 		return uint16(s.WQE[30])<<8 | uint16(s.WQE[31])

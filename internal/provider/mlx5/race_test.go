@@ -8,6 +8,7 @@ import (
 	"sync"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -16,8 +17,8 @@ import (
 func TestManyGoroutinesShareAnSRQ(t *testing.T) {
 	const pairs, messages = 4, 1000
 	r := newLoopback(t)
-	srq := must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 15}))
-	post := func(slot uint64) { must(srq.PostRecv([]work.Recv{{ID: slot, SGL: sgl(r.mr.Slice(int(slot)*8, 8))}})) }
+	srq := Must(r.pd.NewSRQ(uverbs.SRQConfig{Depth: 15}))
+	post := func(slot uint64) { Must(srq.PostRecv([]work.Recv{{ID: slot, SGL: sgl(r.mr.Slice(int(slot)*8, 8))}})) }
 	for slot := range srq.Config().Depth {
 		post(uint64(slot))
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/sys"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
@@ -20,12 +21,6 @@ const (
 	qkey       = 0x11223344
 	allAccess  = uverbs.RemoteRead | uverbs.RemoteWrite | uverbs.RemoteAtomic | uverbs.BindWindows
 )
-
-// must is for calls that cannot fail unless the provider is wrong.
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
 
 func check(err error) {
 	if err != nil {
@@ -46,14 +41,14 @@ type rig struct {
 }
 
 func openRig(t testing.TB) *rig {
-	r := &rig{TB: t, dev: must(uverbs.Open(t.Name()))}
+	r := &rig{TB: t, dev: Must(uverbs.Open(t.Name()))}
 	t.Cleanup(func() { check(r.dev.Close()) })
-	r.pd, r.gid = must(r.dev.NewPD()), must(r.dev.GID(1, 0))
+	r.pd, r.gid = Must(r.dev.NewPD()), Must(r.dev.GID(1, 0))
 	if r.gid.Type != uverbs.GIDInfiniBand {
-		r.gid = must(r.dev.SelectGID(uverbs.GIDQuery{}))
+		r.gid = Must(r.dev.SelectGID(uverbs.GIDQuery{}))
 	}
-	r.mr = must(r.pd.Alloc(regionSize, uverbs.MRConfig{Access: allAccess}))
-	must(rand.NewChaCha8([32]byte{}).Read(r.mr.Bytes()))
+	r.mr = Must(r.pd.Alloc(regionSize, uverbs.MRConfig{Access: allAccess}))
+	Must(rand.NewChaCha8([32]byte{}).Read(r.mr.Bytes()))
 	return r
 }
 
@@ -95,7 +90,7 @@ func newManual(t testing.TB, edit func(cmd []byte)) *rig {
 	return r
 }
 
-func (r *rig) newCQ(depth int) *uverbs.CQ { return must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth})) }
+func (r *rig) newCQ(depth int) *uverbs.CQ { return Must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth})) }
 
 // end is a QP and its CQ.
 type end struct {
@@ -112,13 +107,13 @@ func (r *rig) newEnd(config uverbs.QPConfig) end {
 		config.InitiatorDepth = 4
 	}
 	config.QKey, config.Source = qkey, r.gid
-	return end{must(r.pd.NewQP(config)), r, config.SendCQ}
+	return end{Must(r.pd.NewQP(config)), r, config.SendCQ}
 }
 
 func connect(a, b end) {
-	check(a.Connect(must(b.Endpoint()), nil))
+	check(a.Connect(Must(b.Endpoint()), nil))
 	if a != b {
-		check(b.Connect(must(a.Endpoint()), nil))
+		check(b.Connect(Must(a.Endpoint()), nil))
 	}
 }
 
@@ -129,9 +124,9 @@ func (r *rig) newLoop(config uverbs.QPConfig) end {
 	return e
 }
 
-func (e end) send(requests ...work.Send) { must(e.PostSend(requests)) }
+func (e end) send(requests ...work.Send) { Must(e.PostSend(requests)) }
 
-func (e end) recv(id uint64, sgl ...work.SGE) { must(e.PostRecv([]work.Recv{{ID: id, SGL: sgl}})) }
+func (e end) recv(id uint64, sgl ...work.SGE) { Must(e.PostRecv([]work.Recv{{ID: id, SGL: sgl}})) }
 
 // adapter returns the fake's side of the QP.
 func (e end) adapter() *fakedev.QP { return e.rig.kernel.QPs[uint32(e.Number())] }
@@ -140,7 +135,7 @@ func wait(t testing.TB, cq *uverbs.CQ) work.Completion {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	var c [1]work.Completion
-	must(cq.Wait(ctx, c[:]))
+	Must(cq.Wait(ctx, c[:]))
 	return c[0]
 }
 
@@ -158,7 +153,7 @@ func (e end) expect(id uint64, status work.Status) work.Completion {
 func pollAll(cq *uverbs.CQ) (all []work.Completion) {
 	for {
 		var batch [5]work.Completion
-		n := must(cq.Poll(batch[:]))
+		n := Must(cq.Poll(batch[:]))
 		if n == 0 {
 			return all
 		}

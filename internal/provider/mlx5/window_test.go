@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -20,13 +21,13 @@ func TestAClosedWindowsKeyIsNotReusedUnderItsBinding(t *testing.T) {
 			resp.RKey, reuse = uint32(reuse), 0
 		}
 	})
-	a, mw := r.newLoop(uverbs.QPConfig{}), must(r.pd.NewMW(uverbs.MWType1))
-	binding := must(mw.Bind(r.mr, 0, 64, uverbs.RemoteWrite))
+	a, mw := r.newLoop(uverbs.QPConfig{}), Must(r.pd.NewMW(uverbs.MWType1))
+	binding := Must(mw.Bind(r.mr, 0, 64, uverbs.RemoteWrite))
 	a.send(work.Send{ID: 1, Op: work.Bind, Binding: binding})
 	check(mw.Close())
 	inherits := func() bool {
 		reuse = binding.Remote.Key
-		return must(must(r.pd.NewMW(uverbs.MWType1)).Unbind()).Remote.Key>>8 == binding.Remote.Key>>8
+		return Must(Must(r.pd.NewMW(uverbs.MWType1)).Unbind()).Remote.Key>>8 == binding.Remote.Key>>8
 	}
 	if inherits() {
 		t.Error("a new window has the key that the binding names")
