@@ -11,6 +11,7 @@ import (
 	"strconv"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -57,7 +58,7 @@ func (a Addr) sameFamily(b Addr) bool {
 func (a Addr) sockaddr() ([]byte, error) {
 	switch ip := a.IP.Unmap(); {
 	case a.native() && (ip.IsValid() || a.Port != 0), !a.native() && (a.PKey != 0 || a.ServiceID != 0):
-		return nil, invalid("an Addr has either IP and Port, or GID, PKey and ServiceID")
+		return nil, errs.Invalid("an Addr has either IP and Port, or GID, PKey and ServiceID")
 	case a.native():
 		sa := abi.SockaddrIB{Family: abi.AF_IB, Addr: a.GID.As16()}
 		binary.BigEndian.PutUint16(sa.PKey[:], uint16(cmp.Or(a.PKey, defaultPKey)))
@@ -76,14 +77,14 @@ func (a Addr) sockaddr() ([]byte, error) {
 		binary.BigEndian.PutUint16(sa.Port[:], a.Port)
 		return abi.Bytes(&sa), err
 	}
-	return nil, invalid("the Addr has neither IP nor GID")
+	return nil, errs.Invalid("the Addr has neither IP nor GID")
 }
 
 func scopeOf(ip netip.Addr) (uint32, error) {
 	zone := ip.Zone()
 	if zone == "" {
 		if ip.IsLinkLocalUnicast() {
-			return 0, invalid("%s is link-local, and needs an interface, as in %[1]s%%eth0", ip)
+			return 0, errs.Invalid("%s is link-local, and needs an interface, as in %[1]s%%eth0", ip)
 		}
 		return 0, nil
 	}
@@ -94,7 +95,7 @@ func scopeOf(ip netip.Addr) (uint32, error) {
 	if sys.IsShortage(err) {
 		return 0, fmt.Errorf("zone %s: %w", zone, err)
 	} else if err != nil {
-		return 0, invalid("zone %s: %w", zone, err)
+		return 0, errs.Invalid("zone %s: %w", zone, err)
 	}
 	return uint32(link.Index), nil
 }
@@ -132,15 +133,15 @@ func lookup(ctx context.Context, address string) ([]Addr, error) {
 		return nil, sys.ErrPlatform
 	}
 	if len(address) > longestAddress {
-		return nil, invalid("the address has %d bytes, and may have %d", len(address), longestAddress)
+		return nil, errs.Invalid("the address has %d bytes, and may have %d", len(address), longestAddress)
 	}
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {
-		return nil, invalid("%w", err)
+		return nil, errs.Invalid("%w", err)
 	}
 	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
 	if err != nil {
-		return nil, invalid("%w", err)
+		return nil, errs.Invalid("%w", err)
 	}
 	if ip, err := netip.ParseAddr(cmp.Or(host, "::")); err == nil {
 		return []Addr{{IP: ip.Unmap(), Port: uint16(port)}}, nil

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/ucma"
@@ -40,7 +41,7 @@ func blame(id *ucma.ID, err error) error {
 		return err
 	}
 	if cause := localLoss(id); cause != nil {
-		return explain(err, "%w", cause)
+		return errs.Explain(err, "%w", cause)
 	}
 	return err
 }
@@ -116,7 +117,7 @@ func checking(ctx context.Context, wait func(context.Context) (*ucma.Event, erro
 }
 
 // errFatal stands for ENOLINK from a port, since mlx5 then refuses every command (mlx5_internal_err_ret_value).
-var errFatal = explain(uverbs.ErrRemoved, "the device had a fatal error, and counts as removed; see the kernel's log")
+var errFatal = errs.Explain(uverbs.ErrRemoved, "the device had a fatal error, and counts as removed; see the kernel's log")
 
 // hadFatalError asks the firmware about one port, once. It is false if it cannot tell.
 func hadFatalError(index uint32, number int) bool {
@@ -143,9 +144,9 @@ func portLoss(index uint32, number int) error {
 	case errors.Is(portErr, syscall.ENOLINK):
 		return errFatal
 	case portErr == nil && port.State == abi.IB_PORT_DOWN:
-		return explain(uverbs.ErrPortDown, "port %d of %s is down", number, devices[i].Name)
+		return errs.Explain(uverbs.ErrPortDown, "port %d of %s is down", number, devices[i].Name)
 	case portErr == nil && port.State < abi.IB_PORT_ACTIVE:
-		return explain(uverbs.ErrPortDown, "port %d of %s has a link, but is not active; start a subnet manager, such as opensm", number, devices[i].Name)
+		return errs.Explain(uverbs.ErrPortDown, "port %d of %s has a link, but is not active; start a subnet manager, such as opensm", number, devices[i].Name)
 	}
 	return portErr
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
@@ -177,7 +178,7 @@ func (c *Conn) causeOf(sign error) error {
 		stop = blame(c.id, fmt.Errorf("%w: %w", ErrQPFailed, stop))
 	}
 	if c.iwarp { // A send also fails there if the peer disconnects under it.
-		return explain(sign, "%w", stop)
+		return errs.Explain(sign, "%w", stop)
 	}
 	return stop
 }
@@ -220,7 +221,7 @@ func (c *Conn) NextEvent(ctx context.Context) (Event, error) {
 // TCP. If this side's port is down, the error matches uverbs.ErrPortDown.
 func (c *Conn) Disconnect(ctx context.Context) error {
 	c = c.made()
-	c.end(explain(uverbs.ErrClosed, "this side disconnected"))
+	c.end(errs.Explain(uverbs.ErrClosed, "this side disconnected"))
 	_, err := bounded(ctx, func(ctx context.Context) (*struct{}, error) { return nil, c.awaitParting(ctx) })
 	return fail("disconnect from", c.peer.String(), err)
 }
@@ -255,7 +256,7 @@ func (c *Conn) Close() (err error) {
 	if c.made() == unmadeConn {
 		return nil
 	}
-	c.end(explain(uverbs.ErrClosed, "this side closed it"))
+	c.end(errs.Explain(uverbs.ErrClosed, "this side closed it"))
 	c.closed.end(uverbs.ErrClosed, func() {
 		if c.iwarp || c.parted.begun.Load() {
 			err = c.id.Close()

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -36,7 +37,7 @@ func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
 	r = r.made()
 	service, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Service, error) {
 		if e.link.Remote.host().IsMulticast() {
-			return nil, invalid("a multicast group has no listener to ask; use Join")
+			return nil, errs.Invalid("a multicast group has no listener to ask; use Join")
 		}
 		if err := cmp.Or(e.checkDatagrams(), e.checkData(request, data)); err != nil {
 			return nil, err
@@ -55,7 +56,7 @@ func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
 
 func (e *endpoint) checkDatagrams() error {
 	if e.iwarp {
-		return explain(errors.ErrUnsupported, "%s is an iWARP device, and has no datagrams", e.link.Device)
+		return errs.Unsupported("%s is an iWARP device, and has no datagrams", e.link.Device)
 	}
 	return nil
 }
@@ -107,7 +108,7 @@ func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*M
 
 func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Membership, error) {
 	if !e.link.Remote.host().IsMulticast() {
-		return nil, invalid("it is not a multicast address")
+		return nil, errs.Invalid("it is not a multicast address")
 	}
 	sockaddr, err := e.link.Remote.sockaddr()
 	if err = cmp.Or(err, e.checkDatagrams(), e.checkQP(qp)); err != nil {
@@ -116,7 +117,7 @@ func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Mem
 	e.id.Follow(qp.PD().Device())
 	switch err := e.id.Join(sockaddr, c.SendOnly); {
 	case errors.Is(err, errNotSupported):
-		return nil, explain(errors.ErrUnsupported, "on RoCE v2 the kernel joins only IPv4 groups (%w)", err)
+		return nil, errs.Unsupported("on RoCE v2 the kernel joins only IPv4 groups (%w)", err)
 	case err != nil:
 		return nil, err
 	}

@@ -1,13 +1,13 @@
 package rdmacm
 
 import (
-	"errors"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
@@ -83,6 +83,6 @@ func checkSomeManaged() error {
 		return sys.ErrNoDevices
 	}
 	slices.Sort(names)
-	return sys.NoRDMA(explain(errors.ErrUnsupported, "rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
+	return sys.NoRDMA(errs.Unsupported("rdma_cm and rsockets need an InfiniBand, RoCE or iWARP device, and this machine has only %s; "+
 		"on EFA, use UD or SRD and exchange uverbs.Endpoint values", strings.Join(names, ", ")))
 }

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad/cm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -46,20 +47,6 @@ func (e *RejectError) Error() string {
 
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 
-// explanation is an error with its own words, which also matches a cause.
-type explanation struct {
-	error
-	cause error
-}
-
-func (e *explanation) Unwrap() []error { return []error{e.cause, e.error} }
-
-func explain(cause error, format string, args ...any) error {
-	return &explanation{fmt.Errorf(format, args...), cause}
-}
-
-func invalid(format string, args ...any) error { return explain(uverbs.ErrInvalid, format, args...) }
-
 // fail names the operation and the address in an error.
 func fail(op, subject string, err error) error {
 	if err == nil {
@@ -79,7 +66,7 @@ func advise(err, cause error, advice string) error {
 // withdrawn explains the bare EINVAL, or on iWARP ECONNRESET, that is all the kernel says of a handshake that the peer has left.
 func withdrawn(err error) error {
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ECONNRESET) {
-		return explain(syscall.ECONNABORTED, "the peer gave up or exited during the handshake (%w)", err)
+		return errs.Explain(syscall.ECONNABORTED, "the peer gave up or exited during the handshake (%w)", err)
 	}
 	return err
 }
@@ -113,5 +100,5 @@ func eventError(e *ucma.Event) error {
 	case e.Status < 0:
 		return errno
 	}
-	return explain(syscall.EPROTO, "the kernel reported %s with status %d, which was not expected", EventType(e.Type), e.Status)
+	return errs.Explain(syscall.EPROTO, "the kernel reported %s with status %d, which was not expected", EventType(e.Type), e.Status)
 }

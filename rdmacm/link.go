@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -49,7 +50,7 @@ func newID(like Addr, transport uverbs.Transport) (*ucma.ID, error) {
 	var space uint16
 	switch {
 	case transport != uverbs.RC && transport != uverbs.UD:
-		return nil, explain(errors.ErrUnsupported, "Transport is %s, and must be RC or UD", transport)
+		return nil, errs.Unsupported("Transport is %s, and must be RC or UD", transport)
 	case like.native():
 		space = abi.RDMA_PS_IB
 	case transport == uverbs.UD:
@@ -79,7 +80,7 @@ func bind(id *ucma.ID, local Addr) error {
 	switch space := local.ServiceID >> 16; {
 	case local.ServiceID == 0, space == abi.RDMA_PS_IB, space == abi.RDMA_PS_TCP, space == abi.RDMA_PS_UDP:
 	default:
-		return invalid("a local ServiceID must be 0x013f0000, 0x01060000 or 0x01110000 plus a port")
+		return errs.Invalid("a local ServiceID must be 0x013f0000, 0x01060000 or 0x01110000 plus a port")
 	}
 	if err = id.Bind(sockaddr); (errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL)) && reclaimPort(local) {
 		err = id.Bind(sockaddr)
@@ -88,7 +89,7 @@ func bind(id *ucma.ID, local Addr) error {
 		id.DependOn(local.assigned())
 	}
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && (local.host().IsUnspecified() || local.host().IsLoopback()) {
-		return explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with what the kernel takes for a wildcard.
+		return errs.Explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with what the kernel takes for a wildcard.
 	}
 	err = advise(err, syscall.ENODEV, "no RDMA device has the address "+local.host().String())
 	err = advise(err, syscall.EADDRNOTAVAIL, "check that "+local.host().String()+" is this machine's, and that its port is free")
@@ -119,7 +120,7 @@ func (e *endpoint) describe() error {
 		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
 	}
 	if e.iwarp && e.transport == uverbs.UD {
-		return explain(errors.ErrUnsupported, "the route uses %s, and iWARP has no datagrams", device.Name)
+		return errs.Unsupported("the route uses %s, and iWARP has no datagrams", device.Name)
 	} else if e.iwarp {
 		return nil
 	}
@@ -138,18 +139,18 @@ func (e *endpoint) describe() error {
 // checkQP refuses a QP that cannot use the endpoint.
 func (e *endpoint) checkQP(qp *uverbs.QP) error {
 	if qp.PD() == nil {
-		return invalid("the QP is nil, or was not made by a PD")
+		return errs.Invalid("the QP is nil, or was not made by a PD")
 	}
 	device, config := qp.PD().Device().Name(), qp.Config()
 	switch l := &e.link; {
 	case device != l.Device || config.Port != l.Port:
-		return invalid("%s is on port %d of %s, but the peer is reached through port %d of %s", qp, config.Port, device, l.Port, l.Device)
+		return errs.Invalid("%s is on port %d of %s, but the peer is reached through port %d of %s", qp, config.Port, device, l.Port, l.Device)
 	case config.Transport != e.transport:
-		return invalid("%s is %s, and must be %s", qp, config.Transport, e.transport)
+		return errs.Invalid("%s is %s, and must be %s", qp, config.Transport, e.transport)
 	case e.transport == uverbs.UD && config.QKey != DatagramQKey:
-		return invalid("%s has QKey %#x, and must be created with rdmacm.DatagramQKey", qp, uint32(config.QKey))
+		return errs.Invalid("%s has QKey %#x, and must be created with rdmacm.DatagramQKey", qp, uint32(config.QKey))
 	case e.transport == uverbs.UD && config.PKeyIndex != l.PKeyIndex:
-		return invalid("%s has PKeyIndex %d, but the peer is reached through %d", qp, config.PKeyIndex, l.PKeyIndex)
+		return errs.Invalid("%s has PKeyIndex %d, but the peer is reached through %d", qp, config.PKeyIndex, l.PKeyIndex)
 	}
 	return nil
 }
@@ -177,7 +178,7 @@ func (e *endpoint) checkData(m message, data []byte) error {
 	case m == request && !e.link.Remote.native():
 		limit -= ipHeaderSize
 	case m == request && len(data) > 0 && data[0] != 0:
-		return invalid("private data for a native address must begin with a zero byte, because the kernel writes its version there")
+		return errs.Invalid("private data for a native address must begin with a zero byte, because the kernel writes its version there")
 	}
 	if len(data) > limit {
 		return &uverbs.LimitError{Field: "the length of the private data", Value: len(data), Limit: limit}
@@ -198,12 +199,12 @@ func newOnce(e *endpoint) *once {
 	return o
 }
 
-var errUsed = explain(uverbs.ErrClosed, "a route or a request can be used only once")
+var errUsed = errs.Explain(uverbs.ErrClosed, "a route or a request can be used only once")
 
 // take hands over the endpoint, whose ID the caller must close.
 func (o *once) take() (*endpoint, error) {
 	if o == nil {
-		return nil, invalid("a route must come from Resolve, and a request from Next")
+		return nil, errs.Invalid("a route must come from Resolve, and a request from Next")
 	}
 	e := o.endpoint.Swap(nil)
 	if e == nil {
@@ -222,7 +223,7 @@ func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op fun
 	}
 	defer func() { closeIfFailed(e.id, &err) }() // op may replace the ID, or take it.
 	if e.transport != transport {
-		return nil, invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
+		return nil, errs.Invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
 	}
 	if err := cmp.Or(ctx.Err(), e.id.Err()); err != nil {
 		return nil, err

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
@@ -70,7 +71,7 @@ func ListenAddr(local Addr, config *ListenConfig) (*Listener, error) {
 func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	l := &Listener{config: *cmp.Or(config, &ListenConfig{})}
 	if l.config.Backlog < 0 {
-		return nil, invalid("Backlog is %d, and must not be negative", l.config.Backlog)
+		return nil, errs.Invalid("Backlog is %d, and must not be negative", l.config.Backlog)
 	}
 	err := checkSomeManaged()
 	if err == nil && local.host().IsLoopback() {

@@ -3,11 +3,11 @@ package rdmacm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net/netip"
 	"slices"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
@@ -60,7 +60,7 @@ func resolveOwn(ctx context.Context, remote Addr, c *RouteConfig) (*endpoint, er
 		}
 		err = cmp.Or(err, failure)
 	}
-	return nil, cmp.Or(ctx.Err(), err, explain(syscall.ENODEV, "it is reached through an RDMA device's own address, and no interface that is up has one of that family"))
+	return nil, cmp.Or(ctx.Err(), err, errs.Explain(syscall.ENODEV, "it is reached through an RDMA device's own address, and no interface that is up has one of that family"))
 }
 
 // ownAddrs lists the addresses at which the machine can reach itself, best first. An iWARP device's
@@ -98,7 +98,7 @@ func ownAddrs() ([]netip.Addr, error) {
 // checkLoopback refuses a loopback address on which a listener would be open to others, or out of reach.
 func checkLoopback(local Addr, transport uverbs.Transport) error {
 	if transport == uverbs.UD {
-		return explain(errors.ErrUnsupported, "a lookup does not show where it came from, so a listener for them cannot be kept to this machine")
+		return errs.Unsupported("a lookup does not show where it came from, so a listener for them cannot be kept to this machine")
 	} else if local.native() {
 		return nil
 	}
@@ -108,7 +108,7 @@ func checkLoopback(local Addr, transport uverbs.Transport) error {
 	}
 	_ = e.id.Close() // It has served.
 	if e.iwarp {
-		return explain(syscall.ENODEV, "iWARP cannot reach a listener on a loopback address; use an IP address of the device's interface")
+		return errs.Explain(syscall.ENODEV, "iWARP cannot reach a listener on a loopback address; use an IP address of the device's interface")
 	}
 	return nil
 }

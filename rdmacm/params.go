@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs"
@@ -39,9 +40,9 @@ type Params struct {
 func (p *Params) check() error {
 	switch {
 	case p.MinRNRTimer < 0 || p.MinRNRTimer > ibtime.MaxRNR:
-		return invalid("MinRNRTimer is %v, and must be from 0 to %v", p.MinRNRTimer, ibtime.MaxRNR)
+		return errs.Invalid("MinRNRTimer is %v, and must be from 0 to %v", p.MinRNRTimer, ibtime.MaxRNR)
 	case p.ACKTimeout < uverbs.None || p.ACKTimeout > ibtime.MaxACK:
-		return invalid("ACKTimeout is %v, and must be None or from 0 to %v", p.ACKTimeout, ibtime.MaxACK)
+		return errs.Invalid("ACKTimeout is %v, and must be None or from 0 to %v", p.ACKTimeout, ibtime.MaxACK)
 	}
 	return cmp.Or(checkRetries("Retries", p.Retries), checkRetries("PeerRNRRetries", p.PeerRNRRetries))
 }
@@ -49,7 +50,7 @@ func (p *Params) check() error {
 func checkRetries(field string, n int) error {
 	switch {
 	case n < uverbs.None:
-		return invalid("%s is %d, and must not be below None", field, n)
+		return errs.Invalid("%s is %d, and must not be below None", field, n)
 	case n > ibtime.MaxRetries:
 		return &uverbs.LimitError{Field: field, Value: n, Limit: ibtime.MaxRetries}
 	}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/negotiation"
@@ -40,7 +41,7 @@ func checkState(qp *uverbs.QP) error {
 	return kernel.Do(func() error {
 		attr, err := qp.Query()
 		if err == nil && attr.State != uverbs.StateInit {
-			return explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT%s", qp, attr.State, advice[attr.State])
+			return errs.Explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT%s", qp, attr.State, advice[attr.State])
 		}
 		return err
 	})

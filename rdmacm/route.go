@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -90,15 +91,15 @@ func (r *Route) Close() error {
 func (c *RouteConfig) check(remote Addr) error {
 	switch host := remote.host(); {
 	case c.Timeout < 0:
-		return invalid("Timeout is %v, and must not be negative", c.Timeout)
+		return errs.Invalid("Timeout is %v, and must not be negative", c.Timeout)
 	case host.IsUnspecified():
-		return invalid("the address names no host")
+		return errs.Invalid("the address names no host")
 	case c.Source.host().IsValid() && !c.Source.sameFamily(remote):
-		return invalid("Source, %s, is of another address family", c.Source)
+		return errs.Invalid("Source, %s, is of another address family", c.Source)
 	case host.IsMulticast() && (c.Transport != uverbs.UD || c.Path != nil):
-		return invalid("a multicast group needs Transport UD, and takes no Path")
+		return errs.Invalid("a multicast group needs Transport UD, and takes no Path")
 	case c.Path != nil && c.Path.MTU.Bytes() == 0:
-		return invalid("Path has no valid MTU")
+		return errs.Invalid("Path has no valid MTU")
 	}
 	return nil
 }
@@ -147,7 +148,7 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 	// With a Path the kernel takes a path that leads nowhere. Soft-RoCE would fail to send
 	// on it, and then make no more connections for anyone.
 	if peer := e.link.Remote.host().WithZone(""); e.roce && c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer {
-		return nil, invalid("Path.DGID is %v, and on RoCE must be the peer's address, %v", c.Path.DGID, peer)
+		return nil, errs.Invalid("Path.DGID is %v, and on RoCE must be the peer's address, %v", c.Path.DGID, peer)
 	}
 	return e, nil
 }
@@ -167,7 +168,7 @@ func (e *endpoint) resolveAgain(ctx context.Context, c RouteConfig, ackTimeout *
 	}
 	before := e.link
 	if *e = *again; e.link.Device != before.Device || e.link.Port != before.Port {
-		return explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
+		return errs.Explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
 	}
 	return nil
 }
@@ -201,7 +202,7 @@ func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout 
 	} else {
 		var record []byte
 		if record, err = given.MarshalBinary(); err != nil {
-			return invalid("Path: %w", err)
+			return errs.Invalid("Path: %w", err)
 		}
 		err = e.id.SetPath(record)
 	}

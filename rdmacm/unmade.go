@@ -1,11 +1,15 @@
 package rdmacm
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/errs"
+)
 
 // A nil or zero object is replaced, by its made method, with one that has ended already.
 
 var (
-	errUnmadeListener = fmt.Errorf("rdmacm: %w", invalid("the Listener is nil, or was not made by Listen"))
+	errUnmadeListener = fmt.Errorf("rdmacm: %w", errs.Invalid("the Listener is nil, or was not made by Listen"))
 
 	unmadeListener   = new(Listener)
 	unmadeConn       = &Conn{events: make(chan Event)}
@@ -13,13 +17,13 @@ var (
 )
 
 func init() {
-	errConn := invalid("the Conn is nil, or was not made by Connect or Accept")
+	errConn := errs.Invalid("the Conn is nil, or was not made by Connect or Accept")
 	close(unmadeConn.events)
 	for e, cause := range map[*ending]error{
 		&unmadeConn.ending:       fmt.Errorf("rdmacm: %w", errConn),
 		&unmadeConn.parted:       errConn,
 		&unmadeConn.closed:       errConn,
-		&unmadeMembership.ending: fmt.Errorf("rdmacm: %w", invalid("the Membership is nil, or was not made by Join")),
+		&unmadeMembership.ending: fmt.Errorf("rdmacm: %w", errs.Invalid("the Membership is nil, or was not made by Join")),
 	} {
 		e.done = make(chan struct{})
 		e.end(cause, func() {})

@@ -1,11 +1,11 @@
 package uverbs
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // Access says what may be done to a region, through a window, or by a QP's peer.
@@ -66,10 +66,10 @@ func (d *Device) flushAccess() (a Access) {
 // checkAccess refuses what a kernel would answer with a bare EINVAL.
 func (d *Device) checkAccess(a, allowed Access) error {
 	if extra := a &^ allowed; extra != 0 {
-		return explain(ErrInvalid, "Access has %s, and may have only %s", extra, allowed)
+		return errs.Invalid("Access has %s, and may have only %s", extra, allowed)
 	}
 	if missing := a & ((RemoteFlush|RemoteFlushPersistent)&^d.flushAccess() | Access(d.caps.NoAccess)); missing != 0 {
-		return explain(errors.ErrUnsupported, "this device or kernel has no %s", missing)
+		return errs.Unsupported("this device or kernel has no %s", missing)
 	}
 	return nil
 }

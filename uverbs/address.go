@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -8,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // Address says how to reach a peer's port.
@@ -49,7 +51,7 @@ const (
 
 // resolve checks an address and fills in its defaults.
 func (d *Device) resolve(a Address) (Address, error) {
-	err := firstError(
+	err := cmp.Or(
 		bounded("FlowLabel", count(a.FlowLabel), maxFlowLabel),
 		bounded("ServiceLevel", int(a.ServiceLevel), maxServiceLevel))
 	if err != nil {
@@ -67,11 +69,11 @@ func (d *Device) resolve(a Address) (Address, error) {
 	}
 	switch {
 	case a.LID == 0 && facts.linkLayer == InfiniBand:
-		return a, explain(ErrInvalid, "port %d is on InfiniBand, and the peer's address has no LID", a.Port)
+		return a, errs.Invalid("port %d is on InfiniBand, and the peer's address has no LID", a.Port)
 	case !a.GID.IsValid() && facts.needsGRH:
-		return a, explain(ErrInvalid, "port %d addresses peers by GID, and the peer's address has none", a.Port)
+		return a, errs.Invalid("port %d addresses peers by GID, and the peer's address has none", a.Port)
 	case !a.GID.IsValid() && a.LID >= firstMulticastLID && a.LID != permissiveLID:
-		return a, explain(ErrInvalid, "LID %#x is a multicast group's, and the address lacks the group's GID", uint16(a.LID))
+		return a, errs.Invalid("LID %#x is a multicast group's, and the address lacks the group's GID", uint16(a.LID))
 	case !a.GID.IsValid():
 		return a, nil
 	}
@@ -88,7 +90,7 @@ func (d *Device) resolve(a Address) (Address, error) {
 		a.HopLimit = defaultHopLimit
 	}
 	if a.Source.Type == GIDRoCEv2 && a.Source.Addr.Is4() != a.GID.Is4() {
-		return a, explain(ErrNoGID, "the local GID at %s and the peer's, %s, are of different IP versions; select GIDs of one version on both sides", a.Source, a.GID)
+		return a, errs.Explain(ErrNoGID, "the local GID at %s and the peer's, %s, are of different IP versions; select GIDs of one version on both sides", a.Source, a.GID)
 	}
 	return a, bounded("the Source GID's Index", a.Source.Index, math.MaxUint8)
 }

@@ -21,7 +21,9 @@ type AH struct {
 
 // NewAH creates an address handle. On RoCE it waits for the peer's address to resolve, for up to a second.
 func (pd *PD) NewAH(address Address) (*AH, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	d, ah := pd.obj.dev, &AH{pd: pd}
 	err := d.create(&ah.obj, ah, kindAH, []*object{&pd.obj}, func() (err error) {
 		if err := pd.reapAHs(); err != nil {
@@ -55,7 +57,12 @@ func (d *Device) explainAH(a *Address, err error) error {
 }
 
 // Address returns the handle's address, with its defaults filled in. It has a GID only if packets carry one.
-func (ah *AH) Address() Address { return ah.made().address }
+func (ah *AH) Address() Address {
+	if !ah.ok() {
+		return Address{}
+	}
+	return ah.address
+}
 
 // Dest returns the destination of a datagram for a QP at this address.
 func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
@@ -65,7 +72,14 @@ func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
 	return work.Dest{AH: ah.handle, QP: qp, QKey: qkey}
 }
 
-func (ah *AH) String() string { return fmt.Sprintf("AH %d", ah.made().obj.id) }
+func (ah *AH) ok() bool { return ah != nil && ah.obj.dev != nil }
+
+func (ah *AH) String() string {
+	if !ah.ok() {
+		return "AH 0"
+	}
+	return fmt.Sprintf("AH %d", ah.obj.id)
+}
 
 // Close makes the handle's destinations stale. Sends already posted are not disturbed.
 func (ah *AH) Close() error {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -68,7 +69,9 @@ type CQ struct {
 
 // NewCQ creates a completion queue.
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
-	d = d.made()
+	if !d.ok() {
+		return nil, errNotCreated
+	}
 	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: make(chan struct{}, 1)}
 	cq.ready = cq.checkOrArm
 	cq.peek.Store(neverEmpty)
@@ -88,13 +91,13 @@ func (cq *CQ) build() error {
 		cq.reserved.of = map[*object]int{}
 	}
 	if cq.config.Spin < 0 {
-		return explain(ErrInvalid, "Spin is %v, and must not be negative", cq.config.Spin)
+		return errs.Invalid("Spin is %v, and must not be negative", cq.config.Spin)
 	}
 	if cq.config.Timestamps && !d.caps.Timestamps {
-		return explain(errors.ErrUnsupported, "Timestamps is set, and this device does not stamp completions")
+		return errs.Unsupported("Timestamps is set, and this device does not stamp completions")
 	}
 	if cq.config.SolicitedOnly && d.caps.NoFlags&work.Solicited != 0 {
-		return explain(errors.ErrUnsupported, "SolicitedOnly is set, and this device has no solicited messages")
+		return errs.Unsupported("SolicitedOnly is set, and this device has no solicited messages")
 	}
 	var fd sys.Handle
 	if cq.channel, fd, err = command.NewChannel(d.node); err != nil {
@@ -114,7 +117,7 @@ func (cq *CQ) build() error {
 
 // Depth returns the CQ's present depth, which may be more than was asked for.
 func (cq *CQ) Depth() int {
-	if cq.made() == unmadeCQ {
+	if !cq.ok() {
 		return 0
 	}
 	cq.mu.Lock()
@@ -125,7 +128,10 @@ func (cq *CQ) Depth() int {
 // Resize changes the CQ's depth, and keeps the completions that it holds. One that was made with no
 // Depth stays as deep as its QPs need, and goes on growing with them.
 func (cq *CQ) Resize(depth int) error {
-	return cq.made().obj.control("resize", func() error {
+	if !cq.ok() {
+		return errNotCreated
+	}
+	return cq.obj.control("resize", func() error {
 		d := cq.obj.dev
 		depth, err := capacity("Depth", depth, defaultCQDepth, d.attr.MaxCQDepth)
 		if err != nil {
@@ -156,7 +162,14 @@ func (cq *CQ) resizeLocked(depth int) error {
 	return explainQuota(explainMemlock(err, 0), "hca_object")
 }
 
-func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", cq.made().obj.id) }
+func (cq *CQ) ok() bool { return cq != nil && cq.obj.dev != nil }
+
+func (cq *CQ) String() string {
+	if !cq.ok() {
+		return "CQ 0"
+	}
+	return fmt.Sprintf("CQ %d", cq.obj.id)
+}
 
 // Close destroys the CQ and any completions in it, once its QPs have been closed, and wakes its waiters.
 func (cq *CQ) Close() error {

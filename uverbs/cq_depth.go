@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -36,7 +37,7 @@ func (qp *QP) reserve(size abi.QPCap) error {
 	if c.SendCQ == c.RecvCQ {
 		return c.SendCQ.reserve(&qp.obj, sends+recvs)
 	}
-	return firstError(c.SendCQ.reserve(&qp.obj, sends), c.RecvCQ.reserve(&qp.obj, recvs))
+	return cmp.Or(c.SendCQ.reserve(&qp.obj, sends), c.RecvCQ.reserve(&qp.obj, recvs))
 }
 
 func (qp *QP) mostReads() int {

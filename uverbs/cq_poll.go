@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -17,10 +18,10 @@ import (
 // given up all that it held.
 func (cq *CQ) Poll(dst []work.Completion) (int, error) {
 	if cq == nil {
-		return unmadeCQ.pollLocking(dst)
+		return 0, errNotCreated
 	}
 	if peek := cq.peek.Load(); peek == nil {
-		cq = unmadeCQ
+		return 0, errNotCreated
 	} else if peek.Empty() {
 		return 0, nil
 	}
@@ -150,9 +151,11 @@ func (cq *CQ) sweepLocked() {
 // It allocates only the first time that it parks under a new cancellable context. On a device with no
 // completion events, as some EFA adapters are, it sleeps between polls for up to a millisecond.
 func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
-	cq = cq.made()
+	if !cq.ok() {
+		return 0, errNotCreated
+	}
 	if len(dst) == 0 {
-		return 0, fail("wait on", cq, explain(ErrInvalid, "there is no room for a completion"))
+		return 0, fail("wait on", cq, errs.Invalid("there is no room for a completion"))
 	}
 	for spin, nap := cq.config.Spin, shortestNap; ; spin = 0 {
 		if n, err := cq.Poll(dst); n > 0 || err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -103,7 +104,7 @@ func explainRemoval(info *DeviceInfo, err error) error {
 	if infos, listErr := listDevices(false); listErr != nil || slices.ContainsFunc(infos, same) {
 		return err
 	}
-	return explain(ErrNoDevice, "%w while it was being opened", ErrRemoved)
+	return errs.Explain(ErrNoDevice, "%w while it was being opened", ErrRemoved)
 }
 
 // openFirst returns the first device that opens and suits. Otherwise it says what is wrong with each.
@@ -134,7 +135,7 @@ func openFirst(suits func(*Device) error) (*Device, error) {
 	if outOfReach {
 		causes = append(causes, ErrNoRDMA)
 	}
-	return nil, &explanation{strings.Join(lines, ". "), causes}
+	return nil, errs.Match(errors.New(strings.Join(lines, ". ")), causes...)
 }
 
 func presentDevices() ([]DeviceInfo, error) {
@@ -227,29 +228,34 @@ func (info *DeviceInfo) provider() (provider.Driver, error) {
 	driver, ok := drivers[info.driver]
 	switch {
 	case info.DevicePath == "" && (ok || !uverbsLoaded()):
-		return driver, explain(errors.ErrUnsupported, "the device has no uverbs node; run modprobe ib_uverbs")
+		return driver, errs.Unsupported("the device has no uverbs node; run modprobe ib_uverbs")
 	case !ok:
 		var have []string
 		for _, id := range slices.Sorted(maps.Keys(drivers)) {
 			have = append(have, driverNames[id])
 		}
-		return driver, explain(errors.ErrUnsupported, "there is no provider for its driver (%s); use a device driven by one of %s",
+		return driver, errs.Unsupported("there is no provider for its driver (%s); use a device driven by one of %s",
 			cmp.Or(info.Driver, driverNames[abi.RDMA_DRIVER_UNKNOWN]), strings.Join(have, ", "))
 	case info.abi < driver.MinABI || info.abi > driver.MaxABI:
-		return driver, explain(errors.ErrUnsupported, "its driver, %s, has ABI version %d, and the provider speaks %d to %d",
+		return driver, errs.Unsupported("its driver, %s, has ABI version %d, and the provider speaks %d to %d",
 			info.Driver, info.abi, driver.MinABI, driver.MaxABI)
 	}
 	return driver, nil
 }
 
 // Name returns the name that the device had when it was opened.
-func (d *Device) Name() string { return d.made().name }
+func (d *Device) Name() string {
+	if !d.ok() {
+		return "no device"
+	}
+	return d.name
+}
 
-func (d *Device) String() string { return d.made().name }
+func (d *Device) String() string { return d.Name() }
 
 // Close closes every object on the device, wakes whatever waits on them, and closes the device.
 func (d *Device) Close() error {
-	if d == nil || d.node == nil {
+	if !d.ok() {
 		return nil
 	}
 	err := d.end(ErrClosed)
@@ -259,11 +265,22 @@ func (d *Device) Close() error {
 
 // Done returns a channel that is closed once the device has been closed or removed. A removed
 // device's objects are closed too, so that the kernel can finish removing it.
-func (d *Device) Done() <-chan struct{} { return d.made().done }
+func (d *Device) Done() <-chan struct{} {
+	if !d.ok() {
+		done := make(chan struct{})
+		close(done)
+		return done
+	}
+	return d.done
+}
+
+func (d *Device) ok() bool { return d != nil && d.node != nil }
 
 // Err returns nil until Done is closed, and then an error that matches ErrClosed or ErrRemoved.
 func (d *Device) Err() error {
-	d = d.made()
+	if !d.ok() {
+		return errNotCreated
+	}
 	select {
 	case <-d.done:
 		return fail("device", d, d.ended)
@@ -286,7 +303,9 @@ func (d *Device) leave() { d.life.RUnlock() }
 
 // query runs a control operation that has a result, and names it in any error.
 func query[T any](d *Device, op string, f func() (T, error)) (result T, err error) {
-	d = d.made()
+	if !d.ok() {
+		return result, errNotCreated
+	}
 	if err = d.enter(); err == nil {
 		defer d.leave()
 		result, err = f()
@@ -314,7 +333,7 @@ func (d *Device) end(cause error) error {
 		}
 	}
 	d.provider.Release()
-	err = firstError(err, d.async.Close(), d.node.Close())
+	err = cmp.Or(err, d.async.Close(), d.node.Close())
 	close(d.done)
 	return err
 }

@@ -2,13 +2,13 @@ package uverbs
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"math"
 	"strings"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -88,7 +88,12 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 }
 
 // Attr returns the device's identity and limits.
-func (d *Device) Attr() DeviceAttr { return d.made().attr }
+func (d *Device) Attr() DeviceAttr {
+	if !d.ok() {
+		return DeviceAttr{}
+	}
+	return d.attr
+}
 
 // Transport is a QP's type of service. More may be added.
 type Transport uint8
@@ -113,7 +118,9 @@ func (t Transport) String() string { return enumName(transportNames, "transport"
 
 // Transports lists the transports that the device offers.
 func (d *Device) Transports() []Transport {
-	d = d.made()
+	if !d.ok() {
+		return nil
+	}
 	var offered []Transport
 	for t := range transportTypes {
 		if d.findTransport(Transport(t)) != nil {
@@ -125,7 +132,9 @@ func (d *Device) Transports() []Transport {
 
 // Supports reports whether the device can carry out an operation on a transport.
 func (d *Device) Supports(t Transport, op work.Op) bool {
-	d = d.made()
+	if !d.ok() {
+		return false
+	}
 	found := d.findTransport(t)
 	return found != nil && found.Ops.Has(op)
 }
@@ -143,7 +152,7 @@ func (d *Device) transport(t Transport) (*provider.Transport, error) {
 	if found := d.findTransport(t); found != nil {
 		return found, nil
 	}
-	return nil, explain(errors.ErrUnsupported, "the device has no %s; it offers %s", t, list(d.Transports()))
+	return nil, errs.Unsupported("the device has no %s; it offers %s", t, list(d.Transports()))
 }
 
 func list[T fmt.Stringer](items []T) string {

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -100,7 +101,7 @@ func Devices() ([]DeviceInfo, error) {
 	for i := range infos {
 		class.describe(&infos[i])
 	}
-	if err = firstError(err, class.shortage); err != nil {
+	if err = cmp.Or(err, class.shortage); err != nil {
 		return nil, fail("list", name("devices"), err)
 	}
 	return infos, nil
@@ -118,10 +119,7 @@ func listDevices(withPorts bool) ([]DeviceInfo, error) {
 	} else if netlinkErr != nil {
 		var err error
 		if infos, err = newSysfs().list(); errors.Is(err, fs.ErrNotExist) {
-			return nil, &explanation{
-				fmt.Sprintf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr),
-				[]error{ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported, netlinkErr},
-			}
+			return nil, errs.Match(fmt.Errorf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr), ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported, netlinkErr)
 		} else if err != nil {
 			return nil, err
 		}
@@ -222,14 +220,14 @@ func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys
 // readPort reads something from a port's folder in sysfs.
 func readPort[T any](p *PortInfo, op string, read func(folder) T) (none T, err error) {
 	if p == nil || p.Device == "" {
-		return none, fail(op, name("a port"), explain(ErrInvalid, "the PortInfo is nil, or did not come from Devices"))
+		return none, fail(op, name("a port"), errs.Invalid("the PortInfo is nil, or did not come from Devices"))
 	}
 	f := newSysfs().port(p.Device, p.Number)
 	result := read(f)
 	if _, gone := os.Stat(f.path); gone != nil {
-		err = explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", gone)
+		err = errs.Explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", gone)
 	}
-	if err = firstError(err, f.sysfs.shortage); err != nil {
+	if err = cmp.Or(err, f.sysfs.shortage); err != nil {
 		return none, fail(op, name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
 	}
 	return result, nil

@@ -26,8 +26,8 @@ var drivers = map[sys.DriverID]provider.Driver{
 // counted will complete even so. It does not allocate, but for scratch space the first time that a
 // batch changes a window, or has more datagrams than 64 and than any before.
 func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
-	if qp == nil {
-		qp = unmadeQP
+	if !qp.ok() {
+		return 0, errNotCreated
 	}
 	qp.sendMu.Lock()
 	var run int
@@ -80,8 +80,8 @@ func providerPostSend(qp provider.QP, requests []work.Send, refs []provider.Ref)
 // stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
 // kernel, unless the QP has failed or, on EFA, for a PD's first request with no SGL.
 func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
-	if qp == nil {
-		qp = unmadeQP
+	if !qp.ok() {
+		return 0, errNotCreated
 	}
 	qp.recvMu.Lock()
 	if qp.noRecvs != nil {

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -20,14 +21,16 @@ type DMABuf struct {
 // RegisterDMABuf makes a region of a dma-buf. It has no Bytes, because this process need not be able
 // to reach the memory. If config's IOVA is zero, requests name each byte by its offset in the dma-buf.
 func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	d, mr := pd.obj.dev, new(MR)
 	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
-		if err := firstError(bounded("FD", buf.FD, math.MaxInt32), bounded("Offset", buf.Offset, math.MaxInt/2)); err != nil {
+		if err := cmp.Or(bounded("FD", buf.FD, math.MaxInt32), bounded("Offset", buf.Offset, math.MaxInt/2)); err != nil {
 			return err
 		}
 		r, err := pd.describeRegion(uint64(buf.Offset), buf.Length, config)
-		if err = firstError(err, d.checkAccess(config.Access, regionAccess&^(BindWindows|RemoteFlush|RemoteFlushPersistent))); err != nil {
+		if err = cmp.Or(err, d.checkAccess(config.Access, regionAccess&^(BindWindows|RemoteFlush|RemoteFlushPersistent))); err != nil {
 			return err
 		}
 		spec := r.spec()

@@ -1,11 +1,13 @@
 package uverbs
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -49,9 +51,9 @@ func (e *Endpoint) version() uint8 {
 
 func (e *Endpoint) check() error {
 	if _, ok := transportNames[e.Transport]; !ok {
-		return explain(ErrInvalid, "the endpoint has an unknown %s", e.Transport)
+		return errs.Invalid("the endpoint has an unknown %s", e.Transport)
 	}
-	return firstError(
+	return cmp.Or(
 		bounded("the endpoint's QP", count(uint32(e.QP)), max24),
 		bounded("the endpoint's PSN", count(uint32(e.PSN)), max24),
 		e.MTU.check("the endpoint's MTU"))
@@ -110,7 +112,7 @@ func (e *Endpoint) adopt(decoded Endpoint, err error) error {
 
 func checkEndpointVersion(version int) error {
 	if version != plainVersion && version != optionalGRHVersion {
-		return explain(ErrInvalid, "it has version %d, and this release reads versions %d and %d", version, plainVersion, optionalGRHVersion)
+		return errs.Invalid("it has version %d, and this release reads versions %d and %d", version, plainVersion, optionalGRHVersion)
 	}
 	return nil
 }
@@ -138,7 +140,7 @@ func parseEndpoint(raw []byte) (e Endpoint, err error) {
 	e.HasDepths = readsErr == nil
 	// Whatever was misread above shows when it is written out again.
 	if err != nil || e.String() != text {
-		return e, explain(ErrInvalid, "%q is not of the form %s", text, Endpoint{})
+		return e, errs.Invalid("%q is not of the form %s", text, Endpoint{})
 	}
 	return e, nil
 }
@@ -178,10 +180,10 @@ func decodeEndpoint(b []byte) (Endpoint, error) {
 	}
 	var w endpointWire
 	if n, err := binary.Decode(b, binary.BigEndian, &w); err != nil || n != len(b) {
-		return Endpoint{}, explain(ErrInvalid, "it has %d bytes, not %d", len(b), binary.Size(w))
+		return Endpoint{}, errs.Invalid("it has %d bytes, not %d", len(b), binary.Size(w))
 	}
 	if w.HasDepths > 1 || w.HasDepths == 0 && w.InitiatorDepth|w.ResponderResources != 0 {
-		return Endpoint{}, explain(ErrInvalid, "its depths are malformed")
+		return Endpoint{}, errs.Invalid("its depths are malformed")
 	}
 	return Endpoint{
 		Transport: Transport(w.Transport), QP: work.QPN(w.QP), PSN: PSN(w.PSN), QKey: work.QKey(w.QKey),

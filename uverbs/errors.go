@@ -5,20 +5,20 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // Causes to test for with errors.Is. A missing feature is errors.ErrUnsupported, and an error from
 // the kernel also matches its errno.
 var (
-	ErrNoDevice  = sys.ErrNoDevice
-	ErrPortDown  = errors.New("the port is not active")
+	ErrNoDevice  = errs.ErrNoDevice
+	ErrPortDown  = errs.ErrPortDown
 	ErrNoGID     = errors.New("no suitable GID")
-	ErrInvalid   = errors.New("invalid argument")
+	ErrInvalid   = errs.ErrInvalid
 	ErrState     = errors.New("the QP is in the wrong state")
-	ErrInUse     = errors.New("still in use")
-	ErrClosed    = errors.New("already closed")
-	ErrRemoved   = sys.ErrRemoved
+	ErrInUse     = errs.ErrInUse
+	ErrClosed    = errs.ErrClosed
+	ErrRemoved   = errs.ErrRemoved
 	ErrQueueFull = errors.New("the queue is full")
 	ErrOverrun   = errors.New("the CQ overran and lost completions")
 )
@@ -27,7 +27,7 @@ var (
 // the system is not Linux, the kernel lacks the modules, there is no device, the device's files are
 // missing or forbidden, or no provider drives it. The first call of every package matches it then.
 // A port that is down does not match, nor a wrong name while other devices are present.
-var ErrNoRDMA = sys.ErrNoRDMA
+var ErrNoRDMA = errs.ErrNoRDMA
 
 // LimitError reports a value beyond what a device or an object allows. It matches [ErrInvalid].
 type LimitError struct {
@@ -43,21 +43,6 @@ func (e *LimitError) Error() string {
 // Unwrap returns ErrInvalid.
 func (*LimitError) Unwrap() error { return ErrInvalid }
 
-// explanation is an error with its own words, which still matches its causes.
-type explanation struct {
-	text   string
-	causes []error
-}
-
-func (e *explanation) Error() string   { return e.text }
-func (e *explanation) Unwrap() []error { return e.causes }
-
-// explain formats an error that matches cause, and anything in the format's %w, without repeating cause's words.
-func explain(cause error, format string, args ...any) error {
-	err := fmt.Errorf(format, args...)
-	return &explanation{err.Error(), []error{cause, err}}
-}
-
 // bounded checks that a value lies between zero and a limit.
 func bounded(field string, value, limit int) (err error) {
 	if value < 0 || value > limit {
@@ -69,7 +54,7 @@ func bounded(field string, value, limit int) (err error) {
 // unbounded is apart so that bounded can be inlined.
 func unbounded(field string, value, limit int) error {
 	if value < 0 {
-		return explain(ErrInvalid, "%s is %d, and must not be negative", field, value)
+		return errs.Invalid("%s is %d, and must not be negative", field, value)
 	}
 	return &LimitError{field, value, limit}
 }
@@ -83,16 +68,6 @@ func capacity(field string, value, usual, limit int) (int, error) {
 		return limit, nil
 	}
 	return value, bounded(field, value, limit)
-}
-
-// firstError keeps a message to one line where errors.Join would not.
-func firstError(errs ...error) error {
-	for _, err := range errs {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // fail names the operation and the object in an error, and adds advice for the errnos that any command can give.

@@ -78,7 +78,9 @@ const eventBacklog = 256
 // NextEvent waits for the device's next event. Nothing depends on its being called: the device
 // keeps the newest 256 events. Each goes to one caller.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
-	d = d.made()
+	if !d.ok() {
+		return Event{}, errNotCreated
+	}
 	select {
 	case e := <-d.events:
 		return e, nil

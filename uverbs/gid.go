@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -123,9 +124,9 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 	}
 	gids, err := d.gids(port)
 	if err != nil {
-		return entry, explain(ErrNoGID, "port %d has no GID at index %d", port, index)
+		return entry, errs.Explain(ErrNoGID, "port %d has no GID at index %d", port, index)
 	}
-	return entry, explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
+	return entry, errs.Explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
 }
 
 // awaitFirstGID repeats a query until it is answered. An InfiniBand port always has its first GID,
@@ -156,7 +157,7 @@ func (d *Device) currentGID(given GID) (GID, error) {
 	}
 	now := gidOf(&entry)
 	if changed() {
-		return GID{}, explain(ErrNoGID, "the GID at %s has become %s; select it again", given, now.Addr)
+		return GID{}, errs.Explain(ErrNoGID, "the GID at %s has become %s; select it again", given, now.Addr)
 	}
 	now.Interface = given.Interface
 	return now, nil

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -21,7 +22,7 @@ func (d *Device) IPAddrs(gid GID) ([]netip.Addr, error) {
 
 func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
 	if given.Port == 0 {
-		return nil, explain(ErrInvalid, "the GID has no Port; take it from SelectGID or GID")
+		return nil, errs.Invalid("the GID has no Port; take it from SelectGID or GID")
 	}
 	gid, err := d.currentGID(given)
 	if err != nil {

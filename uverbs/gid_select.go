@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -103,7 +104,7 @@ func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
 		if err == nil || sys.IsShortage(err) {
 			return gid, err
 		}
-		failure = firstError(failure, err)
+		failure = cmp.Or(failure, err)
 	}
 	return GID{}, failure
 }
@@ -141,7 +142,7 @@ func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (G
 	}
 	if ipoib {
 		if gid, err := pickByIPoIB(all, q, route); gid.Port != 0 || err != nil {
-			return gid, firstError(err, shortage)
+			return gid, cmp.Or(err, shortage)
 		}
 	}
 	gid, lack := pickGID(all, q, routes, route)
@@ -149,7 +150,7 @@ func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (G
 		return GID{}, shortage
 	}
 	if lack != "" {
-		return GID{}, explain(ErrNoGID, "port %d has no GID %s; %s", port, lack, choices(all))
+		return GID{}, errs.Explain(ErrNoGID, "port %d has no GID %s; %s", port, lack, choices(all))
 	}
 	return gid, nil
 }
@@ -244,7 +245,7 @@ func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid
 	return GID{}, fmt.Sprintf("that routes to %s (%s)", peer, why)
 }
 
-var errSourceHasNoPort = explain(ErrInvalid, "the Source GID has no Port; take it from SelectGID or GID")
+var errSourceHasNoPort = errs.Invalid("the Source GID has no Port; take it from SelectGID or GID")
 
 // gidFor returns the GID from which a port reaches a peer's GID.
 func (d *Device) gidFor(port int, peer netip.Addr) (GID, error) {

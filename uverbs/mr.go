@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -64,7 +66,9 @@ type region struct {
 // does not raise the collector's target, and given to Register. If the regions made here would
 // exceed the machine's memory or the cgroup's limit on it, the error matches syscall.ENOMEM.
 func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	if err := countAllocation(size, config.Alignment); err != nil {
 		return nil, fail("allocate a region in", pd, err)
 	}
@@ -94,7 +98,7 @@ func (mr *MR) uncount() { allocated.Add(-mr.allocated.Swap(0)) }
 // first touched as they are pinned, and the kernel would then kill the process.
 func countAllocation(size, alignment int) error {
 	memory, holder := min(sys.PhysicalMemory(), math.MaxInt/4), "the machine has"
-	if err := firstError(bounded("the size", size, int(memory)), bounded("Alignment", alignment, int(memory))); err != nil {
+	if err := cmp.Or(bounded("the size", size, int(memory)), bounded("Alignment", alignment, int(memory))); err != nil {
 		return err
 	}
 	total := allocated.Add(int64(size))
@@ -106,14 +110,14 @@ func countAllocation(size, alignment int) error {
 	}
 	if uint64(total) > memory {
 		allocated.Add(-int64(size))
-		return explain(syscall.ENOMEM, "with its %d bytes, the process's regions would take %d, and %s %d", size, total, holder, memory)
+		return errs.Explain(syscall.ENOMEM, "with its %d bytes, the process's regions would take %d, and %s %d", size, total, holder, memory)
 	}
 	return nil
 }
 
 func allocate(size int, config MRConfig) ([]byte, error) {
 	if config.Alignment&(config.Alignment-1) != 0 {
-		return nil, explain(ErrInvalid, "Alignment is %d, and must be a power of two", config.Alignment)
+		return nil, errs.Invalid("Alignment is %d, and must be a power of two", config.Alignment)
 	}
 	page := os.Getpagesize()
 	unit, align := page, page
@@ -125,7 +129,7 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 		shift = int(config.IOVA % uint64(page))
 	}
 	if config.Alignment > 0 && shift%config.Alignment != 0 {
-		return nil, explain(ErrInvalid, "IOVA %#x is not a multiple of the Alignment, %d", config.IOVA, config.Alignment)
+		return nil, errs.Invalid("IOVA %#x is not a multiple of the Alignment, %d", config.IOVA, config.Alignment)
 	}
 	// The kernel pins whole pages, so the region is given pages that no other object shares.
 	align, whole := max(align, config.Alignment), (shift+size+unit-1)/unit*unit
@@ -136,7 +140,7 @@ func allocate(size int, config MRConfig) ([]byte, error) {
 	block = block[-sys.Address(block)%uint64(align):][:whole]
 	if config.HugePages && whole > 0 {
 		if err := sys.AdviseHugePages(block); err != nil {
-			return nil, explain(errors.ErrUnsupported, "this kernel has no transparent huge pages (%w)", err)
+			return nil, errs.Unsupported("this kernel has no transparent huge pages (%w)", err)
 		}
 	}
 	return block[shift : shift+size : shift+size], nil
@@ -169,7 +173,9 @@ func checkHeapRoom(size int) error {
 // Register makes a region of the caller's memory, from Go's heap or from mmap. Heap memory is kept
 // alive until Close. Mapped memory should stay mapped until then.
 func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	d, mr := pd.obj.dev, new(MR)
 	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
 		r, err := pd.newRegion(buf, config)
@@ -201,14 +207,14 @@ func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, error) {
 // describeRegion checks a config for memory at this address or offset.
 func (pd *PD) describeRegion(start uint64, size int, config MRConfig) (*region, error) {
 	d := pd.obj.dev
-	err := firstError(d.checkAccess(config.Access, regionAccess), bounded("the size", size, int(min(d.attr.MaxMRSize, math.MaxInt))))
+	err := cmp.Or(d.checkAccess(config.Access, regionAccess), bounded("the size", size, int(min(d.attr.MaxMRSize, math.MaxInt))))
 	switch {
 	case err != nil:
 		return nil, err
 	case size == 0:
-		return nil, explain(ErrInvalid, "a region cannot be empty")
+		return nil, errs.Invalid("a region cannot be empty")
 	case config.Alignment != 0 || config.HugePages:
-		return nil, explain(ErrInvalid, "Alignment and HugePages apply only to Alloc")
+		return nil, errs.Invalid("Alignment and HugePages apply only to Alloc")
 	}
 	r := &region{pd: pd, size: size, iova: config.IOVA, access: config.Access &^ LocalRead}
 	if config.Access&^RelaxedOrdering == 0 || config.Access&(RemoteWrite|RemoteAtomic) != 0 {
@@ -222,9 +228,9 @@ func (pd *PD) describeRegion(start uint64, size int, config MRConfig) (*region, 
 	}
 	switch page := uint64(os.Getpagesize()); {
 	case r.iova%page != start%page:
-		return nil, explain(ErrInvalid, "IOVA %#x lies %d bytes into a page, but the memory lies %d", r.iova, r.iova%page, start%page)
+		return nil, errs.Invalid("IOVA %#x lies %d bytes into a page, but the memory lies %d", r.iova, r.iova%page, start%page)
 	case r.iova+uint64(size) < r.iova:
-		return nil, explain(ErrInvalid, "a region at IOVA %#x would run past the last address", r.iova)
+		return nil, errs.Invalid("a region at IOVA %#x would run past the last address", r.iova)
 	}
 	return r, nil
 }
@@ -253,10 +259,13 @@ func (mr *MR) adopt(r *region) {
 // or buf keeps the present one; config describes the region afresh. If it fails, the region is as it was.
 // On an adapter it gives [ErrInUse] for a window, as Close does.
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
-	return mr.made().obj.control("re-register", func() error {
+	if !mr.ok() {
+		return errNotCreated
+	}
+	return mr.obj.control("re-register", func() error {
 		old := mr.region.Load()
 		if old.buf == nil {
-			return explain(errors.ErrUnsupported, "a dma-buf's region cannot be changed; register a new one")
+			return errs.Unsupported("a dma-buf's region cannot be changed; register a new one")
 		}
 		if err := mr.checkNotHeld(); err != nil {
 			return err
@@ -316,7 +325,12 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 }
 
 // Bytes returns the region's memory, or nil for a dma-buf.
-func (mr *MR) Bytes() []byte { return mr.made().region.Load().buf }
+func (mr *MR) Bytes() []byte {
+	if !mr.ok() {
+		return nil
+	}
+	return mr.region.Load().buf
+}
 
 // outOfBounds is the length of an SGE that Slice has refused. No message is that long.
 const outOfBounds = math.MaxUint32
@@ -355,7 +369,14 @@ const (
 // isNowhere reports whether Remote refused this, even if something has been added since.
 func isNowhere(r work.Remote) bool { return r.Key == nowhereKey && r.Addr>>63 != 0 }
 
-func (mr *MR) String() string { return fmt.Sprintf("MR %d", mr.made().obj.id) }
+func (mr *MR) ok() bool { return mr != nil && mr.obj.dev != nil }
+
+func (mr *MR) String() string {
+	if !mr.ok() {
+		return "MR 0"
+	}
+	return fmt.Sprintf("MR %d", mr.obj.id)
+}
 
 // Close takes the memory back from the device. A request that still names it fails. It gives [ErrInUse]
 // while a window is bound to it, or is about to be. An adapter's window counts as bound until the completion

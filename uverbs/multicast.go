@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -24,12 +25,12 @@ const MulticastQP work.QPN = max24
 // Attach makes a UD QP receive a group's datagrams, until Detach or Close. Attaching it again changes
 // nothing, and must name the same LID.
 func (qp *QP) Attach(group MulticastGroup) error {
-	return qp.made().obj.control("attach a multicast group to", func() error { return qp.setMulticast(group, true) })
+	return qp.control("attach a multicast group to", func() error { return qp.setMulticast(group, true) })
 }
 
 // Detach undoes Attach.
 func (qp *QP) Detach(group MulticastGroup) error {
-	return qp.made().obj.control("detach a multicast group from", func() error { return qp.setMulticast(group, false) })
+	return qp.control("detach a multicast group from", func() error { return qp.setMulticast(group, false) })
 }
 
 // multicastMu has this process's QPs join and leave groups in turn. Soft-RoCE can attach a QP to a
@@ -41,15 +42,15 @@ func (qp *QP) setMulticast(group MulticastGroup, attach bool) error {
 	lid, attached := qp.groups[group.GID]
 	switch {
 	case qp.obj.dev.attr.MaxMulticastGroups == 0:
-		return explain(errors.ErrUnsupported, "the device has no multicast")
+		return errs.Unsupported("the device has no multicast")
 	case qp.granted.Transport != UD:
-		return explain(ErrInvalid, "multicast needs a UD QP, and this is %s", qp.granted.Transport)
+		return errs.Invalid("multicast needs a UD QP, and this is %s", qp.granted.Transport)
 	case !group.GID.IsMulticast():
-		return explain(ErrInvalid, "%s is not a multicast address", group.GID)
+		return errs.Invalid("%s is not a multicast address", group.GID)
 	case !attach && !attached:
-		return explain(ErrInvalid, "it is not attached to %s", group.GID)
+		return errs.Invalid("it is not attached to %s", group.GID)
 	case attached && lid != group.LID: // The kernel would count two groups and the driver one, and then the QP could not be closed.
-		return explain(ErrInvalid, "it is attached to %s with LID %d, not %d", group.GID, lid, group.LID)
+		return errs.Invalid("it is attached to %s with LID %d, not %d", group.GID, lid, group.LID)
 	}
 	multicastMu.Lock()
 	err := qp.provider.SetMulticast(group.GID.As16(), uint16(group.LID), attach)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -67,7 +68,9 @@ type binding struct {
 
 // NewMW creates a memory window that is not yet bound.
 func (pd *PD) NewMW(windowType MWType) (*MW, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType, holds: make([]hold, 0, 1)}
 	err := d.create(&mw.obj, mw, kindMW, []*object{&pd.obj}, func() (err error) {
 		needs, ok := map[MWType]uint64{
@@ -76,9 +79,9 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		}[windowType]
 		switch {
 		case !ok:
-			return explain(ErrInvalid, "the type is %d, and must be MWType1 or MWType2", windowType)
+			return errs.Invalid("the type is %d, and must be MWType1 or MWType2", windowType)
 		case d.attr.Capabilities&needs == 0:
-			return explain(errors.ErrUnsupported, "the device has no windows of type %d", windowType)
+			return errs.Unsupported("the device has no windows of type %d", windowType)
 		}
 		mw.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMW(pd.provider, uint8(windowType)) })
 		if err != nil {
@@ -103,24 +106,29 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 // work.Bind; it can be posted once, and only until the next Bind. Keys repeat after 256 bindings.
 // If a posted binding or revocation fails or is flushed, close the window.
 func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, error) {
-	mw = mw.made()
+	if !mw.ok() {
+		return work.Binding{}, errNotCreated
+	}
 	if mr == nil || mr.region.Load() == nil {
-		return work.Binding{}, fail("bind", mw, explain(ErrInvalid, "the region is nil, or was not made by a PD"))
+		return work.Binding{}, fail("bind", mw, errs.Invalid("the region is nil, or was not made by a PD"))
 	}
 	r := mr.region.Load()
-	err := firstError(mw.usable(), mw.obj.dev.checkAccess(access, remoteAccess))
+	if mw.closed.Load() {
+		return work.Binding{}, fail("bind", mw, ErrClosed)
+	}
+	err := mw.obj.dev.checkAccess(access, remoteAccess)
 	switch {
 	case err != nil:
 	case r.closed():
 		err = fmt.Errorf("%s: %w", mr, ErrClosed)
 	case r.pd != mw.pd:
-		err = explain(ErrInvalid, "%s is in another PD", mr)
+		err = errs.Invalid("%s is in another PD", mr)
 	case r.access&BindWindows == 0:
-		err = explain(ErrInvalid, "%s was registered without BindWindows", mr)
+		err = errs.Invalid("%s was registered without BindWindows", mr)
 	case access&(RemoteWrite|RemoteAtomic) != 0 && r.access&LocalWrite == 0:
-		err = explain(ErrInvalid, "a window with %s needs %s to have LocalWrite", access, mr)
+		err = errs.Invalid("a window with %s needs %s to have LocalWrite", access, mr)
 	case offset < 0 || length <= 0 || length > r.size-offset:
-		err = explain(ErrInvalid, "%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, r.size)
+		err = errs.Invalid("%d bytes at offset %d are not a part of %s, which has %d", length, offset, mr, r.size)
 	case mw.obj.dev.caps.MaxWindow > 0:
 		err = bounded("the window's length", length, int(mw.obj.dev.caps.MaxWindow))
 	}
@@ -134,26 +142,18 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 
 // Unbind prepares to revoke a window of type 1. Post the result with work.Bind.
 func (mw *MW) Unbind() (work.Binding, error) {
-	mw = mw.made()
+	if !mw.ok() {
+		return work.Binding{}, errNotCreated
+	}
 	if mw.windowType == MWType2 {
-		return work.Binding{}, fail("unbind", mw, explain(ErrInvalid, "a window of type 2 is revoked by work.LocalInvalidate"))
+		return work.Binding{}, fail("unbind", mw, errs.Invalid("a window of type 2 is revoked by work.LocalInvalidate"))
 	}
 	return mw.prepare(binding{})
 }
 
-func (mw *MW) usable() error {
-	switch {
-	case mw == unmadeMW:
-		return errUnmade
-	case mw.closed.Load():
-		return ErrClosed
-	}
-	return nil
-}
-
 func (mw *MW) prepare(b binding) (work.Binding, error) {
-	if err := mw.usable(); err != nil {
-		return work.Binding{}, fail("bind", mw, err)
+	if mw.closed.Load() {
+		return work.Binding{}, fail("bind", mw, ErrClosed)
 	}
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
@@ -169,7 +169,7 @@ func (mw *MW) claim(key work.RKey, qp *QP) (binding, error) {
 	defer mw.mu.Unlock()
 	switch b := &mw.next; {
 	case !mw.prepared || b.NewKey != key:
-		return binding{}, explain(ErrInvalid, "the Binding has been posted already, or %s has a newer one", mw)
+		return binding{}, errs.Invalid("the Binding has been posted already, or %s has a newer one", mw)
 	case b.mr != nil:
 		if err := b.mr.admitBinding(b.region); err != nil {
 			return binding{}, err
@@ -192,7 +192,14 @@ func (mw *MW) unclaim(b *provider.Bind) {
 	}
 }
 
-func (mw *MW) String() string { return fmt.Sprintf("MW %d", mw.made().obj.id) }
+func (mw *MW) ok() bool { return mw != nil && mw.obj.dev != nil }
+
+func (mw *MW) String() string {
+	if !mw.ok() {
+		return "MW 0"
+	}
+	return fmt.Sprintf("MW %d", mw.obj.id)
+}
 
 // Close revokes the window and destroys it. A binding that the device has yet to carry out then fails.
 func (mw *MW) Close() error {
@@ -246,5 +253,5 @@ func (d *Device) explainWindows(err error, holds func(*binding) bool) error {
 	if len(holders) == 0 {
 		holders = rebound
 	}
-	return explain(err, "%w", d.inUse(func(o *object) bool { return holders[o] }, revokeFirst))
+	return errs.Explain(err, "%w", d.inUse(func(o *object) bool { return holders[o] }, revokeFirst))
 }

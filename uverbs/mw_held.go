@@ -95,7 +95,7 @@ func (qp *QP) noteRevocation(index int, key work.RKey) {
 		mw.mu.Unlock()
 		qp.noteChange(index, windowChange{mw: mw, serial: next})
 	} else { // It counts among the failures, if it fails.
-		qp.noteChange(index, windowChange{mw: unmadeMW})
+		qp.noteChange(index, windowChange{mw: new(MW)})
 	}
 }
 

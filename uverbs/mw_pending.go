@@ -1,9 +1,12 @@
 package uverbs
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // A window changes some time after the post that asks for it. This file keeps the changes that are
@@ -105,7 +108,7 @@ func (mr *MR) admitBinding(was *region) error {
 	case now.closed():
 		return fmt.Errorf("the Binding's region: %w", ErrClosed)
 	case now != was:
-		return explain(ErrInvalid, "%s has been re-registered since the Binding was made; call Bind again", mr)
+		return errs.Invalid("%s has been re-registered since the Binding was made; call Bind again", mr)
 	}
 	return nil
 }
@@ -116,7 +119,7 @@ func (mr *MR) excludeBindings(final bool) error {
 	for {
 		admitted := mr.admitted.Load()
 		if admitted > 0 && !final {
-			if err := firstError(mr.checkNotBinding(), mr.checkNotBound()); err != nil {
+			if err := cmp.Or(mr.checkNotBinding(), mr.checkNotBound()); err != nil {
 				return err
 			}
 		}

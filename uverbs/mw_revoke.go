@@ -3,6 +3,7 @@ package uverbs
 import (
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -58,9 +59,9 @@ func (r *revocables) setBound(key work.RKey, bound bool) (mw *MW, was bool) {
 func (r *revocables) claim(key work.RKey) error {
 	switch mw, was := r.setBound(key, false); {
 	case mw == nil:
-		return explain(ErrInvalid, "key %#x names no open window of type 2 on this Device", uint32(key))
+		return errs.Invalid("key %#x names no open window of type 2 on this Device", uint32(key))
 	case !was:
-		return explain(ErrInvalid, "key %#x of %s has had a revocation posted already, or its binding was never posted; "+
+		return errs.Invalid("key %#x of %s has had a revocation posted already, or its binding was never posted; "+
 			"if that revocation did not succeed, the window is still open, so close it", uint32(key), mw)
 	}
 	return nil

@@ -5,12 +5,17 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // Locks are taken in this order: Device.life, object.ctl, PD.mu or orphans.mu, QP.sendMu, QP.recvMu, then any
 // one of CQ.mu, SRQ.mu, MW.mu, revocables.mu and Device.mu; CQ.mu may follow SRQ.mu, revocables.mu and
 // MW.mu CQ.mu, and MR.bindMu MW.mu. On an adapter, the data path takes only its own queue's lock, unless a
 // window is bound or revoked.
+
+// errNotCreated is what the methods of a nil or zero object return. Each type's ok method tells them apart.
+var errNotCreated = errs.Invalid("uverbs: the object is nil, or was not made by Open or by a method of a Device or a PD")
 
 // kind lists the kinds of object, in the order in which a device destroys them.
 type kind uint8
@@ -88,9 +93,9 @@ func (o *object) use(parents ...*object) error {
 	for _, p := range parents {
 		switch {
 		case p.dev == nil:
-			return explain(ErrInvalid, "an object was given that was not made by a Device or a PD")
+			return errs.Invalid("an object was given that was not made by a Device or a PD")
 		case p.dev != o.dev:
-			return explain(ErrInvalid, "%s belongs to another Device, opened on %s", p.self, p.dev)
+			return errs.Invalid("%s belongs to another Device, opened on %s", p.self, p.dev)
 		case p.closing:
 			return fmt.Errorf("%s: %w", p.self, ErrClosed)
 		}

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -25,7 +26,9 @@ type PD struct {
 
 // NewPD creates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
-	d = d.made()
+	if !d.ok() {
+		return nil, errNotCreated
+	}
 	pd := &PD{datagramQPs: map[*QP]struct{}{}}
 	err := d.create(&pd.obj, pd, kindPD, nil, func() (err error) {
 		pd.provider, err = d.provider.NewPD()
@@ -38,9 +41,21 @@ func (d *Device) NewPD() (*PD, error) {
 }
 
 // Device returns the PD's device.
-func (pd *PD) Device() *Device { return pd.made().obj.dev }
+func (pd *PD) Device() *Device {
+	if !pd.ok() {
+		return nil
+	}
+	return pd.obj.dev
+}
 
-func (pd *PD) String() string { return fmt.Sprintf("PD %d", pd.made().obj.id) }
+func (pd *PD) ok() bool { return pd != nil && pd.obj.dev != nil }
+
+func (pd *PD) String() string {
+	if !pd.ok() {
+		return "PD 0"
+	}
+	return fmt.Sprintf("PD %d", pd.obj.id)
+}
 
 // Close destroys the PD, once all that was created in it has been closed.
 func (pd *PD) Close() error {
@@ -51,7 +66,7 @@ func (pd *PD) Close() error {
 }
 
 func (pd *PD) destroy(end ending) error {
-	err := firstError(pd.reapAHs(), pd.provider.Destroy())
+	err := cmp.Or(pd.reapAHs(), pd.provider.Destroy())
 	if !end.survives(err) {
 		pd.provider.Release()
 	}

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strconv"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 )
 
@@ -34,7 +36,7 @@ func (m MTU) code(field string) (uint8, error) {
 			return code, nil
 		}
 	}
-	return 0, explain(ErrInvalid, "%s is %d, and must be 256, 512, 1024, 2048 or 4096", field, m)
+	return 0, errs.Invalid("%s is %d, and must be 256, 512, 1024, 2048 or 4096", field, m)
 }
 
 // check accepts a valid MTU, and zero.
@@ -148,7 +150,7 @@ func (d *Device) Port(number int) (PortAttr, error) {
 
 func (d *Device) checkPort(number int) error {
 	if number < 1 || number > d.attr.Ports {
-		return explain(ErrInvalid, "there is no port %d; choose one from 1 to %d", number, d.attr.Ports)
+		return errs.Invalid("there is no port %d; choose one from 1 to %d", number, d.attr.Ports)
 	}
 	return nil
 }
@@ -210,7 +212,7 @@ func (d *Device) livePort(number int) (PortAttr, error) {
 	case p.State != PortDown:
 		advice = "start a subnet manager, such as opensm"
 	}
-	return p, explain(ErrPortDown, "port %d is %s; %s", number, p.State, advice)
+	return p, errs.Explain(ErrPortDown, "port %d is %s; %s", number, p.State, advice)
 }
 
 // activePort returns the first port that is active, or else says why the first is not.
@@ -221,7 +223,7 @@ func (d *Device) activePort() (int, error) {
 		if err == nil {
 			return number, nil
 		}
-		first = firstError(first, err)
+		first = cmp.Or(first, err)
 	}
 	return 0, first
 }
@@ -230,7 +232,7 @@ func (d *Device) activePort() (int, error) {
 func (d *Device) choosePort(port int, source GID) (int, error) {
 	switch {
 	case port != 0 && source.Port != 0 && port != source.Port:
-		return 0, explain(ErrInvalid, "Port is %d, but the Source GID is on port %d", port, source.Port)
+		return 0, errs.Invalid("Port is %d, but the Source GID is on port %d", port, source.Port)
 	case port != 0:
 		return port, d.checkPort(port)
 	case source.Port != 0:

@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/negotiation"
@@ -99,10 +100,12 @@ const max24 = 1<<24 - 1
 // Post receives first, then call Connect, or Activate for a UD or SRD QP. A CQ that was made with no
 // Depth is deepened for it. If the device cannot do that, the error is a [*LimitError].
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
 	if config.SendCQ == nil {
-		return nil, fail("create a QP in", pd, explain(ErrInvalid, "SendCQ is nil"))
+		return nil, fail("create a QP in", pd, errs.Invalid("SendCQ is nil"))
 	}
 	parents := append(make([]*object, 0, 4), &pd.obj, &config.SendCQ.obj, &config.RecvCQ.obj)
 	if config.SRQ != nil {
@@ -175,9 +178,9 @@ func (qp *QP) checkConfig() (err error) {
 	}
 	switch {
 	case c.InitiatorDepth > 0 && !qp.ops.Has(work.Read):
-		return explain(ErrInvalid, "InitiatorDepth is %d, but %s has no reads or atomics on this device", c.InitiatorDepth, c.Transport)
+		return errs.Invalid("InitiatorDepth is %d, but %s has no reads or atomics on this device", c.InitiatorDepth, c.Transport)
 	case c.InitiatorDepth < None || c.ResponderResources < None:
-		return explain(ErrInvalid, "InitiatorDepth is %d and ResponderResources %d, and neither may be below None", c.InitiatorDepth, c.ResponderResources)
+		return errs.Invalid("InitiatorDepth is %d and ResponderResources %d, and neither may be below None", c.InitiatorDepth, c.ResponderResources)
 	case c.Source.Port == 0 && c.Source != GID{}:
 		return errSourceHasNoPort
 	}
@@ -192,7 +195,7 @@ func (qp *QP) adopt(want abi.QPCap) error {
 	if c.SRQ == nil {
 		c.RecvDepth, c.MaxRecvSGE = count(got.MaxRecvWR), count(got.MaxRecvSGE)
 	}
-	err := firstError( // in case a driver clips instead of refusing
+	err := cmp.Or( // in case a driver clips instead of refusing
 		bounded("SendDepth", count(want.MaxSendWR), c.SendDepth), bounded("RecvDepth", count(want.MaxRecvWR), c.RecvDepth),
 		bounded("MaxSendSGE", count(want.MaxSendSGE), c.MaxSendSGE), bounded("MaxRecvSGE", count(want.MaxRecvSGE), c.MaxRecvSGE),
 		bounded("MaxInline", count(want.MaxInlineData), c.MaxInline))
@@ -225,15 +228,27 @@ func (qp *QP) initialize(port, pkeyIndex int, qkey work.QKey) error {
 }
 
 // Number returns the QP's number, by which peers address it.
-func (qp *QP) Number() work.QPN { return qp.made().number }
+func (qp *QP) Number() work.QPN {
+	if !qp.ok() {
+		return 0
+	}
+	return qp.number
+}
 
 // PD returns the QP's protection domain.
-func (qp *QP) PD() *PD { return qp.made().pd }
+func (qp *QP) PD() *PD {
+	if !qp.ok() {
+		return nil
+	}
+	return qp.pd
+}
 
 // Config returns the QP's config with its defaults filled in, and with the sizes that were
 // granted, which may be more than was asked for.
 func (qp *QP) Config() QPConfig {
-	qp = qp.made()
+	if !qp.ok() {
+		return QPConfig{}
+	}
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	c := qp.granted
@@ -243,7 +258,9 @@ func (qp *QP) Config() QPConfig {
 
 // Negotiation returns what this side brings to the negotiation of read depths.
 func (qp *QP) Negotiation() negotiation.Local {
-	qp = qp.made()
+	if !qp.ok() {
+		return negotiation.Local{}
+	}
 	if !qp.ops.Has(work.Read) || qp.datagram {
 		return negotiation.Local{}
 	}
@@ -257,13 +274,17 @@ func (qp *QP) Negotiation() negotiation.Local {
 // ReadDepths returns the depths in effect: how many reads and atomics the QP may have in flight,
 // and how many it serves. Both are zero until it is connected.
 func (qp *QP) ReadDepths() negotiation.Agreement {
-	qp = qp.made()
+	if !qp.ok() {
+		return negotiation.Agreement{}
+	}
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	return qp.depths
 }
 
-func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.made().number) }
+func (qp *QP) ok() bool { return qp != nil && qp.obj.dev != nil }
+
+func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.Number()) }
 
 // Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
 // outstanding get none; call Drain first to have them all back. Either way their memory is the
@@ -276,6 +297,14 @@ func (qp *QP) Close() error {
 		return nil
 	}
 	return qp.obj.close()
+}
+
+// control runs a control operation on a QP that may be nil or zero.
+func (qp *QP) control(op string, f func() error) error {
+	if !qp.ok() {
+		return errNotCreated
+	}
+	return qp.obj.control(op, f)
 }
 
 // lockPosts excludes both kinds of post.

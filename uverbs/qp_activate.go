@@ -1,14 +1,17 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/ibtime"
+import (
+	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/ibtime"
+)
 
 // Activate lets a UD or SRD QP send and receive. Where the device lets it be set, an SRD QP retries
 // without limit while its peer has no receive. For fewer, go to RTS by Modify, with AttrRNRRetries.
 func (qp *QP) Activate() error {
-	return qp.made().obj.control("activate", func() error {
+	return qp.control("activate", func() error {
 		switch {
 		case !qp.datagram:
-			return explain(ErrInvalid, "an %s QP is made ready by Connect", qp.granted.Transport)
+			return errs.Invalid("an %s QP is made ready by Connect", qp.granted.Transport)
 		case qp.state != StateInit:
 			return qp.errNotInit("activated")
 		}
@@ -32,5 +35,5 @@ func (qp *QP) errNotInit(verb string) error {
 	if err != nil {
 		return err
 	}
-	return explain(ErrState, "it is in %s, and can be %s only from INIT%s", state, verb, state.advice())
+	return errs.Explain(ErrState, "it is in %s, and can be %s only from INIT%s", state, verb, state.advice())
 }

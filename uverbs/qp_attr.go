@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"math/bits"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -128,7 +130,7 @@ func (m QPAttrMask) String() string {
 
 func boundedDuration(field string, value, limit time.Duration) error {
 	if value < 0 || value > limit {
-		return explain(ErrInvalid, "%s is %v, and must be from 0 to %v", field, value, limit)
+		return errs.Invalid("%s is %v, and must be from 0 to %v", field, value, limit)
 	}
 	return nil
 }
@@ -168,13 +170,13 @@ func (a *QPAttr) check(which QPAttrMask, d *Device, port *portFacts) error {
 	case AttrResponderResources:
 		return bounded("ResponderResources", a.ResponderResources, min(d.attr.MaxResponderResources, math.MaxUint8))
 	case AttrAltPath:
-		return firstError(bounded("AltPKeyIndex", a.AltPKeyIndex, lastPKey), boundedDuration("AltACKTimeout", a.AltACKTimeout, ibtime.MaxACK))
+		return cmp.Or(bounded("AltPKeyIndex", a.AltPKeyIndex, lastPKey), boundedDuration("AltACKTimeout", a.AltACKTimeout, ibtime.MaxACK))
 	case AttrMigrationState:
 		return bounded("MigrationState", int(a.MigrationState), int(MigrationArmed))
 	case AttrNotifyDrained, AttrPort, AttrQKey, AttrAddress:
 		return nil
 	}
-	return explain(ErrInvalid, "the mask has %s, which is no attribute", which)
+	return errs.Invalid("the mask has %s, which is no attribute", which)
 }
 
 // command encodes checked attributes, whose addresses have been resolved.
@@ -211,7 +213,7 @@ func (a *QPAttr) command(mask QPAttrMask) abi.ModifyQP {
 func (d *Device) qpAttrOf(r *abi.QueryQPResp) (QPAttr, error) {
 	address, err := d.addressOf(&r.Dest)
 	alternate, altErr := d.addressOf(&r.AltDest)
-	if err = firstError(err, altErr); err != nil {
+	if err = cmp.Or(err, altErr); err != nil {
 		return QPAttr{}, err
 	}
 	return QPAttr{

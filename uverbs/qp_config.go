@@ -1,12 +1,14 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -81,11 +83,11 @@ func (d *Device) QPLimits(config QPConfig) (QPLimits, error) {
 // sizeQP resolves a config's sizes. Each may lower the limits of those after it, and the depths come last.
 func (d *Device) sizeQP(qpType uint8, c *QPConfig) (want abi.QPCap, err error) {
 	if c.SRQ != nil && (c.RecvDepth != 0 || c.MaxRecvSGE != 0) {
-		return want, explain(ErrInvalid, "RecvDepth and MaxRecvSGE must be zero for a QP that has an SRQ")
+		return want, errs.Invalid("RecvDepth and MaxRecvSGE must be zero for a QP that has an SRQ")
 	}
 	size := func(into *uint32, field string, value, usual int, limit uint32) {
 		n, sizeErr := capacity(field, value, usual, count(limit))
-		*into, err = uint32(n), firstError(err, sizeErr)
+		*into, err = uint32(n), cmp.Or(err, sizeErr)
 	}
 	limits := d.provider.QPLimits(qpType, want)
 	size(&want.MaxSendSGE, "MaxSendSGE", c.MaxSendSGE, 1, limits.MaxSendSGE)
@@ -165,12 +167,12 @@ func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = firstError(err, discard(pd)) }()
+	defer func() { err = cmp.Or(err, discard(pd)) }()
 	cq, err := d.provider.NewCQ(command.CQSpec{Depth: 1})
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = firstError(err, discard(cq)) }()
+	defer func() { err = cmp.Or(err, discard(cq)) }()
 	return searchLimit(inlineCeiling, func(size int) (bool, error) {
 		qp, err := d.provider.NewQP(provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 			Type: key.qpType, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(),

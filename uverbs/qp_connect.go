@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/negotiation"
@@ -57,7 +58,7 @@ func setting[T int | time.Duration](value, usual T) T {
 // Connect the peer is not known, so without QPConfig.Source the GID is SelectGID's choice for the port.
 // If Connect then finds the peer in another of the port's networks, the next Endpoint has the GID for that.
 func (qp *QP) Endpoint() (e Endpoint, err error) {
-	err = qp.made().obj.control("describe", func() error {
+	err = qp.control("describe", func() error {
 		if qp.missed.IsValid() && qp.state == StateInit {
 			qp.offer = nil
 		}
@@ -112,7 +113,7 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 // than the peer's, the error matches [ErrNoGID]: send a new one, and connect again. A nil config
 // means the defaults. On iWARP this and Endpoint give errors.ErrUnsupported: use package rdmacm.
 func (qp *QP) Connect(peer Endpoint, config *ConnectConfig) error {
-	return qp.made().obj.control("connect", func() error { return qp.connect(peer, cmp.Or(config, &ConnectConfig{})) })
+	return qp.control("connect", func() error { return qp.connect(peer, cmp.Or(config, &ConnectConfig{})) })
 }
 
 func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
@@ -121,13 +122,13 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	case d.caps.IWARP:
 		return errNeedsManager
 	case qp.datagram:
-		return explain(ErrInvalid, "a %s QP has no one peer; call Activate, and give each send a destination", transport)
+		return errs.Invalid("a %s QP has no one peer; call Activate, and give each send a destination", transport)
 	case qp.state != StateInit:
 		return qp.errNotInit("connected")
 	case peer.Transport != transport:
-		return explain(ErrInvalid, "it is %s and the peer is %s", transport, peer.Transport)
+		return errs.Invalid("it is %s and the peer is %s", transport, peer.Transport)
 	}
-	if err := firstError(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
+	if err := cmp.Or(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
 		return err
 	}
 	if qp.offer == nil { // A GID that was chosen for this peer alone must not outlive a failure.
@@ -192,7 +193,7 @@ func (qp *QP) checkGuess(peer netip.Addr) error {
 		return nil
 	}
 	qp.missed = peer
-	return explain(ErrNoGID, "its Endpoint was taken before the peer was known and has the GID %s, but the route to %s leaves from %s; "+
+	return errs.Explain(ErrNoGID, "its Endpoint was taken before the peer was known and has the GID %s, but the route to %s leaves from %s; "+
 		"send the peer a new Endpoint, which will have that, and connect again, or set QPConfig.Source", offered.Addr, peer, routed.Addr)
 }
 

@@ -1,12 +1,13 @@
 package uverbs
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -14,7 +15,7 @@ import (
 // markerID is the ID of the requests that Drain posts behind all others. The CQ drops their completions.
 var markerID = rand.Uint64()
 
-var errMoved = explain(ErrState, "it was moved to another state meanwhile")
+var errMoved = errs.Explain(ErrState, "it was moved to another state meanwhile")
 
 // Drain moves the QP to the error state, and waits until the device has finished with all its
 // requests. It returns the QP's completions that nobody has polled, most of them flushed. Other
@@ -25,11 +26,13 @@ var errMoved = explain(ErrState, "it was moved to another state meanwhile")
 // every completion stays in the CQ, and Drain can be called again. An EFA adapter does not flush, so
 // there Drain gives errors.ErrUnsupported. On iWARP, Drain also ends the connection.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
-	qp = qp.made()
+	if !qp.ok() {
+		return nil, errNotCreated
+	}
 	wasReset := false
 	err := qp.obj.control("drain", func() error {
 		if qp.obj.dev.caps.NoFlush {
-			return explain(errors.ErrUnsupported, "this device does not flush requests; wait for the sends' completions, and then close the QP")
+			return errs.Unsupported("this device does not flush requests; wait for the sends' completions, and then close the QP")
 		}
 		if wasReset = qp.state == StateReset; wasReset {
 			return nil
@@ -70,7 +73,7 @@ func (qp *QP) awaitQuiet(ctx context.Context, op string) error {
 		done := false
 		err := qp.obj.control(op, func() (err error) {
 			if qp.state != StateError {
-				return explain(errMoved, "it was moved to %s meanwhile", qp.state)
+				return errs.Explain(errMoved, "it was moved to %s meanwhile", qp.state)
 			}
 			if err = qp.sweepCQs(); err == nil {
 				done, err = steps[0]()
@@ -129,7 +132,7 @@ func (qp *QP) sweepCQs() (err error) {
 	for _, cq := range [...]*CQ{qp.granted.SendCQ, qp.granted.RecvCQ} {
 		cq.mu.Lock()
 		cq.sweepLocked()
-		err = firstError(err, cq.broken)
+		err = cmp.Or(err, cq.broken)
 		cq.mu.Unlock()
 	}
 	return err

@@ -1,11 +1,17 @@
 package uverbs
 
-import "errors"
+import (
+	"errors"
+
+	"cmp"
+
+	"github.com/goverbs/goverbs/internal/errs"
+)
 
 // On iWARP a QP is one TCP connection. The kernel's connection manager makes it, and itself moves
 // the QP from INIT to RTS.
 
-var errNeedsManager = explain(errors.ErrUnsupported, "an iWARP QP can be connected only by IP address, through package rdmacm")
+var errNeedsManager = errs.Unsupported("an iWARP QP can be connected only by IP address, through package rdmacm")
 
 // checkIWARP judges a modify, because drivers ignore much that they cannot do, and reports whether
 // the kernel need hear of it. It must not hear of RTS: while Soft-iWARP modifies a QP, it
@@ -25,14 +31,14 @@ func (qp *QP) checkIWARP(attr *QPAttr, mask QPAttrMask) (forKernel bool, err err
 	case to == StateRTS && from == StateInit:
 		allowed |= AttrInitiatorDepth | AttrResponderResources
 		if state, err := qp.kernelState(); err != nil || state == StateInit {
-			return false, firstError(err, errNeedsManager)
+			return false, cmp.Or(err, errNeedsManager)
 		}
 	default:
-		return false, explain(errors.ErrUnsupported,
+		return false, errs.Explain(errors.ErrUnsupported,
 			"an iWARP QP cannot go from %s to %s: it serves one connection, and then can only fail; make a new QP", from, to)
 	}
 	if extra := mask &^ allowed; extra != 0 {
-		return false, explain(ErrInvalid, "on iWARP, going from %s to %s does not allow %s", from, to, extra)
+		return false, errs.Invalid("on iWARP, going from %s to %s does not allow %s", from, to, extra)
 	}
 	return to != StateRTS, nil
 }

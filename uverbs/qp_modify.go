@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/negotiation"
 )
@@ -19,12 +20,12 @@ import (
 // On iWARP the kernel connects the QP, and a move to RTS only records that it has, with the two
 // read depths. Such a QP has no RTR, and cannot be reset.
 func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
-	return qp.made().obj.control("modify", func() error { return qp.modify(&attr, mask) })
+	return qp.control("modify", func() error { return qp.modify(&attr, mask) })
 }
 
 // Query returns the QP's attributes as the driver reports them.
 func (qp *QP) Query() (attr QPAttr, err error) {
-	err = qp.made().obj.control("query", func() error {
+	err = qp.control("query", func() error {
 		resp, err := qp.provider.Query(uint32(allAttrs))
 		if err != nil {
 			return err
@@ -107,13 +108,13 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 	}
 	if err == nil && mask&AttrAddress != 0 {
 		if attr.Address.Port = cmp.Or(attr.Address.Port, port); attr.Address.Port != port {
-			return 0, explain(ErrInvalid, "Address.Port is %d, but the QP is on port %d", attr.Address.Port, port)
+			return 0, errs.Invalid("Address.Port is %d, but the QP is on port %d", attr.Address.Port, port)
 		}
 		attr.Address, err = d.resolve(attr.Address)
 	}
 	if err == nil && mask&AttrAltPath != 0 {
 		if facts.linkLayer != InfiniBand {
-			return 0, explain(errors.ErrUnsupported, "only InfiniBand has alternate paths")
+			return 0, errs.Unsupported("only InfiniBand has alternate paths")
 		}
 		attr.AltAddress, err = d.resolve(attr.AltAddress)
 	}
@@ -134,11 +135,11 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 }
 
 var (
-	errNotReadyToSend = explain(ErrState, "it is not ready to send; connect it first, or for UD call Activate")
-	errReset          = explain(ErrState, "it is in RESET; call Recover, or move it to INIT")
-	errNoFlush        = explain(ErrState, "it is in the error state, where this device would never complete the request; call Recover, or close it")
-	errDraining       = explain(ErrState, "in SQD it can go only to ERR until its sends have drained; wait until Query clears Draining")
-	errHasSRQ         = explain(ErrInvalid, "it takes its receives from an SRQ; post them there")
+	errNotReadyToSend = errs.Explain(ErrState, "it is not ready to send; connect it first, or for UD call Activate")
+	errReset          = errs.Explain(ErrState, "it is in RESET; call Recover, or move it to INIT")
+	errNoFlush        = errs.Explain(ErrState, "it is in the error state, where this device would never complete the request; call Recover, or close it")
+	errDraining       = errs.Explain(ErrState, "in SQD it can go only to ERR until its sends have drained; wait until Query clears Draining")
+	errHasSRQ         = errs.Invalid("it takes its receives from an SRQ; post them there")
 )
 
 // record keeps what the data path needs to know of a successful modify.
@@ -220,21 +221,21 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 		// It marks the port down only later. A query waits for that, but tells the state from before.
 		_, _ = qp.obj.dev.livePort(number)
 		if _, down := qp.obj.dev.livePort(number); errors.Is(down, ErrPortDown) || errors.Is(down, ErrRemoved) {
-			return explain(err, "%w", down)
+			return errs.Explain(err, "%w", down)
 		}
 	}
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP) { // EFA gives the second for an attribute that it lacks.
 		if to == StateSQD && qp.obj.dev.caps.NoSQD {
-			return explain(errors.ErrUnsupported, "this device's driver has no SQD; stop posting and wait for the sends' completions instead (%w)", err)
+			return errs.Unsupported("this device's driver has no SQD; stop posting and wait for the sends' completions instead (%w)", err)
 		}
 		if fault := checkTransition(qp.granted.Transport, from, to, mask); fault != nil {
-			return explain(err, "%w", fault)
+			return errs.Explain(err, "%w", fault)
 		}
 		if port, portErr := qp.obj.dev.port(number); portErr == nil && mask&AttrPathMTU != 0 && attr.PathMTU > port.ActiveMTU {
-			return explain(err, "%w", &LimitError{"PathMTU", int(attr.PathMTU), int(port.ActiveMTU)})
+			return errs.Explain(err, "%w", &LimitError{"PathMTU", int(attr.PathMTU), int(port.ActiveMTU)})
 		}
 		if qp.state == StateSQD && mask&AttrState != 0 && to != StateError { // It may have drained, or failed, since.
-			return explain(err, "%w", errDraining)
+			return errs.Explain(err, "%w", errDraining)
 		}
 	}
 	return fmt.Errorf("%s to %s: %w%s", from, to, err, from.advice())

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 )
 
@@ -20,7 +21,9 @@ import (
 // send may have arrived, or may yet. Posts give [ErrState] meanwhile. If ctx ends first, or the error is [ErrPortDown], call Recover again.
 // An iWARP QP serves one connection, so there a failed one gives errors.ErrUnsupported.
 func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
-	qp = qp.made()
+	if !qp.ok() {
+		return 0, errNotCreated
+	}
 	for again := false; ; again = true {
 		err = qp.obj.control("recover", func() (err error) {
 			state, err = qp.beginRecovery()
@@ -44,7 +47,7 @@ func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
 	}
 }
 
-var errRecovering = explain(ErrState, "it is being recovered; post once Recover has succeeded")
+var errRecovering = errs.Explain(ErrState, "it is being recovered; post once Recover has succeeded")
 
 // beginRecovery does all that needs no waiting. It leaves a QP in StateError if that must be drained and reset.
 func (qp *QP) beginRecovery() (QPState, error) {
@@ -58,7 +61,7 @@ func (qp *QP) beginRecovery() (QPState, error) {
 		}
 		return StateRTS, nil
 	case state == StateError && qp.obj.dev.caps.IWARP:
-		return state, explain(errors.ErrUnsupported, "an iWARP QP serves one connection; make a new QP")
+		return state, errs.Unsupported("an iWARP QP serves one connection; make a new QP")
 	case state == StateError:
 		if _, err := qp.obj.dev.livePort(qp.port); err != nil {
 			return state, err

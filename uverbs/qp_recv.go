@@ -3,6 +3,7 @@ package uverbs
 import (
 	"fmt"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -15,10 +16,6 @@ func (qp *QP) refuseRecvs() error {
 }
 
 func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
-	if qp.provider == nil {
-		qp.recvMu.Unlock()
-		return fail("post a receive on", unmadeQP, errUnmade)
-	}
 	if n < len(requests) && len(requests[n].SGL) == 0 {
 		if err := qp.keyEmpty(); err != nil {
 			qp.recvMu.Unlock()
@@ -70,7 +67,7 @@ func checkSGL(sgl []work.SGE, maxSGE int, maxLength uint64) error {
 	}
 	for i := range sgl {
 		if sgl[i].Length == outOfBounds {
-			return explain(ErrInvalid, "SGE %d was sliced outside its region, or from a closed one", i)
+			return errs.Invalid("SGE %d was sliced outside its region, or from a closed one", i)
 		}
 	}
 	return &LimitError{"the message's length", int(length), int(maxLength)}

@@ -1,10 +1,11 @@
 package uverbs
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"os"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -84,7 +85,7 @@ func (qp *QP) choosePlainOps() {
 }
 
 func (qp *QP) postSend(requests []work.Send) (int, error) {
-	if qp = qp.made(); qp.noSends != nil {
+	if qp.noSends != nil {
 		return 0, fail("post a send on", qp, qp.noSends)
 	}
 	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
@@ -173,7 +174,7 @@ func (qp *QP) resolveRef(s *work.Send, index int, ref *provider.Ref) error {
 	if s.Op == work.Bind {
 		mw := qp.pd.windows.get(s.Binding.Window)
 		if mw == nil {
-			return explain(ErrInvalid, "Binding is not set, or its window is closed or in another PD")
+			return errs.Invalid("Binding is not set, or its window is closed or in another PD")
 		}
 		b, err := mw.claim(s.Binding.Remote.Key, qp)
 		if err == nil {
@@ -185,9 +186,9 @@ func (qp *QP) resolveRef(s *work.Send, index int, ref *provider.Ref) error {
 	ah := qp.pd.ahs.get(s.To.AH)
 	switch {
 	case ah == nil:
-		return explain(ErrInvalid, "To is not set, or its address handle is closed or in another PD")
+		return errs.Invalid("To is not set, or its address handle is closed or in another PD")
 	case ah.address.Port != qp.port:
-		return explain(ErrInvalid, "%s is for port %d, and the QP is on port %d", ah, ah.address.Port, qp.port)
+		return errs.Invalid("%s is for port %d, and the QP is on port %d", ah, ah.address.Port, qp.port)
 	case s.To.QP > qp.maxDest:
 		return &LimitError{"To.QP", count(uint32(s.To.QP)), int(qp.maxDest)}
 	}
@@ -242,26 +243,26 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 	c := &qp.granted
 	switch {
 	case !qp.ops.Has(s.Op):
-		return explain(errors.ErrUnsupported, "%s on this device and kernel has no %s", c.Transport, s.Op)
+		return errs.Unsupported("%s on this device and kernel has no %s", c.Transport, s.Op)
 	case s.Flags&^knownFlags != 0:
-		return explain(ErrInvalid, "Flags has unknown bits, %#x", uint8(s.Flags&^knownFlags))
+		return errs.Invalid("Flags has unknown bits, %#x", uint8(s.Flags&^knownFlags))
 	case s.Flags&qp.obj.dev.caps.NoFlags&work.Fence != 0:
-		return explain(errors.ErrUnsupported, "this device has no Fence; wait for the earlier requests' completions instead")
+		return errs.Unsupported("this device has no Fence; wait for the earlier requests' completions instead")
 	case s.Flags&qp.obj.dev.caps.NoFlags != 0:
-		return explain(errors.ErrUnsupported, "this device has no Solicited messages")
+		return errs.Unsupported("this device has no Solicited messages")
 	case run > 0 && !qp.obj.dev.caps.Unsignaled:
-		return explain(errors.ErrUnsupported, "this device has no unsignalled sends")
+		return errs.Unsupported("this device has no unsignalled sends")
 	case strayField(s) != "":
-		return explain(ErrInvalid, "%s is set, and this operation does not use it; is Op set?", strayField(s))
+		return errs.Invalid("%s is set, and this operation does not use it; is Op set?", strayField(s))
 	case isNowhere(s.Remote):
-		return explain(ErrInvalid, "Remote was taken at an offset outside its region, or from a closed one")
+		return errs.Invalid("Remote was taken at an offset outside its region, or from a closed one")
 	case run > qp.maxRun:
-		return explain(ErrInvalid, "%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
+		return errs.Invalid("%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
 	case s.To.AH != 0 && !qp.datagram:
-		return explain(ErrInvalid, "To is set, but %s sends only to its connected peer", c.Transport)
+		return errs.Invalid("To is set, but %s sends only to its connected peer", c.Transport)
 	case qp.datagram && !messageOps.Has(s.Op):
 		if len(s.Inline) > 0 {
-			return explain(ErrInvalid, "on %s only a send can have Inline data", c.Transport)
+			return errs.Invalid("on %s only a send can have Inline data", c.Transport)
 		}
 		return checkSGL(s.SGL, min(c.MaxSendSGE, qp.rdma.MaxSGE), qp.rdma.MaxLength)
 	case !payloadOps.Has(s.Op):
@@ -269,7 +270,7 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 	case len(s.Inline) == 0:
 		return checkSGL(s.SGL, c.MaxSendSGE, qp.maxLength)
 	case len(s.SGL) > 0:
-		return explain(ErrInvalid, "both SGL and Inline are set")
+		return errs.Invalid("both SGL and Inline are set")
 	case len(s.Inline) > c.MaxInline:
 		return &LimitError{"the inline data's length", len(s.Inline), c.MaxInline}
 	case uint64(len(s.Inline)) > qp.maxLength:
@@ -282,22 +283,22 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 func (qp *QP) checkOtherSend(s *work.Send) error {
 	switch {
 	case len(s.Inline) > 0:
-		return explain(ErrInvalid, "only a send or a write can have Inline data")
+		return errs.Invalid("only a send or a write can have Inline data")
 	case fetchingOps.Has(s.Op) && qp.depths.InitiatorDepth == 0:
 		if qp.granted.InitiatorDepth > 0 {
-			return explain(ErrInvalid, "the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", qp.granted.InitiatorDepth)
+			return errs.Invalid("the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", qp.granted.InitiatorDepth)
 		}
-		return explain(ErrInvalid, "the read depth is 0; set QPConfig.InitiatorDepth to issue reads and atomics")
+		return errs.Invalid("the read depth is 0; set QPConfig.InitiatorDepth to issue reads and atomics")
 	case atomicOps.Has(s.Op) && s.Remote.Addr%atomicSize != 0:
-		return explain(ErrInvalid, "Remote.Addr is %#x, and an atomic needs a multiple of 8", s.Remote.Addr)
+		return errs.Invalid("Remote.Addr is %#x, and an atomic needs a multiple of 8", s.Remote.Addr)
 	case s.Op == work.Read:
 		return checkSGL(s.SGL, min(qp.granted.MaxSendSGE, max(qp.obj.dev.attr.MaxReadSGE, 1)), qp.maxLength)
 	case s.Op == work.CompareSwap || s.Op == work.FetchAdd:
 		if len(s.SGL) != 1 || s.SGL[0].Length != atomicSize {
-			return firstError(checkSGL(s.SGL, len(s.SGL), provider.MaxLength), explain(ErrInvalid, "SGL must be one piece of 8 bytes, for the old value"))
+			return cmp.Or(checkSGL(s.SGL, len(s.SGL), provider.MaxLength), errs.Invalid("SGL must be one piece of 8 bytes, for the old value"))
 		}
 	case len(s.SGL) > 0:
-		return explain(ErrInvalid, "this operation takes no SGL")
+		return errs.Invalid("this operation takes no SGL")
 	case uint64(s.FlushLength) > qp.maxLength:
 		return &LimitError{"FlushLength", int(s.FlushLength), int(qp.maxLength)}
 	}

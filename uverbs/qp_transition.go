@@ -1,6 +1,10 @@
 package uverbs
 
-import "strings"
+import (
+	"strings"
+
+	"github.com/goverbs/goverbs/internal/errs"
+)
 
 // Which attributes a transport has at all.
 const (
@@ -46,7 +50,7 @@ var transitions = map[[2]QPState]transitionRule{
 func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
 	rule, ok := transitions[[2]QPState{from, to}]
 	if !ok && to != StateReset && (to != StateError || from == StateReset) {
-		return explain(ErrState, "a QP cannot go from %s to %s%s", from, to, from.advice())
+		return errs.Explain(ErrState, "a QP cannot go from %s to %s%s", from, to, from.advice())
 	}
 	needs, allows := rule.needs&t.attrs(), (rule.needs|rule.allows|AttrState)&t.attrs()
 	if t == SRD && from == StateRTR && to == StateRTS {
@@ -62,5 +66,5 @@ func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
 	if faults == nil {
 		return nil
 	}
-	return explain(ErrInvalid, "on %s, going from %s to %s %s", t, from, to, strings.Join(faults, " and "))
+	return errs.Invalid("on %s, going from %s to %s %s", t, from, to, strings.Join(faults, " and "))
 }

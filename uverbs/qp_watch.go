@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/qpwatch"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -20,11 +21,11 @@ func init() {
 }
 
 var (
-	errQPClosed = explain(ErrClosed, "this side closed its QP")
-	errQPMoved  = explain(ErrClosed, "this side drained, halted or reset its QP")
+	errQPClosed = errs.Explain(ErrClosed, "this side closed its QP")
+	errQPMoved  = errs.Explain(ErrClosed, "this side drained, halted or reset its QP")
 	// errRequest stands for stoppage.request, so that a poll need not allocate that one's error.
 	errRequest  = errors.New("a request failed")
-	errNoReason = explain(work.Flushed, "the device gave no reason: the peer may have sent a request that is not allowed, or the link gone down")
+	errNoReason = errs.Explain(work.Flushed, "the device gave no reason: the peer may have sent a request that is not allowed, or the link gone down")
 )
 
 const (

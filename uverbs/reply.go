@@ -2,23 +2,25 @@ package uverbs
 
 import (
 	"encoding/binary"
-	"errors"
 	"math"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // ReplyAddress returns the address of a datagram's sender, for NewAH. buf is the receive's
 // buffer, which begins with the routing header.
 func (qp *QP) ReplyAddress(c *work.Completion, buf []byte) (Address, error) {
-	qp = qp.made()
+	if !qp.ok() {
+		return Address{}, errNotCreated
+	}
 	return query(qp.obj.dev, "find a datagram's sender on", func() (Address, error) { return qp.replyAddress(c, buf) })
 }
 
 func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
 	if c == nil || c.Status != work.Success || c.Kind != work.KindRecv || c.QP != qp.number || !qp.datagram {
-		return Address{}, explain(ErrInvalid, "the completion is not of a datagram that %s received", qp)
+		return Address{}, errs.Invalid("the completion is not of a datagram that %s received", qp)
 	}
 	a := Address{LID: LID(c.SourceLID), Port: qp.Config().Port, ServiceLevel: c.ServiceLevel, PathBits: c.PathBits}
 	facts, err := qp.obj.dev.portFacts(a.Port)
@@ -26,15 +28,15 @@ func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
 	case err != nil:
 		return Address{}, err
 	case facts.linkLayer == LinkLayerUnspecified:
-		return Address{}, explain(errors.ErrUnsupported, "this device does not report a sender's GID; have the sender put its Endpoint in the message")
+		return Address{}, errs.Unsupported("this device does not report a sender's GID; have the sender put its Endpoint in the message")
 	case !c.HasGRH():
 		return a, nil
 	case len(buf) < work.GRHSize:
-		return a, explain(ErrInvalid, "the buffer has %d bytes, and its routing header takes %d", len(buf), work.GRHSize)
+		return a, errs.Invalid("the buffer has %d bytes, and its routing header takes %d", len(buf), work.GRHSize)
 	}
 	h, ok := parseGRH([work.GRHSize]byte(buf))
 	if !ok {
-		return a, explain(ErrInvalid, "the buffer does not begin with a routing header; pass it from the start of the receive's first SGE")
+		return a, errs.Invalid("the buffer does not begin with a routing header; pass it from the start of the receive's first SGE")
 	}
 	a.GID, a.TrafficClass, a.FlowLabel, a.HopLimit = h.source, h.trafficClass, h.flowLabel, math.MaxUint8
 	if h.dest.IsMulticast() {
@@ -50,7 +52,7 @@ func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
 			return a, nil
 		}
 	}
-	return a, explain(ErrNoGID, "the datagram was sent to %s, which is not a GID of port %d", h.dest, a.Port)
+	return a, errs.Explain(ErrNoGID, "the datagram was sent to %s, which is not a GID of port %d", h.dest, a.Port)
 }
 
 // routingHeader is what a reply needs from a GRH, or from the IP header that takes its place on RoCE v2.

@@ -1,11 +1,12 @@
 package uverbs
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -34,15 +35,17 @@ type SRQ struct {
 
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
-	pd = pd.made()
+	if !pd.ok() {
+		return nil, errNotCreated
+	}
 	d, srq := pd.obj.dev, &SRQ{feeds: map[*CQ]map[*QP]bool{}}
 	err := d.create(&srq.obj, srq, kindSRQ, []*object{&pd.obj}, func() error {
 		if d.attr.MaxSRQs == 0 {
-			return explain(errors.ErrUnsupported, "the device has no shared receive queues")
+			return errs.Unsupported("the device has no shared receive queues")
 		}
 		depth, depthErr := capacity("Depth", config.Depth, defaultSRQDepth, d.attr.MaxSRQDepth)
 		maxSGE, err := capacity("MaxSGE", config.MaxSGE, 1, d.attr.MaxSRQSGE)
-		if err = firstError(depthErr, err); err != nil {
+		if err = cmp.Or(depthErr, err); err != nil {
 			return err
 		}
 		srq.provider, err = d.provider.NewSRQ(command.SRQSpec{UserHandle: srq.obj.id, PD: pd.provider.Handle(), Depth: uint32(depth), MaxSGE: uint32(maxSGE)})
@@ -60,12 +63,17 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 }
 
 // Config returns what was granted, which may be more than was asked for.
-func (srq *SRQ) Config() SRQConfig { return srq.made().config }
+func (srq *SRQ) Config() SRQConfig {
+	if !srq.ok() {
+		return SRQConfig{}
+	}
+	return srq.config
+}
 
 // PostRecv is like [QP.PostRecv].
 func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
-	if srq == nil {
-		srq = unmadeSRQ
+	if !srq.ok() {
+		return 0, errNotCreated
 	}
 	srq.mu.Lock()
 	if err := srq.closed; err != nil {
@@ -75,7 +83,6 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 	n, _ := providerPostSRQ(srq.provider, requests)
 	srq.mu.Unlock()
 	if n < len(requests) {
-		srq = srq.made()
 		return n, refusedRecv(srq, &requests[n], srq.config.MaxSGE, srq.full)
 	}
 	return n, nil
@@ -84,7 +91,10 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 // SetLimit asks for one EventSRQLimit when a message leaves fewer than limit receives in the queue.
 // Zero withdraws the request.
 func (srq *SRQ) SetLimit(limit int) error {
-	return srq.made().obj.control("set the limit of", func() error {
+	if !srq.ok() {
+		return errNotCreated
+	}
+	return srq.obj.control("set the limit of", func() error {
 		if err := bounded("the SRQ limit", limit, min(srq.config.Depth, srq.obj.dev.attr.MaxSRQDepth)); err != nil {
 			return err
 		}
@@ -94,7 +104,10 @@ func (srq *SRQ) SetLimit(limit int) error {
 
 // Limit returns the limit that is set, which goes back to zero when its event is raised, except on Soft-iWARP.
 func (srq *SRQ) Limit() (limit int, err error) {
-	err = srq.made().obj.control("query", func() error {
+	if !srq.ok() {
+		return 0, errNotCreated
+	}
+	err = srq.obj.control("query", func() error {
 		n, err := srq.provider.Limit()
 		limit = count(n)
 		return err
@@ -102,7 +115,14 @@ func (srq *SRQ) Limit() (limit int, err error) {
 	return limit, err
 }
 
-func (srq *SRQ) String() string { return fmt.Sprintf("SRQ %d", srq.made().obj.id) }
+func (srq *SRQ) ok() bool { return srq != nil && srq.obj.dev != nil }
+
+func (srq *SRQ) String() string {
+	if !srq.ok() {
+		return "SRQ 0"
+	}
+	return fmt.Sprintf("SRQ %d", srq.obj.id)
+}
 
 // Close destroys the SRQ, once its QPs have been closed. Receives still in it get no completions.
 func (srq *SRQ) Close() error {

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -86,7 +87,7 @@ func (d *Device) watch(gone removalCheck) {
 		}
 		got = false
 		d.async.InterruptAt(due)
-		if err := firstError(d.async.Wait(context.Background(), read), readErr); err != nil {
+		if err := cmp.Or(d.async.Wait(context.Background(), read), readErr); err != nil {
 			// Either Close has ended the device already, or the kernel has taken it away.
 			_ = d.end(fmt.Errorf("%w (%w)", ErrRemoved, err))
 			return

@@ -6,26 +6,18 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
-// ErrRemoved is matched by the error of any command to a device that has gone.
-var ErrRemoved = errors.New("the device was removed")
-
-// ErrFatal matches ErrRemoved too.
-var ErrFatal error = fatalError{}
-
-type fatalError struct{}
-
-func (fatalError) Unwrap() error { return ErrRemoved }
-func (fatalError) Error() string {
-	return "the device had a fatal error, and counts as removed; see the kernel's log, and open it again once its driver has recovered it"
-}
+// ErrFatal is the error of a command to a device whose driver has given up on it.
+var ErrFatal = errs.Explain(errs.ErrRemoved,
+	"the device had a fatal error, and counts as removed; see the kernel's log, and open it again once its driver has recovered it")
 
 // explainLoss gives the cause of a command's failure, if that is the loss of the device.
 func (d *Device) explainLoss(err error) error {
 	switch {
 	case errors.Is(err, syscall.EIO) && d.disassociated():
-		return fmt.Errorf("%w (%w)", ErrRemoved, err)
+		return fmt.Errorf("%w (%w)", errs.ErrRemoved, err)
 	case errors.Is(err, syscall.ENOLINK), mayHideFatal(err) && d.failed():
 		return fmt.Errorf("%w (%w)", ErrFatal, err)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ibtime"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -82,7 +83,7 @@ func (c *Config) resolveSizes() error {
 
 func checkTimer(field string, d, longest time.Duration) error {
 	if d < 0 || d > longest {
-		return invalid("%s is %v, and must be from 0 to %v", field, d, longest)
+		return errs.Invalid("%s is %v, and must be from 0 to %v", field, d, longest)
 	}
 	return nil
 }
@@ -92,7 +93,7 @@ func resolveBuffer(field string, size *int, usual int) error {
 	case *size > maxBuffer:
 		return &uverbs.LimitError{Field: field, Value: *size, Limit: maxBuffer}
 	case *size < 0 || *size%bufferUnit != 0:
-		return invalid("%s is %d, and must be a positive multiple of %d", field, *size, bufferUnit)
+		return errs.Invalid("%s is %d, and must be a positive multiple of %d", field, *size, bufferUnit)
 	}
 	return nil
 }
@@ -102,14 +103,14 @@ func resolveDepth(field string, depth *int, usual int) error {
 	case *depth > maxDepth:
 		return &uverbs.LimitError{Field: field, Value: *depth, Limit: maxDepth}
 	case *depth < minDepth:
-		return invalid("%s is %d, and must be at least %d", field, *depth, minDepth)
+		return errs.Invalid("%s is %d, and must be at least %d", field, *depth, minDepth)
 	}
 	return nil
 }
 
 func resolveTime(field string, d *time.Duration, usual time.Duration) error {
 	if *d = cmp.Or(*d, usual); *d < 0 {
-		return invalid("%s is %v, and must not be negative", field, *d)
+		return errs.Invalid("%s is %v, and must not be negative", field, *d)
 	}
 	return nil
 }

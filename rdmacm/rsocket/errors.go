@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"net"
 	"syscall"
-
-	"github.com/goverbs/goverbs/uverbs"
 )
 
 // ErrProtocol is why a connection has ended, or was never made, when the peer broke the protocol.
@@ -22,10 +20,6 @@ var (
 
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
-}
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", uverbs.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
 // opError is how every error leaves the package.

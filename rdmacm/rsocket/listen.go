@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
@@ -88,7 +89,7 @@ func (lc *ListenConfig) listen(address string) (*Listener, error) {
 	const maxBacklog = 1 << 16
 	backlog := cmp.Or(lc.Backlog, defaultBacklog)
 	if backlog < 0 {
-		return nil, invalid("Backlog is %d, and must not be negative", backlog)
+		return nil, errs.Invalid("Backlog is %d, and must not be negative", backlog)
 	} else if backlog > maxBacklog {
 		return nil, &uverbs.LimitError{Field: "Backlog", Value: backlog, Limit: maxBacklog}
 	}

@@ -7,6 +7,8 @@ import (
 	"net"
 	"os"
 	"runtime"
+
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // Read reads what has arrived, and waits if nothing has. It returns io.EOF once the peer has closed
@@ -92,7 +94,7 @@ func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	defer runtime.KeepAlive(conn)
 	c := conn.made()
 	if w == nil {
-		return 0, c.opError("writeto", invalid("the writer is nil"))
+		return 0, c.opError("writeto", errs.Invalid("the writer is nil"))
 	}
 	var private []byte
 	if !looksOnce(w) {

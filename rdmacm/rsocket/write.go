@@ -5,6 +5,7 @@ import (
 	"math"
 	"runtime"
 
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -133,7 +134,7 @@ func (conn *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	defer runtime.KeepAlive(conn)
 	c := conn.made()
 	if r == nil {
-		return 0, c.opError("readfrom", invalid("the reader is nil"))
+		return 0, c.opError("readfrom", errs.Invalid("the reader is nil"))
 	}
 	c.mu.Lock()
 	if c.blocks.readingFrom {
