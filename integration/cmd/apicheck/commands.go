@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"go/ast"
 	"go/parser"
 	"go/token"
@@ -14,36 +13,6 @@ import (
 	"strconv"
 	"strings"
 )
-
-const commandsFile = "integration/api/commands.txt"
-
-func diffCommands(root string) (d difference, err error) {
-	text, err := os.ReadFile(filepath.Join(root, commandsFile))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return d, err
-	}
-	recorded := strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' || r == '\r' })
-	present, err := scanCommands(root)
-	for _, line := range recorded {
-		if !slices.Contains(present, line) {
-			d.broken = append(d.broken, line+": removed")
-		}
-	}
-	for _, line := range present {
-		if !slices.Contains(recorded, line) {
-			d.added = append(d.added, line+": added")
-		}
-	}
-	return d, err
-}
-
-func recordCommands(root string) error {
-	lines, err := scanCommands(root)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(root, commandsFile), []byte(strings.Join(lines, "\n")+"\n"), 0o644)
-}
 
 // scanCommands returns a line for each flag and JSON field in the source of the commands that users run.
 func scanCommands(root string) (lines []string, err error) {
@@ -82,6 +51,7 @@ func offers(node ast.Node) []string {
 
 // fieldsOf returns a struct's fields that have a JSON tag, or all if its name begins with "json".
 // The struct's name is part of the record, so that one field cannot stand in for another.
+// Whoever renames the struct edits the record to match.
 func fieldsOf(spec *ast.TypeSpec) (fields []string) {
 	for node := range ast.Preorder(spec.Type) {
 		field, ok := node.(*ast.Field)

@@ -1,112 +1,183 @@
 package main
 
 import (
-	"bytes"
-	"compress/gzip"
-	"errors"
+	"cmp"
 	"fmt"
+	"go/importer"
+	"go/token"
+	"go/types"
 	"io"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 )
 
-const (
-	apidiff   = "golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5"
-	namesFile = "integration/api/names.export.gz"
-)
+var internal = regexp.MustCompile(`(^|/)internal(/|$)`)
 
-// goTool runs the go command as for a static build, so that the record holds no cgo and no paths.
-func goTool(root string, args ...string) (string, error) {
-	cmd := exec.Command("go", args...)
-	cmd.Dir = root
-	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOFLAGS="+os.Getenv("GOFLAGS")+" -trimpath -buildvcs=false")
-	var stderr bytes.Buffer
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
+// scanNames returns a line for each thing that the module's importable packages offer on linux/amd64.
+func scanNames(root string) (lines []string, err error) {
+	list := exec.Command("go", "list", "-deps", "-export", "-f",
+		`{{.ImportPath}}|{{.Export}}|{{if and (not .DepOnly) .GoFiles (ne .Name "main")}}{{.Module.Path}}{{end}}`, "./...")
+	list.Dir, list.Stderr = root, os.Stderr
+	list.Env = append(list.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH=amd64")
+	out, err := list.Output()
 	if err != nil {
-		return "", fmt.Errorf("go %s: %w\n%s", strings.Join(args, " "), err, &stderr)
+		return nil, fmt.Errorf("go list: %w", err)
 	}
-	return strings.TrimSpace(string(out)), nil
-}
-
-// runAPIDiff gives apidiff the flags, a file that holds export, and the module. It returns what
-// apidiff printed and what the file then holds.
-func runAPIDiff(root string, export []byte, flags ...string) (string, []byte, error) {
-	module, err := goTool(root, "list", "-m")
-	if err != nil {
-		return "", nil, err
-	}
-	dir, err := os.MkdirTemp("", "apicheck")
-	if err != nil {
-		return "", nil, err
-	}
-	defer func() { _ = os.RemoveAll(dir) }()
-	file := filepath.Join(dir, "export")
-	if err := os.WriteFile(file, export, 0o600); err != nil {
-		return "", nil, err
-	}
-	out, err := goTool(root, append(append([]string{"run", apidiff, "-m"}, flags...), file, module)...)
-	if err != nil {
-		return "", nil, err
-	}
-	export, err = os.ReadFile(file)
-	return out, export, err
-}
-
-func diffNames(root string) (difference, error) {
-	packed, err := os.ReadFile(filepath.Join(root, namesFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return difference{added: []string{"every exported name, for there is no " + namesFile}}, nil
-	} else if err != nil {
-		return difference{}, err
-	}
-	export, err := unpack(packed)
-	if err != nil {
-		return difference{}, fmt.Errorf("%s: %w", namesFile, err)
-	}
-	report, _, err := runAPIDiff(root, export)
-	if err != nil {
-		return difference{}, err
-	}
-	return parseReport(report), nil
-}
-
-func unpack(packed []byte) ([]byte, error) {
-	r, err := gzip.NewReader(bytes.NewReader(packed))
-	if err != nil {
-		return nil, err
-	}
-	return io.ReadAll(r)
-}
-
-// parseReport takes any line that it does not know for a break.
-func parseReport(report string) (d difference) {
-	list := &d.broken
-	for line := range strings.Lines(report) {
-		switch line = strings.TrimSpace(line); line {
-		case "Incompatible changes:":
-			list = &d.broken
-		case "Compatible changes:":
-			list = &d.added
-		default:
-			*list = append(*list, strings.TrimPrefix(line, "- "))
+	exports := map[string]string{}
+	load := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
+	for line := range strings.Lines(string(out)) { // A package follows those that it imports.
+		fields := strings.Split(strings.TrimSpace(line), "|")
+		path, module := fields[0], fields[2]
+		if exports[path] = fields[1]; module == "" || internal.MatchString(path) {
+			continue
+		}
+		pkg, err := load.Import(path)
+		if err != nil {
+			return nil, err
+		}
+		s := scanner{pkg: pkg, names: map[types.Object]string{}}
+		for _, line := range s.scan() {
+			lines = append(lines, strings.TrimPrefix(path, module+"/")+" "+line)
 		}
 	}
-	return d
+	// In order of package and name, a type's members follow it.
+	key := func(line string) string { return recordLine.ReplaceAllString(line, "$1 $3 $2") }
+	slices.SortFunc(lines, func(a, b string) int { return strings.Compare(key(a), key(b)) })
+	return lines, nil
 }
 
-func recordNames(root string) error {
-	_, export, err := runAPIDiff(root, nil, "-w")
-	if err != nil {
-		return err
+// A scanner describes one package. A limit on a name's use follows " // ", so that lifting it is no break.
+type scanner struct {
+	pkg   *types.Package
+	names map[types.Object]string // the types that the package's record describes, and by what name
+	queue []*types.Named          // the same types, in order
+	lines []string
+}
+
+func (s *scanner) add(words ...string) { s.lines = append(s.lines, strings.Join(words, " ")) }
+
+func (s *scanner) include(t *types.Named, name string) {
+	if s.names[t.Obj()] == "" {
+		s.names[t.Obj()], s.queue = name, append(s.queue, t)
 	}
-	var packed bytes.Buffer
-	w := gzip.NewWriter(&packed)
-	if _, err := w.Write(export); err != nil {
-		return err
+}
+
+// hidden reports whether programs cannot name a type, though they may be handed its values.
+func hidden(t types.Object) bool {
+	return t.Pkg() != nil && (!t.Exported() || internal.MatchString(t.Pkg().Path()))
+}
+
+func (s *scanner) scan() []string {
+	names := slices.DeleteFunc(slices.Clone(s.pkg.Scope().Names()), func(name string) bool { return !token.IsExported(name) })
+	for _, name := range names { // A type may move to an internal package and leave an alias, and its record stays the same.
+		if object, ok := s.pkg.Scope().Lookup(name).(*types.TypeName); ok {
+			if t, ok := types.Unalias(object.Type()).(*types.Named); ok && (t.Obj() == object || hidden(t.Obj())) {
+				s.include(t, name)
+			} else {
+				s.add("type", name, "=", s.describe(types.Unalias(object.Type())))
+			}
+		}
 	}
-	return errors.Join(w.Close(), os.WriteFile(filepath.Join(root, namesFile), packed.Bytes(), 0o644))
+	for _, name := range names {
+		switch object := s.pkg.Scope().Lookup(name).(type) {
+		case *types.Const:
+			s.add("const", name, s.describe(object.Type()), "=", object.Val().ExactString())
+		case *types.Var:
+			s.add("var", name, s.describe(object.Type()))
+		case *types.Func:
+			s.add("func", name+strings.TrimPrefix(s.describe(object.Type()), "func"))
+		}
+	}
+	for i := 0; i < len(s.queue); i++ { // It grows meanwhile.
+		s.scanType(s.queue[i], s.names[s.queue[i].Obj()])
+	}
+	return s.lines
+}
+
+const needsPointer = " // through a pointer"
+
+func (s *scanner) scanType(t *types.Named, name string) {
+	byValue, all := types.NewMethodSet(t), types.NewMethodSet(types.NewPointer(t))
+	if types.IsInterface(t) {
+		all = byValue
+	}
+	for m := range all.Methods() {
+		if method := m.Obj().Name(); m.Obj().Exported() {
+			line := name + "." + method + strings.TrimPrefix(s.describe(m.Type()), "func")
+			if byValue.Lookup(nil, method) == nil {
+				line += needsPointer
+			}
+			s.add("method", line)
+		}
+	}
+	if u, ok := t.Underlying().(*types.Struct); ok {
+		s.add("type", s.describe(t), "struct")
+		if types.Comparable(t) {
+			s.add("comparable", name)
+		}
+		s.scanFields(t, u, map[*types.Var]bool{})
+	} else if u, ok := t.Underlying().(*types.Interface); ok && slices.ContainsFunc(slices.Collect(u.Methods()), func(m *types.Func) bool { return !m.Exported() }) {
+		s.add("type", s.describe(t), "interface with unexported methods")
+		for _, other := range s.queue {
+			if other != t && types.Implements(other, u) {
+				s.add("implementation", s.describe(other), "of", name)
+			} else if types.Implements(types.NewPointer(other), u) {
+				s.add("implementation", s.describe(other), "of", name+needsPointer)
+			}
+		}
+	} else { // An interface is spelled out, since a new method breaks the programs that implement it.
+		s.add("type", s.describe(t), s.describe(t.Underlying()))
+	}
+}
+
+// scanFields adds the fields of u, and of the structs that it embeds, that can be selected from t.
+func (s *scanner) scanFields(t *types.Named, u *types.Struct, seen map[*types.Var]bool) {
+	for field := range u.Fields() {
+		selected, path, _ := types.LookupFieldOrMethod(t, true, field.Pkg(), field.Name())
+		if selected != field || seen[field] {
+			continue
+		}
+		if seen[field] = true; field.Exported() {
+			line := s.names[t.Obj()] + "." + field.Name() + " " + s.describe(field.Type())
+			if len(path) > 1 { // A literal cannot set it.
+				line += " // promoted"
+			}
+			s.add("field", line)
+		}
+		inner := field.Type().Underlying()
+		if pointer, ok := inner.(*types.Pointer); ok {
+			inner = pointer.Elem().Underlying()
+		}
+		if inner, ok := inner.(*types.Struct); ok && field.Embedded() {
+			s.scanFields(t, inner, seen)
+		}
+	}
+}
+
+var (
+	parameterName = regexp.MustCompile(`(\(|, )(?:(chan )|[a-z_]\w* )`)
+	singleResult  = regexp.MustCompile(`\) \(([^(),]+)\)`) // It has parentheses if it had a name.
+	qualifiedName = regexp.MustCompile(`\w+\.\w+`)
+)
+
+// describe writes a type without the names of parameters, which may change. It includes the hidden types that it meets.
+func (s *scanner) describe(t types.Type) string {
+	packages := map[string]*types.Package{}
+	text := types.TypeString(t, func(p *types.Package) string { packages[p.Name()] = p; return p.Name() })
+	text = singleResult.ReplaceAllString(parameterName.ReplaceAllString(text, "$1$2"), ") $1")
+	return qualifiedName.ReplaceAllStringFunc(text, func(qualified string) string {
+		pkg, name, _ := strings.Cut(qualified, ".")
+		if packages[pkg] != nil {
+			if named, ok := types.Unalias(packages[pkg].Scope().Lookup(name).Type()).(*types.Named); ok {
+				if hidden(named.Obj()) {
+					s.include(named, name)
+				}
+				return cmp.Or(s.names[named.Obj()], qualified)
+			}
+		}
+		return qualified
+	})
 }
