@@ -1,86 +1,108 @@
 //go:build linux
 
-// Adapters times the mlx5 or EFA provider, or the vendor's C library, on the fake kernel.
+// Adapters times the mlx5 and EFA providers beside the newest packaged libmlx5 and libefa, on the fake kernel.
 //
-//	adapters [-c] [-cpuprofile FILE] mlx5|efa MEASURE
-//
-// With -c it builds the C program under the working folder, unless it is there already.
+//	adapters [-run REGEXP] [-layouts N] [-passes N] [-v] [-cpuprofile FILE]
 package main
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
-	"maps"
 	"os"
-	"path/filepath"
+	"regexp"
 	"runtime/pprof"
 	"slices"
+	"text/tabwriter"
 
+	"github.com/goverbs/goverbs/integration/internal/rdmacore"
 	"github.com/goverbs/goverbs/integration/internal/vendors"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
 
-var models = map[string]fakedev.Model{"mlx5": fakedev.MLX5{}, "efa": fakedev.EFA{Read: true, Events: true}}
-
-func post(t vendors.Times) float64 { return t.Post }
-func poll(t vendors.Times) float64 { return t.Poll }
-
-var measures = map[string]struct {
-	work   vendors.Work
-	batch  int
-	figure func(vendors.Times) float64
-}{
-	"post-send":       {vendors.Send, 1, post},
-	"post-inline":     {vendors.SendInline, 1, post},
-	"post-send-batch": {vendors.Send, 16, post},
-	"post-recv":       {vendors.Recv, 1, post},
-	"post-recv-batch": {vendors.Recv, 16, post},
-	"poll-send":       {vendors.Send, 16, poll},
-	"poll-recv":       {vendors.Recv, 16, poll},
-	"poll-empty":      {vendors.Recv, 16, func(t vendors.Times) float64 { return t.PollEmpty }},
-}
+var models = []struct {
+	name string
+	fakedev.Model
+}{{"mlx5", fakedev.MLX5{}}, {"efa", fakedev.EFA{Read: true, Write: true, Events: true}}}
 
 func main() {
-	inC := flag.Bool("c", false, "time the C library")
-	laps := flag.Int("laps", 4000, "how many laps of 256 requests to take the median of")
-	profile := flag.String("cpuprofile", "", "write a profile to this `file`")
+	pattern := flag.String("run", "", "time only the rows whose names match this `regexp`")
+	timing := vendors.Timing{SingleThreaded: true}
+	flag.IntVar(&timing.Layouts, "layouts", 15, "how many copies of each side to time, each at other addresses")
+	flag.IntVar(&timing.Passes, "passes", 20, "how many turns each copy has at each row")
+	verbose := flag.Bool("v", false, "print each layout's times")
+	profile := flag.String("cpuprofile", "", "write a profile of goverbs's side to this `file`")
 	flag.Parse()
-	model, m := models[flag.Arg(0)], measures[flag.Arg(1)]
-	if model == nil || m.figure == nil || flag.NArg() != 2 {
-		fmt.Fprintf(os.Stderr, "adapters: want mlx5 or efa, and one of %v\n", slices.Sorted(maps.Keys(measures)))
-		os.Exit(2)
-	}
-	times, err := take(vendors.Timing{Model: model, Work: m.work, Batch: m.batch, Laps: *laps}, *inC, *profile)
-	if err != nil {
+	if err := run(context.Background(), timing, *pattern, *profile, *verbose); err != nil {
 		fmt.Fprintln(os.Stderr, "adapters:", err)
 		os.Exit(1)
 	}
-	fmt.Printf("figure %f\n", m.figure(times))
 }
 
-func take(timing vendors.Timing, inC bool, profile string) (vendors.Times, error) {
-	if inC {
-		dir, err := filepath.Abs("vendors-peer")
-		if err != nil {
-			return vendors.Times{}, err
-		}
-		library, err := vendors.Build(context.Background(), dir)
-		if err != nil {
-			return vendors.Times{}, err
-		}
-		return timing.Theirs(context.Background(), library)
+func run(ctx context.Context, timing vendors.Timing, pattern, profile string, verbose bool) error {
+	chosen, err := regexp.Compile(pattern)
+	if err != nil {
+		return err
+	}
+	if timing.Layouts < 1 || timing.Passes < 1 || flag.NArg() > 0 {
+		return errors.New("want at least one layout and one pass, and no operands")
+	}
+	dir, err := os.MkdirTemp("", "adapters")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	prefix, err := rdmacore.Prefix(ctx)
+	if err != nil {
+		return err
+	}
+	if timing.Library, err = vendors.Build(ctx, dir); err != nil {
+		return err
+	}
+	if timing.Library, err = timing.Library.At(prefix); err != nil {
+		return err
 	}
 	if profile != "" {
 		file, err := os.Create(profile)
 		if err != nil {
-			return vendors.Times{}, err
+			return err
 		}
 		defer file.Close()
 		if err := pprof.StartCPUProfile(file); err != nil {
-			return vendors.Times{}, err
+			return err
 		}
 		defer pprof.StopCPUProfile()
 	}
-	return timing.Ours()
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(table, "ns\tgoverbs\t%s\tby\tsingle-threaded\tratio\tspread\n", timing.Library)
+	for _, m := range models {
+		rows := slices.DeleteFunc(vendors.Rows(m.Model), func(r vendors.Row) bool { return !chosen.MatchString(m.name + ": " + r.Name) })
+		if len(rows) == 0 {
+			continue
+		}
+		timing.Model = m.Model
+		results, err := timing.Run(ctx, rows)
+		if err != nil {
+			return err
+		}
+		for i, r := range results {
+			ours, c := vendors.Median(r.Ours), vendors.Median(r.C)
+			fmt.Fprintf(table, "%s: %s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", m.name, rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
+			if verbose {
+				fmt.Fprintf(os.Stderr, "%s: %s\n  goverbs %.1f\n  C       %.1f\n", m.name, rows[i].Name, r.Ours, r.C)
+			}
+		}
+	}
+	return table.Flush()
+}
+
+// spread is the width of the middle half of the layouts' ratios, over their median.
+func spread(r vendors.Result) float64 {
+	ratios := make([]float64, len(r.Ours))
+	for i := range ratios {
+		ratios[i] = r.Ours[i] / r.C[i]
+	}
+	slices.Sort(ratios)
+	return (ratios[len(ratios)*3/4] - ratios[len(ratios)/4]) / vendors.Median(ratios)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -137,12 +138,16 @@ func TestTimings(t *testing.T) {
 	rdmatest.Slow(t)
 	l := installed(t)
 	for _, model := range []fakedev.Model{fakedev.MLX5{}, fakedev.EFA{Read: true, Events: true}} {
-		for _, w := range []Work{Send, SendInline, Recv} {
-			timing := Timing{Model: model, Work: w, Batch: 4, Laps: 5}
-			ours, ourErr := timing.Ours()
-			theirs, theirErr := timing.Theirs(t.Context(), l)
-			if err := errors.Join(ourErr, theirErr); err != nil || ours.Post <= 0 || theirs.Post <= 0 {
-				t.Errorf("%+v gave %+v and, in C, %+v: %v", timing, ours, theirs, err)
+		// Debian 12's libefa has neither writes nor thread domains.
+		_, efa := model.(fakedev.EFA)
+		rows := slices.DeleteFunc(Rows(model), func(r Row) bool { return efa && r.op == opWrite })
+		results, err := Timing{Model: model, Library: l, Layouts: 2, Passes: 1, SingleThreaded: !efa}.Run(t.Context(), rows)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for i, r := range results {
+			if len(r.Ours) != 2 || slices.Min(r.Ours) <= 0 || slices.Min(r.C) <= 0 || !efa && slices.Min(r.SingleThreaded) <= 0 {
+				t.Errorf("%T, %s: %+v", model, rows[i].Name, r)
 			}
 		}
 	}

@@ -25,6 +25,7 @@ type Library struct {
 	// dir holds the program, and a sysfs for each driver.
 	dir     string
 	command []string
+	env     []string
 }
 
 func (l Library) String() string { return fmt.Sprint("rdma-core-", l.Version) }
@@ -32,7 +33,7 @@ func (l Library) String() string { return fmt.Sprint("rdma-core-", l.Version) }
 // The PCI ids by which libibverbs picks a provider, when it has no netlink.
 var pciIDs = map[string]string{"mlx5": "v000015B3d00001017", "efa": "v00001D0Fd0000EFA1"}
 
-const libraryFolder = "usr/lib/x86_64-linux-gnu"
+const libraryDir = "usr/lib/x86_64-linux-gnu"
 
 // Build compiles the peer in dir, unless it is there already, and returns it with the installed rdma-core.
 func Build(ctx context.Context, dir string) (Library, error) {
@@ -47,7 +48,15 @@ func Build(ctx context.Context, dir string) (Library, error) {
 		return Library{}, err
 	}
 	version, err := versionOf(linked)
-	return Library{version, dir, []string{program}}, err
+	return Library{Version: version, dir: dir, command: []string{program}}, err
+}
+
+// At returns the same peer with the rdma-core that is installed under prefix.
+func (l Library) At(prefix string) (_ Library, err error) {
+	libraries := filepath.Join(prefix, "lib")
+	l.env = []string{"LD_LIBRARY_PATH=" + libraries}
+	l.Version, err = versionOf(filepath.Join(libraries, "libefa.so.1"))
+	return l, err
 }
 
 func compile(ctx context.Context, dir string) error {
@@ -92,7 +101,7 @@ func versionOf(link string) (int, error) {
 const newerSuite = "trixie"
 
 // Newer returns the same peer with Debian 13's rdma-core. The first use must be allowed to download
-// its packages, which are unpacked in the user's cache folder; otherwise the error is fs.ErrNotExist.
+// its packages, which are unpacked in the user's cache directory; otherwise the error is fs.ErrNotExist.
 func (l Library) Newer(ctx context.Context, download bool) (Library, error) {
 	cache, err := os.UserCacheDir()
 	if err != nil {
@@ -104,7 +113,7 @@ func (l Library) Newer(ctx context.Context, download bool) (Library, error) {
 			return l, fmt.Errorf("fetch Debian 13's rdma-core: %v", err) //nolint:errorlint // It must not pass for ErrNotExist.
 		}
 	}
-	libraries := filepath.Join(root, libraryFolder)
+	libraries := filepath.Join(root, libraryDir)
 	// Those libraries need their own C library, and so its loader.
 	l.command = append([]string{filepath.Join(libraries, "ld-linux-x86-64.so.2"), "--library-path", libraries}, l.command...)
 	l.Version, err = versionOf(filepath.Join(libraries, "libefa.so.1"))

@@ -29,9 +29,19 @@ const (
 	requestBench
 )
 
+// The peer's modes, as in peer/verbs.c.
+const (
+	compared = iota
+	timed
+	timedInThreadDomain
+)
+
 // libraryVerbs is the verbs of libibverbs.
 type libraryVerbs struct {
 	*Process
+	// heapOffset is how many bytes the peer allocates before it opens the device.
+	mode, heapOffset uint64
+
 	failure error
 	// objects holds the addresses of each kind.
 	objects   [theDevice + 1][]uint64
@@ -62,7 +72,7 @@ func (v *libraryVerbs) create(of kind, others int, request ...uint64) []uint64 {
 
 func (v *libraryVerbs) open() {
 	v.objects[theDevice] = []uint64{0}
-	v.do(0, requestOpen)
+	v.do(0, requestOpen, v.mode, v.heapOffset)
 }
 
 func (v *libraryVerbs) register(s regionSpec) (work.LKey, work.RKey) {
@@ -120,7 +130,7 @@ func (v *libraryVerbs) newQP(s qpSpec) (work.QPN, abi.QPCap) {
 	if s.srq != noSRQ {
 		srq = v.objects[anSRQ][s.srq]
 	}
-	if s.transport == uverbs.SRD {
+	if s.transport == uverbs.SRD || v.mode != compared {
 		for _, op := range s.ops {
 			ops |= 1 << opcodes[op]
 		}

@@ -107,7 +107,7 @@ func (l Library) Start(ctx context.Context, model fakedev.Model) (_ *Process, er
 		driver = "efa"
 	}
 	// The libraries keep their defaults, but for one that stalls polls on some processors.
-	p.cmd.Env = []string{"SYSFS_PATH=" + filepath.Join(l.dir, driver), "MLX5_STALL_CQ_POLL=0"}
+	p.cmd.Env = append([]string{"SYSFS_PATH=" + filepath.Join(l.dir, driver), "MLX5_STALL_CQ_POLL=0"}, l.env...)
 	p.cmd.ExtraFiles, p.cmd.Stderr = append([]*os.File{arena, memory}, theirs[1:]...), &p.stderr
 	if err := p.cmd.Start(); err != nil {
 		return nil, err

@@ -4,12 +4,12 @@ package vendors
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
-	"fmt"
+	"math/rand/v2"
 	"net/netip"
+	"runtime"
 	"slices"
-	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
@@ -17,213 +17,309 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// Work is what a timing posts, as in peer/bench.c.
-type Work uint8
-
-// The kinds of work. Sends are signalled, on RC for mlx5 and SRD for EFA.
-const (
-	Send Work = iota
-	SendInline
-	Recv
-)
-
-// Timing says what to time. Each lap fills a queue, has the adapter complete it all, and polls. The
-// adapter's turn is not timed, and no store is traced: its pages are ordinary memory.
+// Timing times both libraries on RC for mlx5, and on SRD for EFA. Each lap fills a queue with
+// signalled requests, has the adapter complete them all, and polls. The adapter's turn is not timed,
+// and its pages are ordinary memory.
 type Timing struct {
-	Model fakedev.Model
-	Work  Work
-	// Batch is how many requests each call posts, up to 16.
-	Batch int
-	Laps  int
+	Model   fakedev.Model
+	Library Library
+	// Layouts is how many copies of each side there are, each with its memory at other addresses.
+	// Passes is how many turns each copy has at each row.
+	Layouts, Passes int
+	// SingleThreaded also times the C library with its locks off.
+	SingleThreaded bool
 }
 
-// Times holds the median lap's nanoseconds for each request, each completion, and each empty poll.
-type Times struct{ Post, Poll, PollEmpty float64 }
+// Result holds a row's nanoseconds in each layout.
+type Result struct {
+	Ours, C, SingleThreaded []float64
+	// Call names the quicker of the C library's interfaces, whose times C holds.
+	Call string
+}
+
+// A Row is one thing to time.
+type Row struct {
+	Name string
+	load
+	phase phase
+}
+
+// load is the work of a lap.
+type load struct {
+	op    op
+	batch int
+	// alternative picks a library's other interface: our calls for one request, or ibv_wr_* and ibv_start_poll.
+	alternative bool
+}
+
+// op is as in peer/bench.c.
+type op uint8
+
+const (
+	opSend op = iota
+	opSendInline
+	opWrite
+	opRead
+	opRecv
+	opRecvScattered
+)
+
+// phase is a timed part of a lap.
+type phase int
+
+const (
+	posting phase = iota
+	polling
+	pollingEmpty
+	phases
+)
 
 // These are as in peer/bench.c.
 const (
 	lapDepth   = 256
-	pollBatch  = 16
-	phases     = 3
-	pieceSize  = 64
+	batchSize  = 16
+	bufferSize = 64
 	inlineSize = 32
+	remoteAddr = 0x20000
+	remoteKey  = 2
 )
+
+// Rows lists what can be timed on a model.
+func Rows(model fakedev.Model) (rows []Row) {
+	for o, name := range []string{"send", "inline send", "write", "read", "receive"} {
+		call := "PostSend"
+		if op(o) == opRecv {
+			call = "PostRecv"
+		}
+		rows = append(rows,
+			Row{"one " + name, load{op(o), 1, true}, posting},
+			Row{call + ", one " + name, load{op(o), 1, false}, posting},
+			Row{call + ", each of 16 " + name + "s", load{op(o), batchSize, false}, posting})
+	}
+	rows = append(rows,
+		Row{"poll, each send", load{opSend, batchSize, false}, polling},
+		Row{"poll, each receive", load{opRecv, batchSize, false}, polling},
+		Row{"poll an empty CQ", load{opRecv, batchSize, false}, pollingEmpty})
+	return rows
+}
 
 func (t Timing) efa() bool { return t.Model.Driver() == abi.RDMA_DRIVER_EFA }
 
-// prepare makes one CQ, one AH and one QP that is ready to send.
-func (t Timing) prepare(v verbs, k *fakedev.Kernel) (*fakedev.QP, error) {
-	if t.Batch < 1 || pollBatch%t.Batch != 0 || t.Laps < 1 || t.Laps*phases > mailboxSize/8 {
-		return nil, fmt.Errorf("cannot time %d laps in batches of %d", t.Laps, t.Batch)
+// A contender is one library in one layout.
+type contender struct {
+	// run returns the nanoseconds of each phase of each lap.
+	run  func(l load, laps int) ([]uint64, error)
+	laps map[load][]uint64
+}
+
+// A turn is short, so that both sides meet the same machine. Its first laps only warm the caches.
+const turnLaps, warmLaps = 10, 2
+
+func (c *contender) takeTurn(l load) error {
+	laps, err := c.run(l, turnLaps)
+	if err == nil {
+		c.laps[l] = append(c.laps[l], laps[warmLaps*phases:]...)
 	}
-	spec := qpSpec{transport: uverbs.RC, srq: noSRQ, size: abi.QPCap{
+	return err
+}
+
+// nanos returns the time of one request or call in a quick lap.
+func (c *contender) nanos(l load, p phase) float64 {
+	var all []uint64
+	for laps := c.laps[l]; len(laps) > 0; laps = laps[phases:] {
+		all = append(all, laps[p])
+	}
+	slices.Sort(all)
+	return float64(all[len(all)/10]) / lapDepth
+}
+
+// Run returns a result for each row.
+func (t Timing) Run(ctx context.Context, rows []Row) ([]Result, error) {
+	unpin, err := pin()
+	if err != nil {
+		return nil, err
+	}
+	defer unpin()
+	var ours, locked, single []*contender
+	for range t.Layouts {
+		for _, side := range []struct {
+			list  *[]*contender
+			start func() (*contender, func(), error)
+		}{
+			{&ours, t.startOurs},
+			{&locked, func() (*contender, func(), error) { return t.startC(ctx, false) }},
+			{&single, func() (*contender, func(), error) { return t.startC(ctx, true) }},
+		}[:2+flag(t.SingleThreaded)] {
+			c, stop, err := side.start()
+			if err != nil {
+				return nil, err
+			}
+			defer stop()
+			*side.list = append(*side.list, c)
+		}
+	}
+	type turn struct {
+		*contender
+		load
+	}
+	var turns []turn
+	add := func(c *contender, l load) {
+		if !slices.Contains(turns, turn{c, l}) {
+			turns = append(turns, turn{c, l})
+		}
+	}
+	for i := range t.Layouts {
+		for _, r := range rows {
+			add(ours[i], r.load)
+			for _, l := range t.cLoads(r) {
+				if add(locked[i], l); t.SingleThreaded {
+					add(single[i], l)
+				}
+			}
+		}
+	}
+	for range t.Passes {
+		for _, turn := range turns {
+			if err := turn.takeTurn(turn.load); err != nil {
+				return nil, err
+			}
+		}
+	}
+	results := make([]Result, len(rows))
+	for i, r := range rows {
+		results[i].Ours, _ = quickest(ours, []load{r.load}, r.phase)
+		results[i].SingleThreaded, _ = quickest(single, t.cLoads(r), r.phase)
+		var l load
+		results[i].C, l = quickest(locked, t.cLoads(r), r.phase)
+		results[i].Call = cCall(l, r.phase)
+	}
+	return results, nil
+}
+
+// cLoads returns the ways in which the C library can do a row's work.
+func (t Timing) cLoads(r Row) []load {
+	classic, extended := load{r.op, r.batch, false}, load{r.op, r.batch, true}
+	switch {
+	case r.phase == posting && r.op == opRecv:
+		return []load{classic}
+	case t.efa() && (r.op == opWrite || r.op == opRead):
+		return []load{extended}
+	}
+	return []load{classic, extended}
+}
+
+func cCall(l load, p phase) string {
+	switch {
+	case p != posting:
+		return [...]string{"ibv_poll_cq", "ibv_start_poll"}[flag(l.alternative)]
+	case l.op == opRecv:
+		return "ibv_post_recv"
+	}
+	return [...]string{"ibv_post_send", "ibv_wr_*"}[flag(l.alternative)]
+}
+
+// quickest returns the load whose median layout is quickest, with its time in each layout.
+func quickest(layouts []*contender, loads []load, p phase) (best []float64, of load) {
+	for _, l := range loads {
+		var times []float64
+		for _, c := range layouts {
+			times = append(times, c.nanos(l, p))
+		}
+		if best == nil || Median(times) < Median(best) {
+			best, of = times, l
+		}
+	}
+	return best, of
+}
+
+// Median returns the middle of some figures.
+func Median(figures []float64) float64 {
+	sorted := slices.Sorted(slices.Values(figures))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+// pin keeps this goroutine, and the processes that it starts, on one CPU.
+func pin() (undo func(), err error) {
+	var allowed, one unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+		return nil, err
+	}
+	for cpu := 0; one.Count() == 0; cpu++ {
+		if allowed.IsSet(cpu) {
+			one.Set(cpu)
+		}
+	}
+	runtime.LockOSThread()
+	if err := unix.SchedSetaffinity(0, &one); err != nil {
+		runtime.UnlockOSThread()
+		return nil, err
+	}
+	return func() {
+		if unix.SchedSetaffinity(0, &allowed) == nil {
+			runtime.UnlockOSThread()
+		}
+	}, nil
+}
+
+// pageOffset picks a place within a page.
+func pageOffset() uint64 { return rand.Uint64N(4096) &^ 15 }
+
+// prepare makes one CQ, one region, one AH and one QP that is ready to send.
+func (t Timing) prepare(v verbs, k *fakedev.Kernel) (*fakedev.QP, error) {
+	spec := qpSpec{transport: uverbs.RC, srq: noSRQ, ops: []work.Op{work.SendMessage, work.Read, work.Write}, size: abi.QPCap{
 		MaxSendWR: lapDepth, MaxRecvWR: lapDepth, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInlineData: inlineSize,
 	}}
 	address := uverbs.Address{Port: 1, LID: 1, GID: netip.MustParseAddr("fe80::2"), HopLimit: 1, Source: uverbs.GID{Port: 1}}
 	rtr := uverbs.AttrState | uverbs.AttrAddress | uverbs.AttrPathMTU | uverbs.AttrDestQP | uverbs.AttrRecvPSN |
 		uverbs.AttrResponderResources | uverbs.AttrMinRNRTimer
 	rts := uverbs.AttrState | uverbs.AttrSendPSN | uverbs.AttrInitiatorDepth | uverbs.AttrACKTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries
-	if t.efa() {
+	if efa, ok := t.Model.(fakedev.EFA); ok {
 		spec.transport, rtr, rts = uverbs.SRD, uverbs.AttrState, uverbs.AttrState|uverbs.AttrSendPSN
+		spec.ops = spec.ops[:2+flag(efa.Write)]
 	}
 	v.open()
 	v.newCQ(uverbs.CQConfig{Depth: lapDepth}, false)
+	v.register(regionSpec{length: lapDepth * bufferSize, access: uverbs.LocalWrite})
 	v.newAH(address)
 	if err := v.err(); err != nil {
 		return nil, err
 	}
 	number, _ := v.newQP(spec)
 	v.modify(0, uverbs.QPAttr{State: uverbs.StateRTR, Address: address, PathMTU: 1024}, rtr)
-	v.modify(0, uverbs.QPAttr{State: uverbs.StateRTS}, rts)
+	v.modify(0, uverbs.QPAttr{State: uverbs.StateRTS, InitiatorDepth: 1}, rts)
 	return k.QPs[uint32(number)], v.err()
 }
 
-// requests returns the ring from which EFA learns each request's number.
-func (t Timing) requests(qp *fakedev.QP) (ring []byte, stride int) {
-	if t.Work == Recv {
-		return qp.RecvRing[8:], 16
+// efaRequests returns the ring from which EFA learns each request's number.
+func efaRequests(qp *fakedev.QP, o op) []byte {
+	if o == opRecv {
+		return qp.RecvRing
 	}
-	return qp.SendRing, 64
+	return qp.SendRing
 }
 
-// medians takes the nanoseconds of each phase of each lap.
-func medians(laps []uint64) Times {
-	var each [phases]float64
-	for phase := range each {
-		var all []uint64
-		for i := phase; i < len(laps); i += phases {
-			all = append(all, laps[i])
-		}
-		slices.Sort(all)
-		each[phase] = float64(all[len(all)/2]) / lapDepth
+func (t Timing) startC(ctx context.Context, singleThreaded bool) (_ *contender, stop func(), err error) {
+	l, v := t.Library, &libraryVerbs{mode: timed, heapOffset: pageOffset()}
+	if singleThreaded && t.efa() {
+		v.mode = timedInThreadDomain
+	} else if singleThreaded {
+		l.env = append(slices.Clip(l.env), "MLX5_SINGLE_THREADED=1")
 	}
-	return Times{each[0], each[1], each[2]}
-}
-
-// Theirs times the C library, with its locks on.
-func (t Timing) Theirs(ctx context.Context, l Library) (Times, error) {
-	p, err := l.Start(ctx, t.Model)
+	if v.Process, err = l.Start(ctx, t.Model); err != nil {
+		return nil, nil, err
+	}
+	qp, err := t.prepare(v, v.Kernel)
 	if err != nil {
-		return Times{}, err
+		v.Close()
+		return nil, nil, err
 	}
-	defer p.Close()
-	v := &libraryVerbs{Process: p}
-	qp, err := t.prepare(v, p.Kernel)
-	if err != nil {
-		return Times{}, err
-	}
-	cq := qp.SendCQ
-	rings := []uint64{p.Address(cq.Ring)}
-	if t.efa() {
-		ring, _ := t.requests(qp)
-		rings = []uint64{uint64(p.Kernel.Offset(cq.Ring)), uint64(p.Kernel.Offset(ring))}
-	}
-	laps, err := p.call(append([]uint64{
-		requestBench, v.objects[aQP][0], v.objects[aCQ][0], v.objects[anAH][0],
-		uint64(t.Work), uint64(t.Batch), uint64(t.Laps), flag(t.efa()), uint64(cq.Entries), uint64(cq.EntrySize),
-	}, rings...)...)
-	if err != nil {
-		return Times{}, err
-	}
-	return medians(laps), nil
-}
-
-// Ours times package uverbs.
-func (t Timing) Ours() (Times, error) {
-	v := &ourVerbs{kernel: fakedev.New(t.Model), unwatched: true}
-	defer func() { _ = v.dev.Close() }()
-	adapter, err := t.prepare(v, v.kernel)
-	if err != nil {
-		return Times{}, err
-	}
-	qp, cq := v.qps[0], v.cqs[0]
-	request := work.Send{SGL: []work.SGE{{Addr: 0x10000, Length: pieceSize, Key: 1}}}
-	if t.Work == SendInline {
-		request = work.Send{Inline: make([]byte, inlineSize)}
-	}
-	if t.efa() {
-		request.To = v.ahs[0].Dest(1, 1)
-	}
-	sends := slices.Repeat([]work.Send{request}, t.Batch)
-	laps, origin := make([]uint64, 0, t.Laps*phases), time.Now()
-	for lap := range t.Laps {
-		start := time.Since(origin)
-		if t.Work == Recv {
-			err = postRecvs(qp, t.Batch)
-		} else {
-			err = postSends(qp, sends)
+	cq, stackOffset := qp.SendCQ, pageOffset()
+	return &contender{laps: map[load][]uint64{}, run: func(l load, laps int) ([]uint64, error) {
+		ah, ring, requests := uint64(0), v.Address(cq.Ring), uint64(0)
+		if t.efa() {
+			ah, ring, requests = v.objects[anAH][0], uint64(v.Kernel.Offset(cq.Ring)), uint64(v.Kernel.Offset(efaRequests(qp, l.op)))
 		}
-		posted := time.Since(origin)
-		t.completeLap(adapter, lap)
-		completed := time.Since(origin)
-		fullErr := pollLap(cq, lapDepth/pollBatch, pollBatch)
-		polled := time.Since(origin)
-		emptyErr := pollLap(cq, lapDepth, 0)
-		end := time.Since(origin)
-		if err := errors.Join(err, fullErr, emptyErr); err != nil {
-			return Times{}, err
-		}
-		laps = append(laps, uint64(posted-start), uint64(polled-completed), uint64(end-polled))
-	}
-	return medians(laps), nil
-}
-
-func postRecvs(qp *uverbs.QP, batch int) error {
-	var sges [pollBatch]work.SGE
-	var recvs [pollBatch]work.Recv
-	for done := 0; done < lapDepth; done += batch {
-		for i := range batch {
-			sges[i] = work.SGE{Addr: 0x10000, Length: pieceSize, Key: 1}
-			recvs[i] = work.Recv{ID: uint64(i), SGL: sges[i : i+1]}
-		}
-		if _, err := qp.PostRecv(recvs[:batch]); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func postSends(qp *uverbs.QP, sends []work.Send) error {
-	for done := 0; done < lapDepth; done += len(sends) {
-		for i := range sends {
-			sends[i].ID = uint64(done + i)
-		}
-		if _, err := qp.PostSend(sends); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func pollLap(cq *uverbs.CQ, calls, want int) error {
-	var completions [pollBatch]work.Completion
-	for range calls {
-		if n, err := cq.Poll(completions[:]); n != want || err != nil {
-			return errors.Join(fmt.Errorf("a poll gave %d completions, not %d", n, want), err)
-		}
-	}
-	return nil
-}
-
-// completeLap writes the least that makes a completion, to leave the caches as the C program's adapter does.
-func (t Timing) completeLap(qp *fakedev.QP, lap int) {
-	const mlx5Send, mlx5Received, efaSent, efaReceived = 0x0a, 0x20, 2, 4
-	cq, efa := qp.SendCQ, t.efa()
-	requests, stride := t.requests(qp)
-	mlx5Kind, efaKind := uint32(0), byte(efaSent)
-	if t.Work == Recv {
-		mlx5Kind, efaKind = mlx5Received, efaReceived
-	}
-	for i := range lapDepth {
-		n := lap*lapDepth + i
-		e, odd := cq.Ring[n%cq.Entries*cq.EntrySize:], byte(flag(n&cq.Entries != 0))
-		if efa {
-			copy(e[:2], requests[i*stride:])
-			e[3] = efaKind | odd ^ 1
-			le.PutUint16(e[4:], uint16(qp.Number))
-		} else {
-			binary.BigEndian.PutUint32(e[56:], mlx5Send<<24|qp.Number)
-			binary.BigEndian.PutUint32(e[60:], uint32(n)<<16|mlx5Kind|uint32(odd))
-		}
-	}
+		return v.call(requestBench, v.objects[aQP][0], v.objects[aCQ][0], ah, v.objects[aRegion][0],
+			uint64(l.op), uint64(l.batch), flag(l.alternative), uint64(laps), stackOffset, uint64(cq.Entries), uint64(cq.EntrySize), ring, requests)
+	}}, v.Close, nil
 }
