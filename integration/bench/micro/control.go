@@ -5,6 +5,7 @@ import (
 	"log"
 	"os"
 	"runtime/debug"
+	"strconv"
 	"strings"
 	"time"
 
@@ -25,7 +26,7 @@ func (r *rig) connectedQP() *uverbs.QP {
 }
 
 func qpCycle(r *rig) float64 {
-	const count = 2000
+	count := must(strconv.Atoi(r.operand))
 	start := time.Now()
 	for range count {
 		check(r.connectedQP().Close())
@@ -34,7 +35,7 @@ func qpCycle(r *rig) float64 {
 }
 
 func register(r *rig) float64 {
-	const count = 2000
+	count := must(strconv.Atoi(r.operand))
 	// The cost depends on how scattered the pages are, so both programs take theirs from a huge page.
 	mr := must(r.pd.Alloc(1<<20, uverbs.MRConfig{HugePages: true}))
 	check(mr.Close())
@@ -49,7 +50,7 @@ func register(r *rig) float64 {
 // connections returns the milliseconds that it takes to make 100, one after another, with both ends here.
 func connections(r *rig) float64 {
 	const count = 100
-	listener := must(rdmacm.Listen("192.0.2.1:0", nil))
+	listener := must(rdmacm.Listen(r.operand+":0", nil))
 	address, accepted := listener.Addr().String(), make(chan struct{})
 	go func() {
 		defer close(accepted)

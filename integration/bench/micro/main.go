@@ -34,10 +34,11 @@ var measures = map[string]func(*rig) float64{
 }
 
 func main() {
-	if len(os.Args) != 2 || measures[os.Args[1]] == nil {
-		log.Fatal("usage: micro MEASURE")
+	if len(os.Args) < 2 || len(os.Args) > 3 || measures[os.Args[1]] == nil {
+		log.Fatal("usage: micro MEASURE [COUNT|ADDRESS]")
 	}
 	r := newRig()
+	r.operand = os.Args[len(os.Args)-1]
 	fmt.Printf("figure %f\n", measures[os.Args[1]](r))
 	check(r.dev.Close())
 }
@@ -62,6 +63,8 @@ type rig struct {
 	sendCQ, recvCQ   *uverbs.CQ
 	sender, receiver *uverbs.QP
 	to               work.Dest
+	// operand is the count or the address that some measures take.
+	operand string
 }
 
 func newRig() *rig {

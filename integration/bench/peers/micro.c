@@ -71,31 +71,30 @@ static double stream(enum ibv_wr_opcode opcode, int size, int each, int count)
 	return (nanos() - start) / 1e9;
 }
 
-static double qp_cycle(void)
+static double qp_cycle(int count)
 {
-	enum { COUNT = 2000 };
 	double start = nanos();
-	for (int i = 0; i < COUNT; i++) {
+	for (int i = 0; i < count; i++) {
 		struct ibv_qp *qp = new_qp(r, r->send_cq, BATCH, BATCH);
 		connect_qp(r, qp, qp, 1);
 		CHECK(!ibv_destroy_qp(qp));
 	}
-	return (nanos() - start) / COUNT / 1e3;
+	return (nanos() - start) / count / 1e3;
 }
 
-static double register_memory(void)
+static double register_memory(int count)
 {
-	enum { COUNT = 2000, SIZE = 1 << 20, HUGE = 2 << 20 };
+	enum { SIZE = 1 << 20, HUGE = 2 << 20 };
 	void *buf = aligned_alloc(HUGE, HUGE);
 	CHECK(!madvise(buf, HUGE, MADV_HUGEPAGE));
 	double start = 0;
-	for (int i = -1; i < COUNT; i++) {
+	for (int i = -1; i < count; i++) {
 		if (i == 0)
 			start = nanos();
 		struct ibv_mr *mr = ibv_reg_mr(r->pd, buf, SIZE, IBV_ACCESS_LOCAL_WRITE);
 		CHECK(mr && !ibv_dereg_mr(mr));
 	}
-	return (nanos() - start) / COUNT / 1e3;
+	return (nanos() - start) / count / 1e3;
 }
 
 enum { CONNECTIONS = 100 };
@@ -131,10 +130,10 @@ static void expect(struct rdma_event_channel *channel, enum rdma_cm_event_type t
 	rdma_ack_cm_event(e);
 }
 
-static double connections(void)
+static double connections(const char *ip)
 {
 	struct rdma_event_channel *passive = rdma_create_event_channel(), *active = rdma_create_event_channel();
-	struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr("192.0.2.1")};
+	struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(ip)};
 	struct rdma_cm_id *id;
 	pthread_t server;
 	CHECK(!rdma_create_id(passive, &id, NULL, RDMA_PS_TCP) && !rdma_bind_addr(id, (void *)&address) && !rdma_listen(id, 0));
@@ -154,7 +153,7 @@ static double connections(void)
 	return (nanos() - start) / 1e6;
 }
 
-static double measure(const char *name)
+static double measure(const char *name, const char *operand)
 {
 #define MEASURE(text, figure) if (!strcmp(name, text)) return figure
 	MEASURE("poll-empty", poll_empty(r, 200000));
@@ -165,16 +164,16 @@ static double measure(const char *name)
 	MEASURE("write", 400.0 * LARGE / 1e6 / stream(IBV_WR_RDMA_WRITE, LARGE, 1, 400));
 	MEASURE("read", 400.0 * LARGE / 1e6 / stream(IBV_WR_RDMA_READ, LARGE, 1, 400));
 	MEASURE("rate", 500.0 * BATCH / 1e3 / stream(IBV_WR_RDMA_WRITE, SMALL, BATCH, 500));
-	MEASURE("qp", qp_cycle());
-	MEASURE("register", register_memory());
-	MEASURE("connections", connections());
+	MEASURE("qp", qp_cycle(atoi(operand)));
+	MEASURE("register", register_memory(atoi(operand)));
+	MEASURE("connections", connections(operand));
 	fprintf(stderr, "no measure is named %s\n", name);
 	exit(2);
 }
 
 int main(int argc, char **argv)
 {
-	CHECK(argc == 2);
+	CHECK(argc == 2 || argc == 3);
 	if (strcmp(argv[1], "connections")) {
 		make_rig(r, open_first());
 	} else { /* librdmacm's QPs must be on its own context. */
@@ -182,6 +181,6 @@ int main(int argc, char **argv)
 		CHECK(contexts && contexts[0]);
 		make_rig(r, contexts[0]);
 	}
-	printf("figure %f\n", measure(argv[1]));
+	printf("figure %f\n", measure(argv[1], argc == 3 ? argv[2] : ""));
 	return 0;
 }

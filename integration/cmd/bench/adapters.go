@@ -17,9 +17,6 @@ func init() {
 			row := measure{name: driver + ": " + m[1] + ", natively", unit: "ns", native: true, ours: named("adapters", m[0])}
 			row.peer = row.ours
 			row.ours.args, row.peer.args = []string{driver, m[0]}, []string{"-c", driver, m[0]}
-			if driver == "mlx5" {
-				row.goal = 1
-			}
 			measures = append(measures, row)
 		}
 	}

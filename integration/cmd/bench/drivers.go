@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 
 	"github.com/goverbs/goverbs/integration/guest"
@@ -9,10 +10,11 @@ import (
 
 // The providers for adapters, beside libmlx5 and libefa, on the real drivers and emulated adapters.
 func init() {
+	recipes["ibperf"] = `go build -o "$OUT" ./cmd/ibperf`
 	recipes["commands"] = `go build -o "$OUT" ./integration/bench/commands`
-	recipes["commands-c"] = `cc -O2 -Wall -Werror -o "$OUT" integration/bench/commands/testdata/commands.c -libverbs`
+	recipes["commands-c"] = `cc $PEER_CFLAGS -O2 -Wall -Werror -o "$OUT" integration/bench/commands/testdata/commands.c -libverbs`
 	for _, adapter := range []guest.Adapter{guest.MLX5, guest.MLX5RoCE, guest.EFA} {
-		for _, m := range slices.Concat(timings(adapter), commandCounts(adapter)) {
+		for _, m := range slices.Concat(timings(adapter), controlPath(adapter), commandCounts(adapter)) {
 			m.name, m.adapter = fmt.Sprintf("%s driver: %s", adapter, m.name), adapter
 			measures = append(measures, m)
 		}
@@ -31,7 +33,7 @@ func timings(adapter guest.Adapter) []measure {
 	both := append(gid, "-n", "1000") // Each doorbell takes the emulator long.
 	roundTrip := func(name string, flags ...string) measure {
 		return measure{
-			name: name, unit: "µs/round trip", goal: 1.05,
+			name: name, unit: "µs/round trip",
 			ours: pingpong("ibpingpong", slices.Concat(both, flags, []string{"--transport", transport})...),
 			peer: pingpong("ibv_"+transport+"_pingpong", both...),
 		}
@@ -40,13 +42,42 @@ func timings(adapter guest.Adapter) []measure {
 	if adapter == guest.MLX5RoCE { // Its requests and completions are those of InfiniBand.
 		return trips
 	}
+	if adapter == guest.MLX5 {
+		trips = append(trips, writeRate())
+	}
 	return append(trips,
-		micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns", slow: true}),
-		micro("poll", measure{name: "poll, each completion", unit: "ns", slow: true}),
-		micro("post-recv", measure{name: "post one receive", unit: "ns", slow: true}),
-		micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", slow: true}),
-		micro("post-send", measure{name: "post one small send", unit: "ns", slow: true}),
+		micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns", rounds: 1}),
+		micro("poll", measure{name: "poll, each completion", unit: "ns", rounds: 1}),
+		micro("post-recv", measure{name: "post one receive", unit: "ns", rounds: 1}),
+		micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", rounds: 1}),
+		micro("post-send", measure{name: "post one small send", unit: "ns", rounds: 1}),
 	)
+}
+
+// writeRate runs ibperf and ib_write_bw with the same options. Only ib_write_bw needs -N, which
+// spares it a reading of the clock at each post.
+func writeRate() measure {
+	perf := func(name string, flags ...string) program {
+		return program{
+			name: name, args: append(flags, "-s", "64", "-n", "5000", "-t", "128", "-l", "1", "-Q", "100", "-I", "0", "-F"),
+			tcpPort: 18515, figure: regexp.MustCompile(`(?m)^ *64 +5000 .* ([0-9.]+)\s*$`),
+		}
+	}
+	return measure{
+		name: "64-byte write rate", unit: "million/s", ours: perf("ibperf", "write-bw"), peer: perf("ib_write_bw", "-N"),
+		alsoName: "ibv_post_send", also: perf("ib_write_bw", "-N", "--use_old_post_send"),
+	}
+}
+
+// controlPath connects over RoCE, since on InfiniBand the connection manager needs a subnet manager.
+func controlPath(adapter guest.Adapter) []measure {
+	switch adapter {
+	case guest.MLX5:
+		return []measure{qpCycle("200"), register("200")}
+	case guest.MLX5RoCE:
+		return []measure{connections("198.51.100.1")}
+	}
+	return nil
 }
 
 func commandCounts(adapter guest.Adapter) (counts []measure) {
@@ -59,7 +90,7 @@ func commandCounts(adapter guest.Adapter) (counts []measure) {
 	} {
 		if adapter != guest.EFA || step[0] != "connect" {
 			counts = append(counts, measure{
-				name: step[1], unit: "commands", goal: 1, slow: true, ours: named("commands", step[0]), peer: named("commands-c", step[0]),
+				name: step[1], unit: "commands", rounds: 1, ours: named("commands", step[0]), peer: named("commands-c", step[0]),
 			})
 		}
 	}

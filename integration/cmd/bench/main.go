@@ -1,5 +1,5 @@
-// Bench measures goverbs beside rdma-core's programs. Each kernel is booted once with each device, on
-// a clock that counts instructions, and in that boot the programs of each measure take turns.
+// Bench measures goverbs beside the newest packaged rdma-core. Each kernel is booted once with each
+// device, on a clock that counts instructions, and in that boot the programs of each measure take turns.
 package main
 
 import (
@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/integration/guest"
+	"github.com/goverbs/goverbs/integration/internal/rdmacore"
 )
 
 func main() {
@@ -28,6 +29,7 @@ func main() {
 	rounds := flag.Int("rounds", 3, "how often each program runs")
 	inside := flag.Bool("inside", false, "take the samples here and print them as JSON, as the guest does")
 	adapter := flag.String("adapter", "", "with -inside, the guest's adapter")
+	prefix := flag.String("prefix", "", "with -inside, where rdma-core is")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	chosen, err := choose(*pattern)
@@ -36,7 +38,7 @@ func main() {
 	case *rounds < 1 || flag.NArg() > 0:
 		err = errors.New("want at least one round, and no operands")
 	case *inside:
-		err = printSamples(ctx, on(chosen, guest.Adapter(*adapter)), *rounds)
+		err = printSamples(ctx, on(chosen, guest.Adapter(*adapter)), *prefix, *rounds)
 	default:
 		err = compare(ctx, chosen, strings.Split(*kernels, ","), *pattern, *rounds)
 	}
@@ -66,12 +68,16 @@ func on(chosen []measure, adapter guest.Adapter) []measure {
 
 // compare runs this program in a guest for each kernel and device, takes the native measures, and prints the table.
 func compare(ctx context.Context, chosen []measure, kernels []string, pattern string, rounds int) error {
+	prefix, err := rdmacore.Prefix(ctx)
+	if err != nil {
+		return err
+	}
 	dir, err := os.MkdirTemp("", "bench")
 	if err != nil {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	if err := build(ctx, dir, chosen); err != nil {
+	if err := build(ctx, dir, prefix, chosen); err != nil {
 		return err
 	}
 	var rows []row
@@ -81,7 +87,7 @@ func compare(ctx context.Context, chosen []measure, kernels []string, pattern st
 			if len(here) == 0 || adapter != "" && i > 0 { // An adapter's data path does not go through the kernel.
 				break
 			}
-			all, err := sampleInGuest(ctx, name, adapter, dir, []string{"-run", pattern, "-rounds", strconv.Itoa(rounds)})
+			all, err := sampleInGuest(ctx, name, adapter, dir, []string{"-prefix", prefix, "-run", pattern, "-rounds", strconv.Itoa(rounds)})
 			if err != nil {
 				return fmt.Errorf("on %s: %w", name, err)
 			}
@@ -90,15 +96,13 @@ func compare(ctx context.Context, chosen []measure, kernels []string, pattern st
 			}
 		}
 	}
-	for _, m := range chosen {
-		if !m.native {
-			continue
-		}
-		s, err := m.sample(ctx, dir, rounds)
-		if err != nil {
-			return err
-		}
-		rows = append(rows, row{m, "none", s})
+	native := slices.DeleteFunc(chosen, func(m measure) bool { return !m.native })
+	all, err := sampleAll(ctx, native, dir, prefix, rounds)
+	if err != nil {
+		return err
+	}
+	for _, m := range native {
+		rows = append(rows, row{m, "none", all[m.name]})
 	}
 	return printTable(os.Stdout, rows)
 }

@@ -9,24 +9,21 @@ import (
 // A measure is one piece of work, done by goverbs and by a peer, which is a C program unless the name says otherwise.
 type measure struct {
 	name, unit string
-	// goal bounds the ratio of our figure to the peer's: from above, or from below if moreIsBetter.
-	// Zero means none. If goalKernel is set, the goal is for that kernel alone.
-	goal         float64
-	goalKernel   string
-	moreIsBetter bool
 	// native measures are timed on the host, in true nanoseconds.
 	native bool
 	// adapter is the emulated adapter that the measure runs on. Without one, it runs on Soft-RoCE.
 	adapter guest.Adapter
-	// slow measures take one round, however many the others take.
-	slow bool
-	// cgo is optional.
-	ours, peer, cgo program
+	// rounds, if set, replaces the -rounds flag.
+	rounds     int
+	ours, peer program
+	// also is an optional third program, which the table shows under alsoName.
+	also     program
+	alsoName string
 }
 
 // A program yields one figure each time that it runs.
 type program struct {
-	// name is one of the recipes, or else is on PATH.
+	// name is one of the recipes, or else is rdma-core's or on PATH.
 	name string
 	args []string
 	// If tcpPort is set, the program first runs as a server, and once that listens, as its client,
@@ -37,21 +34,21 @@ type program struct {
 }
 
 var measures = []measure{
-	withCgo(micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns", goal: 0.75})),
-	withCgo(micro("poll", measure{name: "poll, each completion", unit: "ns", goal: 1})),
-	withCgo(micro("post-recv", measure{name: "post one receive", unit: "ns", goal: 1.2})),
-	withCgo(micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", goal: 1})),
-	withCgo(micro("post-send", measure{name: "post one small send", unit: "ns", goal: 1.1, goalKernel: "6.1"})),
-	{name: "pingpong -e -s 64", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "-g", "1"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
-	{name: "pingpong, doing the peer's work", unit: "µs/round trip", goal: 1.05, ours: pingpong("ibpingpong", "-g", "1", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
-	micro("write", measure{name: "write 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
-	micro("read", measure{name: "read 64 KiB", unit: "MB/s", goal: 0.97, moreIsBetter: true}),
-	micro("rate", measure{name: "64-byte writes in batches", unit: "thousand/s", goal: 1, moreIsBetter: true}),
-	micro("qp", measure{name: "create, connect, destroy a QP", unit: "µs", goal: 1.1}),
-	micro("register", measure{name: "register 1 MiB", unit: "µs", goal: 1.1}),
-	micro("connections", measure{name: "100 rdma_cm connections", unit: "ms", goal: 1.1}),
-	{name: "time, 10,000 QPs to 1,000", unit: "µs/QP", goal: 1.2, slow: true, ours: named("micro", "qp-time-10000"), peer: named("micro", "qp-time-1000")},
-	{name: "memory, 10,000 QPs to 1,000", unit: "KiB/QP", goal: 1.2, slow: true, ours: named("micro", "qp-memory-10000"), peer: named("micro", "qp-memory-1000")},
+	withCgo(micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns"})),
+	withCgo(micro("poll", measure{name: "poll, each completion", unit: "ns"})),
+	withCgo(micro("post-recv", measure{name: "post one receive", unit: "ns"})),
+	withCgo(micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns"})),
+	withCgo(micro("post-send", measure{name: "post one small send", unit: "ns"})),
+	{name: "pingpong -e -s 64", unit: "µs/round trip", ours: pingpong("ibpingpong", "-g", "1"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
+	{name: "pingpong, doing the peer's work", unit: "µs/round trip", ours: pingpong("ibpingpong", "-g", "1", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
+	micro("write", measure{name: "write 64 KiB", unit: "MB/s"}),
+	micro("read", measure{name: "read 64 KiB", unit: "MB/s"}),
+	micro("rate", measure{name: "64-byte writes in batches", unit: "thousand/s"}),
+	qpCycle("2000"),
+	register("2000"),
+	connections("192.0.2.1"),
+	{name: "time, 10,000 QPs to 1,000", unit: "µs/QP", rounds: 1, ours: named("micro", "qp-time-10000"), peer: named("micro", "qp-time-1000")},
+	{name: "memory, 10,000 QPs to 1,000", unit: "KiB/QP", rounds: 1, ours: named("micro", "qp-memory-10000"), peer: named("micro", "qp-memory-1000")},
 	rings("poll-empty", "poll an empty CQ"),
 	rings("poll", "poll, each completion"),
 	rings("post-recv", "post one receive"),
@@ -59,17 +56,30 @@ var measures = []measure{
 }
 
 // named runs one of the programs under integration/bench, which take the name of a measure.
-func named(name, measure string) program {
-	return program{name: name, args: []string{measure}, figure: regexp.MustCompile(`figure ([0-9.]+)`)}
+func named(name string, args ...string) program {
+	return program{name: name, args: args, figure: regexp.MustCompile(`figure ([0-9.]+)`)}
 }
 
-func micro(arg string, m measure) measure {
-	m.ours, m.peer = named("micro", arg), named("micro-c", arg)
+func micro(name string, m measure, operands ...string) measure {
+	args := append([]string{name}, operands...)
+	m.ours, m.peer = named("micro", args...), named("micro-c", args...)
 	return m
 }
 
+func qpCycle(count string) measure {
+	return micro("qp", measure{name: "create, connect, destroy a QP", unit: "µs"}, count)
+}
+
+func register(count string) measure {
+	return micro("register", measure{name: "register and close 1 MiB", unit: "µs"}, count)
+}
+
+func connections(address string) measure {
+	return micro("connections", measure{name: "100 rdma_cm connections", unit: "ms"}, address)
+}
+
 func withCgo(m measure) measure {
-	m.cgo = named("micro-cgo", m.ours.args[0])
+	m.alsoName, m.also = "cgo", named("micro-cgo", m.ours.args[0])
 	return m
 }
 

@@ -8,41 +8,79 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
 const guestAddress = "127.0.0.1"
 
 // samples holds a measure's figures from one boot.
-type samples struct{ Ours, Peer, Cgo []float64 }
+type samples struct{ Ours, Peer, Also []float64 }
 
-func printSamples(ctx context.Context, chosen []measure, rounds int) (err error) {
-	all := map[string]samples{}
-	for _, m := range chosen {
-		if all[m.name], err = m.sample(ctx, ".", rounds); err != nil {
-			return err
-		}
+func printSamples(ctx context.Context, chosen []measure, prefix string, rounds int) error {
+	all, err := sampleAll(ctx, chosen, ".", prefix, rounds)
+	if err != nil {
+		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(all)
 }
 
-// sample runs the measure's programs in turn, in the folder where they were built.
-func (m measure) sample(ctx context.Context, dir string, rounds int) (s samples, err error) {
-	if m.slow {
-		rounds = 1
+// sampleAll takes the measures, with the programs and libraries of the rdma-core in prefix. The
+// dynamic loader logs what each program loads, and it is an error if any used another rdma-core.
+func sampleAll(ctx context.Context, chosen []measure, dir, prefix string, rounds int) (map[string]samples, error) {
+	logs, err := os.MkdirTemp("", "loaded")
+	if err != nil {
+		return nil, err
 	}
-	for range rounds {
+	defer func() { _ = os.RemoveAll(logs) }()
+	env := append(os.Environ(), "LD_LIBRARY_PATH="+filepath.Join(prefix, "lib"), "LD_DEBUG=libs", "LD_DEBUG_OUTPUT="+filepath.Join(logs, "log"),
+		"PATH="+filepath.Join(prefix, "bin")+":"+os.Getenv("PATH"))
+	all := map[string]samples{}
+	for _, m := range chosen {
+		if all[m.name], err = m.sample(ctx, runner{dir, prefix, env}, rounds); err != nil {
+			return nil, err
+		}
+	}
+	return all, checkLoaded(logs, prefix)
+}
+
+var rdmaLibrary = regexp.MustCompile(`calling init: (.*/lib(?:ibverbs|rdmacm|mlx5|efa|rxe)[^/\n]*)\n`)
+
+// checkLoaded reads the dynamic loader's logs in dir.
+func checkLoaded(dir, prefix string) error {
+	logs, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, log := range logs {
+		text, err := os.ReadFile(filepath.Join(dir, log.Name()))
+		if err != nil {
+			return err
+		}
+		for _, match := range rdmaLibrary.FindAllStringSubmatch(string(text), -1) {
+			if !strings.HasPrefix(match[1], prefix+"/") {
+				return fmt.Errorf("a peer loaded %s, which is not under %s", match[1], prefix)
+			}
+		}
+	}
+	return nil
+}
+
+// sample runs the measure's programs in turn.
+func (m measure) sample(ctx context.Context, r runner, rounds int) (s samples, err error) {
+	for range cmp.Or(m.rounds, rounds) {
 		for _, turn := range []struct {
 			program
 			figures *[]float64
-		}{{m.peer, &s.Peer}, {m.ours, &s.Ours}, {m.cgo, &s.Cgo}} {
+		}{{m.peer, &s.Peer}, {m.ours, &s.Ours}, {m.also, &s.Also}} {
 			if turn.name == "" {
 				continue
 			}
-			figure, err := turn.sample(ctx, dir)
+			figure, err := turn.sample(ctx, r)
 			if err != nil {
 				return s, err
 			}
@@ -53,19 +91,16 @@ func (m measure) sample(ctx context.Context, dir string, rounds int) (s samples,
 }
 
 // sample runs the program once.
-func (p program) sample(ctx context.Context, dir string) (float64, error) {
+func (p program) sample(ctx context.Context, r runner) (float64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	name, args := p.name, p.args
-	if recipes[name] != "" {
-		name = "./" + name
-	}
 	served := make(chan error, 1)
 	if p.tcpPort == 0 {
 		served <- nil
 	} else {
 		go func() {
-			_, err := output(ctx, dir, name, p.args)
+			_, err := r.output(ctx, name, p.args)
 			served <- err
 		}()
 		for !listening(p.tcpPort) {
@@ -77,7 +112,7 @@ func (p program) sample(ctx context.Context, dir string) (float64, error) {
 		}
 		args = append(slices.Clone(args), guestAddress)
 	}
-	out, err := output(ctx, dir, name, args)
+	out, err := r.output(ctx, name, args)
 	if err == nil {
 		err = <-served
 	}
@@ -91,9 +126,20 @@ func (p program) sample(ctx context.Context, dir string) (float64, error) {
 	return strconv.ParseFloat(string(match[1]), 64)
 }
 
-func output(ctx context.Context, dir, name string, args []string) ([]byte, error) {
+// A runner runs programs in the directory where they were built.
+type runner struct {
+	dir, prefix string
+	env         []string
+}
+
+func (r runner) output(ctx context.Context, name string, args []string) ([]byte, error) {
+	if recipes[name] != "" {
+		name = "./" + name
+	} else if path, err := exec.LookPath(filepath.Join(r.prefix, "bin", name)); err == nil {
+		name = path
+	}
 	cmd := exec.CommandContext(ctx, name, args...)
-	cmd.Dir = dir
+	cmd.Dir, cmd.Env = r.dir, r.env
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w\n%s", cmd, err, bytes.TrimSpace(out))

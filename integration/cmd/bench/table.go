@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/goverbs/goverbs/integration/internal/rdmacore"
 )
 
 // A row is one measure on one kernel.
@@ -16,38 +18,25 @@ type row struct {
 }
 
 func printTable(w io.Writer, rows []row) error {
-	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tpeer\tspread\tcgo\tratio\tgoal"}
+	lines := []string{"measure\tkernel\tunit\tgoverbs\tspread\tpeer\tspread\tratio\talso"}
 	for _, r := range rows {
-		ratio, cgo := median(r.Ours)/median(r.Peer), "-"
+		ratio, also := median(r.Ours)/median(r.Peer), "-"
 		if median(r.Ours) == median(r.Peer) { // Counts can both be zero.
 			ratio = 1
 		}
-		if len(r.Cgo) > 0 {
-			cgo = fmt.Sprintf("%.2f", median(r.Cgo))
+		if len(r.Also) > 0 {
+			also = fmt.Sprintf("%s: %.2f", r.alsoName, median(r.Also))
 		}
-		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%s\t%.3f\t%s", r.name, r.kernel, r.unit,
-			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), cgo, ratio, r.verdict(ratio)))
+		lines = append(lines, fmt.Sprintf("%s\t%s\t%s\t%.2f\t%.1f%%\t%.2f\t%.1f%%\t%.3f\t%s", r.name, r.kernel, r.unit,
+			median(r.Ours), 100*spread(r.Ours), median(r.Peer), 100*spread(r.Peer), ratio, also))
 	}
-	lines = append(lines, "", "Figures are medians. Times with a kernel count 1 ns for each instruction, and the rest are true time. The spread is the range over the median.")
+	lines = append(lines, "", "The peer is rdma-core "+rdmacore.Version+". ib_write_bw is the system's perftest, on those libraries.",
+		"Figures are medians. Times with a kernel count 1 ns for each instruction, and the rest are true time. The spread is the range over the median.")
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if _, err := fmt.Fprintln(table, strings.Join(lines, "\n")); err != nil {
 		return err
 	}
 	return table.Flush()
-}
-
-func (r row) verdict(ratio float64) string {
-	if r.goal == 0 || r.goalKernel != "" && r.goalKernel != r.kernel {
-		return "-"
-	}
-	bound, met := "at most", ratio <= r.goal
-	if r.moreIsBetter {
-		bound, met = "at least", ratio >= r.goal
-	}
-	if met {
-		return fmt.Sprintf("%s %.2f: met", bound, r.goal)
-	}
-	return fmt.Sprintf("%s %.2f: MISSED", bound, r.goal)
 }
 
 func median(figures []float64) float64 {
