@@ -1,4 +1,4 @@
-# docs/testing.md describes these targets.
+# docs/contributing/testing.md describes these targets.
 
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 MODULES := . $(shell find integration -name testdata -prune -o -name go.mod -exec dirname {} \;)

@@ -39,6 +39,8 @@ var (
 	pd            *uverbs.PD
 	cq            *uverbs.CQ
 	qp            *uverbs.QP
+	mr            *uverbs.MR
+	remote        work.Remote
 	route         *rdmacm.Route
 	req           *rdmacm.Request
 	conn          *rdmacm.Conn
@@ -102,11 +104,26 @@ func (c *compiler) compile(b block) (*types.Package, error) {
 	return pkg, errors.Join(errs...)
 }
 
+// joinProgram joins a program that a page shows in parts: a block with a package line, and every Go block after it.
+func joinProgram(blocks []block) (joined []block) {
+	program := -1
+	for _, b := range blocks {
+		if b.language == "go" && strings.HasPrefix(b.code, "package ") {
+			program = len(joined)
+		} else if b.language == "go" && program >= 0 {
+			joined[program].code += fmt.Sprintf("//line /%s:%d\n%s", b.page, b.number+1, b.code)
+			continue
+		}
+		joined = append(joined, b)
+	}
+	return joined
+}
+
 func TestGoBlocksCompile(t *testing.T) {
 	c := newCompiler(t)
 	compiled := 0
 	for _, p := range readPages(t) {
-		for _, b := range p.blocks {
+		for _, b := range joinProgram(p.blocks) {
 			// Go must not slip by under another label, or none.
 			if languages := []string{"go", "sh", "text", "dockerfile", "yaml"}; !slices.Contains(languages, b.language) {
 				t.Errorf("%s: the block's language is %q, want one of %q", b.line, b.language, languages)

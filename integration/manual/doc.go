@@ -1,2 +1,2 @@
-// Package manual holds the README and docs/ to the code. It has only tests.
+// Package manual checks the README, CONTRIBUTING.md, the changelog and docs/ against the code. It has only tests.
 package manual

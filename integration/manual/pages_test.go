@@ -2,6 +2,7 @@ package manual
 
 import (
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -63,14 +64,18 @@ func readPage(t *testing.T, name string) page {
 	return p
 }
 
-// readPages returns the README and all of docs/.
-func readPages(t *testing.T) []page {
+// readPages returns the pages at the repository's root and all of docs/.
+func readPages(t *testing.T) (pages []page) {
 	t.Helper()
-	entries, err := os.ReadDir(filepath.Join(root, "docs"))
-	Check(t, err)
-	pages := []page{readPage(t, "README.md")}
-	for _, entry := range entries {
-		pages = append(pages, readPage(t, "docs/"+entry.Name()))
+	names := []string{"README.md", "CONTRIBUTING.md", "CHANGELOG.md"}
+	Check(t, fs.WalkDir(os.DirFS(root), "docs", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			names = append(names, name)
+		}
+		return err
+	}))
+	for _, name := range names {
+		pages = append(pages, readPage(t, name))
 	}
 	return pages
 }
@@ -164,17 +169,66 @@ func TestLinksResolve(t *testing.T) {
 	}
 }
 
-func TestTheREADMEListsEveryPage(t *testing.T) {
-	pages := readPages(t)
+// wantListed wants the index's table of pages to lead to every page in a directory, and to no other.
+func wantListed(t *testing.T, index, directory string) {
+	t.Helper()
 	var listed []string
-	for _, r := range pages[0].rows(t, "Page") {
-		listed = append(listed, links(r.text)...)
-	}
-	for _, p := range pages[1:] {
-		if !slices.Contains(listed, p.name) {
-			t.Errorf("the README's table of pages lacks %s", p.name)
+	for _, r := range readPage(t, index).rows(t, "Page") {
+		for _, link := range links(r.text) {
+			listed = append(listed, link)
+			if path.Dir(link) != directory {
+				t.Errorf("%s: %s is not in %s", r.line, link, directory)
+			}
 		}
 	}
+	for _, p := range readPages(t) {
+		if path.Dir(p.name) == directory && !slices.Contains(listed, p.name) {
+			t.Errorf("the table of pages in %s lacks %s", index, p.name)
+		}
+	}
+}
+
+func TestTheREADMEListsEveryPage(t *testing.T) {
+	wantListed(t, "README.md", "docs")
+	wantListed(t, "CONTRIBUTING.md", "docs/contributing")
+	for _, p := range readPages(t) {
+		if !slices.Contains([]string{".", "docs", "docs/contributing"}, path.Dir(p.name)) {
+			t.Errorf("no table of pages covers %s", p.name)
+		}
+	}
+}
+
+// TestPathsExist checks the repository's paths that a page has in backquotes.
+func TestPathsExist(t *testing.T) {
+	pathPattern := regexp.MustCompile(`^((?:cmd|docs|integration|internal|mad|rdmacm|uverbs)/[\w./-]*\w)$`)
+	for _, p := range readPages(t) {
+		for _, l := range p.prose {
+			for _, span := range spans(l.text) {
+				for _, name := range matches(pathPattern, span) {
+					if _, err := os.Stat(filepath.Join(root, name)); err != nil {
+						t.Errorf("%s: %v", l, err)
+					}
+				}
+			}
+		}
+	}
+}
+
+// TestTheCodeNamesRealPages checks the pages to which comments, messages and scripts refer.
+func TestTheCodeNamesRealPages(t *testing.T) {
+	pagePattern := regexp.MustCompile(`\b(docs/[\w/-]+\.md)`)
+	Check(t, filepath.WalkDir(root, func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || !slices.Contains([]string{".go", ".sh"}, filepath.Ext(name)) && entry.Name() != "Makefile" {
+			return err
+		}
+		text, err := os.ReadFile(name)
+		for _, page := range matches(pagePattern, string(text)) {
+			if _, err := os.Stat(filepath.Join(root, page)); err != nil {
+				t.Errorf("%s: %v", name, err)
+			}
+		}
+		return err
+	}))
 }
 
 func TestEveryCommandHasAPage(t *testing.T) {

@@ -17,13 +17,13 @@ func main() {
 	mr := must(pd.Alloc(4096, uverbs.MRConfig{}))
 	qp := must(pd.NewQP(uverbs.QPConfig{SendCQ: cq, MaxInline: 64}))
 
-	must(qp.PostRecv([]work.Recv{{SGL: []work.SGE{mr.Slice(0, 4096)}}}))
-	peer := must(qp.Endpoint()) // itself; a real peer would send you its own
+	check(qp.RecvOne(1, mr.Slice(0, 4096))) // where the message will land
+	peer := must(qp.Endpoint())             // a real peer would send you its endpoint
 	check(qp.Connect(peer, nil))
+	check(qp.SendInline(2, []byte("hello"), work.Unsignaled))
 
-	must(qp.PostSend([]work.Send{{Inline: []byte("hello"), Flags: work.Unsignaled}}))
 	var done [1]work.Completion
-	must(cq.Wait(context.Background(), done[:]))
+	must(cq.Wait(context.Background(), done[:])) // the receive has completed
 	check(done[0].Err())
 	fmt.Printf("%s\n", mr.Bytes()[:done[0].Length])
 }

@@ -49,7 +49,7 @@ const (
 )
 
 // differences is every intended difference. Those that add or remove events come first, so that the
-// others find the two lists in step. docs/provider-proof.md lists them too.
+// others find the two lists in step.
 var differences = []difference{
 	{
 		name: "probes", reason: "libibverbs tests for the ioctl interface and for optional access flags, and libmlx5 for DEVX. We need the first two and use no DEVX.",

@@ -1,7 +1,7 @@
 // Package emulator has PCI adapters that Linux's own mlx5 and efa drivers accept in a QEMU guest.
 //
 // It takes its layouts from the kernel's headers, and imports nothing from the library, so that
-// it cannot repeat the library's mistakes. docs/emulator.md says what it proves.
+// it cannot repeat the library's mistakes. docs/contributing/emulator.md says what it proves.
 package emulator
 
 import (
