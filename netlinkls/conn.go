@@ -7,18 +7,19 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A socket carries messages to the kernel, and from anyone.
+// A socket sends to the kernel, and receives from the kernel or from any process.
 type socket interface {
 	// send works even after close.
-	send(message) error
+	send(netlink.Message) error
 	// receive waits for a datagram. The socket is still good after errOverrun
 	// and errMalformed. After close, the error is os.ErrClosed.
-	receive() (messages []message, sender uint32, err error)
+	receive() (messages []netlink.Message, sender uint32, err error)
 	close()
 }
 
@@ -41,7 +42,7 @@ type Conn struct{ socket socket }
 func Listen() (*Conn, error) {
 	err := checkSomeDevice()
 	if err == nil { // Anyone may subscribe. This reply tests the right to answer, and has no effect.
-		err = command(message{kind: kindIPResolve}.failure())
+		err = command(failure(netlink.Message{Type: kindIPResolve}))
 	}
 	var s socket
 	if err == nil {
@@ -66,16 +67,16 @@ func checkSomeDevice() error {
 }
 
 // Close ends the subscription, and fails the requests that have not been read.
-// It may be called twice, and during Serve, which then fails those under way
+// It may be called twice. If Serve is running, it fails the requests under way
 // and returns an error.
 func (c *Conn) Close() error {
-	if c.made() {
+	if c.ok() {
 		c.socket.close()
 	}
 	return nil
 }
 
-func (c *Conn) made() bool { return c != nil && c.socket != nil }
+func (c *Conn) ok() bool { return c != nil && c.socket != nil }
 
 // The kernel's default and limits for [SetKernelTimeout].
 const (
@@ -92,40 +93,31 @@ func SetKernelTimeout(d time.Duration) error {
 	if d < MinKernelTimeout || d > MaxKernelTimeout {
 		return fmt.Errorf("set the kernel's timeout to %v: %w: want %v to %v", d, uverbs.ErrInvalid, MinKernelTimeout, MaxKernelTimeout)
 	}
-	ms := native.AppendUint32(nil, uint32((d+time.Millisecond-1)/time.Millisecond))
-	err := command(message{kind: kindSetTimeout, flags: flagRequest, data: appendAttr(nil, abi.LS_NLA_TYPE_TIMEOUT, ms)})
+	ms := uint32((d + time.Millisecond - 1) / time.Millisecond)
+	err := command(netlink.Message{Type: kindSetTimeout, Flags: netlink.FlagRequest, Data: netlink.AppendUint32(nil, abi.LS_NLA_TYPE_TIMEOUT, ms)})
 	if err != nil {
 		return fmt.Errorf("set the kernel's timeout to %v: %w", d, err)
 	}
 	return nil
 }
 
-// command sends a message on a socket of its own, and returns the kernel's verdict.
-func command(m message) error {
-	s, err := dial()
-	if err != nil {
-		return err
+// command sends a message on a socket of its own, and returns the error in the kernel's acknowledgement.
+func command(m netlink.Message) error {
+	conn, err := netlink.Dial(netlink.RDMA)
+	switch {
+	case errors.Is(err, syscall.EPROTONOSUPPORT):
+		return sys.NoRDMA(fmt.Errorf("open RDMA netlink: %w (this needs the ib_core module)", err))
+	case err != nil:
+		return fmt.Errorf("open RDMA netlink: %w", err)
 	}
-	defer s.close()
-	m.flags |= flagAck
-	if err := s.send(m); err != nil {
+	defer conn.Close()
+	m.Flags |= netlink.FlagAck
+	switch _, err := conn.Request(m); {
+	case errors.Is(err, syscall.EPERM):
+		return fmt.Errorf("%w (this needs CAP_NET_ADMIN)", err)
+	case errors.Is(err, syscall.EINVAL):
+		return fmt.Errorf("%w (this works only in the host's own network namespace)", err)
+	default:
 		return err
-	}
-	for {
-		messages, sender, err := s.receive()
-		if err != nil {
-			return err
-		}
-		if sender != kernelID || len(messages) == 0 || messages[0].kind != kindAck {
-			continue
-		}
-		switch err := messages[0].ackError(); {
-		case errors.Is(err, syscall.EPERM):
-			return fmt.Errorf("%w (this needs CAP_NET_ADMIN)", err)
-		case errors.Is(err, syscall.EINVAL):
-			return fmt.Errorf("%w (this works only in the host's own network namespace)", err)
-		default:
-			return err
-		}
 	}
 }

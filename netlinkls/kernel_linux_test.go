@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
@@ -210,7 +211,7 @@ func TestKernelSocketIgnoresAProcess(t *testing.T) {
 	}
 	defer other.close()
 	// Its header names the kernel as the sender.
-	whole := (&nl.NetlinkRequest{NlMsghdr: unix.NlMsghdr{Type: kindResolve, Flags: flagRequest}, RawData: fullRequest()}).Serialize()
+	whole := (&nl.NetlinkRequest{NlMsghdr: unix.NlMsghdr{Type: kindResolve, Flags: netlink.FlagRequest}, RawData: fullRequest()}).Serialize()
 	for _, b := range [][]byte{whole, whole[:3], whole[:40]} {
 		if err := unix.Sendto(other.nl.GetFd(), b, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Pid: id}); err != nil {
 			t.Fatal(err)

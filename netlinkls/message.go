@@ -6,32 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/mad/sa"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A message is one netlink message, without its length.
-type message struct {
-	kind  uint16
-	flags uint16
-	seq   uint32
-	data  []byte
-}
-
 const (
-	kindAck        = 2 // NLMSG_ERROR
 	kindResolve    = abi.RDMA_NL_LS<<10 | abi.RDMA_NL_LS_OP_RESOLVE
 	kindSetTimeout = abi.RDMA_NL_LS<<10 | abi.RDMA_NL_LS_OP_SET_TIMEOUT
 	kindIPResolve  = abi.RDMA_NL_LS<<10 | abi.RDMA_NL_LS_OP_IP_RESOLVE
-
-	flagRequest = 1 // NLM_F_REQUEST
-	flagAck     = 4 // NLM_F_ACK
-
-	attrHeaderSize = 4
-	attrTypeMask   = abi.RDMA_NLA_F_MANDATORY - 1
 
 	// maxRequestSize is far above the 140 bytes of the longest that kernels send.
 	maxRequestSize = 4096
@@ -39,23 +24,9 @@ const (
 
 var native = binary.NativeEndian
 
-func align(n int) int { return (n + 3) &^ 3 }
-
-// failure returns the reply that sends the kernel to the administrator.
-func (m message) failure() message {
-	return message{kind: m.kind, seq: m.seq, flags: abi.RDMA_NL_LS_F_ERR}
-}
-
-// ackError returns the error in an acknowledgement. Some kernels report
-// success with a positive number.
-func (m message) ackError() error {
-	if len(m.data) < 4 {
-		return errors.New("the acknowledgement is cut short")
-	}
-	if code := int32(native.Uint32(m.data)); code < 0 {
-		return syscall.Errno(-code)
-	}
-	return nil
+// failure returns the reply that makes the kernel ask the subnet administrator itself.
+func failure(request netlink.Message) netlink.Message {
+	return netlink.Message{Type: request.Type, Seq: request.Seq, Flags: abi.RDMA_NL_LS_F_ERR}
 }
 
 // A field says where an attribute of a request goes.
@@ -65,41 +36,29 @@ type field struct {
 }
 
 // decode fills in a request's header, and then those of its fields that are
-// present. It refuses more than maxRequestSize bytes. The attribute parser in
-// package nl panics on an unpadded tail.
+// present. It refuses more than maxRequestSize bytes.
 func decode(b, header []byte, fields map[uint16]field) error {
-	switch {
-	case len(b) > maxRequestSize:
+	if len(b) > maxRequestSize {
 		return fmt.Errorf("the request has %d bytes: the limit is %d", len(b), maxRequestSize)
-	case len(b) < align(len(header)):
-		return fmt.Errorf("the request has %d bytes, too few for its header", len(b))
 	}
-	copy(header, b)
+	attrs, err := netlink.ParseAttrs(b, header)
 	seen := map[uint16]bool{}
-	for b = b[align(len(header)):]; len(b) > 0; {
-		if len(b) < attrHeaderSize {
-			return errors.New("an attribute's header is cut short")
-		}
-		size, flagged := int(native.Uint16(b)), native.Uint16(b[2:])
-		kind := flagged & attrTypeMask
-		f, known := fields[kind]
-		switch {
-		case size < attrHeaderSize || size > len(b):
-			return fmt.Errorf("attribute %d claims %d bytes, of %d", kind, size, len(b))
-		case !known && flagged&abi.RDMA_NLA_F_MANDATORY != 0:
-			return fmt.Errorf("attribute %d is mandatory and unknown", kind)
+	for _, a := range attrs {
+		id := a.Type &^ abi.RDMA_NLA_F_MANDATORY
+		switch f, known := fields[id]; {
+		case !known && id != a.Type:
+			return fmt.Errorf("attribute %d is mandatory and unknown", id)
 		case !known:
-		case seen[kind]:
-			return fmt.Errorf("attribute %d is repeated", kind)
-		case size-attrHeaderSize != f.size:
-			return fmt.Errorf("attribute %d has %d bytes, want %d", kind, size-attrHeaderSize, f.size)
+		case seen[id]:
+			return fmt.Errorf("attribute %d is repeated", id)
+		case len(a.Value) != f.size:
+			return fmt.Errorf("attribute %d has %d bytes, want %d", id, len(a.Value), f.size)
 		default:
-			seen[kind] = true
-			f.set(b[attrHeaderSize:size])
+			seen[id] = true
+			f.set(a.Value)
 		}
-		b = b[min(align(size), len(b)):]
 	}
-	return nil
+	return err
 }
 
 func addr(b []byte) netip.Addr {
@@ -145,15 +104,8 @@ func decodeAddrRequest(b []byte) (AddrRequest, error) {
 	return AddrRequest{InterfaceIndex: int(header.IfIndex), IP: ips[0]}, nil
 }
 
-// appendAttr leaves out the mandatory bit, with which the kernel would not
-// recognise the attribute.
-func appendAttr(b []byte, kind uint16, value []byte) []byte {
-	b = native.AppendUint16(b, uint16(attrHeaderSize+len(value)))
-	b = native.AppendUint16(b, kind)
-	b = append(b, value...)
-	return append(b, make([]byte, align(len(value))-len(value))...)
-}
-
+// encodePaths leaves out the mandatory bit, as encodeGID does: the kernel would
+// not recognise an attribute that had it.
 func encodePaths(paths []Path, use PathUse) ([]byte, error) {
 	if err := checkUsable(paths, use); err != nil {
 		return nil, err
@@ -166,7 +118,7 @@ func encodePaths(paths []Path, use PathUse) ([]byte, error) {
 		}
 		data := abi.PathRecData{Flags: uint32(p.Flags)}
 		copy(data.PathRec[:], record)
-		b = appendAttr(b, abi.LS_NLA_TYPE_PATH_RECORD, abi.Bytes(&data))
+		b = netlink.AppendAttr(b, abi.LS_NLA_TYPE_PATH_RECORD, abi.Bytes(&data))
 	}
 	return b, nil
 }
@@ -175,5 +127,5 @@ func encodeGID(gid netip.Addr) ([]byte, error) {
 	if !gid.Is6() || gid.IsUnspecified() {
 		return nil, fmt.Errorf("the answer, %v, is not a GID", gid)
 	}
-	return appendAttr(nil, abi.LS_NLA_TYPE_DGID, gid.AsSlice()), nil
+	return netlink.AppendAttr(nil, abi.LS_NLA_TYPE_DGID, gid.AsSlice()), nil
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/sa"
 )
@@ -18,7 +19,7 @@ var (
 
 // The builders below spell out the kernel's numbers, apart from package abi.
 
-func mandatory(kind uint16, value []byte) []byte { return appendAttr(nil, 0x2000|kind, value) }
+func mandatory(kind uint16, value []byte) []byte { return netlink.AppendAttr(nil, 0x2000|kind, value) }
 
 func pathHeader(use PathUse) []byte {
 	b := make([]byte, 68)
@@ -49,7 +50,7 @@ func TestDecodePathRequest(t *testing.T) {
 	}
 	for name, b := range map[string][]byte{
 		"as sent":                 fullRequest(),
-		"with an optional extra":  appendAttr(fullRequest(), 99, []byte{1}),
+		"with an optional extra":  netlink.AppendAttr(fullRequest(), 99, []byte{1}),
 		"with no padding at last": fullRequest()[:len(fullRequest())-2],
 	} {
 		if got, err := decodePathRequest(b); err != nil || got != want {
@@ -80,7 +81,7 @@ func TestBadRequests(t *testing.T) {
 		"repeated":                 slices.Concat(header, dgid, dgid),
 		"mandatory and unknown":    slices.Concat(header, dgid, mandatory(99, nil)),
 		"unknown PathUse(3)":       slices.Concat(pathHeader(3), dgid),
-		"bytes: the limit is 4096": appendAttr(fullRequest(), 99, make([]byte, 4096)),
+		"bytes: the limit is 4096": netlink.AppendAttr(fullRequest(), 99, make([]byte, 4096)),
 	} {
 		if _, err := decodePathRequest(b); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)

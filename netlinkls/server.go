@@ -25,7 +25,7 @@ type Server struct {
 	Paths PathResolver
 	Addrs AddrResolver
 
-	// MaxInFlight bounds the calls to the resolvers. A call that outstays its
+	// MaxInFlight bounds the calls to the resolvers. A call that exceeds its
 	// Timeout counts until it returns. The default is 64.
 	MaxInFlight int
 	// MaxWaiting bounds the requests that wait for their turn. The default is
@@ -35,7 +35,7 @@ type Server struct {
 	// kernel's: see [SetKernelTimeout]. The default is one second.
 	Timeout time.Duration
 	// Logger gets each answer and each resolver's error at the debug level,
-	// and faults above it. Nil discards them.
+	// and failures of the server at higher levels. Nil discards them.
 	Logger *slog.Logger
 
 	mu      sync.Mutex
@@ -78,7 +78,7 @@ func (s *Server) start(c *Conn) (*session, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case !c.made():
+	case !c.ok():
 		return nil, fmt.Errorf("%w: the Conn is nil, or was not made by Listen", uverbs.ErrInvalid)
 	case s.closed:
 		return nil, ErrServerClosed

@@ -16,12 +16,14 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/netlink"
 )
 
 // These tests run on synctest's clock, so "at once" means that no time passes.
 
 type datagram struct {
-	messages []message
+	messages []netlink.Message
 	sender   uint32
 	err      error
 }
@@ -47,7 +49,7 @@ func (b *syncBuffer) String() string {
 type fakeKernel struct {
 	t       *testing.T
 	in      chan datagram
-	out     chan message
+	out     chan netlink.Message
 	closed  chan struct{}
 	closing sync.Once
 	served  chan error
@@ -55,7 +57,7 @@ type fakeKernel struct {
 	seq     uint32
 }
 
-func (k *fakeKernel) send(m message) error {
+func (k *fakeKernel) send(m netlink.Message) error {
 	select {
 	case <-k.closed:
 		return os.ErrClosed
@@ -65,7 +67,7 @@ func (k *fakeKernel) send(m message) error {
 	}
 }
 
-func (k *fakeKernel) receive() ([]message, uint32, error) {
+func (k *fakeKernel) receive() ([]netlink.Message, uint32, error) {
 	select {
 	case d := <-k.in:
 		return d.messages, d.sender, d.err
@@ -77,7 +79,7 @@ func (k *fakeKernel) receive() ([]message, uint32, error) {
 func (k *fakeKernel) close() { k.closing.Do(func() { close(k.closed) }) }
 
 func serveFake(t *testing.T, s *Server) *fakeKernel {
-	k := &fakeKernel{t: t, in: make(chan datagram), out: make(chan message, 1000), closed: make(chan struct{}), served: make(chan error, 1)}
+	k := &fakeKernel{t: t, in: make(chan datagram), out: make(chan netlink.Message, 1000), closed: make(chan struct{}), served: make(chan error, 1)}
 	s.Logger = slog.New(slog.NewTextHandler(&k.log, nil))
 	go func() { k.served <- s.Serve(&Conn{k}) }()
 	t.Cleanup(func() { s.Close() })
@@ -86,7 +88,7 @@ func serveFake(t *testing.T, s *Server) *fakeKernel {
 
 func (k *fakeKernel) ask(kind uint16, data []byte) {
 	k.seq++
-	k.in <- datagram{messages: []message{{kind: kind, flags: 1, seq: k.seq, data: data}}}
+	k.in <- datagram{messages: []netlink.Message{{Type: kind, Flags: 1, Seq: k.seq, Data: data}}}
 }
 
 func (k *fakeKernel) askPaths(n int) {
@@ -97,18 +99,18 @@ func (k *fakeKernel) askPaths(n int) {
 }
 
 // expect checks the replies sent since the last call, and returns them.
-func (k *fakeKernel) expect(answers, failures int) []message {
+func (k *fakeKernel) expect(answers, failures int) []netlink.Message {
 	k.t.Helper()
 	synctest.Wait()
-	var replies []message
+	var replies []netlink.Message
 	var gotAnswers, gotFailures int
 	for len(k.out) > 0 {
 		m := <-k.out
 		replies = append(replies, m)
 		switch {
-		case m.flags == 0 && len(m.data) > 0:
+		case m.Flags == 0 && len(m.Data) > 0:
 			gotAnswers++
-		case m.flags == 0x100 && len(m.data) == 0:
+		case m.Flags == 0x100 && len(m.Data) == 0:
 			gotFailures++
 		default:
 			k.t.Errorf("reply %+v is neither an answer nor a failure", m)
@@ -148,13 +150,13 @@ func TestReplies(t *testing.T) {
 		m := k.expect(1, 0)[0]
 		wire, err := record(11).MarshalBinary()
 		first := slices.Concat(native.AppendUint16(native.AppendUint16(nil, 76), 1), native.AppendUint32(nil, 0x2b), make([]byte, 4), wire)
-		if err != nil || m.kind != 0x1000 || m.seq != 1 || len(m.data) != 6*76 || !bytes.HasPrefix(m.data, first) {
+		if err != nil || m.Type != 0x1000 || m.Seq != 1 || len(m.Data) != 6*76 || !bytes.HasPrefix(m.Data, first) {
 			t.Errorf("got %+v, %v; want six records, starting with %v", m, err, first)
 		}
 
 		k.ask(0x1002, addrRequest(netip.MustParseAddr("203.0.113.3")))
 		m = k.expect(1, 0)[0]
-		if want := append(native.AppendUint16(native.AppendUint16(nil, 20), 4), peerGID.AsSlice()...); m.kind != 0x1002 || m.seq != 2 || !bytes.Equal(m.data, want) {
+		if want := append(native.AppendUint16(native.AppendUint16(nil, 20), 4), peerGID.AsSlice()...); m.Type != 0x1002 || m.Seq != 2 || !bytes.Equal(m.Data, want) {
 			t.Errorf("got %+v, want %v", m, want)
 		}
 	})
@@ -184,7 +186,7 @@ func TestWhatCannotBeAnsweredFailsAtOnce(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				k := serveFake(t, test.server)
 				k.ask(test.kind, test.data)
-				if m := k.expect(0, 1)[0]; m.kind != test.kind || m.seq != 1 {
+				if m := k.expect(0, 1)[0]; m.Type != test.kind || m.Seq != 1 {
 					t.Errorf("the failure %+v does not match the request", m)
 				}
 			})
@@ -198,7 +200,7 @@ func TestConcurrencyIsBounded(t *testing.T) {
 		gate := make(chan struct{})
 		k := serveFake(t, &Server{Paths: gated(gate, &calls), MaxInFlight: 3, MaxWaiting: 5})
 		k.askPaths(10)
-		if failed := k.expect(0, 2); calls.Load() != 3 || failed[0].seq != 9 || failed[1].seq != 10 {
+		if failed := k.expect(0, 2); calls.Load() != 3 || failed[0].Seq != 9 || failed[1].Seq != 10 {
 			t.Fatalf("%d calls under way, and failures %+v", calls.Load(), failed)
 		}
 		gate <- struct{}{}
@@ -213,8 +215,8 @@ func TestConcurrencyIsBounded(t *testing.T) {
 func TestOnlyTheKernelIsBelieved(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k := serveFake(t, &Server{Paths: answerSix})
-		k.in <- datagram{sender: 4242, messages: []message{{kind: 0x1000, flags: 1, data: fullRequest()}}}
-		k.in <- datagram{messages: []message{{kind: 0x1000, data: fullRequest()}}} // not a request
+		k.in <- datagram{sender: 4242, messages: []netlink.Message{{Type: 0x1000, Flags: 1, Data: fullRequest()}}}
+		k.in <- datagram{messages: []netlink.Message{{Type: 0x1000, Data: fullRequest()}}} // not a request
 		k.expect(0, 0)
 		k.expectLog("sender=4242", 1)
 		k.askPaths(1)
@@ -230,7 +232,7 @@ func TestSocketFaults(t *testing.T) {
 			k.in <- datagram{err: errMalformed}
 		}
 		code := -int32(syscall.EPERM)
-		k.in <- datagram{messages: []message{{kind: 2, data: native.AppendUint32(nil, uint32(code))}}}
+		k.in <- datagram{messages: []netlink.Message{{Type: 2, Data: native.AppendUint32(nil, uint32(code))}}}
 		k.askPaths(1)
 		k.expect(1, 0)
 		k.expectLog("requests were lost", 1)

@@ -9,9 +9,11 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/netlink"
 )
 
-// A session is a server at work on one socket.
+// A session is the state of one call to Serve.
 type session struct {
 	socket     socket
 	paths      PathResolver
@@ -45,8 +47,8 @@ var (
 	errTimeout    = fmt.Errorf("no answer in time: %w", context.DeadlineExceeded)
 )
 
-// A refusal is a resolver's own error, which is no fault of the service.
-type refusal struct{ error }
+// A resolverError is an error that a resolver returned. It is no fault of the server.
+type resolverError struct{ error }
 
 func (s *session) serve() error {
 	for {
@@ -69,14 +71,14 @@ func (s *session) serve() error {
 }
 
 // handle never waits, so that the socket is always being read.
-func (s *session) handle(m message) {
-	if m.kind == kindAck {
-		if err := m.ackError(); err != nil {
+func (s *session) handle(m netlink.Message) {
+	if m.Type == netlink.TypeError {
+		if err := m.Err(); err != nil {
 			s.warn("the kernel refused a reply", "error", err)
 		}
 		return
 	}
-	if m.flags&flagRequest == 0 {
+	if m.Flags&netlink.FlagRequest == 0 {
 		return
 	}
 	j, err := s.decode(m)
@@ -96,42 +98,42 @@ func (s *session) handle(m message) {
 	}()
 }
 
-func (s *session) decode(m message) (job, error) {
-	switch m.kind {
+func (s *session) decode(m netlink.Message) (job, error) {
+	switch m.Type {
 	case kindResolve:
-		r, err := decodePathRequest(m.data)
+		r, err := decodePathRequest(m.Data)
 		if err != nil {
 			return job{}, err
 		}
 		return job{r, func(ctx context.Context) ([]byte, error) { return s.resolvePath(ctx, r) }}, nil
 	case kindIPResolve:
-		r, err := decodeAddrRequest(m.data)
+		r, err := decodeAddrRequest(m.Data)
 		if err != nil {
 			return job{}, err
 		}
 		return job{r, func(ctx context.Context) ([]byte, error) { return s.resolveAddr(ctx, r) }}, nil
 	}
-	return job{}, fmt.Errorf("unknown type of request %#x", m.kind)
+	return job{}, fmt.Errorf("unknown type of request %#x", m.Type)
 }
 
 func (s *session) resolvePath(ctx context.Context, r PathRequest) ([]byte, error) {
 	if s.paths == nil {
-		return nil, refusal{errNoResolver}
+		return nil, resolverError{errNoResolver}
 	}
 	paths, err := s.paths.ResolvePath(ctx, r)
 	if err != nil {
-		return nil, refusal{err}
+		return nil, resolverError{err}
 	}
 	return encodePaths(paths, r.Use)
 }
 
 func (s *session) resolveAddr(ctx context.Context, r AddrRequest) ([]byte, error) {
 	if s.addrs == nil {
-		return nil, refusal{errNoResolver}
+		return nil, resolverError{errNoResolver}
 	}
 	gid, err := s.addrs.ResolveAddr(ctx, r)
 	if err != nil {
-		return nil, refusal{err}
+		return nil, resolverError{err}
 	}
 	return encodeGID(gid)
 }
@@ -169,14 +171,14 @@ func (s *session) run(ctx context.Context, j job) ([]byte, error) {
 	}
 	var data []byte
 	err := errors.New("the resolver panicked or ended its goroutine")
-	var settled atomic.Bool // by the call's return or by ctx, whichever is first
+	var finished atomic.Bool // by the call's return or by ctx, whichever is first
 	done := make(chan struct{})
 	go func() {
 		defer func() {
 			if p := recover(); p != nil {
 				s.log.Error("the resolver panicked", "request", j.request.String(), "panic", p, "stack", string(debug.Stack()))
 			}
-			if settled.Swap(true) {
+			if finished.Swap(true) {
 				s.stalled.Add(-1)
 			}
 			<-s.slots
@@ -191,7 +193,7 @@ func (s *session) run(ctx context.Context, j job) ([]byte, error) {
 	select {
 	case <-done:
 	case <-ctx.Done():
-		if !settled.Swap(true) {
+		if !finished.Swap(true) {
 			s.stalled.Add(1)
 			return nil, context.Cause(ctx)
 		}
@@ -199,10 +201,10 @@ func (s *session) run(ctx context.Context, j job) ([]byte, error) {
 	return data, err
 }
 
-func (s *session) reply(m message, j job, data []byte, err error) {
-	reply := message{kind: m.kind, seq: m.seq, data: data}
+func (s *session) reply(m netlink.Message, j job, data []byte, err error) {
+	reply := netlink.Message{Type: m.Type, Seq: m.Seq, Data: data}
 	if err != nil {
-		reply = m.failure()
+		reply = failure(m)
 	}
 	if err := s.socket.send(reply); err != nil {
 		s.warn("could not reply", "error", err)
@@ -211,7 +213,7 @@ func (s *session) reply(m message, j job, data []byte, err error) {
 	if j.request != nil {
 		request = j.request.String()
 	}
-	switch _, refused := errors.AsType[refusal](err); {
+	switch _, refused := errors.AsType[resolverError](err); {
 	case err == nil:
 		s.log.Debug("answered", "request", request)
 	case refused, errors.Is(err, ErrServerClosed):
@@ -222,7 +224,7 @@ func (s *session) reply(m message, j job, data []byte, err error) {
 }
 
 // warn logs each message at most once a second, and its repeats at the debug
-// level, because faults come in floods.
+// level, because failures come in bursts.
 func (s *session) warn(msg string, args ...any) {
 	level := slog.LevelDebug
 	s.mu.Lock()

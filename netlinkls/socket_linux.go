@@ -1,7 +1,6 @@
 package netlinkls
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -12,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/netlink"
 )
 
 // receiveBuffer holds several thousand requests.
@@ -28,10 +27,7 @@ type netlinkSocket struct {
 
 func dial() (*netlinkSocket, error) {
 	s, err := nl.Subscribe(unix.NETLINK_RDMA)
-	switch {
-	case errors.Is(err, unix.EPROTONOSUPPORT):
-		return nil, sys.NoRDMA(fmt.Errorf("open RDMA netlink: %w (this needs the ib_core module)", err))
-	case err != nil:
+	if err != nil {
 		return nil, fmt.Errorf("open RDMA netlink: %w", err)
 	}
 	return &netlinkSocket{nl: s}, nil
@@ -55,15 +51,15 @@ func subscribe() (socket, error) {
 	return s, nil
 }
 
-func (s *netlinkSocket) send(m message) error {
-	err := s.nl.Send(&nl.NetlinkRequest{NlMsghdr: unix.NlMsghdr{Type: m.kind, Flags: m.flags, Seq: m.seq}, RawData: m.data})
+func (s *netlinkSocket) send(m netlink.Message) error {
+	err := s.nl.Send(&nl.NetlinkRequest{NlMsghdr: unix.NlMsghdr{Type: m.Type, Flags: m.Flags, Seq: m.Seq}, RawData: m.Data})
 	if err != nil && s.closed.Load() { // The kernel is still waiting, and takes a reply from any socket.
 		return command(m)
 	}
 	return err
 }
 
-func (s *netlinkSocket) receive() ([]message, uint32, error) {
+func (s *netlinkSocket) receive() ([]netlink.Message, uint32, error) {
 	received, from, err := s.nl.Receive()
 	switch errno, isErrno := errors.AsType[unix.Errno](err); {
 	case err == nil:
@@ -76,14 +72,14 @@ func (s *netlinkSocket) receive() ([]message, uint32, error) {
 	default:
 		return nil, 0, err
 	}
-	messages := make([]message, len(received))
+	messages := make([]netlink.Message, len(received))
 	for i, m := range received {
-		messages[i] = message{kind: m.Header.Type, flags: m.Header.Flags, seq: m.Header.Seq, data: m.Data}
+		messages[i] = netlink.Message{Type: m.Header.Type, Flags: m.Header.Flags, Seq: m.Header.Seq, Data: m.Data}
 	}
 	return messages, from.Pid, nil
 }
 
-// close returns to every caller only once no request is left unread, and no more can come.
+// close fails the unread requests and closes the socket. Concurrent calls wait for the first.
 func (s *netlinkSocket) close() {
 	s.closing.Do(func() {
 		if s.subscribed {
@@ -95,23 +91,22 @@ func (s *netlinkSocket) close() {
 }
 
 // unsubscribe fails the requests that have not been read, for which the kernel would wait out its
-// timeout. That is also all that an error here can cost.
+// timeout. An error here is ignored, since it costs only that wait.
 func (s *netlinkSocket) unsubscribe() {
 	fd := s.nl.GetFd()
 	if unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_DROP_MEMBERSHIP, abi.RDMA_NL_GROUP_LS) != nil {
 		return
 	}
-	for raw := make([]byte, unix.SizeofNlMsghdr); ; { // The kernel sends each request alone.
-		n, from, err := unix.Recvfrom(fd, raw, unix.MSG_DONTWAIT)
-		if errors.Is(err, unix.ENOBUFS) {
-			continue
-		} else if err != nil {
+	for conn := (netlink.Conn{FD: fd}); ; {
+		datagram, err := conn.Receive()
+		if err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return
 		}
-		var h unix.NlMsghdr
-		_, err = binary.Decode(raw[:n], native, &h)
-		if sender, _ := from.(*unix.SockaddrNetlink); err == nil && sender != nil && sender.Pid == kernelID && h.Flags&flagRequest != 0 {
-			_ = s.send(message{kind: h.Type, seq: h.Seq}.failure())
+		messages, _ := netlink.Parse(datagram)
+		for _, m := range messages {
+			if m.Flags&netlink.FlagRequest != 0 {
+				_ = s.send(failure(m))
+			}
 		}
 	}
 }

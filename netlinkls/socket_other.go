@@ -2,15 +2,6 @@
 
 package netlinkls
 
-import (
-	"errors"
-	"fmt"
+import "github.com/goverbs/goverbs/internal/sys"
 
-	"github.com/goverbs/goverbs/internal/sys"
-)
-
-func dial() (socket, error) {
-	return nil, sys.NoRDMA(fmt.Errorf("RDMA netlink needs Linux: %w", errors.ErrUnsupported))
-}
-
-func subscribe() (socket, error) { return dial() }
+func subscribe() (socket, error) { return nil, sys.ErrPlatform }

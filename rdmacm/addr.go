@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -112,7 +113,7 @@ func addrOf(raw *abi.SockaddrStorage) Addr {
 		copy(abi.Bytes(&sa), raw[:])
 		ip := netip.AddrFrom16(sa.Addr).Unmap()
 		if sa.ScopeID != 0 && ip.IsLinkLocalUnicast() {
-			name, _ := sys.InterfaceName(sa.ScopeID) // The number is as good a zone.
+			name, _ := ifaddr.InterfaceName(sa.ScopeID) // The number is as good a zone.
 			ip = ip.WithZone(cmp.Or(name, strconv.FormatUint(uint64(sa.ScopeID), 10)))
 		}
 		return Addr{IP: ip, Port: binary.BigEndian.Uint16(sa.Port[:])}

@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -64,7 +65,7 @@ func gidOf(e *abi.GIDEntry) GID {
 
 func namedGID(e *abi.GIDEntry) (gid GID, err error) {
 	if gid = gidOf(e); e.NetdevIfindex != 0 {
-		gid.Interface, err = sys.InterfaceName(e.NetdevIfindex)
+		gid.Interface, err = ifaddr.InterfaceName(e.NetdevIfindex)
 	}
 	return gid, err
 }

@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/ifaddr"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -125,7 +126,7 @@ func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, erro
 func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (GID, error) {
 	for _, addr := range []*netip.Addr{&q.Peer, &q.Addr} {
 		if index, notNumber := strconv.ParseUint(addr.Zone(), 10, 32); notNumber == nil {
-			zone, err := sys.InterfaceName(uint32(index))
+			zone, err := ifaddr.InterfaceName(uint32(index))
 			if err != nil {
 				return GID{}, err
 			}
@@ -134,7 +135,7 @@ func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (G
 	}
 	var shortage error
 	route := func(peer netip.Addr, via string) (netip.Addr, error) {
-		source, err := sys.SourceAddress(peer, via)
+		source, err := ifaddr.SourceAddress(peer, via)
 		if sys.IsShortage(err) {
 			shortage = fmt.Errorf("find the route to %s: %w", peer, err)
 		}

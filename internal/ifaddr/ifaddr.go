@@ -1,10 +1,12 @@
-// Package ifaddr tells when the machine loses an IP address. The connection manager does not, though
-// on RoCE nothing that used the address ever works again: it comes back as another GID.
+// Package ifaddr lists the network interfaces and their addresses, and reports when an address is
+// removed. The connection manager does not report that, though on RoCE nothing that used the address
+// ever works again: if the address comes back, it is another GID.
 package ifaddr
 
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"syscall"
 )
 
@@ -12,12 +14,30 @@ import (
 type assignment struct {
 	addr  netip.Addr
 	index uint32
+	// network is the prefix that it reaches directly.
+	network netip.Prefix
+}
+
+// A Link is a network interface of this network namespace.
+type Link struct {
+	Name string
+	Up   bool
+	// Running is set if it has a carrier, and Bonded if it is a bond or a VLAN on one.
+	Running, Bonded bool
+	Hardware        []byte
+	Addrs           []netip.Addr
+}
+
+// SameNetwork reports whether two addresses lie in one prefix of this namespace's interfaces.
+func SameNetwork(a, b netip.Addr) (bool, error) {
+	have, err := list()
+	return slices.ContainsFunc(have, func(h assignment) bool { return h.network.Contains(plain(a)) && h.network.Contains(plain(b)) }), err
 }
 
 // A Test reports whether an address has been lost.
 type Test func(netip.Addr) bool
 
-// Missing looks at the machine's addresses now. If it cannot, none is missing.
+// Missing returns a Test against the machine's present addresses. If they cannot be listed, none is missing.
 func Missing() Test {
 	have, err := list()
 	if err != nil {
@@ -52,12 +72,7 @@ func lost(gone assignment) Test {
 }
 
 func holds(have []assignment, addr netip.Addr, except uint32) bool {
-	for _, a := range have {
-		if a.addr == plain(addr) && a.index != except {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(have, func(a assignment) bool { return a.addr == plain(addr) && a.index != except })
 }
 
 func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }

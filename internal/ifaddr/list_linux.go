@@ -1,104 +1,92 @@
 package ifaddr
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
-	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/netlink"
 )
 
-// longestDump has room for over half a million addresses.
-const longestDump = 64 << 20
-
-var (
-	errInterrupted = errors.New("the addresses changed while they were being listed")
-	errTooLong     = errors.New("the list of addresses is too long")
-)
-
-func list() (have []assignment, err error) {
+// dump asks the kernel for every address or interface, and asks again if they change meanwhile.
+func dump(request uint16, headerSize int) (replies []netlink.Message, err error) {
 	const tries = 8
-	for range tries {
-		if have, err = dump(longestDump); !errors.Is(err, errInterrupted) {
-			break
-		}
-	}
-	return have, err
-}
-
-// dump asks the kernel for every address, and gives up once the answer passes limit bytes.
-func dump(limit int) (have []assignment, err error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = unix.Close(fd) }()
-	request := make([]byte, unix.SizeofNlMsghdr+unix.SizeofIfAddrmsg)
-	header := unix.NlMsghdr{Len: uint32(len(request)), Type: unix.RTM_GETADDR, Flags: unix.NLM_F_REQUEST | unix.NLM_F_DUMP}
-	if _, err := binary.Encode(request, binary.NativeEndian, header); err != nil {
-		return nil, err
-	}
-	if err := unix.Sendto(fd, request, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
-		return nil, err
-	}
-	// The kernel fills no more than this, and makes each part ready before the last is returned.
-	buf := make([]byte, 32<<10)
-	for done := false; !done; {
-		n, from, err := unix.Recvfrom(fd, buf, unix.MSG_DONTWAIT)
+	for try := 1; ; try++ {
+		conn, err := netlink.Dial(netlink.Route)
 		if err != nil {
 			return nil, err
 		}
-		if limit -= n; limit < 0 {
-			return nil, errTooLong
+		replies, err = conn.Request(netlink.Message{Type: request, Flags: netlink.FlagRequest | netlink.FlagDump, Data: make([]byte, headerSize)})
+		_ = conn.Close()
+		if !errors.Is(err, netlink.ErrInterrupted) || try == tries {
+			return replies, err
 		}
-		if sender, _ := from.(*unix.SockaddrNetlink); sender == nil || sender.Pid != 0 {
-			continue
-		}
-		var found []assignment
-		if found, done, err = parse(buf[:n], unix.RTM_NEWADDR); err != nil {
-			return nil, err
-		}
-		have = append(have, found...)
 	}
-	return have, nil
 }
 
-// parse returns the addresses in the messages of one type, and whether they end a dump.
-func parse(data []byte, kind uint16) (found []assignment, done bool, err error) {
-	messages, err := syscall.ParseNetlinkMessage(data)
+func list() ([]assignment, error) {
+	replies, err := dump(unix.RTM_GETADDR, unix.SizeofIfAddrmsg)
 	if err != nil {
-		return nil, false, err
+		return nil, fmt.Errorf("list the addresses: %w", err)
 	}
+	return parse(replies, unix.RTM_NEWADDR)
+}
+
+// parse returns the addresses in the messages of one type.
+func parse(messages []netlink.Message, kind uint16) (found []assignment, err error) {
 	for _, m := range messages {
-		if m.Header.Flags&unix.NLM_F_DUMP_INTR != 0 {
-			return nil, false, errInterrupted
-		}
-		if m.Header.Type == unix.NLMSG_DONE || m.Header.Type == unix.NLMSG_ERROR {
-			if len(m.Data) >= 4 && binary.NativeEndian.Uint32(m.Data) != 0 {
-				return nil, false, fmt.Errorf("list the addresses: %w", syscall.Errno(-binary.NativeEndian.Uint32(m.Data)))
-			}
-			return found, true, nil
-		}
-		// The standard parser would run off the end of a last attribute that lacked its padding.
-		if m.Header.Type != kind || len(m.Data) < unix.SizeofIfAddrmsg || len(m.Data)%unix.RTA_ALIGNTO != 0 {
+		if m.Type != kind {
 			continue
 		}
-		attrs, err := syscall.ParseNetlinkRouteAttr(&m)
+		var header unix.IfAddrmsg
+		attrs, err := netlink.ParseAttrs(m.Data, abi.Bytes(&header))
 		if err != nil {
-			return nil, false, err
+			return nil, err
 		}
 		// IFA_ADDRESS is the far end's on a point-to-point link, and then IFA_LOCAL is present.
-		for _, wanted := range [...]uint16{unix.IFA_LOCAL, unix.IFA_ADDRESS} {
-			if i := slices.IndexFunc(attrs, func(a syscall.NetlinkRouteAttr) bool { return a.Attr.Type == wanted }); i >= 0 {
-				if addr, ok := netip.AddrFromSlice(attrs[i].Value); ok {
-					found = append(found, assignment{plain(addr), binary.NativeEndian.Uint32(m.Data[4:])})
-				}
-				break
-			}
+		address, _ := netip.AddrFromSlice(attrs.Bytes(unix.IFA_ADDRESS))
+		local, _ := netip.AddrFromSlice(attrs.Bytes(unix.IFA_LOCAL))
+		if local = cmp.Or(local, address); local.IsValid() {
+			found = append(found, assignment{plain(local), header.Index, netip.PrefixFrom(address, int(header.Prefixlen))})
 		}
 	}
-	return found, false, nil
+	return found, nil
+}
+
+// Links lists the interfaces, with their addresses.
+func Links() (links []Link, err error) {
+	have, err := list()
+	if err != nil {
+		return nil, err
+	}
+	replies, err := dump(unix.RTM_GETLINK, unix.SizeofIfInfomsg)
+	if err != nil {
+		return nil, fmt.Errorf("list the network interfaces: %w", err)
+	}
+	addrs, bonds := map[uint32][]netip.Addr{}, map[uint32]bool{}
+	for _, a := range have {
+		addrs[a.index] = append(addrs[a.index], a.addr)
+	}
+	var parents []uint32
+	for _, m := range replies {
+		var info unix.IfInfomsg
+		attrs, err := netlink.ParseAttrs(m.Data, abi.Bytes(&info))
+		if err != nil {
+			return nil, fmt.Errorf("list the network interfaces: %w", err)
+		}
+		index := uint32(info.Index)
+		bonds[index], parents = info.Flags&unix.IFF_MASTER != 0, append(parents, uint32(attrs.Uint(unix.IFLA_LINK)))
+		links = append(links, Link{
+			Name: attrs.Text(unix.IFLA_IFNAME), Hardware: attrs.Bytes(unix.IFLA_ADDRESS), Addrs: addrs[index],
+			Up: info.Flags&unix.IFF_UP != 0, Running: info.Flags&unix.IFF_RUNNING != 0, Bonded: bonds[index],
+		})
+	}
+	for i, parent := range parents {
+		links[i].Bonded = links[i].Bonded || bonds[parent]
+	}
+	return links, nil
 }

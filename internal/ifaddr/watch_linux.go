@@ -9,47 +9,47 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// retryInterval is how soon a Watcher asks again for a list of addresses that it could not have.
+// retryInterval is how long a Watcher waits after it has failed to list the addresses.
 const retryInterval = 250 * time.Millisecond
 
-// A Watcher hears the kernel's notices about addresses and interfaces.
+// A Watcher receives the kernel's notifications about addresses and interfaces.
 type Watcher struct {
-	file    *sys.EventFile
-	fd      int
-	changed func(Test)
-	noticed func()
-	list    func() ([]assignment, error)
+	conn     *netlink.Conn
+	file     *sys.EventFile // owns the socket
+	changed  func(Test)
+	notified func()
+	list     func() ([]assignment, error)
 
 	mu     sync.Mutex
 	closed bool
-	// unsure is set while a removal may have gone unreported, and retry then leads to another look.
-	unsure bool
-	retry  *time.Timer
-	buf    [1024]byte // The kernel sends each notice alone, and an address's has under 200 bytes. Others are not parsed.
+	// stale is set while a removal may have gone unreported, and retry then lists the addresses again.
+	stale bool
+	retry *time.Timer
 }
 
-// Watch calls changed whenever addresses may have been lost, and noticed after any change to an
+// Watch calls changed whenever addresses may have been lost, and notified after any change to an
 // address or an interface, one call at a time.
-func Watch(changed func(Test), noticed func()) (*Watcher, error) {
-	return watch(changed, noticed, list)
+func Watch(changed func(Test), notified func()) (*Watcher, error) {
+	return watch(changed, notified, list)
 }
 
-func watch(changed func(Test), noticed func(), list func() ([]assignment, error)) (*Watcher, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+func watch(changed func(Test), notified func(), list func() ([]assignment, error)) (*Watcher, error) {
+	conn, err := netlink.Dial(netlink.Route)
 	if err == nil {
-		err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK})
+		err = unix.Bind(conn.FD, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK})
 		if err != nil {
-			_ = unix.Close(fd)
+			_ = conn.Close()
 		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("watch the machine's addresses over netlink: %w", err)
 	}
-	w := &Watcher{fd: fd, changed: changed, noticed: noticed, list: list}
-	if w.file, err = sys.NewEventFile(fd, "route netlink"); err != nil {
+	w := &Watcher{conn: conn, changed: changed, notified: notified, list: list}
+	if w.file, err = sys.NewEventFile(conn.FD, "route netlink"); err != nil {
 		return nil, err
 	}
 	go func() {
@@ -61,48 +61,46 @@ func watch(changed func(Test), noticed func(), list func() ([]assignment, error)
 	return w, nil
 }
 
-// CatchUp returns once every removal so far has been dealt with. The kernel sends its notice before
+// CatchUp returns once every removal so far has been reported. The kernel sends its notification before
 // a removal has any other effect.
 func (w *Watcher) CatchUp() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for !w.closed {
-		n, from, err := unix.Recvfrom(w.fd, w.buf[:], unix.MSG_DONTWAIT)
-		sender, _ := from.(*unix.SockaddrNetlink)
+		datagram, err := w.conn.Receive()
 		switch {
-		case errors.Is(err, unix.ENOBUFS): // Notices are dropped, with no further sign, until the queue is empty.
-			w.unsure = true
-			w.noticed()
-		case err != nil:
-			if w.unsure {
-				w.compare()
+		case errors.Is(err, unix.ENOBUFS): // The kernel now drops notifications, with no further error, until the queue is empty.
+			w.stale = true
+		case err != nil && !errors.Is(err, unix.EMSGSIZE): // Only an interface's notification can be that long.
+			if w.stale {
+				w.resync()
 			}
 			return
-		case sender != nil && sender.Pid == 0:
-			removed, _, _ := parse(w.buf[:n], unix.RTM_DELADDR)
-			for _, a := range removed {
-				w.changed(lost(a))
-			}
-			w.noticed()
 		}
+		messages, _ := netlink.Parse(datagram)
+		removed, _ := parse(messages, unix.RTM_DELADDR)
+		for _, a := range removed {
+			w.changed(lost(a))
+		}
+		w.notified()
 	}
 }
 
-// compare reports whatever is missing from the list. The churn that drops notices can also keep the
-// list from being read, as can a shortage of files.
-func (w *Watcher) compare() {
+// resync lists the addresses and reports those that are missing. Listing can fail under the same
+// churn that drops notifications, or for a shortage of files.
+func (w *Watcher) resync() {
 	have, err := w.list()
 	if err != nil {
-		w.lookAgain()
+		w.scheduleResync()
 		return
 	}
-	w.unsure = false
+	w.stale = false
 	w.changed(notAmong(have))
 }
 
-// lookAgain needs the lock.
-func (w *Watcher) lookAgain() {
-	w.unsure = true
+// scheduleResync arms the retry timer. The caller holds w.mu.
+func (w *Watcher) scheduleResync() {
+	w.stale = true
 	if w.retry == nil {
 		w.retry = time.AfterFunc(retryInterval, w.CatchUp)
 	} else {
@@ -110,7 +108,7 @@ func (w *Watcher) lookAgain() {
 	}
 }
 
-// Missing is like the function, but if it cannot look now, the Watcher reports what is missing once it can.
+// Missing is like the function of that name. If listing fails, the Watcher reports the missing addresses later.
 func (w *Watcher) Missing() Test {
 	have, err := w.list()
 	if err == nil {
@@ -118,13 +116,13 @@ func (w *Watcher) Missing() Test {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if !w.closed && !w.unsure {
-		w.lookAgain()
+	if !w.closed && !w.stale {
+		w.scheduleResync()
 	}
 	return noneLost
 }
 
-// Close waits for any call that is under way, and there is none after it.
+// Close waits for a running callback to return. None is called afterwards.
 func (w *Watcher) Close() error {
 	w.mu.Lock()
 	w.closed = true

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/netlink"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -25,7 +26,7 @@ func watchFor(t *testing.T, addr netip.Addr) (*Watcher, func()) {
 		}
 	}, func() {}, func() ([]assignment, error) {
 		if lists.Add(1) <= 2 {
-			return nil, errInterrupted
+			return nil, netlink.ErrInterrupted
 		}
 		return list()
 	})
@@ -63,7 +64,7 @@ func TestARemovalOutlivesItsDroppedNotice(t *testing.T) {
 	addr := netip.MustParseAddr("203.0.113.1")
 	rdmatest.Run(t, "ip", "addr", "add", addr.String()+"/32", "dev", "lo")
 	w, await := watchFor(t, addr)
-	if err := unix.SetsockoptInt(w.fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0); err != nil {
+	if err := unix.SetsockoptInt(w.conn.FD, unix.SOL_SOCKET, unix.SO_RCVBUF, 0); err != nil {
 		t.Fatal(err)
 	}
 	func() {

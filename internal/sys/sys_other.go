@@ -3,7 +3,6 @@
 package sys
 
 import (
-	"net/netip"
 	"syscall"
 	"unsafe"
 )
@@ -31,27 +30,6 @@ func PhysicalMemory() uint64 { return 0 }
 
 // KernelAtLeast is false on this platform.
 func KernelAtLeast(_, _ int) bool { return false }
-
-// Netlink cannot be opened on this platform.
-type Netlink struct{}
-
-// OpenNetlink fails on this platform.
-func OpenNetlink() (*Netlink, error) { return nil, ErrPlatform }
-
-// Send fails on this platform.
-func (*Netlink) Send([]byte) error { return ErrPlatform }
-
-// Receive fails on this platform.
-func (*Netlink) Receive([]byte) ([]byte, error) { return nil, ErrPlatform }
-
-// Close fails on this platform.
-func (*Netlink) Close() error { return ErrPlatform }
-
-// SourceAddress fails on this platform.
-func SourceAddress(netip.Addr, string) (netip.Addr, error) { return netip.Addr{}, ErrPlatform }
-
-// InterfaceName finds nothing on this platform.
-func InterfaceName(uint32) (string, error) { return "", nil }
 
 func mapZeros([]byte) error                                  { return ErrPlatform }
 func munmap([]byte)                                          {}
