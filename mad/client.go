@@ -56,8 +56,8 @@ type result struct {
 	err error
 }
 
-// NewClient returns a client that owns t: nothing else may receive from it,
-// and Close closes it, as does a bad config.
+// NewClient returns a client that owns t: nothing else may receive from it, and
+// Close closes it. If the config is invalid, NewClient closes t itself.
 func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 	if t == nil {
 		return nil, errNoTransport
@@ -95,10 +95,27 @@ func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 	return c, nil
 }
 
+var (
+	errNoClient    = fmt.Errorf("%w: the Client is nil, or was not made by NewClient", uverbs.ErrInvalid)
+	errNoTransport = fmt.Errorf("%w: the Transport is nil", uverbs.ErrInvalid)
+)
+
+func (c *Client) ok() bool { return c != nil && c.transport != nil }
+
+func (c *Client) checkCall(m *Message) error {
+	switch {
+	case !c.ok():
+		return errNoClient
+	case m == nil:
+		return fmt.Errorf("%w: the Message is nil", uverbs.ErrInvalid)
+	}
+	return nil
+}
+
 // Close closes the transport. Requests under way, and later ones, fail with an
 // error matching uverbs.ErrClosed. It may be called twice.
 func (c *Client) Close() error {
-	if c.unmade() {
+	if !c.ok() {
 		return nil
 	}
 	return c.close()
@@ -106,8 +123,8 @@ func (c *Client) Close() error {
 
 // Local describes the client's port as it is now.
 func (c *Client) Local() (Local, error) {
-	if c.unmade() {
-		return Local{}, errUnmadeClient
+	if !c.ok() {
+		return Local{}, errNoClient
 	}
 	return c.transport.Local()
 }
@@ -135,7 +152,7 @@ func send(t Transport, to Addr, m *Message, timeout time.Duration) error {
 // Do sends a request and waits for its response, which belongs to the caller.
 // It neither changes nor keeps req, so concurrent calls may share one.
 //
-// It tries again, with a new TID, after silence and after a busy response, so
+// It tries again, with a new TID, after a timeout and after a busy response, so
 // a request should be safe to repeat. A late response to an earlier attempt
 // still counts. If none comes, the error matches [ErrTimeout]. If the response
 // has a [Status], that is the error, and the response is returned too.
@@ -168,7 +185,7 @@ func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error)
 		if err := cmp.Or(ctx.Err(), c.stopped()); err != nil {
 			return nil, err
 		}
-		tid := c.enrol(call)
+		tid := c.assignTID(call)
 		req.TID = uint64(tid)
 		if err := send(c.transport, to, &req, time.Duration(left)*c.timeout); err != nil {
 			return nil, err
@@ -194,9 +211,9 @@ func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error)
 	return nil, fmt.Errorf("%w (attempts: %d, each of up to %v)", ErrTimeout, c.attempts, c.timeout)
 }
 
-// await waits out the attempt tid, and returns nil for silence. A busy agent
-// is left alone for a random part of the timeout, so that its clients do not
-// all come back together.
+// await waits for a response to the attempt tid, and returns nil if none comes.
+// After a busy response it backs off for a random part of the timeout, so that
+// an agent's clients do not all retry together.
 func (c *Client) await(ctx context.Context, call *call, tid uint32, last bool) (*Message, error) {
 	timer := time.NewTimer(c.timeout)
 	defer timer.Stop()
@@ -238,7 +255,7 @@ func (c *Client) stopped() error {
 	}
 }
 
-func (c *Client) enrol(call *call) uint32 {
+func (c *Client) assignTID(call *call) uint32 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.lastTID++; c.calls[c.lastTID] != nil; {

@@ -9,13 +9,13 @@ import (
 	"io/fs"
 	"math"
 	"net/netip"
-	"os"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/sysfs"
 	"github.com/goverbs/goverbs/internal/umad"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -52,31 +52,31 @@ type listenerKey struct {
 // Open opens a port of the named device. An empty name and port 0 each mean
 // any, and choose the first suitable port: InfiniBand before Ethernet, and
 // active before not. If there is none, the error matches uverbs.ErrNoDevice.
-// If the host has none at all, or this process may open none that fits, it
-// matches uverbs.ErrNoRDMA.
+// It matches uverbs.ErrNoRDMA if the host has no management port at all, or if
+// this process may not open any that is suitable.
 func Open(device string, port int) (*Port, error) {
 	if !umad.Supported {
 		return nil, sys.NoRDMA(fmt.Errorf("management datagrams need Linux: %w", errors.ErrUnsupported))
 	}
-	candidates, err := findPorts(os.DirFS("/sys/class"), device, port)
-	outOfReach := len(candidates) > 0
+	candidates, err := findPorts(sysfs.Class, device, port)
+	unavailable := len(candidates) > 0
 	for _, f := range candidates {
 		p, openErr := openPort(f)
 		if openErr == nil {
 			return p, nil
 		}
 		err = cmp.Or(err, fmt.Errorf("%v: %w", f, openErr))
-		outOfReach = outOfReach && sys.IsOutOfReach(openErr)
+		unavailable = unavailable && sys.IsOutOfReach(openErr)
 	}
-	if outOfReach {
+	if unavailable {
 		err = sys.NoRDMA(err)
 	}
 	return nil, err
 }
 
 func openPort(f portFile) (*Port, error) {
-	a := attributes{class: f.class, dir: "infiniband_mad"}
-	if v := a.number("abi_version", 32); a.err == nil && v != abi.IB_USER_MAD_ABI_VERSION {
+	class := sysfs.At(f.class)
+	if v := sysfs.Number[uint32](class, "infiniband_mad/abi_version"); class.First == nil && v != abi.IB_USER_MAD_ABI_VERSION {
 		return nil, fmt.Errorf("the kernel's umad ABI is version %d, want %d: %w", v, abi.IB_USER_MAD_ABI_VERSION, errors.ErrUnsupported)
 	}
 	local, err := f.local()
@@ -92,16 +92,19 @@ func openPort(f portFile) (*Port, error) {
 	case err != nil:
 		return nil, err
 	}
-	p := &Port{
+	return &Port{
 		sysfs: f, file: file, ethernet: local.Ethernet, limit: MaxMessageSize,
 		senders: make(map[senderKey]uint32), listeners: make(map[listenerKey]uint32),
-	}
-	return p, nil
+	}, nil
 }
+
+var errNotOpened = fmt.Errorf("%w: the Port is nil, or was not made by Open", uverbs.ErrInvalid)
+
+func (p *Port) ok() bool { return p != nil && p.file != nil }
 
 // Close closes the port and wakes every Receive. It may be called twice.
 func (p *Port) Close() error {
-	if p.unmade() {
+	if !p.ok() {
 		return nil
 	}
 	return p.file.Close()
@@ -109,8 +112,8 @@ func (p *Port) Close() error {
 
 // Local reads the port's present state.
 func (p *Port) Local() (Local, error) {
-	if p.unmade() {
-		return Local{}, errUnmadePort
+	if !p.ok() {
+		return Local{}, errNotOpened
 	}
 	return p.sysfs.local()
 }
@@ -118,8 +121,8 @@ func (p *Port) Local() (Local, error) {
 // GIDIndex returns the index of one of the port's own GIDs, for [Addr]. On
 // RoCE these are its IP addresses, and version 2 is preferred.
 func (p *Port) GIDIndex(gid netip.Addr) (int, error) {
-	if p.unmade() {
-		return 0, errUnmadePort
+	if !p.ok() {
+		return 0, errNotOpened
 	}
 	return p.sysfs.gidIndex(gid)
 }
@@ -131,15 +134,15 @@ type ListenConfig struct {
 	// OUI is needed for [ClassVendor], and zero otherwise.
 	OUI uint32
 	// Methods defaults to Get and Set. A service that answers a Set with an
-	// RMPP message must take Get too, as which its acknowledgements arrive.
+	// RMPP message must include Get, because the acknowledgements arrive as Gets.
 	Methods []Method
 }
 
 // Listen asks for a service's requests, until Close. On the whole host, each
 // method of a service can have only one listener for each port.
 func (p *Port) Listen(config ListenConfig) error {
-	if p.unmade() {
-		return errUnmadePort
+	if !p.ok() {
+		return errNotOpened
 	}
 	if err := p.listen(config); err != nil {
 		return fmt.Errorf("listen for %v version %d on %v: %w", config.Class, config.ClassVersion, p.sysfs, err)
@@ -178,7 +181,7 @@ func (p *Port) listen(s ListenConfig) error {
 		return fmt.Errorf("%w (the kernel or another program may already serve one of these methods)", err)
 	}
 	if err != nil {
-		return explain(err)
+		return err
 	}
 	for _, m := range s.Methods {
 		p.listeners[listenerKey{s.Class, s.ClassVersion, s.OUI, m}] = id
@@ -199,8 +202,8 @@ func (p *Port) errEthernet() error {
 	return err
 }
 
-// agent returns the agent that should send m. A response must leave by the
-// listener that will receive its RMPP acknowledgements.
+// agent returns the agent that should send m. A response must be sent by the
+// listening agent, because that one receives its RMPP acknowledgements.
 func (p *Port) agent(m *Message) (uint32, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -221,7 +224,7 @@ func (p *Port) agent(m *Message) (uint32, error) {
 	}
 	id, err := p.register(req)
 	if err != nil {
-		return 0, fmt.Errorf("register an agent for QP %d of %v: %w", key.qpn, p.sysfs, explain(err))
+		return 0, fmt.Errorf("register an agent for QP %d of %v: %w", key.qpn, p.sysfs, err)
 	}
 	p.senders[key] = id
 	return id, nil
@@ -237,8 +240,8 @@ const (
 // Send sends a packet, and keeps no reference to its data. The kernel delivers
 // a response only within its Timeout.
 func (p *Port) Send(packet Packet) error {
-	if p.unmade() {
-		return errUnmadePort
+	if !p.ok() {
+		return errNotOpened
 	}
 	m, err := parse(packet.Data)
 	if err != nil {
@@ -260,7 +263,7 @@ func (p *Port) Send(packet Packet) error {
 	if hdr.ID, err = p.agent(m); err != nil {
 		return err
 	}
-	if err := explain(p.file.Write(hdr, packet.Data)); err != nil {
+	if err := p.file.Write(hdr, packet.Data); err != nil {
 		if errors.Is(err, syscall.EINVAL) || errors.Is(err, sys.ENODATA) {
 			err = fmt.Errorf("%w (check that the Addr's indices name entries of the port's own, that its GID is of the local one's IP version, "+
 				"and that no request with this TID is under way)", err)
@@ -314,12 +317,12 @@ func kernelHeader(packet Packet, m *Message) (abi.UserMADHdr, error) {
 // the goroutine. Once the device has been removed or has had a fatal error, its
 // error matches uverbs.ErrRemoved.
 func (p *Port) Receive(ctx context.Context) (Packet, error) {
-	if p.unmade() {
-		return Packet{}, errUnmadePort
+	if !p.ok() {
+		return Packet{}, errNotOpened
 	}
-	hdr, data, err := p.read(ctx)
+	hdr, data, err := p.file.Read(ctx, p.sysfs.checkHealth)
 	if err != nil {
-		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, explain(err))
+		return Packet{}, fmt.Errorf("receive on %v: %w", p.sysfs, err)
 	}
 	packet := Packet{Data: data, Addr: Addr{
 		LID:          uverbs.LID(binary.BigEndian.Uint16(hdr.LID[:])),
@@ -346,36 +349,12 @@ func (p *Port) Receive(ctx context.Context) (Packet, error) {
 	return packet, nil
 }
 
-// healthInterval is how long a port is silent before its device is checked. That
-// takes commands to an adapter's firmware.
-const healthInterval = 2 * time.Second
-
-// read waits for a message. The device file gives no sign of a fatal error, but
-// the driver then refuses to describe the port (mlx5_internal_err_ret_value).
-func (p *Port) read(ctx context.Context) (abi.UserMADHdr, []byte, error) {
-	for {
-		spell, cancel := context.WithTimeout(ctx, healthInterval)
-		hdr, data, err := p.file.Read(spell)
-		cancel()
-		if !errors.Is(err, context.DeadlineExceeded) {
-			return hdr, data, err
-		} else if ctx.Err() != nil {
-			return hdr, nil, ctx.Err()
-		}
-		a := p.sysfs.attributes()
-		if a.text("state"); errors.Is(a.err, syscall.ENOLINK) {
-			return hdr, nil, sys.ErrFatal
-		}
+// checkHealth detects a fatal error. The device file gives no sign of one, but the
+// driver then refuses to describe the port (mlx5_internal_err_ret_value).
+func (f portFile) checkHealth() error {
+	dir := f.dir()
+	if dir.Text("state"); errors.Is(dir.First, syscall.ENOLINK) {
+		return sys.ErrFatal
 	}
-}
-
-// explain turns the device file's errors into those that package uverbs gives.
-func explain(err error) error {
-	switch {
-	case errors.Is(err, os.ErrClosed):
-		return uverbs.ErrClosed
-	case errors.Is(err, umad.ErrRemoved):
-		return fmt.Errorf("%w: %w", uverbs.ErrRemoved, syscall.ENODEV)
-	}
-	return err
+	return nil
 }

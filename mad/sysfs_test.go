@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"testing/fstest"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -28,6 +30,12 @@ func fakeClass(ports ...string) fstest.MapFS {
 	return class
 }
 
+func writeClass(t *testing.T, class fstest.MapFS) string {
+	dir := t.TempDir()
+	Check(t, os.CopyFS(dir, class))
+	return dir
+}
+
 func TestFindPorts(t *testing.T) {
 	class := fakeClass("umad0 roce 1 Ethernet 1", "umad1 roce 2 Ethernet 4", "umad2 a 1 InfiniBand 1", "umad3 a 2 InfiniBand 2",
 		"umad9 b 2 InfiniBand 4", "umad10 c 2 InfiniBand 4")
@@ -42,21 +50,21 @@ func TestFindPorts(t *testing.T) {
 		{"roce", 0, "[roce port 2]"},
 		{"roce", 1, "[roce port 1]"},
 	} {
-		if got, err := findPorts(class, c.device, c.port); err != nil || fmt.Sprint(got) != c.want {
+		if got, err := findPorts(writeClass(t, class), c.device, c.port); err != nil || fmt.Sprint(got) != c.want {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
 	}
-	if _, err := findPorts(class, "b", 1); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "b port 1: this host has roce port 1, ") {
+	if _, err := findPorts(writeClass(t, class), "b", 1); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "b port 1: this host has roce port 1, ") {
 		t.Errorf("a missing port: %v", err)
 	}
-	if _, err := findPorts(fakeClass(), "", 0); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "modprobe ib_umad") {
+	if _, err := findPorts(writeClass(t, fakeClass()), "", 0); !errors.Is(err, uverbs.ErrNoDevice) || !strings.Contains(err.Error(), "modprobe ib_umad") {
 		t.Errorf("no ports: %v", err)
 	}
 }
 
 func TestLocal(t *testing.T) {
 	class := fakeClass("umad0 a 1 InfiniBand 4")
-	f := portFile{class, "umad0", "a", 1}
+	f := portFile{writeClass(t, class), "umad0", "a", 1}
 	want := Local{Device: "a", Port: 1, Active: true, LID: 28, LMC: 2, SMLID: 3, SMServiceLevel: 5, GID: netip.MustParseAddr("fe80::2:c903:0:1491")}
 	if got, err := f.local(); err != nil || got != want {
 		t.Errorf("got %#v, %v", got, err)
@@ -65,6 +73,7 @@ func TestLocal(t *testing.T) {
 		t.Errorf("got the manager %#v, %v", got, err)
 	}
 	class["infiniband/a/ports/1/lid"].Data = []byte("0x10000\n")
+	f.class = writeClass(t, class)
 	if _, err := f.local(); err == nil {
 		t.Error("a 17-bit LID was accepted")
 	}
@@ -76,7 +85,7 @@ func TestGIDIndexPrefersRoCEv2(t *testing.T) {
 		class["infiniband/a/ports/1/gids/"+index] = &fstest.MapFile{Data: []byte("0000:0000:0000:0000:0000:ffff:c000:0201\n")}
 		class["infiniband/a/ports/1/gid_attrs/types/"+index] = &fstest.MapFile{Data: []byte(kind + "\n")}
 	}
-	f := portFile{class, "umad0", "a", 1}
+	f := portFile{writeClass(t, class), "umad0", "a", 1}
 	if got, err := f.gidIndex(netip.MustParseAddr("192.0.2.1")); err != nil || got != 5 {
 		t.Errorf("got %d, %v; want 5", got, err)
 	}

@@ -180,7 +180,7 @@ func open(info *DeviceInfo) (*Device, error) {
 func (info *DeviceInfo) failed() bool {
 	_, err := askPort(info.index, 1)
 	if info.index == nil {
-		_, err = os.ReadFile(newSysfs().port(info.Name, 1).in("state").path)
+		_, err = os.ReadFile(sysClass().Port(info.Name, 1).Sub("state").Path)
 	}
 	return errors.Is(err, syscall.ENOLINK)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/sysfs"
 )
 
 // DeviceInfo describes a device that need not be open. Where /sys is not mounted, it has no PCI
@@ -91,17 +92,17 @@ var driverNames = map[sys.DriverID]string{
 	abi.RDMA_DRIVER_SIW: "siw", abi.RDMA_DRIVER_ERDMA: "erdma", abi.RDMA_DRIVER_MANA: "mana",
 }
 
-const nodeFolder = "/dev/infiniband"
+const nodeDir = "/dev/infiniband"
 
 // Devices describes every RDMA device, in order of name. It opens none, and needs no provider and
 // no privilege. On a kernel with no RDMA its error matches ErrNoRDMA, ErrNoDevice and errors.ErrUnsupported.
 func Devices() ([]DeviceInfo, error) {
 	infos, err := listDevices(true)
-	class := newSysfs()
+	class := sysClass()
 	for i := range infos {
-		class.describe(&infos[i])
+		infos[i].describe(class)
 	}
-	if err = cmp.Or(err, class.shortage); err != nil {
+	if err = cmp.Or(err, class.Shortage); err != nil {
 		return nil, fail("list", name("devices"), err)
 	}
 	return infos, nil
@@ -118,7 +119,7 @@ func listDevices(withPorts bool) ([]DeviceInfo, error) {
 		return nil, netlinkErr
 	} else if netlinkErr != nil {
 		var err error
-		if infos, err = newSysfs().list(); errors.Is(err, fs.ErrNotExist) {
+		if infos, err = listBySysfs(sysClass()); errors.Is(err, fs.ErrNotExist) {
 			return nil, errs.Match(fmt.Errorf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr), ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported, netlinkErr)
 		} else if err != nil {
 			return nil, err
@@ -153,27 +154,24 @@ func listByNetlink(withPorts bool) ([]DeviceInfo, error) {
 	if err != nil {
 		return nil, err
 	}
-	infos, class := make([]DeviceInfo, 0, len(devices)), newSysfs()
+	infos, class := make([]DeviceInfo, 0, len(devices)), sysClass()
 	for _, d := range devices {
 		info := DeviceInfo{
 			Name: d.Name, Type: NodeType(d.NodeType), Firmware: d.Firmware, NUMANode: None,
 			NodeGUID: GUID(d.NodeGUID), SystemImageGUID: GUID(d.SystemImageGUID), index: &d.Index,
 		}
 		if node, err := conn.Node(d.Index); err == nil {
-			info.DevicePath, info.number, info.abi, info.driver = path.Join(nodeFolder, node.Name), node.Number, node.ABI, node.Driver
+			info.DevicePath, info.number, info.abi, info.driver = path.Join(nodeDir, node.Name), node.Number, node.ABI, node.Driver
 		} else if !errors.Is(err, nldev.ErrNoNode) {
 			return nil, err
 		}
-		if info.driver == abi.RDMA_DRIVER_UNKNOWN {
-			info.driver = class.guessDriver(d.Name)
-		}
-		info.Driver = class.driverName(&info)
+		info.findDriver(class.Device(d.Name))
 		if withPorts {
 			info.Ports = portsByNetlink(conn, &d)
 		}
 		infos = append(infos, info)
 	}
-	return infos, class.shortage
+	return infos, class.Shortage
 }
 
 // portsByNetlink leaves out a port that cannot be queried, so that one failing device hides no other.
@@ -210,24 +208,24 @@ func askPort(device *uint32, port int) (nldev.Port, error) {
 // Counters reads the port's counters afresh, by the kernel's names for them: the standard ones,
 // such as "port_rcv_errors", and the driver's own. One that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {
-	return readPort(p, "read the counters of", folder.counters)
+	return readPort(p, "read the counters of", readCounters)
 }
 
 // PKeys reads the port's P_Key table afresh, up to its last entry in use. On InfiniBand each
 // entry, used or not, takes a command to the adapter's firmware.
-func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys of", folder.pkeys) }
+func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys of", readPKeys) }
 
-// readPort reads something from a port's folder in sysfs.
-func readPort[T any](p *PortInfo, op string, read func(folder) T) (none T, err error) {
+// readPort reads something from a port's directory in sysfs.
+func readPort[T any](p *PortInfo, op string, read func(sysfs.Dir) T) (none T, err error) {
 	if p == nil || p.Device == "" {
 		return none, fail(op, name("a port"), errs.Invalid("the PortInfo is nil, or did not come from Devices"))
 	}
-	f := newSysfs().port(p.Device, p.Number)
-	result := read(f)
-	if _, gone := os.Stat(f.path); gone != nil {
+	dir := sysClass().Port(p.Device, p.Number)
+	result := read(dir)
+	if _, gone := os.Stat(dir.Path); gone != nil {
 		err = errs.Explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", gone)
 	}
-	if err = cmp.Or(err, f.sysfs.shortage); err != nil {
+	if err = cmp.Or(err, dir.Shortage); err != nil {
 		return none, fail(op, name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
 	}
 	return result, nil

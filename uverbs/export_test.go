@@ -17,9 +17,9 @@ func NeededAttrs(t Transport, from, to QPState) QPAttrMask {
 
 // DevicesWithoutNetlink is Devices for a process that may not use netlink.
 func DevicesWithoutNetlink() ([]DeviceInfo, error) {
-	infos, err := newSysfs().list()
+	infos, err := listBySysfs(sysClass())
 	for i := range infos {
-		newSysfs().describe(&infos[i])
+		infos[i].describe(sysClass())
 	}
 	return infos, err
 }

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/sys"
+	"github.com/goverbs/goverbs/internal/sysfs"
 )
 
 // FuzzSysfs replaces the text of any one of an adapter's files. The device must still be listed, and
@@ -19,7 +19,7 @@ func FuzzSysfs(f *testing.F) {
 	maps.DeleteFunc(files, func(_, text string) bool { return strings.HasPrefix(text, "->") })
 	names := slices.Sorted(maps.Keys(files))
 	for i := range names {
-		for _, text := range []string{"260: X", "0x1ffff", "1" + strings.Repeat("0", 20), "-1", "NaN Gb", "192.0.2.1", "fe80::1%a", strings.Repeat("1", sys.MaxAttribute+1)} {
+		for _, text := range []string{"260: X", "0x1ffff", "1" + strings.Repeat("0", 20), "-1", "NaN Gb", "192.0.2.1", "fe80::1%a", strings.Repeat("1", sysfs.MaxAttribute+1)} {
 			f.Add(uint8(i), text)
 		}
 	}
@@ -33,17 +33,17 @@ func FuzzSysfs(f *testing.F) {
 		}
 		write(text)
 		defer write(files[name])
-		class := &sysfs{root: root}
-		infos, err := class.list()
+		class := sysfs.At(root)
+		infos, err := listBySysfs(class)
 		if err != nil || len(infos) != 1 {
 			t.Fatal(infos, err)
 		}
 		info := &infos[0]
-		if class.describe(info); len(info.Ports) != 1 {
+		if info.describe(class); len(info.Ports) != 1 {
 			t.Fatal(info)
 		}
-		port, tables := &info.Ports[0], class.port(info.Name, 1)
-		if len(tables.counters()) > 3 || len(info.Firmware) > sys.MaxAttribute || info.NUMANode < None || port.Rate < 0 {
+		port, tables := &info.Ports[0], class.Port(info.Name, 1)
+		if len(readCounters(tables)) > 3 || len(info.Firmware) > sysfs.MaxAttribute || info.NUMANode < None || port.Rate < 0 {
 			t.Errorf("%s gave %.500v", name, *info)
 		}
 		for _, gid := range port.GIDs {
@@ -53,7 +53,7 @@ func FuzzSysfs(f *testing.F) {
 		}
 
 		digits, _, _ := strings.Cut(strings.TrimSpace(text), ":")
-		written, _ := new(big.Int).SetString(digits[:min(len(digits), sys.MaxAttribute)], 0)
+		written, _ := new(big.Int).SetString(digits[:min(len(digits), sysfs.MaxAttribute)], 0)
 		if strings.HasSuffix(name, "guid") {
 			written, _ = new(big.Int).SetString(strings.ReplaceAll(strings.TrimSpace(text), ":", ""), 16)
 		}
@@ -62,7 +62,7 @@ func FuzzSysfs(f *testing.F) {
 			"state": uint64(port.State), "phys_state": uint64(port.PhysicalState), "lid": uint64(port.LID), "sm_lid": uint64(port.SMLID),
 		}[filepath.Base(name)]
 		if strings.HasSuffix(name, "pkeys/0") {
-			got = uint64(tables.pkeys()[0])
+			got = uint64(readPKeys(tables)[0])
 		}
 		if got != 0 && (written == nil || written.Cmp(new(big.Int).SetUint64(got)) != 0) {
 			t.Errorf("%s gave %d", name, got)

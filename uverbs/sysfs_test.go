@@ -11,6 +11,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/sysfs"
 )
 
 // adapterFiles is a PCI adapter's sysfs in miniature.
@@ -57,12 +58,12 @@ func writeAdapter(t testing.TB) (root string) {
 
 func TestSysfsOfAnAdapter(t *testing.T) {
 	root := writeAdapter(t)
-	class := &sysfs{root: root}
-	infos, err := class.list()
+	class := sysfs.At(root)
+	infos, err := listBySysfs(class)
 	if err != nil || len(infos) != 1 {
 		t.Fatal(infos, err)
 	}
-	class.describe(&infos[0])
+	infos[0].describe(class)
 	want := DeviceInfo{
 		Name: "mlx5_0", Driver: "mlx5", Type: NodeAdapter, Firmware: "20.31.1014", NodeGUID: 0x0c42a10300010002, SystemImageGUID: 0x0c42a10300010000,
 		PCIAddress: "0000:3b:00.0", NUMANode: 1, DevicePath: "/dev/infiniband/uverbs3", driver: abi.RDMA_DRIVER_MLX5, abi: 1, number: infos[0].number,
@@ -75,11 +76,11 @@ func TestSysfsOfAnAdapter(t *testing.T) {
 	if diff := cmp.Diff(want, infos[0], cmp.AllowUnexported(want), cmpopts.EquateComparable(netip.Addr{})); diff != "" {
 		t.Error(diff)
 	}
-	port := class.port("mlx5_0", 1)
-	if diff := cmp.Diff(map[string]uint64{"port_rcv_errors": 3, "out_of_buffer": 1<<64 - 1}, port.counters()); diff != "" {
+	port := class.Port("mlx5_0", 1)
+	if diff := cmp.Diff(map[string]uint64{"port_rcv_errors": 3, "out_of_buffer": 1<<64 - 1}, readCounters(port)); diff != "" {
 		t.Error(diff)
 	}
-	if diff := cmp.Diff([]PKey{0xffff, 0, 0x8005}, port.pkeys()); diff != "" {
+	if diff := cmp.Diff([]PKey{0xffff, 0, 0x8005}, readPKeys(port)); diff != "" {
 		t.Error(diff)
 	}
 }

@@ -28,7 +28,7 @@ type removalCheck interface {
 }
 
 func newRemovalCheck(info *DeviceInfo) (removalCheck, error) {
-	file, err := os.Open(newSysfs().node(path.Base(info.DevicePath)).in("dev").path)
+	file, err := os.Open(path.Join(sysClass().Path, "infiniband_verbs", path.Base(info.DevicePath), "dev"))
 	switch {
 	case err == nil:
 		return sysfsCheck{file}, nil

@@ -4,18 +4,7 @@ import (
 	"os"
 	"strings"
 	"testing"
-	"testing/fstest"
 )
-
-func TestAttributeSizeLimit(t *testing.T) {
-	longest := strings.Repeat("1", MaxAttribute-1)
-	if got, err := ReadAttribute(fstest.MapFS{"a": {Data: []byte(longest + "\n")}}.Open("a")); got != longest || err != nil {
-		t.Errorf("the longest file gave %d bytes and %v", len(got), err)
-	}
-	if _, err := ReadAttribute(os.Open("/dev/zero")); err == nil || !strings.Contains(err.Error(), "more than 4096 bytes") {
-		t.Errorf("an endless file gave %v", err)
-	}
-}
 
 func TestAShortEventIsRefused(t *testing.T) {
 	r, w, err := os.Pipe()

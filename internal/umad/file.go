@@ -2,6 +2,7 @@
 package umad
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 const (
@@ -21,16 +23,21 @@ const (
 	datagramSize = 2048
 )
 
-// ErrRemoved means that the device has gone.
-var ErrRemoved = fmt.Errorf("the device was removed: %w", syscall.ENODEV)
+// checkInterval is how long Read waits before it checks the device, which takes
+// commands to an adapter's firmware.
+const checkInterval = 2 * time.Second
+
+var errRemoved = fmt.Errorf("%w: %w", errs.ErrRemoved, syscall.ENODEV)
 
 // A File is an open umad device. It is safe for concurrent use.
 type File struct {
 	file   *os.File
 	raw    syscall.RawConn
 	closed atomic.Bool
-	// buffer holds the read buffer. Whoever takes it owns the read deadline.
+	// buffer holds the read buffer. Whoever takes it owns the read deadline and fatal.
 	buffer chan []byte
+	// fatal is the result of the last check.
+	fatal error
 }
 
 // Open opens a device. Nothing can be read or written until the first Register,
@@ -64,11 +71,11 @@ func (f *File) Close() error {
 func (f *File) control(call func(fd uintptr) error) error {
 	var err error
 	if f.raw.Control(func(fd uintptr) { err = call(fd) }) != nil {
-		return os.ErrClosed
+		return errs.ErrClosed
 	}
-	// These are the device's answers once its agents are dead.
+	// The kernel gives these once the device has been removed.
 	if errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EPIPE) {
-		return ErrRemoved
+		return errRemoved
 	}
 	return err
 }
@@ -87,8 +94,9 @@ func (f *File) Write(hdr abi.UserMADHdr, data []byte) error {
 
 // Read waits for one message, of any length. The kernel has reassembled it
 // already, and will neither drop it nor give the next until it has been read
-// whole. So a limit is the caller's to apply.
-func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err error) {
+// whole. So a limit is the caller's to apply. After each checkInterval with no
+// message, Read calls check, and returns its error if it has one.
+func (f *File) Read(ctx context.Context, check func() error) (hdr abi.UserMADHdr, data []byte, err error) {
 	if err := ctx.Err(); err != nil {
 		return hdr, nil, err
 	}
@@ -99,7 +107,15 @@ func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err e
 	case <-ctx.Done():
 		return hdr, nil, ctx.Err()
 	}
-	defer f.interruptOn(ctx)()
+	// Setting a deadline fails only after Close, which wakes the reader anyway.
+	// One that a cancellation sets too late costs the next reader an early check.
+	extend := func() {
+		if f.fatal == nil { // Otherwise it stays expired, so that each reader fails at once.
+			_ = f.file.SetReadDeadline(time.Now().Add(checkInterval))
+		}
+	}
+	extend()
+	defer context.AfterFunc(ctx, func() { _ = f.file.SetReadDeadline(time.Unix(1, 0)) })()
 
 	for {
 		n, err := f.read(buf)
@@ -108,7 +124,13 @@ func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err e
 		case errors.Is(err, syscall.ENOSPC) && int(hdr.Length) > len(buf):
 			buf = make([]byte, hdr.Length) // The kernel has kept the message.
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return hdr, nil, ctx.Err()
+			if ctx.Err() == nil {
+				f.fatal = check()
+				extend()
+			}
+			if err := cmp.Or(ctx.Err(), f.fatal); err != nil {
+				return hdr, nil, err
+			}
 		case err != nil:
 			return hdr, nil, err
 		case n < headerSize:
@@ -117,22 +139,6 @@ func (f *File) Read(ctx context.Context) (hdr abi.UserMADHdr, data []byte, err e
 			return hdr, buf[headerSize:n], nil
 		default:
 			return hdr, append([]byte(nil), buf[headerSize:n]...), nil
-		}
-	}
-}
-
-// interruptOn makes reads fail once ctx is done, until undo is called. Setting
-// a deadline fails only after Close, which wakes the reader anyway.
-func (f *File) interruptOn(ctx context.Context) (undo func()) {
-	expired := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() {
-		_ = f.file.SetReadDeadline(time.Unix(1, 0))
-		close(expired)
-	})
-	return func() {
-		if !stop() {
-			<-expired
-			_ = f.file.SetReadDeadline(time.Time{})
 		}
 	}
 }
@@ -146,11 +152,11 @@ func (f *File) read(buf []byte) (n int, err error) {
 	case waitErr == nil && !errors.Is(err, syscall.EIO):
 		return n, err
 	case f.closed.Load():
-		return 0, os.ErrClosed
+		return 0, errs.ErrClosed
 	case errors.Is(waitErr, os.ErrDeadlineExceeded):
 		return 0, waitErr
 	}
 	// A removed device reads as EIO and polls as EPOLLERR, for which the
 	// runtime has no exported error.
-	return 0, ErrRemoved
+	return 0, errRemoved
 }

@@ -2,6 +2,7 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"encoding"
 	"fmt"
@@ -35,14 +36,6 @@ type Client struct{ client *mad.Client }
 // and the caller closes.
 func NewClient(c *mad.Client) *Client { return &Client{c} }
 
-// made turns nil into a Client whose every query is refused.
-func (c *Client) made() *Client {
-	if c == nil {
-		return new(Client)
-	}
-	return c
-}
-
 // ClassPortInfo returns what a node's agent supports.
 func (c *Client) ClassPortInfo(ctx context.Context, to mad.Addr) (mad.ClassPortInfo, error) {
 	var v mad.ClassPortInfo
@@ -71,11 +64,12 @@ type attribute interface {
 
 // get sends v as the query, and replaces it with the answer.
 func (c *Client) get(ctx context.Context, to mad.Addr, name string, attr mad.AttrID, v attribute) error {
+	c = cmp.Or(c, new(Client)) // A nil mad.Client refuses the query.
 	query, err := v.MarshalBinary()
 	if err != nil {
 		return err
 	}
-	resp, err := c.made().client.Do(ctx, to, &mad.Message{
+	resp, err := c.client.Do(ctx, to, &mad.Message{
 		Header: mad.Header{Class: mad.ClassPerf, ClassVersion: 1, Method: mad.MethodGet, Attr: attr},
 		Data:   append(make([]byte, reserved), query...),
 	})

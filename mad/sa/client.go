@@ -8,6 +8,7 @@
 package sa
 
 import (
+	"cmp"
 	"context"
 	"encoding"
 	"errors"
@@ -52,25 +53,17 @@ func Open(device string, port int, config *mad.ClientConfig) (*Client, error) {
 // share and the caller closes.
 func NewClient(c *mad.Client) *Client { return &Client{client: c} }
 
-// made turns nil into a Client whose every query is refused.
-func (c *Client) made() *Client {
-	if c == nil {
-		return new(Client)
-	}
-	return c
-}
-
 // Close closes the port of a client from [Open], and fails its queries. It does
 // nothing to one from [NewClient].
 func (c *Client) Close() error {
-	if !c.made().ownsPort {
+	if c == nil || !c.ownsPort {
 		return nil
 	}
 	return c.client.Close()
 }
 
 // Local describes the client's port as it is now.
-func (c *Client) Local() (mad.Local, error) { return c.made().client.Local() }
+func (c *Client) Local() (mad.Local, error) { return cmp.Or(c, new(Client)).client.Local() }
 
 // Path returns the best path that matches. The query must name both ends.
 func (c *Client) Path(ctx context.Context, query mad.PathRecord, mask PathMask) (mad.PathRecord, error) {
@@ -193,7 +186,7 @@ func (c *Client) query(ctx context.Context, method mad.Method, k kind, query enc
 		Data:   append(header, template...),
 	}
 
-	c = c.made()
+	c = cmp.Or(c, new(Client)) // A nil mad.Client refuses the query.
 	to := c.manager.Load()
 	if to == nil {
 		if to, err = c.findManager(); err != nil {
@@ -201,7 +194,7 @@ func (c *Client) query(ctx context.Context, method mad.Method, k kind, query enc
 		}
 	}
 	resp, err := c.client.Do(ctx, *to, req)
-	// A former manager's port is silent, or its kernel refuses the method.
+	// If the manager has moved, its old port does not answer, or the kernel there refuses the method.
 	if status, _ := errors.AsType[mad.Status](err); err != nil && status&0xff00 == 0 {
 		now, findErr := c.findManager()
 		switch {

@@ -69,14 +69,6 @@ func NewClient(c *mad.Client, config *ClientConfig) *Client {
 	return &Client{c, cmp.Or(config, &ClientConfig{}).MKey}
 }
 
-// made turns nil into a Client whose every query is refused.
-func (c *Client) made() *Client {
-	if c == nil {
-		return new(Client)
-	}
-	return c
-}
-
 // NodeInfo reads a node's NodeInfo.
 func (c *Client) NodeInfo(ctx context.Context, r Route) (NodeInfo, error) {
 	return get(ctx, c, r, "NodeInfo", AttrNodeInfo, 0, nodeInfoLayout)
@@ -99,7 +91,7 @@ func (c *Client) PortInfo(ctx context.Context, r Route, port uint8) (PortInfo, e
 }
 
 func get[T any](ctx context.Context, c *Client, r Route, name string, attr mad.AttrID, modifier uint8, layout wire.Layout[T]) (T, error) {
-	data, err := c.made().get(ctx, r, attr, modifier)
+	data, err := cmp.Or(c, new(Client)).get(ctx, r, attr, modifier) // A nil mad.Client refuses the query.
 	if err != nil {
 		var zero T
 		return zero, fmt.Errorf("read %s at %v: %w", name, r, err)
