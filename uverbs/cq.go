@@ -39,24 +39,23 @@ const defaultCQDepth = 256
 
 // CQ is a completion queue. Each has one file descriptor.
 type CQ struct {
-	// peek is the provider's, or neverEmpty while attention is set.
+	// peek is the provider's, or neverEmpty while slowPath is set.
 	peek     atomic.Pointer[provider.Peek]
 	provider provider.CQ
 
 	mu sync.Mutex
-	// attention is set while there is more to a poll than the provider's ring: a backlog or an error.
-	attention bool
+	// slowPath is set while there is more to a poll than the provider's ring: a backlog or an error.
+	slowPath bool
 	// backlog holds completions that have been taken from the ring but not yet by the application.
 	backlog  []work.Completion
 	broken   error
 	released bool
 	qps      map[work.QPN]*QP
-	// tagged counts the QPs that have a tag, and audited those whose sends are audited here. recent is
-	// the one last looked up.
-	tagged, audited int
-	recent          *QP
-	armed           bool
-	reserved        reservations
+	// tagged counts the QPs that have a tag, and lastQP is the one last looked up.
+	tagged   int
+	lastQP   *QP
+	armed    bool
+	reserved reservations
 
 	config  CQConfig
 	spec    command.CQSpec
@@ -111,7 +110,7 @@ func (cq *CQ) build() error {
 		_ = cq.channel.Close()
 		return explainMemlock(err, 0)
 	}
-	cq.updateAttention()
+	cq.updateSlowPath()
 	return nil
 }
 
@@ -154,7 +153,7 @@ func (cq *CQ) resizeLocked(depth int) error {
 	cq.sweepLocked()
 	// The ring is about to be swapped, and until then a poll that takes no lock would see the old one.
 	cq.holdPeek()
-	defer cq.updateAttention()
+	defer cq.updateSlowPath()
 	err := cq.provider.Resize(uint32(depth))
 	if _, ok := errors.AsType[*provider.BrokenError](err); ok {
 		cq.breakLocked(err)
@@ -187,7 +186,7 @@ func (cq *CQ) destroy(end ending) error {
 		return err
 	}
 	cq.broken, cq.backlog, cq.released = end.cause, nil, true
-	cq.updateAttention()
+	cq.updateSlowPath()
 	cq.provider.Release()
 	cq.mu.Unlock()
 	_ = cq.channel.Close() // This waits for the waiter, which needs the lock. The fd holds no data.
@@ -199,9 +198,6 @@ func (cq *CQ) overran() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.broken == nil {
-		for _, qp := range cq.qps {
-			qp.pd.overrun.Store(true)
-		}
 		cq.sweepLocked()
 		cq.breakLocked(fmt.Errorf("%w; its depth of %d must cover all that its QPs have outstanding, so make a deeper CQ, or leave its Depth zero",
 			ErrOverrun, cq.provider.Depth()))
@@ -210,7 +206,7 @@ func (cq *CQ) overran() {
 
 func (cq *CQ) breakLocked(cause error) {
 	cq.broken = cause
-	cq.updateAttention()
+	cq.updateSlowPath()
 	cq.channel.Interrupt()
 }
 
@@ -228,8 +224,8 @@ func (cq *CQ) holdPeek() {
 	}
 }
 
-func (cq *CQ) updateAttention() {
-	if cq.attention = len(cq.backlog) > 0 || cq.broken != nil; cq.attention {
+func (cq *CQ) updateSlowPath() {
+	if cq.slowPath = len(cq.backlog) > 0 || cq.broken != nil; cq.slowPath {
 		cq.holdPeek()
 	} else if peek := cq.provider.Peek(); peek != nil {
 		peek.Hold(false)
@@ -249,16 +245,8 @@ func (cq *CQ) attach(qp *QP) {
 		cq.detachLocked(old)
 	}
 	cq.qps[qp.number] = qp
-	cq.countInspected(qp, +1)
-}
-
-// countInspected adds to the count if the QP's completions in this CQ need more than copying.
-func (cq *CQ) countInspected(qp *QP, change int) {
 	if qp.tag != 0 {
-		cq.tagged += change
-	}
-	if cq.audits(qp) {
-		cq.audited += change
+		cq.tagged++
 	}
 }
 
@@ -274,6 +262,8 @@ func (cq *CQ) detach(qp *QP) {
 func (cq *CQ) detachLocked(qp *QP) {
 	cq.sweepLocked()
 	delete(cq.qps, qp.number)
-	cq.recent = nil
-	cq.countInspected(qp, -1)
+	cq.lastQP = nil
+	if qp.tag != 0 {
+		cq.tagged--
+	}
 }

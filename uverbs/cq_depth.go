@@ -10,8 +10,8 @@ import (
 )
 
 // A CQ whose depth was left to the library never overruns. This file keeps it as deep as all the
-// queues that complete into it. On an adapter that is enough, since only a poll frees a request's
-// slot. A software device frees it sooner, so there a provider.Gate has the ring emptied in time.
+// queues that complete into it. That is enough where only a poll frees a request's slot. If the device
+// frees it sooner, the provider's posts call makeRoom, which empties the ring in time.
 
 // reservations is what a CQ must have room for. It is guarded by the CQ's lock.
 type reservations struct {
@@ -27,12 +27,9 @@ func (qp *QP) reserve(size abi.QPCap) error {
 	if c.SRQ != nil {
 		recvs = 0
 	}
-	if d.caps.EarlyFree {
-		const inHand = 2 // Their slots are free, and they have yet to complete.
-		sends, recvs = sends+provider.GateSlack+inHand, recvs+provider.GateSlack+inHand
-	}
-	if d.caps.EarlyFree && d.caps.IWARP { // So are the reads that await an answer.
-		sends += int(provider.CeilPow2(uint32(qp.mostReads())))
+	if extra := d.caps.ExtraCompletions; extra != nil {
+		extraSends, extraRecvs := extra(max(min(c.InitiatorDepth, d.attr.MaxInitiatorDepth), 0))
+		sends, recvs = sends+extraSends, recvs+extraRecvs
 	}
 	if c.SendCQ == c.RecvCQ {
 		return c.SendCQ.reserve(&qp.obj, sends+recvs)
@@ -40,71 +37,48 @@ func (qp *QP) reserve(size abi.QPCap) error {
 	return cmp.Or(c.SendCQ.reserve(&qp.obj, sends), c.RecvCQ.reserve(&qp.obj, recvs))
 }
 
-func (qp *QP) mostReads() int {
-	return max(min(qp.granted.InitiatorDepth, qp.obj.dev.attr.MaxInitiatorDepth), 0)
-}
-
-// unreserve follows reserve and SRQ.feed, even if they failed, once the QP has nothing in a ring.
+// unreserve follows reserve and SRQ.reserveFor, even if they failed, once the QP has nothing in a ring.
 func (qp *QP) unreserve() {
 	c := &qp.granted
 	c.SendCQ.unreserve(&qp.obj)
 	c.RecvCQ.unreserve(&qp.obj)
 	if c.SRQ != nil {
-		c.SRQ.stopFeeding(qp)
+		c.SRQ.unreserveFor(qp)
 	}
 }
 
-// watchGates has the QP's posts keep its CQs from filling.
-func (qp *QP) watchGates() {
-	p, ok := qp.provider.(provider.Gated)
-	if !ok {
-		return
-	}
-	send, recv := p.Gates()
-	if cq := qp.granted.SendCQ; cq.reserved.of != nil {
-		send.Watch(cq.keepRoom)
-	}
-	if cq := qp.granted.RecvCQ; cq.reserved.of != nil {
-		recv.Watch(cq.keepRoom)
-	}
-}
-
-// feed makes room for the whole SRQ in a QP's CQ, once for all the QPs that share the two.
-func (srq *SRQ) feed(qp *QP) error {
+// reserveFor makes room for the whole SRQ in a QP's CQ, once for all the QPs that share the two.
+func (srq *SRQ) reserveFor(qp *QP) error {
 	cq := qp.granted.RecvCQ
 	if cq.reserved.of == nil {
 		return nil
 	}
 	srq.mu.Lock()
 	defer srq.mu.Unlock()
-	if srq.feeds[cq] == nil {
+	if srq.qpsByCQ[cq] == nil {
 		if err := cq.reserve(&srq.obj, srq.config.Depth+provider.GateSlack); err != nil {
 			return err
 		}
-		srq.feeds[cq] = map[*QP]bool{}
-		if p, ok := srq.provider.(provider.Gated); ok {
-			_, recv := p.Gates()
-			recv.Watch(srq.keepRoom)
-		}
+		srq.qpsByCQ[cq] = map[*QP]bool{}
 	}
-	srq.feeds[cq][qp] = true
+	srq.qpsByCQ[cq][qp] = true
 	return nil
 }
 
-func (srq *SRQ) stopFeeding(qp *QP) {
+func (srq *SRQ) unreserveFor(qp *QP) {
 	cq := qp.granted.RecvCQ
 	srq.mu.Lock()
 	defer srq.mu.Unlock()
-	if delete(srq.feeds[cq], qp); len(srq.feeds[cq]) == 0 {
-		delete(srq.feeds, cq)
+	if delete(srq.qpsByCQ[cq], qp); len(srq.qpsByCQ[cq]) == 0 {
+		delete(srq.qpsByCQ, cq)
 		cq.unreserve(&srq.obj)
 	}
 }
 
-// keepRoom is called by a post, which holds the lock.
-func (srq *SRQ) keepRoom() {
-	for cq := range srq.feeds {
-		cq.keepRoom()
+// makeRoom is called by a post, which holds srq.mu.
+func (srq *SRQ) makeRoom() {
+	for cq := range srq.qpsByCQ {
+		cq.makeRoom()
 	}
 }
 
@@ -121,7 +95,7 @@ func (cq *CQ) reserve(user *object, n int) error {
 		return fmt.Errorf("make room in %s for its completions: %w", cq, err)
 	}
 	r.of[user], r.total = n, total
-	cq.keepRoomLocked()
+	cq.makeRoomLocked()
 	return nil
 }
 
@@ -138,7 +112,7 @@ func (d *Device) depthFor(reserved int) (least, best int) {
 	switch {
 	case d.caps.FixedCQDepth > 0: // Later QPs must fit too.
 		best = 4 * least
-	case d.caps.EarlyFree: // With room to spare, a program that polls in time never has its ring swept.
+	case d.caps.ExtraCompletions != nil: // With room to spare, a program that polls in time never has its ring swept.
 		best = 2 * least
 	default:
 		best = least
@@ -188,20 +162,28 @@ func (cq *CQ) replace(depth int) error {
 	cq.holdPeek()
 	cq.provider.Release()
 	cq.provider, cq.armed = deeper, false
-	cq.updateAttention()
+	cq.updateSlowPath()
 	cq.channel.Interrupt() // A waiter must arm the new one.
 	return nil
 }
 
-// keepRoom empties the ring into the backlog, unless all that is reserved would fit behind what it holds.
-func (cq *CQ) keepRoom() {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	cq.keepRoomLocked()
+// roomMaker returns the function for the provider.Gate of a queue that completes here, or nil if it needs none.
+func (cq *CQ) roomMaker() func() {
+	if cq.reserved.of == nil || cq.obj.dev.caps.ExtraCompletions == nil {
+		return nil
+	}
+	return cq.makeRoom
 }
 
-func (cq *CQ) keepRoomLocked() {
-	if p, ok := cq.provider.(provider.Gauged); ok && cq.broken == nil && p.Exceeds(cq.provider.Depth()-cq.reserved.total) {
+// makeRoom empties the ring into the backlog, unless all that is reserved would fit behind what it holds.
+func (cq *CQ) makeRoom() {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.makeRoomLocked()
+}
+
+func (cq *CQ) makeRoomLocked() {
+	if p, ok := cq.provider.(provider.Gauge); ok && cq.broken == nil && p.Exceeds(cq.provider.Depth()-cq.reserved.total) {
 		cq.sweepLocked()
 	}
 }

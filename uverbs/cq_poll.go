@@ -30,11 +30,11 @@ func (cq *CQ) Poll(dst []work.Completion) (int, error) {
 
 func (cq *CQ) pollLocking(dst []work.Completion) (n int, err error) {
 	cq.mu.Lock()
-	if cq.attention {
+	if cq.slowPath {
 		n, err = cq.takeBacklog(dst)
 	} else {
 		var failed bool
-		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 || cq.audited > 0 && !onlyReceives(cq.provider) {
+		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 {
 			n = cq.complete(dst[:n], failed)
 		}
 	}
@@ -48,9 +48,6 @@ func (cq *CQ) complete(dst []work.Completion, failed bool) int {
 	if failed {
 		n = cq.noteFailures(dst)
 	}
-	if cq.audited > 0 {
-		cq.checkResults(dst[:n])
-	}
 	if cq.tagged > 0 {
 		for i := range dst[:n] {
 			if qp := cq.owner(dst[i].QP); qp != nil {
@@ -62,10 +59,10 @@ func (cq *CQ) complete(dst []work.Completion, failed bool) int {
 }
 
 func (cq *CQ) owner(number work.QPN) *QP {
-	if cq.recent == nil || cq.recent.number != number {
-		cq.recent = cq.qps[number]
+	if cq.lastQP == nil || cq.lastQP.number != number {
+		cq.lastQP = cq.qps[number]
 	}
-	return cq.recent
+	return cq.lastQP
 }
 
 // noteFailures tells QPs of their failed requests, removes Drain's markers, and returns how many completions remain.
@@ -77,44 +74,18 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 				qp.markers.Add(-1)
 				continue
 			}
-			if cq == qp.granted.SendCQ {
-				qp.hidden.reveal(qp, c)
-				if c.Kind == work.KindBind || c.Kind == work.KindLocalInvalidate {
-					qp.failedChanges++
-				}
+			if cq == qp.granted.SendCQ && (c.Kind == work.KindBind || c.Kind == work.KindLocalInvalidate) {
+				qp.failedChanges++
 			}
 			if qp.discards(c) {
 				continue
 			}
-			qp.noteFailure()
 			qp.noteFailedRequest(c)
 		}
 		completions[n] = *c
 		n++
 	}
 	return n
-}
-
-// hiddenFailure is the true status of a send that the device may report as flushed.
-type hiddenFailure struct {
-	sought bool
-	id     uint64
-	status work.Status
-}
-
-// reveal gives that status to the first failed completion with the send's ID, which is another
-// request's only if the two have one ID.
-func (h *hiddenFailure) reveal(qp *QP, c *work.Completion) {
-	if !h.sought {
-		h.sought = true
-		h.id, h.status = qp.provider.HiddenFailure()
-	}
-	if h.status != work.Success && c.ID == h.id {
-		if c.Status == work.Flushed {
-			c.Status = h.status
-		}
-		h.status = work.Success
-	}
 }
 
 func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
@@ -124,9 +95,29 @@ func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
 	n := copy(dst, cq.backlog)
 	if cq.backlog = cq.backlog[n:]; len(cq.backlog) == 0 {
 		cq.backlog = nil
-		cq.updateAttention()
+		cq.updateSlowPath()
 	}
 	return n, nil
+}
+
+// flushed completes a request that the device never will, behind all that it has completed. The
+// caller holds the lock of the request's queue.
+func (qp *QP) flushed(id uint64, send bool) {
+	cq, c := qp.granted.RecvCQ, work.Completion{ID: id, Status: work.Flushed, Kind: work.KindRecv, QP: qp.number}
+	if send {
+		cq, c.Kind = qp.granted.SendCQ, work.KindSend
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.broken != nil {
+		return
+	}
+	cq.sweepLocked()
+	held := len(cq.backlog)
+	cq.backlog = append(cq.backlog, c)
+	cq.backlog = cq.backlog[:held+cq.complete(cq.backlog[held:], true)]
+	cq.updateSlowPath()
+	cq.channel.Interrupt()
 }
 
 // sweepLocked moves all that the device has written to the backlog, where any poller will still find it.
@@ -143,7 +134,7 @@ func (cq *CQ) sweepLocked() {
 		n, failed := providerPoll(cq.provider, room)
 		cq.backlog = cq.backlog[:len(cq.backlog)+cq.complete(room[:n], failed)]
 	}
-	cq.updateAttention()
+	cq.updateSlowPath()
 }
 
 // Wait is Poll, but parks the goroutine until there is at least one completion. It returns the
@@ -183,7 +174,7 @@ const (
 )
 
 // idle reports whether there is nothing to poll. The caller holds the lock.
-func (cq *CQ) idle() bool { return !cq.attention && cq.provider.Empty() }
+func (cq *CQ) idle() bool { return !cq.slowPath && cq.provider.Empty() }
 
 // spin reports whether the CQ had something to poll within the limit.
 func (cq *CQ) spin(ctx context.Context, limit time.Duration) bool {

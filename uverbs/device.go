@@ -34,14 +34,12 @@ type Device struct {
 	events  chan Event
 	watcher sync.WaitGroup
 	done    chan struct{}
-	// suspects lists the QPs that may have failed unnoticed.
-	suspects atomic.Pointer[QP]
 	// watches holds the *qpWatch of each running QP that has one. The watcher has yet to look at those in unchecked.
 	watches   sync.Map
 	unchecked []*qpWatch
 
-	revocables revocables
-	orphans    orphans
+	windows windowsByKey
+	orphans orphans
 
 	// life is held for reading by every control operation, and for writing to end the device.
 	life   sync.RWMutex

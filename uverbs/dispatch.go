@@ -88,22 +88,21 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
 		return 0, qp.refuseRecvs()
 	}
 	// This repeats some of providerPostRecv, which is too large to inline and would add a tenth.
-	var wasEmpty bool
 	if p, ok := qp.provider.(*mlx5.QP); ok {
-		n, wasEmpty = p.PostRecv(requests)
+		n = p.PostRecv(requests)
 	} else if p, ok := qp.provider.(*rxe.QP); ok {
-		n, wasEmpty = p.PostRecv(requests)
+		n = p.PostRecv(requests)
 	} else {
-		n, wasEmpty = providerPostRecv(qp.provider, requests)
+		n = providerPostRecv(qp.provider, requests)
 	}
-	if n < len(requests) || wasEmpty && !qp.suspected || qp.failed.Load() {
-		return n, qp.finishRecv(requests, n, wasEmpty)
+	if n < len(requests) {
+		return n, qp.finishRecv(requests, n)
 	}
 	qp.recvMu.Unlock()
 	return n, nil
 }
 
-func providerPostRecv(qp provider.QP, requests []work.Recv) (n int, wasEmpty bool) {
+func providerPostRecv(qp provider.QP, requests []work.Recv) (n int) {
 	switch qp := qp.(type) {
 	case *mlx5.QP:
 		return qp.PostRecv(requests)
@@ -117,7 +116,7 @@ func providerPostRecv(qp provider.QP, requests []work.Recv) (n int, wasEmpty boo
 	return
 }
 
-func providerPostSRQ(srq provider.SRQ, requests []work.Recv) (n int, wasEmpty bool) {
+func providerPostSRQ(srq provider.SRQ, requests []work.Recv) (n int) {
 	switch srq := srq.(type) {
 	case *mlx5.SRQ:
 		return srq.PostRecv(requests)
@@ -141,10 +140,4 @@ func providerPoll(cq provider.CQ, dst []work.Completion) (n int, failed bool) {
 		return cq.Poll(dst)
 	}
 	return
-}
-
-// onlyReceives reports whether the provider knows that its last poll took nothing for an audit.
-func onlyReceives(cq provider.CQ) bool {
-	p, ok := cq.(*rxe.CQ)
-	return ok && p.OnlyReceives()
 }

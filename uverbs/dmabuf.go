@@ -7,7 +7,7 @@ import (
 	"math"
 	"syscall"
 
-	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -35,7 +35,7 @@ func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
 		}
 		spec := r.spec()
 		spec.Start, spec.DMABuf = uint64(buf.Offset), new(sys.Handle(buf.FD))
-		if mr.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMR(spec) }); err != nil {
+		if mr.kernel, err = d.newKey(func() (provider.MR, error) { return d.provider.NewMR(spec) }); err != nil {
 			return explainDMABuf(err)
 		}
 		mr.adopt(r)

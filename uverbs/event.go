@@ -146,7 +146,6 @@ func (d *Device) tellObject(e *Event, id uint64) bool {
 			self.lastWQE.Store(true)
 			return !private
 		case EventQPFatal, EventQPRequestError, EventQPAccessError:
-			self.noteFailure()
 			if self.granted.SRQ == nil {
 				self.noteFailureEvent(e.Type)
 			} else { // leaveSRQ may hold the QP's lock while it waits for the next event.

@@ -5,6 +5,8 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe"
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 const RecentAge = recentAge
@@ -47,23 +49,23 @@ func (pd *PD) RetiringAHs() int {
 	return len(pd.retiring)
 }
 
-type pausedQP struct {
-	provider.QP
-	provider.Auditor
-	pause func()
+// oneCommand is a kernel that answers any command by calling run.
+type oneCommand struct {
+	sys.Kernel
+	run func() error
 }
 
-func (p pausedQP) Modify(cmd abi.ModifyQP) error {
-	p.pause()
-	return p.QP.Modify(cmd)
-}
+func (k oneCommand) Ioctl([]byte) error { return k.run() }
 
 // ModifyAfter is Modify on Soft-RoCE, with a call of pause just before the kernel is told.
 func (qp *QP) ModifyAfter(pause func(), attr QPAttr, mask QPAttrMask) error {
-	inner := qp.provider
-	auditor, _ := inner.(provider.Auditor)
-	qp.provider = pausedQP{inner, auditor, pause}
-	defer func() { qp.provider = inner }()
+	p := qp.provider.(*rxe.QP)
+	kernel := p.QP
+	p.Device = sys.NewDevice(oneCommand{run: func() error {
+		pause()
+		return kernel.Modify(attr.command(mask))
+	}}, abi.RDMA_DRIVER_RXE)
+	defer func() { p.Device = kernel.Device }()
 	return qp.Modify(attr, mask)
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -39,7 +40,7 @@ const ZeroIOVA = math.MaxUint64
 // MR is a memory region: memory that the device may reach.
 type MR struct {
 	obj    object
-	kernel *command.MR
+	kernel provider.MR
 	pin    runtime.Pinner
 	// region is replaced whole, so that it can be read with no lock.
 	region atomic.Pointer[region]
@@ -183,7 +184,7 @@ func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 			return err
 		}
 		mr.pin.Pin(&buf[0])
-		if mr.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMR(r.spec()) }); err != nil {
+		if mr.kernel, err = d.newKey(func() (provider.MR, error) { return d.provider.NewMR(r.spec()) }); err != nil {
 			mr.pin.Unpin()
 			return r.explain(err)
 		}
@@ -251,7 +252,8 @@ func (r *region) explain(err error) error {
 
 // adopt publishes a region that the kernel has accepted.
 func (mr *MR) adopt(r *region) {
-	r.lkey, r.rkey = work.LKey(mr.kernel.LKey), work.RKey(mr.kernel.RKey)
+	lkey, rkey := mr.kernel.Keys()
+	r.lkey, r.rkey = work.LKey(lkey), work.RKey(rkey)
 	mr.region.Store(r)
 }
 
@@ -266,9 +268,6 @@ func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 		old := mr.region.Load()
 		if old.buf == nil {
 			return errs.Unsupported("a dma-buf's region cannot be changed; register a new one")
-		}
-		if err := mr.checkNotHeld(); err != nil {
-			return err
 		}
 		if pd == nil {
 			pd = old.pd
@@ -396,11 +395,6 @@ var stranded struct {
 }
 
 func (mr *MR) destroy(end ending) error {
-	if !end.final {
-		if err := mr.checkNotHeld(); err != nil {
-			return err
-		}
-	}
 	if err := mr.excludeBindings(end.final); err != nil {
 		return err
 	}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/errs"
@@ -33,10 +32,6 @@ func (qp *QP) Detach(group MulticastGroup) error {
 	return qp.control("detach a multicast group from", func() error { return qp.setMulticast(group, false) })
 }
 
-// multicastMu has this process's QPs join and leave groups in turn. Soft-RoCE can attach a QP to a
-// group that another's leaving has just destroyed, and that QP can never be closed.
-var multicastMu sync.Mutex
-
 func (qp *QP) setMulticast(group MulticastGroup, attach bool) error {
 	group.GID = group.GID.Unmap().WithZone("")
 	lid, attached := qp.groups[group.GID]
@@ -52,9 +47,7 @@ func (qp *QP) setMulticast(group MulticastGroup, attach bool) error {
 	case attached && lid != group.LID: // The kernel would count two groups and the driver one, and then the QP could not be closed.
 		return errs.Invalid("it is attached to %s with LID %d, not %d", group.GID, lid, group.LID)
 	}
-	multicastMu.Lock()
 	err := qp.provider.SetMulticast(group.GID.As16(), uint16(group.LID), attach)
-	multicastMu.Unlock()
 	if attach && errors.Is(err, syscall.ENOMEM) {
 		a := &qp.obj.dev.attr
 		return fmt.Errorf("%w: the device allows %d groups (MaxMulticastGroups), %d QPs in each (MaxMulticastQPs) and %d in all; detach one",

@@ -8,7 +8,6 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -21,9 +20,9 @@ const (
 	// MWType1 can be reached through any QP of its PD. It is revoked by binding it again, or by Unbind.
 	MWType1 MWType = abi.IB_MW_TYPE_1
 	// MWType2 can be reached only through the QP that bound it. It is revoked by work.LocalInvalidate
-	// or by the peer's work.SendInvalidate, and must be revoked before it is bound again. Revoke a
-	// binding only once: on Soft-RoCE, a second time crashes the kernel. There a second LocalInvalidate
-	// is refused, but one after the peer's SendInvalidate cannot be, nor a second SendInvalidate.
+	// or by the peer's work.SendInvalidate, and must be revoked before it is bound again. Let only
+	// one side revoke a binding, and only once: on Soft-RoCE, a second revocation crashes the kernel. There
+	// a second LocalInvalidate is refused, but the library cannot see the peer's revocations.
 	MWType2 MWType = abi.IB_MW_TYPE_2
 )
 
@@ -32,7 +31,8 @@ const (
 type MW struct {
 	obj        object
 	pd         *PD
-	kernel     *command.MR
+	kernel     provider.MR
+	firstKey   work.RKey
 	handle     work.Handle
 	windowType MWType
 
@@ -46,12 +46,10 @@ type MW struct {
 	// window has been rebound, that one may have failed, and left an earlier one in force.
 	last    binding
 	rebound bool
-	// bound is set for each variant of the key that has been posted in a binding, and not in a LocalInvalidate since.
-	bound [keyVariant + 1]bool
 	// holds is kept where the kernel does not know what is bound. No binding before oldest is in force.
-	holds  []hold
-	oldest int64
-	flight flight
+	holds       []hold
+	oldest      int64
+	pendingBind pendingBind
 	// unordered is set once two QPs have had changes under way together, which may take effect in any order.
 	unordered bool
 	closed    atomic.Bool
@@ -83,16 +81,16 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		case d.attr.Capabilities&needs == 0:
 			return errs.Unsupported("the device has no windows of type %d", windowType)
 		}
-		mw.kernel, err = d.newKey(func() (*command.MR, error) { return d.provider.NewMW(pd.provider, uint8(windowType)) })
+		mw.kernel, err = d.newKey(func() (provider.MR, error) { return d.provider.NewMW(pd.provider, uint8(windowType), mw.String()) })
 		if err != nil {
 			return err
 		}
-		mw.key = work.RKey(mw.kernel.RKey)
-		mw.next.NewKey = mw.key
+		_, key := mw.kernel.Keys()
+		mw.firstKey, mw.key, mw.next.NewKey = work.RKey(key), work.RKey(key), work.RKey(key)
 		if mw.handle, err = pd.windows.add(mw); err != nil {
 			_ = mw.kernel.Destroy()
 		} else if windowType == MWType2 {
-			d.revocables.add(mw.key, mw)
+			d.windows.add(mw)
 		}
 		return err
 	})
@@ -178,7 +176,6 @@ func (mw *MW) claim(key work.RKey, qp *QP) (binding, error) {
 	mw.next.CurrentKey, mw.next.qp = mw.key, qp
 	mw.rebound = mw.last.qp != nil
 	mw.key, mw.last, mw.prepared = key, mw.next, false
-	mw.bound[key&keyVariant] = true
 	return mw.next, nil
 }
 
@@ -186,7 +183,6 @@ func (mw *MW) claim(key work.RKey, qp *QP) (binding, error) {
 func (mw *MW) unclaim(b *provider.Bind) {
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	mw.bound[b.NewKey&keyVariant] = false
 	if mw.key == b.NewKey {
 		mw.key, mw.prepared = b.CurrentKey, mw.next.NewKey == b.NewKey || mw.prepared
 	}
@@ -215,7 +211,7 @@ func (mw *MW) destroy(end ending) error {
 	if !end.survives(err) {
 		mw.closed.Store(true)
 		mw.pd.windows.remove(mw.handle)
-		mw.obj.dev.revocables.remove(work.RKey(mw.kernel.RKey), mw)
+		mw.obj.dev.windows.remove(mw)
 	}
 	return err
 }

@@ -2,14 +2,48 @@ package uverbs
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// An adapter binds windows with no help from the kernel, which so destroys a region under one, and
-// gives its key to the next. The peer could then reach that through the old window. This file
-// follows which regions each window may be bound to.
+// With UnguardedWindows, the device binds windows with no help from the kernel. The kernel would destroy a
+// region that has a window, and give its key to the next region, which the peer could then reach through
+// that window. This file tracks which regions each window may be bound to.
+
+const keyVariant = provider.KeyVariant
+
+// windowsByKey finds a device's windows of type 2, since a QP of any PD can revoke one.
+type windowsByKey struct {
+	mu      sync.RWMutex
+	windows map[work.RKey]*MW
+}
+
+func (t *windowsByKey) add(mw *MW) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.windows == nil {
+		t.windows = map[work.RKey]*MW{}
+	}
+	t.windows[mw.firstKey&^keyVariant] = mw
+}
+
+// remove spares a newer window that has been given the same key.
+func (t *windowsByKey) remove(mw *MW) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if key := mw.firstKey &^ keyVariant; t.windows[key] == mw {
+		delete(t.windows, key)
+	}
+}
+
+// find returns nil if the key is no open window's.
+func (t *windowsByKey) find(key work.RKey) *MW {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.windows[key&^keyVariant]
+}
 
 // hold is a region that a window may be bound to, with the serial of the newest binding that named it.
 type hold struct {
@@ -17,8 +51,8 @@ type hold struct {
 	serial int64
 }
 
-// flight is a window's newest binding to a region, until its outcome is taken.
-type flight struct {
+// pendingBind is a window's newest binding to a region, until its outcome is known.
+type pendingBind struct {
 	qp     *QP
 	serial int64
 	// sends is the provider's count of posted sends, up to and including the binding.
@@ -26,31 +60,32 @@ type flight struct {
 }
 
 // pending reports whether the device may yet carry out the binding. It takes no lock of the QP's.
-func (f flight) pending() bool {
-	_, done := f.qp.provider.(provider.Unguarded).SendCounts()
-	return f.sends-done-1 < 2*uint32(f.qp.granted.SendDepth)
+func (b pendingBind) pending() bool {
+	_, done := b.qp.provider.(provider.Unguarded).SendCounts()
+	return b.sends-done-1 < 2*uint32(b.qp.granted.SendDepth)
 }
 
-// launch notes a change at this index of the batch that is being posted, and returns the flight before it.
-func (qp *QP) launch(index int, c windowChange) flight {
+// trackChange notes a change at this index of the batch that is being posted. It returns the window's
+// earlier pendingBind.
+func (qp *QP) trackChange(index int, c windowChange) pendingBind {
 	mw := c.mw
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	before := mw.flight
+	before := mw.pendingBind
 	if before.qp != nil && before.qp != qp && before.serial >= mw.oldest && before.pending() {
 		mw.unordered = true
 	}
 	if c.mr != nil {
 		posted, _ := qp.provider.(provider.Unguarded).SendCounts()
-		mw.flight = flight{qp, c.serial, posted + uint32(index) + 1}
+		mw.pendingBind = pendingBind{qp, c.serial, posted + uint32(index) + 1}
 	}
 	return before
 }
 
-// land ends the flight of a binding, and puts another in its place. The caller holds the window's mu.
-func (c windowChange) land(next flight) {
-	if c.mr != nil && c.mw.flight.serial == c.serial {
-		c.mw.flight = next
+// endBind replaces the window's pendingBind, if that is this change. The caller holds the window's mu.
+func (c windowChange) endBind(next pendingBind) {
+	if c.mr != nil && c.mw.pendingBind.serial == c.serial {
+		c.mw.pendingBind = next
 	}
 }
 
@@ -68,12 +103,12 @@ func (mw *MW) endBefore(serial int64) {
 	mw.holds = slices.DeleteFunc(mw.holds, func(h hold) bool { return h.serial < mw.oldest })
 }
 
-// apply takes the outcome of a change. One that did not succeed may have taken effect even so.
+// apply records the outcome of a change. One that did not succeed may have taken effect even so.
 func (c windowChange) apply(succeeded bool) {
 	mw := c.mw
 	mw.mu.Lock()
 	defer mw.mu.Unlock()
-	c.land(flight{})
+	c.endBind(pendingBind{})
 	if succeeded {
 		mw.endBefore(c.serial)
 	}
@@ -89,7 +124,7 @@ func (c windowChange) apply(succeeded bool) {
 
 // noteRevocation records a LocalInvalidate at this index of the batch that is being posted.
 func (qp *QP) noteRevocation(index int, key work.RKey) {
-	if mw := qp.obj.dev.revocables.find(key); mw != nil {
+	if mw := qp.obj.dev.windows.find(key); mw != nil {
 		mw.mu.Lock()
 		next := mw.serialOf(key) + 1
 		mw.mu.Unlock()
@@ -100,8 +135,8 @@ func (qp *QP) noteRevocation(index int, key work.RKey) {
 }
 
 // revokedByPeer is called by a poll that finds a SendInvalidate's message.
-func (r *revocables) revokedByPeer(key work.RKey) {
-	if mw := r.find(key); mw != nil {
+func (t *windowsByKey) revokedByPeer(key work.RKey) {
+	if mw := t.find(key); mw != nil {
 		mw.mu.Lock()
 		defer mw.mu.Unlock()
 		mw.endBefore(mw.serialOf(key) + 1)

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -20,7 +20,7 @@ type orphans struct {
 // noteClosing comes before the kernel frees the window's key.
 func (mw *MW) noteClosing() {
 	mw.mu.Lock()
-	pending := mw.flight.qp != nil && mw.flight.pending() || mw.unordered
+	pending := mw.pendingBind.qp != nil && mw.pendingBind.pending() || mw.unordered
 	mw.mu.Unlock()
 	if o := &mw.obj.dev.orphans; pending {
 		o.mu.Lock()
@@ -46,15 +46,18 @@ func (d *Device) isOrphaned(key work.RKey) bool {
 		qp.sendMu.Unlock()
 	}
 	o.windows = slices.DeleteFunc(o.windows, func(mw *MW) bool { return !changing[mw] })
-	return slices.ContainsFunc(o.windows, func(mw *MW) bool { return work.RKey(mw.kernel.RKey)&^keyVariant == key&^keyVariant })
+	return slices.ContainsFunc(o.windows, func(mw *MW) bool { return mw.firstKey&^keyVariant == key&^keyVariant })
 }
 
 // newKey creates a window or a region, and another in its place if it has an orphan's key.
-func (d *Device) newKey(create func() (*command.MR, error)) (*command.MR, error) {
-	made, err := create()
-	if err != nil || !d.isOrphaned(work.RKey(made.RKey)) {
-		return made, err
+func (d *Device) newKey(create func() (provider.MR, error)) (provider.MR, error) {
+	mr, err := create()
+	if err != nil {
+		return nil, err
 	}
-	defer made.Destroy() //nolint:errcheck // It fails only if the device has gone.
+	if _, key := mr.Keys(); !d.isOrphaned(work.RKey(key)) {
+		return mr, nil
+	}
+	defer mr.Destroy() //nolint:errcheck // It fails only if the device has gone.
 	return d.newKey(create)
 }

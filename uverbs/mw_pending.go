@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // A window changes some time after the post that asks for it. This file keeps the changes that are
-// under way, so that none meets the end of its region. Nor, on Soft-RoCE, may one meet the end of its
-// QP: that would stall for 50 s, and then be freed under the window.
+// under way, so that a region is not closed or changed while a binding names it.
 
 // windowChange is a binding or a revocation that has been posted, and that the device may yet carry out.
 type windowChange struct {
@@ -22,8 +20,8 @@ type windowChange struct {
 	serial int64
 	// posted is the count of the QP's sends up to and including this one.
 	posted uint64
-	// before is the window's flight until this change was posted.
-	before flight
+	// before is the window's pendingBind until this change was posted.
+	before pendingBind
 }
 
 // pendingChanges applies the changes that have finished, and returns the rest. The caller holds sendMu.
@@ -66,7 +64,7 @@ func (qp *QP) noteChange(index int, c windowChange) {
 	}
 	c.posted = qp.posted + uint64(index) + 1
 	if qp.obj.dev.caps.UnguardedWindows {
-		c.before = qp.launch(index, c)
+		c.before = qp.trackChange(index, c)
 	}
 	qp.changes = append(qp.changes, c)
 }
@@ -76,25 +74,9 @@ func (qp *QP) forgetChanges(n int) {
 	for i := len(qp.changes) - 1; i >= 0 && qp.changes[i].posted > qp.posted+uint64(n); i-- {
 		c := qp.changes[i]
 		c.mw.mu.Lock()
-		c.land(c.before)
+		c.endBind(c.before)
 		c.mw.mu.Unlock()
 		qp.changes = slices.Delete(qp.changes, i, i+1)
-	}
-}
-
-// forestallBinding flushes a QP that might yet bind a window of type 2. The caller holds ctl and excludes posts.
-func (qp *QP) forestallBinding() {
-	pending := func() bool {
-		return slices.ContainsFunc(qp.pendingChanges(), func(c windowChange) bool { return c.mw.windowType == MWType2 && !c.mw.closed.Load() })
-	}
-	if !qp.obj.dev.caps.FragileWindows || qp.state == StateReset || !pending() {
-		return
-	}
-	qp.unlockPosts()
-	err := qp.modify(&QPAttr{State: StateError}, AttrState) // If it fails, the device has gone.
-	qp.lockPosts()
-	for deadline := time.Now().Add(5 * time.Second); err == nil && pending() && time.Now().Before(deadline); {
-		time.Sleep(100 * time.Microsecond)
 	}
 }
 
@@ -146,4 +128,16 @@ func (mr *MR) checkNotBinding() error {
 		return nil
 	}
 	return d.inUse(func(o *object) bool { return holders[o] }, "a binding has yet to complete; "+revokeFirst)
+}
+
+// connectedQPs lists the QPs of the connected transports, in any state.
+func (d *Device) connectedQPs() (qps []*QP) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, o := range d.objects {
+		if qp, ok := o.self.(*QP); ok && !qp.datagram {
+			qps = append(qps, qp)
+		}
+	}
+	return qps
 }

@@ -3,14 +3,14 @@ package uverbs
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/provider"
 )
 
 // Locks are taken in this order: Device.life, object.ctl, PD.mu or orphans.mu, QP.sendMu, QP.recvMu, then any
-// one of CQ.mu, SRQ.mu, MW.mu, revocables.mu and Device.mu; CQ.mu may follow SRQ.mu, revocables.mu and
+// one of CQ.mu, SRQ.mu, MW.mu, windowsByKey.mu and Device.mu; CQ.mu may follow SRQ.mu, windowsByKey.mu and
 // MW.mu CQ.mu, and MR.bindMu MW.mu. On an adapter, the data path takes only its own queue's lock, unless a
 // window is bound or revoked.
 
@@ -185,7 +185,6 @@ func (o *object) setClosing(closing bool) bool {
 
 // inUse returns an ErrInUse that names the first few objects for which uses is true.
 func (d *Device) inUse(uses func(*object) bool, advice string) error {
-	const shown = 4
 	var users []string
 	d.mu.Lock()
 	for _, o := range d.objects {
@@ -194,12 +193,8 @@ func (d *Device) inUse(uses func(*object) bool, advice string) error {
 		}
 	}
 	d.mu.Unlock()
-	slices.Sort(users)
-	switch {
-	case len(users) == 0:
+	if len(users) == 0 {
 		users = []string{"an object that is being created or closed"}
-	case len(users) > shown:
-		users = append(users[:shown], fmt.Sprintf("and %d more", len(users)-shown))
 	}
-	return fmt.Errorf("%w by %s; %s", ErrInUse, strings.Join(users, ", "), advice)
+	return provider.InUse(users, advice)
 }

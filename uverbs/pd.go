@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/provider"
 )
@@ -16,8 +15,6 @@ type PD struct {
 	// The address handles and windows that requests may name.
 	ahs     handleTable[AH]
 	windows handleTable[MW]
-	// overrun is set once the CQ of one of its QPs has overrun.
-	overrun atomic.Bool
 
 	mu          sync.Mutex
 	datagramQPs map[*QP]struct{}

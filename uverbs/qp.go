@@ -53,12 +53,7 @@ type QP struct {
 	refs       []provider.Ref
 
 	recvMu sync.Mutex
-	// suspected is set while the QP is in its device's list of suspects, which nextSuspect links.
-	suspected   bool
-	nextSuspect *QP
 
-	// failed is set when the QP is thought to be in the error state.
-	failed atomic.Bool
 	// lastWQE is set once the device has said that it will take no more from the QP's SRQ.
 	lastWQE atomic.Bool
 	// discarding is set while the QP is flushed only for its SRQ's sake.
@@ -66,10 +61,7 @@ type QP struct {
 	// markers counts Drain's requests that have not yet been seen in a CQ.
 	markers atomic.Int32
 
-	// These are guarded by the send CQ's lock.
-	hidden hiddenFailure
-	audit  audit
-	// failedChanges counts those in changes that have failed, where the device tells.
+	// failedChanges counts those in changes that have failed, where the device tells. The send CQ's lock guards it.
 	failedChanges int
 
 	// changes is guarded by sendMu.
@@ -85,7 +77,7 @@ type QP struct {
 	missed  netip.Addr
 	groups  map[netip.Addr]LID
 
-	stoppage stoppage
+	stop stopState
 
 	obj object
 }
@@ -146,7 +138,7 @@ func (qp *QP) build() error {
 func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
 	d, c := qp.obj.dev, &qp.granted
 	if c.SRQ != nil {
-		if err := c.SRQ.feed(qp); err != nil {
+		if err := c.SRQ.reserveFor(qp); err != nil {
 			return err
 		}
 	}
@@ -156,12 +148,7 @@ func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
 	spec := provider.QPSpec{PD: qp.pd.provider, SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
 		UserHandle: qp.obj.id, Type: qpType, Cap: size, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
-	if d.caps.IWARP {
-		spec.Flushed = qp.flushed
-	}
-	if d.caps.UnguardedWindows {
-		spec.Revoked = d.revocables.revokedByPeer
-	}
+	qp.setCallbacks(&spec)
 	if c.SRQ != nil {
 		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
 	}
@@ -169,6 +156,18 @@ func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
 		return d.explainCreate(err, qpType, size)
 	}
 	return nil
+}
+
+func (qp *QP) setCallbacks(spec *provider.QPSpec) {
+	spec.Flushed, spec.Revoked = qp.flushed, qp.obj.dev.windows.revokedByPeer
+	spec.MakeSendRoom, spec.MakeRecvRoom = qp.granted.SendCQ.roomMaker(), qp.granted.RecvCQ.roomMaker()
+	spec.LastWQE = func() { qp.lastWQE.Store(true) }
+	spec.Sweep = func() { _ = qp.sweepCQs() } // A broken CQ is its poller's concern.
+	spec.Fail = func() error {
+		qp.unlockPosts()
+		defer qp.lockPosts()
+		return qp.modify(&QPAttr{State: StateError}, AttrState)
+	}
 }
 
 func (qp *QP) checkConfig() (err error) {
@@ -205,7 +204,6 @@ func (qp *QP) adopt(want abi.QPCap) error {
 	if err := qp.reserve(got); err != nil {
 		return err
 	}
-	qp.watchGates()
 	if qp.obj.dev.caps.Unsignaled {
 		qp.maxRun = c.SendDepth - 1
 	}
@@ -330,9 +328,6 @@ func (qp *QP) destroy(end ending) error {
 		defer qp.discarding.Store(false)
 	}
 	qp.lockPosts()
-	if !end.final { // Otherwise the windows have gone already.
-		qp.forestallBinding()
-	}
 	err := qp.provider.Destroy()
 	if end.survives(err) {
 		qp.unlockPosts()

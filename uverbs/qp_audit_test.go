@@ -15,7 +15,7 @@ import (
 )
 
 // With its first answers lost, Soft-RoCE acknowledges the repeated write under the atomic's number,
-// and takes that for the atomic's answer. If a later kernel mends that, this test can go.
+// and takes that for the atomic's answer. If a later kernel fixes that, this test can go.
 func TestALostResultIsAFailure(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Slow(t)
@@ -55,7 +55,7 @@ func TestALostResultIsAFailure(t *testing.T) {
 }
 
 // If Soft-RoCE cannot transmit a read's only answer, it sends it later as the last of several. The
-// reader's driver warns, stores nothing, and reports success. If a later kernel mends that, this test can go.
+// reader's driver warns, stores nothing, and reports success. If a later kernel fixes that, this test can go.
 func TestAnEmptyReadIsAFailure(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
 	rdmatest.Slow(t)
@@ -120,4 +120,25 @@ func TestNoSuccessIsVouchedForDuringAReset(t *testing.T) {
 	}
 	connect(t, a.qp, b.qp, nil)
 	a.do(work.Send{Op: work.Read, SGL: a.sgl(0, 8), Remote: b.mr.Remote(0)}, work.KindRead)
+}
+
+// Soft-RoCE keeps a reference to a write's region if the write's completion overruns the CQ.
+func TestARegionIsHeldAfterAnOverrun(t *testing.T) {
+	rdmatest.NeedSoftRoCE(t)
+	dev := openSubject(t)
+	a, b := newSide(t, dev, uverbs.QPConfig{}), newSide(t, dev, uverbs.QPConfig{SendCQ: Must(dev.NewCQ(uverbs.CQConfig{Depth: 1}))})
+	connect(t, a.qp, b.qp, nil)
+	unwritable := Must(b.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteRead}))
+	for range b.cq.Depth() + 1 {
+		b.recv(1, 0, 0)
+		Check(t, a.post(work.Send{Op: work.WriteImm, SGL: a.sgl(0, 8), Remote: b.mr.Remote(0)}))
+	}
+	if e := Must(dev.NextEvent(a.ctx)); e.CQ != b.cq {
+		t.Fatalf("got the event %v", e)
+	}
+	wantError(t, b.mr.Close(), uverbs.ErrInUse, b.qp.String(), "overrun")
+	wantError(t, b.mr.Reregister(nil, nil, uverbs.MRConfig{}), uverbs.ErrInUse, b.qp.String())
+	Check(t, unwritable.Close())
+	Check(t, b.qp.Close())
+	Check(t, b.mr.Close())
 }

@@ -40,7 +40,7 @@ func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 		return qp.modify(&QPAttr{State: StateError}, AttrState)
 	})
 	if err == nil && !wasReset {
-		err = qp.awaitQuiet(ctx, "drain")
+		err = qp.awaitFlush(ctx, "drain")
 	}
 	if err != nil {
 		return nil, err
@@ -48,24 +48,17 @@ func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
 	return append(qp.granted.SendCQ.extract(qp), qp.granted.RecvCQ.extract(qp)...), nil
 }
 
-// awaitQuiet waits for empty queues, and then for a marker through each: a device may free a
+// awaitFlush waits for empty queues, and then for a marker through each: a device may free a
 // request's slot just before it writes the completion.
-func (qp *QP) awaitQuiet(ctx context.Context, op string) error {
-	grace := qp.obj.dev.caps.LastWQEGrace
-	var marked time.Time
+func (qp *QP) awaitFlush(ctx context.Context, op string) error {
 	// The markers go one at a time into CQs that have just been swept, so that they overrun none.
 	markerSeen := func() (bool, error) { return qp.markers.Load() <= 0, nil }
 	steps := []func() (bool, error){
-		func() (bool, error) {
-			marked = time.Now()
-			return qp.postMarker(qp.postSendMarker)
-		},
+		func() (bool, error) { return qp.postMarker(qp.postSendMarker) },
 		markerSeen,
 		func() (bool, error) { return qp.postMarker(qp.postRecvMarker) },
 		markerSeen,
-		func() (bool, error) {
-			return qp.granted.SRQ == nil || qp.lastWQE.Load() || grace > 0 && time.Since(marked) >= grace, nil
-		},
+		func() (bool, error) { return qp.granted.SRQ == nil || qp.lastWQE.Load(), nil },
 		func() (bool, error) { return true, nil }, // one more sweep
 	}
 	// The CQ's events belong to its waiters, so this polls, less and less often.
@@ -119,12 +112,10 @@ func (qp *QP) postSendMarker() error {
 }
 
 func (qp *QP) postRecvMarker() error {
-	if qp.granted.SRQ != nil {
-		return nil
+	if qp.granted.SRQ == nil {
+		qp.markers.Add(int32(providerPostRecv(qp.provider, []work.Recv{{ID: markerID}})))
 	}
-	n, _ := providerPostRecv(qp.provider, []work.Recv{{ID: markerID}})
-	qp.markers.Add(int32(n))
-	return qp.flushLate()
+	return nil
 }
 
 // sweepCQs moves what the QP's CQs hold to their backlogs, and fails if either is broken.
@@ -149,6 +140,6 @@ func (cq *CQ) extract(qp *QP) (own []work.Completion) {
 		own = append(own, c)
 		return true
 	})
-	cq.updateAttention()
+	cq.updateSlowPath()
 	return own
 }

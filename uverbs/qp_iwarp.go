@@ -1,8 +1,6 @@
 package uverbs
 
 import (
-	"errors"
-
 	"cmp"
 
 	"github.com/goverbs/goverbs/internal/errs"
@@ -13,10 +11,8 @@ import (
 
 var errNeedsManager = errs.Unsupported("an iWARP QP can be connected only by IP address, through package rdmacm")
 
-// checkIWARP judges a modify, because drivers ignore much that they cannot do, and reports whether
-// the kernel need hear of it. It must not hear of RTS: while Soft-iWARP modifies a QP, it
-// overlooks data that arrives.
-func (qp *QP) checkIWARP(attr *QPAttr, mask QPAttrMask) (forKernel bool, err error) {
+// checkIWARP checks a modify, because iWARP drivers ignore much that they cannot do.
+func (qp *QP) checkIWARP(attr *QPAttr, mask QPAttrMask) error {
 	from, to := qp.state, qp.state
 	if mask&AttrState != 0 {
 		to = attr.State
@@ -27,18 +23,17 @@ func (qp *QP) checkIWARP(attr *QPAttr, mask QPAttrMask) (forKernel bool, err err
 	case to == StateInit && from <= StateInit:
 		allowed |= AttrPort | AttrPKeyIndex | AttrAccess
 	case to == StateRTR && from == StateInit:
-		return false, errNeedsManager
+		return errNeedsManager
 	case to == StateRTS && from == StateInit:
 		allowed |= AttrInitiatorDepth | AttrResponderResources
 		if state, err := qp.kernelState(); err != nil || state == StateInit {
-			return false, cmp.Or(err, errNeedsManager)
+			return cmp.Or(err, errNeedsManager)
 		}
 	default:
-		return false, errs.Explain(errors.ErrUnsupported,
-			"an iWARP QP cannot go from %s to %s: it serves one connection, and then can only fail; make a new QP", from, to)
+		return errs.Unsupported("an iWARP QP cannot go from %s to %s: it serves one connection, and then can only fail; make a new QP", from, to)
 	}
 	if extra := mask &^ allowed; extra != 0 {
-		return false, errs.Invalid("on iWARP, going from %s to %s does not allow %s", from, to, extra)
+		return errs.Invalid("on iWARP, going from %s to %s does not allow %s", from, to, extra)
 	}
-	return to != StateRTS, nil
+	return nil
 }

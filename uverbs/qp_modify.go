@@ -44,9 +44,8 @@ func (qp *QP) kernelState() (QPState, error) {
 
 // modify may fill in attr's defaults. The caller holds ctl, or is creating the QP.
 func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
-	forKernel := true
 	if qp.obj.dev.caps.IWARP {
-		if forKernel, err = qp.checkIWARP(attr, mask); err != nil {
+		if err = qp.checkIWARP(attr, mask); err != nil {
 			return err
 		}
 	}
@@ -62,8 +61,6 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 	qp.lockPosts()
 	if resets {
 		_ = qp.sweepCQs() // A provider may need the QP's old state to decode its completions.
-		qp.doubtResults(checkTransition(qp.granted.Transport, qp.state, StateReset, mask) == nil)
-		defer qp.doubtResults(false)
 	}
 	// After a reset, and after SQE, requests succeed again.
 	restarts := mask&AttrState != 0 && (attr.State == StateReset || attr.State == StateRTS && qp.granted.Transport == UC && qp.state == StateRTS)
@@ -73,14 +70,7 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 		}
 		qp.pendingChanges()
 	}
-	if forKernel {
-		err = qp.provider.Modify(attr.command(mask))
-		if errors.Is(err, syscall.EINVAL) && mask&AttrState != 0 && attr.State == StateRTS {
-			if state, _ := qp.kernelState(); state == StateSQE { // mlx5's driver learns of that state only by a query.
-				err = qp.provider.Modify(attr.command(mask))
-			}
-		}
-	}
+	err = qp.provider.Modify(attr.command(mask))
 	if err == nil {
 		if restarts {
 			qp.abandonChanges()
@@ -158,9 +148,6 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	}
 	if mask&AttrInitiatorDepth != 0 {
 		qp.depths.InitiatorDepth = negotiation.Depth(attr.InitiatorDepth)
-		if attr.InitiatorDepth > 0 {
-			qp.setAudit(true)
-		}
 	}
 	if mask&AttrResponderResources != 0 {
 		qp.depths.ResponderResources = negotiation.Depth(attr.ResponderResources)
@@ -181,7 +168,6 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 			qp.noSends, qp.noRecvs = errNoFlush, errNoFlush
 		}
 	}
-	qp.failed.Store(attr.State == StateError)
 	if qp.granted.SRQ != nil {
 		qp.noRecvs = errHasSRQ
 	}
@@ -191,9 +177,8 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 func (qp *QP) forgetConnection() {
 	_ = qp.sweepCQs() // A broken CQ is its poller's concern.
 	qp.granted.SendCQ.mu.Lock()
-	qp.hidden, qp.failedChanges = hiddenFailure{}, 0
+	qp.failedChanges = 0
 	qp.granted.SendCQ.mu.Unlock()
-	qp.setAudit(false)
 	qp.forgetStop()
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)

@@ -36,7 +36,7 @@ func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
 			return state, ctx.Err()
 		}
 		if !qp.obj.dev.caps.NoFlush {
-			err = qp.awaitQuiet(ctx, "recover")
+			err = qp.awaitFlush(ctx, "recover")
 		}
 		if err == nil {
 			err = qp.obj.control("recover", qp.restart)

@@ -15,23 +15,14 @@ func (qp *QP) refuseRecvs() error {
 	return fail("post a receive on", qp, qp.noRecvs)
 }
 
-func (qp *QP) finishRecv(requests []work.Recv, n int, wasEmpty bool) error {
-	if n < len(requests) && len(requests[n].SGL) == 0 {
+func (qp *QP) finishRecv(requests []work.Recv, n int) error {
+	if len(requests[n].SGL) == 0 {
 		if err := qp.keyEmpty(); err != nil {
 			qp.recvMu.Unlock()
 			return fail(fmt.Sprintf("post receive %d on", requests[n].ID), qp, err)
 		}
 	}
-	if wasEmpty && !qp.suspected {
-		qp.suspect()
-	}
 	qp.recvMu.Unlock()
-	if qp.failed.Load() {
-		qp.reflush()
-	}
-	if n == len(requests) {
-		return nil
-	}
 	return refusedRecv(qp, &requests[n], qp.granted.MaxRecvSGE, &qp.recvFull)
 }
 

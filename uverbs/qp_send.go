@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 
@@ -91,15 +92,16 @@ func (qp *QP) postSend(requests []work.Send) (int, error) {
 	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
 	n, err := providerPostSend(qp.provider, requests[:good], refs)
 	for i := good - 1; i >= n; i-- {
-		if s := &requests[i]; s.Op == work.LocalInvalidate {
-			qp.obj.dev.revocables.unclaim(s.Invalidate)
-		} else if mw := qp.pd.windows.get(s.Binding.Window); mw != nil && s.Op == work.Bind {
+		if mw := qp.pd.windows.get(requests[i].Binding.Window); mw != nil && requests[i].Op == work.Bind {
 			mw.unclaim(&refs[i].Bind)
 		}
 	}
 	if n < good {
 		qp.forgetChanges(n)
 		fault = nil
+	}
+	if refused, ok := errors.AsType[*provider.RefusedError](err); ok {
+		err, fault = nil, refused.Err
 	}
 	return n, qp.finishSend(requests, n, err, fault)
 }
@@ -139,11 +141,7 @@ func (qp *QP) checkSends(requests []work.Send) (good int, refs []provider.Ref, f
 		s := &requests[good]
 		run = nextRun(run, s.Flags)
 		if fault = qp.checkSend(s, run); fault == nil && s.Op == work.LocalInvalidate {
-			if d := qp.obj.dev; d.caps.FragileWindows {
-				fault = d.revocables.claim(s.Invalidate)
-			} else {
-				qp.noteRevocation(good, s.Invalidate)
-			}
+			qp.noteRevocation(good, s.Invalidate)
 		}
 		if fault != nil {
 			break

@@ -9,12 +9,12 @@ import (
 // An adapter takes one of an SRQ's receives as a message begins, and only a completion gives the slot
 // back. A QP that is destroyed or reset in between writes none, so it goes to the error state first.
 
-// lastWQEPatience bounds the wait for the adapter's word, which cannot come while the device is ending.
-const lastWQEPatience = time.Second
+// lastWQETimeout bounds the wait for the last-WQE event, which cannot come while the device is ending.
+const lastWQETimeout = time.Second
 
 // mayHoldSRQSlot reports whether leaveSRQ has anything to do. The caller holds ctl.
 func (qp *QP) mayHoldSRQSlot() bool {
-	return qp.granted.SRQ != nil && !qp.obj.dev.caps.EarlyFree && qp.state != StateReset && qp.state != StateInit && !qp.lastWQE.Load()
+	return qp.granted.SRQ != nil && qp.obj.dev.caps.ExtraCompletions == nil && qp.state != StateReset && qp.state != StateInit && !qp.lastWQE.Load()
 }
 
 // leaveSRQ has the adapter flush any receive that the QP has begun to fill. Its sends get no
@@ -27,7 +27,7 @@ func (qp *QP) leaveSRQ() {
 			return
 		}
 	}
-	deadline := time.Now().Add(lastWQEPatience)
+	deadline := time.Now().Add(lastWQETimeout)
 	for pause := 10 * time.Microsecond; !qp.lastWQE.Load() && time.Now().Before(deadline); pause = min(2*pause, time.Millisecond) {
 		time.Sleep(pause)
 	}

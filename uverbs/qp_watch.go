@@ -12,8 +12,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// This file tells a connection that its QP has stopped. An adapter reports a failure by an event or
-// by a completion, which the program may never poll, and Soft-RoCE may not report it at all. So the
+// This file tells a connection that its QP has stopped. A device reports a failure by an event, or by a
+// completion that the program may never poll, or with NoQPEvents perhaps not at all. So the
 // device is also asked, now and then, about the QPs that could have failed unnoticed.
 
 func init() {
@@ -23,7 +23,7 @@ func init() {
 var (
 	errQPClosed = errs.Explain(ErrClosed, "this side closed its QP")
 	errQPMoved  = errs.Explain(ErrClosed, "this side drained, halted or reset its QP")
-	// errRequest stands for stoppage.request, so that a poll need not allocate that one's error.
+	// errRequest stands for stopState.request, so that a poll need not allocate that one's error.
 	errRequest  = errors.New("a request failed")
 	errNoReason = errs.Explain(work.Flushed, "the device gave no reason: the peer may have sent a request that is not allowed, or the link gone down")
 )
@@ -35,8 +35,8 @@ const (
 	maxChecks = 64
 )
 
-// stoppage is why an RC QP has stopped since it was last reset, and who is to be told.
-type stoppage struct {
+// stopState is why an RC QP has stopped since it was last reset, and who is to be told.
+type stopState struct {
 	mu      sync.Mutex
 	cause   error
 	request work.Completion
@@ -46,28 +46,28 @@ type stoppage struct {
 type qpWatch struct {
 	qp      *QP
 	stopped func()
-	// cause outlasts a reset. The QP's stoppage guards it.
+	// cause outlasts a reset. The QP's stopState guards it.
 	cause error
 	// unpolled is where each CQ's oldest completion was at the last look. Only the device's watcher uses it.
 	unpolled [2]provider.Mark
 }
 
 func (qp *QP) watch(stopped func()) *qpWatch {
-	w, s := &qpWatch{qp: qp, stopped: stopped}, &qp.stoppage
+	w, s := &qpWatch{qp: qp, stopped: stopped}, &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.watch = w; s.cause != nil {
-		w.tell(s.cause)
+		w.notify(s.cause)
 	} else if !qp.obj.dev.caps.IWARP { // There a failure ends the connection by itself.
 		qp.obj.dev.watches.Store(w, nil)
 	}
 	return w
 }
 
-// tell needs the stoppage's lock.
-func (w *qpWatch) tell(cause error) {
+// notify records the cause and calls w.stopped. The caller holds qp.stop.mu.
+func (w *qpWatch) notify(cause error) {
 	if w.cause = cause; cause == errRequest { //nolint:errorlint // It is never wrapped.
-		w.cause = w.qp.stoppage.request.Err()
+		w.cause = w.qp.stop.request.Err()
 	}
 	w.qp.obj.dev.watches.Delete(w)
 	if cause == errNoReason { //nolint:errorlint // It is never wrapped here.
@@ -82,21 +82,21 @@ func (qp *QP) noteStop(cause error, fromDevice bool) {
 	if qp.granted.Transport != RC {
 		return
 	}
-	s := &qp.stoppage
+	s := &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.takes(fromDevice) {
+	if s.accepts(fromDevice) {
 		s.set(cause)
 	}
 }
 
-func (s *stoppage) takes(fromDevice bool) bool {
+func (s *stopState) accepts(fromDevice bool) bool {
 	return s.cause == nil || fromDevice && s.cause == errNoReason //nolint:errorlint // It is never wrapped here.
 }
 
-func (s *stoppage) set(cause error) {
+func (s *stopState) set(cause error) {
 	if s.cause = cause; s.watch != nil {
-		s.watch.tell(cause)
+		s.watch.notify(cause)
 	}
 }
 
@@ -105,10 +105,10 @@ func (qp *QP) noteFailedRequest(c *work.Completion) {
 		qp.noteStop(errNoReason, false)
 		return
 	}
-	s := &qp.stoppage
+	s := &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if qp.granted.Transport == RC && s.takes(true) {
+	if qp.granted.Transport == RC && s.accepts(true) {
 		s.request = *c
 		s.set(errRequest)
 	}
@@ -128,7 +128,7 @@ func (qp *QP) noteFailureEvent(event EventType) {
 	qp.noteStop(fmt.Errorf("the device reported: %s", event), true)
 }
 
-// noteEnd follows the QP's destruction.
+// noteEnd records that the QP has been destroyed.
 func (qp *QP) noteEnd(cause error) {
 	if errors.Is(cause, ErrClosed) {
 		cause = errQPClosed
@@ -136,25 +136,25 @@ func (qp *QP) noteEnd(cause error) {
 	qp.noteStop(cause, errors.Is(cause, ErrRemoved))
 }
 
-// forgetStop follows a reset.
+// forgetStop ends the watch of a QP that has been reset, and forgets why the QP stopped.
 func (qp *QP) forgetStop() {
 	qp.noteStop(errQPMoved, false)
-	s := &qp.stoppage
+	s := &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.cause, s.watch = nil, nil
 }
 
 func (w *qpWatch) Err() error {
-	w.qp.stoppage.mu.Lock()
-	defer w.qp.stoppage.mu.Unlock()
+	w.qp.stop.mu.Lock()
+	defer w.qp.stop.mu.Unlock()
 	return w.cause
 }
 
 func (w *qpWatch) Check() error {
 	qp, known := w.qp, w.Err()
-	suspect := known == nil && (qp.obj.dev.caps.NoQPEvents || w.marks() != [2]provider.Mark{})
-	if !suspect && !errors.Is(known, errNoReason) || qp.obj.lock() != nil {
+	mayHaveFailed := known == nil && (qp.obj.dev.caps.NoQPEvents || w.marks() != [2]provider.Mark{})
+	if !mayHaveFailed && !errors.Is(known, errNoReason) || qp.obj.lock() != nil {
 		return known
 	}
 	defer qp.obj.unlock()
@@ -169,7 +169,7 @@ func (w *qpWatch) Check() error {
 }
 
 func (w *qpWatch) Halt() {
-	qp, s := w.qp, &w.qp.stoppage
+	qp, s := w.qp, &w.qp.stop
 	qp.obj.dev.watches.Delete(w)
 	if qp.obj.lock() != nil {
 		return
@@ -190,8 +190,8 @@ func (w *qpWatch) marks() [2]provider.Mark {
 	return [...]provider.Mark{w.qp.granted.SendCQ.peek.Load().Mark(), w.qp.granted.RecvCQ.peek.Load().Mark()}
 }
 
-// neglected reports whether a completion has lain in one of the QP's CQs since the last call.
-func (w *qpWatch) neglected() bool {
+// unpolledSinceLastCheck reports whether a completion has lain in one of the QP's CQs since the last call.
+func (w *qpWatch) unpolledSinceLastCheck() bool {
 	before, none := w.unpolled, provider.Mark{}
 	w.unpolled = w.marks()
 	return before[0] != none && before[0] == w.unpolled[0] || before[1] != none && before[1] == w.unpolled[1]
@@ -202,7 +202,7 @@ func (w *qpWatch) neglected() bool {
 func (d *Device) checkWatches() {
 	if len(d.unchecked) == 0 {
 		for key := range d.watches.Range {
-			if w := key.(*qpWatch); d.caps.NoQPEvents || w.neglected() {
+			if w := key.(*qpWatch); d.caps.NoQPEvents || w.unpolledSinceLastCheck() {
 				d.unchecked = append(d.unchecked, w)
 			}
 		}

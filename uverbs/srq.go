@@ -28,9 +28,9 @@ type SRQ struct {
 	closed   error
 	config   SRQConfig
 	full     error
-	// feeds holds the QPs that use it, by their CQ, unless that has a depth that was chosen.
-	feeds map[*CQ]map[*QP]bool
-	obj   object
+	// qpsByCQ holds the QPs that use the SRQ, for each CQ that was made with no Depth.
+	qpsByCQ map[*CQ]map[*QP]bool
+	obj     object
 }
 
 // NewSRQ creates a shared receive queue.
@@ -38,7 +38,7 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	if !pd.ok() {
 		return nil, errNotCreated
 	}
-	d, srq := pd.obj.dev, &SRQ{feeds: map[*CQ]map[*QP]bool{}}
+	d, srq := pd.obj.dev, &SRQ{qpsByCQ: map[*CQ]map[*QP]bool{}}
 	err := d.create(&srq.obj, srq, kindSRQ, []*object{&pd.obj}, func() error {
 		if d.attr.MaxSRQs == 0 {
 			return errs.Unsupported("the device has no shared receive queues")
@@ -48,7 +48,7 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 		if err = cmp.Or(depthErr, err); err != nil {
 			return err
 		}
-		srq.provider, err = d.provider.NewSRQ(command.SRQSpec{UserHandle: srq.obj.id, PD: pd.provider.Handle(), Depth: uint32(depth), MaxSGE: uint32(maxSGE)})
+		srq.provider, err = d.provider.NewSRQ(command.SRQSpec{UserHandle: srq.obj.id, PD: pd.provider.Handle(), Depth: uint32(depth), MaxSGE: uint32(maxSGE)}, srq.makeRoom)
 		if err != nil {
 			return explainMemlock(err, 0)
 		}
@@ -80,7 +80,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 		srq.mu.Unlock()
 		return 0, fail("post a receive on", srq, err)
 	}
-	n, _ := providerPostSRQ(srq.provider, requests)
+	n := providerPostSRQ(srq.provider, requests)
 	srq.mu.Unlock()
 	if n < len(requests) {
 		return n, refusedRecv(srq, &requests[n], srq.config.MaxSGE, srq.full)

@@ -13,11 +13,12 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// removalInterval is how often an open device is checked for removal. Software devices send no
-// event, and the kernel cannot finish removing one until every user has closed it.
+// removalInterval is how often an open device is checked for removal. If its driver has no
+// disassociate_ucontext, ib_uverbs_remove_one sends no event, and waits until every user has closed it.
 const removalInterval = 500 * time.Millisecond
 
 // removalCheck tells whether a device is being removed. It holds its fd from the start, so that it
@@ -71,6 +72,7 @@ func (d *Device) watch(gone removalCheck) {
 		readErr error
 		due     time.Time
 	)
+	monitor, _ := d.provider.(provider.Monitor)
 	read := func(fd uintptr) bool {
 		got, readErr = sys.ReadEvent(fd, abi.Bytes(&raw))
 		return got || readErr != nil
@@ -81,7 +83,9 @@ func (d *Device) watch(gone removalCheck) {
 				_ = d.end(ErrRemoved) // Destroying objects on a removed device may well fail.
 				return
 			}
-			d.checkSuspects()
+			if monitor != nil {
+				monitor.Tick()
+			}
 			d.checkWatches()
 			due = now.Add(removalInterval)
 		}
@@ -93,6 +97,9 @@ func (d *Device) watch(gone removalCheck) {
 			return
 		}
 		if got {
+			if monitor != nil {
+				monitor.Event(raw)
+			}
 			d.handleEvent(raw)
 		}
 		// The kernel sends this after a fatal error (mlx5_ib_handle_sys_error_event) and on removal

@@ -30,6 +30,9 @@ type MR struct {
 	LKey, RKey uint32
 }
 
+// Keys returns LKey and RKey.
+func (mr *MR) Keys() (lkey, rkey uint32) { return mr.LKey, mr.RKey }
+
 // NewMR registers memory.
 func NewMR(dev *sys.Device, spec MRSpec, drv Driver) (*MR, error) {
 	if spec.DMABuf != nil {

@@ -1,31 +1,34 @@
 // Package provider is the contract between package uverbs and a driver's half in user space.
 //
-// A provider runs each kernel command itself, through package command, so it can add driver data
-// and private attributes, and act before and after. uverbs checks arguments, keeps lifetimes and
-// does the locking: each send queue, receive queue and CQ has one caller at a time, and none after
-// Release. What a provider's Poll shares with its posts, it must keep in atomics.
+// A provider is one package below this one. It exports a Driver, which uverbs/dispatch.go lists. It
+// runs each kernel command itself, through package command, so it can add driver data and act before
+// and after. It also works round its driver's bugs: uverbs knows only what Capabilities says.
 //
-// The data path is not in these interfaces, because a call through one makes the caller's
-// requests escape to the heap. uverbs calls these methods on the concrete types instead:
+// uverbs checks arguments, keeps lifetimes and does the locking. Each send queue, receive queue and
+// CQ has one caller at a time, and none after Release. A provider must guard what its polls share
+// with its posts.
 //
-//	// QP. Each posts as many requests as fit, in order, and rings one doorbell.
+// The data path is not in these interfaces, because a call through one moves the caller's requests
+// to the heap. The type switches in uverbs/dispatch.go call these methods, which must not allocate:
+//
+//	// QP. It posts as many requests as fit, in order, and rings one doorbell. uverbs has checked
+//	// them. The error is a *RefusedError about requests[n], or else the doorbell's.
 //	PostSend(requests []work.Send, refs []provider.Ref) (n int, err error)
 //	// QP and SRQ. It also stops at a request with too many SGEs, or longer than MaxLength.
-//	// A provider with LazyFlush reports whether the queue was empty.
-//	PostRecv(requests []work.Recv) (n int, wasEmpty bool)
-//	// CQ. Poll decodes into dst, in any order, and reports whether any of them failed.
+//	PostRecv(requests []work.Recv) (n int)
+//	// CQ. It decodes into dst, and reports whether any completion shows that a QP has failed.
 //	Poll(dst []work.Completion) (n int, failed bool)
-//
-// uverbs has checked each send against Capabilities and the QP's capacities. How much room a
-// request takes is the provider's business.
 package provider
 
 import (
 	"errors"
-	"time"
+	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -38,7 +41,7 @@ type Driver struct {
 	Open func(*sys.Device) (Context, error)
 }
 
-// Context is an open device.
+// Context is an open device. Base has the methods that many drivers need no code for.
 type Context interface {
 	Capabilities() *Capabilities
 	// QPLimits returns the most that each capacity could be, with the others as in want.
@@ -46,97 +49,53 @@ type Context interface {
 	QPLimits(qpType uint8, want abi.QPCap) abi.QPCap
 
 	NewPD() (Object, error)
-	NewMR(command.MRSpec) (*command.MR, error)
-	NewMW(pd Object, windowType uint8) (*command.MR, error)
+	NewMR(command.MRSpec) (MR, error)
+	// NewMW is given the name by which errors refer to the window.
+	NewMW(pd Object, windowType uint8, name string) (MR, error)
 	// NewAH is told the type of the source GID, which is InfiniBand's if there is no routing header.
 	NewAH(pd Object, attr abi.AHAttr, gidType uint8) (AH, error)
 	NewCQ(command.CQSpec) (CQ, error)
-	NewSRQ(command.SRQSpec) (SRQ, error)
+	// NewSRQ is given the function for its Gate, if it needs one.
+	NewSRQ(spec command.SRQSpec, makeRoom func()) (SRQ, error)
 	NewQP(QPSpec) (QP, error)
 
 	// Release frees what the context holds in user space. Its objects have been released.
 	Release()
 }
 
-// Capabilities is what a device and its provider can do together.
-type Capabilities struct {
-	Device  abi.ExQueryDeviceResp
-	Vectors int
-	// Transports lists the QP types on offer.
-	Transports []Transport
-	// Unsignaled reports whether sends may be unsignalled.
-	Unsignaled bool
-	// LazyFlush means that a request posted in the error state may not be flushed until the QP is
-	// moved to that state again.
-	LazyFlush bool
-	// EarlyFree means that a request's slot is free before its completion has been polled. QPs and
-	// SRQs are then Gated, and CQs Gauged.
-	EarlyFree bool
-	// FixedCQDepth is zero if a CQ can be resized. Otherwise it is the depth of one for which none was chosen.
-	FixedCQDepth int
-	// NoQPEvents means that a QP which the peer makes fail raises no event.
-	NoQPEvents bool
-	// NoFlush means that the error state does not flush requests at all, so a QP cannot be drained.
-	NoFlush bool
-	// IWARP means that the kernel's connection manager moves a QP from INIT to RTS, and that a QP
-	// serves one connection. Query must then report the read depths that the driver agreed.
-	IWARP bool
-	// NoEvents means that CQs have no channel and cannot be armed, so a waiter must poll.
-	NoEvents bool
-	// NoFlags holds those of work.Fence and work.Solicited that the device lacks.
-	NoFlags work.Flags
-	// NoAccess holds the access flags that a region cannot have.
-	NoAccess uint32
-	// MaxWindow is the most bytes that a window covers, or zero for any number.
-	MaxWindow uint64
-	// FragileWindows means that the kernel is harmed by revoking a window that is not bound, and by
-	// destroying a binding's QP or region while it carries that binding out.
-	FragileWindows bool
-	// UnguardedWindows means that the kernel does not know what a window is bound to, so uverbs must.
-	// The provider calls QPSpec.Revoked, and gives a failed send its Kind.
-	UnguardedWindows bool
-	// NoSQD means that the driver refuses to move a QP to that state.
-	NoSQD bool
-	// Timestamps reports whether a CQ can stamp its completions.
-	Timestamps bool
-	// LastWQEGrace is zero if a failed QP always reports when it has let go of its SRQ. Otherwise
-	// it is how long to wait for that report.
-	LastWQEGrace time.Duration
+// Monitor is a Context that has work to do in the background. One goroutine calls both methods,
+// perhaps during or after Release.
+type Monitor interface {
+	// Tick is called twice a second.
+	Tick()
+	// Event is given each asynchronous event before uverbs acts on it.
+	Event(abi.AsyncEventDesc)
 }
 
-// Transport is a QP type and what it can do.
-type Transport struct {
-	Type uint8
-	Ops  OpSet
-	// Datagram means that every request names its destination.
-	Datagram bool
-	// RDMA bounds the reads and writes of a datagram transport that has them.
-	RDMA RDMALimits
-	// MaxQPN is the largest QP number that a datagram can be sent to, or zero for any of 24 bits.
-	MaxQPN work.QPN
-	// RNRRetry means that a datagram transport may be given RNR retries on its way to RTS.
-	RNRRetry bool
+// Base is a part of a Context, for a driver whose PDs and regions need no driver data.
+type Base struct {
+	Dev  *sys.Device
+	Caps Capabilities
 }
 
-// RDMALimits bounds reads and writes that need no connection, and so no read depth. They cannot be inline.
-type RDMALimits struct {
-	MaxLength uint64
-	MaxSGE    int
-}
-
-// OpSet is a set of operations.
-type OpSet uint64
-
-// Ops returns the set of these operations.
-func Ops(ops ...work.Op) (set OpSet) {
-	for _, op := range ops {
-		set |= 1 << op
+// Open creates the kernel's context, and adds the device's attributes to Caps.
+func (b *Base) Open(drv command.Driver) error {
+	vectors, err := command.GetContext(b.Dev, drv)
+	if err == nil {
+		b.Caps.Vectors = int(vectors)
+		b.Caps.Device, err = command.QueryDevice(b.Dev, command.Driver{})
 	}
-	return set
+	return err
 }
 
-// Has reports whether op is in the set.
-func (s OpSet) Has(op work.Op) bool { return s>>op&1 != 0 }
+// Capabilities implements Context.
+func (b *Base) Capabilities() *Capabilities { return &b.Caps }
+
+// NewPD implements Context.
+func (b *Base) NewPD() (Object, error) { return command.NewPD(b.Dev, command.Driver{}) }
+
+// Release implements Context.
+func (*Base) Release() {}
 
 // Object is anything that a provider creates.
 type Object interface {
@@ -144,7 +103,7 @@ type Object interface {
 	// Destroy destroys the kernel's object. If it fails, the object is as it was.
 	Destroy() error
 	// Release frees what the object holds in user space. It follows Destroy, and follows even a
-	// failed one when the whole device is going. A QP's CQs are polled dry in between.
+	// failed one when the whole device is going. A QP's CQs are swept in between.
 	Release()
 }
 
@@ -153,6 +112,13 @@ func Abandon(o Object, err error) error {
 	err = errors.Join(err, o.Destroy())
 	o.Release()
 	return err
+}
+
+// MR is a memory region, or a window, which is never re-registered. *command.MR is one.
+type MR interface {
+	Keys() (lkey, rkey uint32)
+	Reregister(flags uint32, spec command.MRSpec) error
+	Destroy() error
 }
 
 // AH is an address handle. It need have no kernel object.
@@ -191,13 +157,25 @@ type QPSpec struct {
 	PD             Object
 	SendCQ, RecvCQ CQ
 	SRQ            SRQ
-	// Flushed, which is set for iWARP, completes a request that the device will not flush. A post or Modify may call it.
+
+	// These let a provider do what its driver does not. All are nil for a QP that is created only
+	// to find a limit, and destroyed at once.
+
+	// Flushed completes a request that the device will not flush. A post or Modify may call it.
 	Flushed func(id uint64, send bool)
-	// Revoked, which is set for UnguardedWindows, is called by a poll for each key that the peer has revoked.
+	// Revoked reports a key that the peer has revoked. With UnguardedWindows, Poll must call it.
 	Revoked func(work.RKey)
+	// LastWQE stands for the event that a failed QP takes no more receives from its SRQ.
+	LastWQE func()
+	// Sweep polls the QP's CQs dry, and keeps the completions for the program. Modify may call it.
+	Sweep func()
+	// Fail moves the QP to the error state, through Modify. Only Destroy may call it.
+	Fail func() error
+	// MakeSendRoom and MakeRecvRoom are for each queue's Gate. They are nil if it needs none.
+	MakeSendRoom, MakeRecvRoom func()
 }
 
-// QP is a queue pair. Its posts are excluded while Modify runs.
+// QP is a queue pair. Its posts are excluded while Modify or Destroy runs.
 type QP interface {
 	Object
 	Number() uint32
@@ -209,18 +187,6 @@ type QP interface {
 	PendingSends() int
 	// PendingRecvs does the same for the QP's own receive queue.
 	PendingRecvs() int
-	// HiddenFailure returns the send that put the QP in the error state, if the device may report
-	// it as merely flushed. Otherwise the status is Success. It may race with posts.
-	HiddenFailure() (id uint64, status work.Status)
-}
-
-// An Auditor is a QP whose device may report success for a read or an atomic that has no result.
-type Auditor interface {
-	// SetAudit starts the audit, with no completion of a send in the CQ, or stops it. It excludes posts.
-	SetAudit(on bool)
-	// Vouch is called during the audit for each successful completion of a send, in order. It reports
-	// whether that request and all before it have their results. It may race with posts.
-	Vouch() bool
 }
 
 // Unguarded is a QP of a device with UnguardedWindows.
@@ -233,7 +199,7 @@ type Unguarded interface {
 // Unflushed is a QP of a device with NoFlush.
 type Unflushed interface {
 	// Discarded reports each queue's requests that a reset has discarded, in order. It is called
-	// between that reset and the next Modify, once the CQs have been polled dry, and excludes posts.
+	// between that reset and the next Modify, once the CQs have been swept, and excludes posts.
 	Discarded(report func(id uint64, send bool))
 }
 
@@ -261,6 +227,9 @@ type Bind struct {
 	CurrentKey, NewKey work.RKey
 }
 
+// KeyVariant masks the part of a window's key that each binding chooses. The rest names the window.
+const KeyVariant = 0xff
+
 // PollBatch is the most requests whose slots a poll may free before it gives their entries back to the device.
 const PollBatch = 64
 
@@ -275,8 +244,23 @@ func Length(sgl []work.SGE) (total uint64) {
 	return total
 }
 
+// RefusedError says why PostSend will not post a request. It has posted those before it.
+type RefusedError struct{ Err error }
+
+func (e *RefusedError) Error() string { return e.Err.Error() }
+func (e *RefusedError) Unwrap() error { return e.Err }
+
 // BrokenError is a failure that has left an object unfit for anything but Destroy and Release.
 type BrokenError struct{ Err error }
 
 func (e *BrokenError) Error() string { return e.Err.Error() }
 func (e *BrokenError) Unwrap() error { return e.Err }
+
+// InUse returns an ErrInUse that names the first few of the objects in the way, and says what to do.
+func InUse(holders []string, advice string) error {
+	const shown = 4
+	if slices.Sort(holders); len(holders) > shown {
+		holders = append(holders[:shown], fmt.Sprintf("and %d more", len(holders)-shown))
+	}
+	return fmt.Errorf("%w by %s; %s", errs.ErrInUse, strings.Join(holders, ", "), advice)
+}

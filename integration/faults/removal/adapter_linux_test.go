@@ -36,7 +36,7 @@ func TestDeviceGoesDuringDrainAndRecover(t *testing.T) {
 			}
 		}()
 	}
-	eventually(t, "both are waiting", func() bool { return strings.Count(rdmatest.Stacks(), ").awaitQuiet(") == len(calls) })
+	eventually(t, "both are waiting", func() bool { return strings.Count(rdmatest.Stacks(), ").awaitFlush(") == len(calls) })
 	adapter.Remove()
 	for range calls {
 		if err := await(t, "Drain or Recover", ended); err == nil || !removed.explains(err) {

@@ -103,15 +103,15 @@ func (d *device) QPLimits(_ uint8, want abi.QPCap) abi.QPCap {
 	}
 }
 
-func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
+func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
 	return command.NewMR(d.dev, spec, command.Driver{})
 }
 
-func (*device) NewMW(provider.Object, uint8) (*command.MR, error) {
+func (*device) NewMW(provider.Object, uint8, string) (provider.MR, error) {
 	return nil, fmt.Errorf("EFA has no memory windows: %w", errors.ErrUnsupported)
 }
 
-func (*device) NewSRQ(command.SRQSpec) (provider.SRQ, error) { return nil, errNoSRQ }
+func (*device) NewSRQ(command.SRQSpec, func()) (provider.SRQ, error) { return nil, errNoSRQ }
 
 var errNoSRQ = fmt.Errorf("EFA has no shared receive queues: %w", errors.ErrUnsupported)
 

@@ -8,7 +8,6 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
-	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // QP is a UD or SRD queue pair.
@@ -149,6 +148,3 @@ func (qp *QP) pending(requests *ledger) int {
 	}
 	return requests.span()
 }
-
-// HiddenFailure has nothing to tell: each failure is reported as itself.
-func (*QP) HiddenFailure() (uint64, work.Status) { return 0, work.Success }

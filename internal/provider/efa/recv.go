@@ -45,9 +45,9 @@ func (q *recvQueue) release() {
 }
 
 // PostRecv posts as many receives as fit, and rings one doorbell.
-func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	if len(requests) == 0 {
-		return 0, false
+		return 0
 	}
 	q := &qp.recv
 	for requests = requests[:min(len(requests), q.requests.room())]; n < len(requests); n++ {
@@ -58,7 +58,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		}
 	}
 	q.doorbell.ring(uint32(q.produced))
-	return n, false
+	return n
 }
 
 // addRecv writes a receive of any number of pieces, unless they are too many or too long.

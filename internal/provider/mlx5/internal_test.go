@@ -90,7 +90,7 @@ func TestARefusedQueueGivesBackItsMemory(t *testing.T) {
 	}
 	left("NewCQ", cqErr)
 	left("Resize", cq.Resize(100))
-	_, err = d.NewSRQ(command.SRQSpec{Depth: 1})
+	_, err = d.NewSRQ(command.SRQSpec{Depth: 1}, nil)
 	left("NewSRQ", err)
 	_, err = d.NewQP(provider.QPSpec{SendCQ: cq, RecvCQ: cq})
 	left("NewQP", err)

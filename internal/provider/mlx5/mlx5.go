@@ -102,11 +102,11 @@ func (d *device) NewPD() (provider.Object, error) {
 	return pd, nil
 }
 
-func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
+func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
 	return command.NewMR(d.dev, spec, command.Driver{})
 }
 
-func (d *device) NewMW(pd provider.Object, windowType uint8) (*command.MR, error) {
+func (d *device) NewMW(pd provider.Object, windowType uint8, _ string) (provider.MR, error) {
 	return command.NewMW(d.dev, pd.Handle(), windowType, command.Driver{})
 }
 

@@ -1,7 +1,9 @@
 package mlx5
 
 import (
+	"errors"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -104,7 +106,14 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		qp.sq.forget()
 		qp.rq.forget()
 	}
-	if err := qp.QP.Modify(cmd); err != nil {
+	err := qp.QP.Modify(cmd)
+	// mlx5_ib_modify_qp judges by the state that it last saw, and learns of SQE only from a query.
+	if errors.Is(err, syscall.EINVAL) && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RTS {
+		if resp, _ := qp.QP.Query(abi.IB_QP_STATE); resp.QPState == abi.IB_QPS_SQE {
+			err = qp.QP.Modify(cmd)
+		}
+	}
+	if err != nil {
 		return err
 	}
 	if cmd.AttrMask&abi.IB_QP_PORT != 0 && qp.sq.datagram {
@@ -144,9 +153,6 @@ func (qp *QP) pending(p *progress) int {
 	}
 	return int(p.posted.load() - p.done.load())
 }
-
-// HiddenFailure finds none: the adapter reports every failure with its cause.
-func (*QP) HiddenFailure() (id uint64, status work.Status) { return 0, work.Success }
 
 // progress counts a queue's requests. Posts advance the one, and polls the other.
 type progress struct{ posted, done counter }

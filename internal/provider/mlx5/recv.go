@@ -23,7 +23,7 @@ type recvQueue struct {
 }
 
 // PostRecv posts as many receives as fit. The adapter finds them with no doorbell.
-func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	q := &qp.rq
 	posted, ids := q.posted.load(), q.ids
 	requests = requests[:min(len(requests), len(ids)-int(posted-q.done.load()))]
@@ -43,7 +43,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		toDevice()
 		q.record[recordRecvs] = be32(posted & 0xffff)
 	}
-	return n, false
+	return n
 }
 
 // isSimple reports whether a list is the usual one, of one valid piece.

@@ -46,7 +46,7 @@ const (
 	mostSlots = 1 << 16
 )
 
-func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
+func (d *device) NewSRQ(spec command.SRQSpec, _ func()) (provider.SRQ, error) {
 	slots, size := provider.CeilPow2(uint64(spec.Depth)+1), provider.CeilPow2(uint64(max(spec.MaxSGE, 1))+1)*segmentSize
 	if slots > mostSlots || size > uint64(d.limits.recvSize) {
 		return nil, fmt.Errorf("a queue of %d receives with %d SGEs is too large: %w", spec.Depth, spec.MaxSGE, syscall.EINVAL)
@@ -92,7 +92,7 @@ func (srq *SRQ) SetLimit(limit uint32) error { return srq.SetLimitWith(limit, co
 func (srq *SRQ) Release() { srq.owner.freeQueueMemory(&srq.memory) }
 
 // PostRecv posts as many receives as fit. The adapter finds them with no doorbell.
-func (srq *SRQ) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+func (srq *SRQ) PostRecv(requests []work.Recv) (n int) {
 	for ; n < len(requests); n++ {
 		r, slot := &requests[n], &srq.slots[srq.head]
 		next := slot.next.load()
@@ -115,7 +115,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		toDevice()
 		srq.memory.record[recordRecvs] = be32(srq.posted & 0xffff)
 	}
-	return n, false
+	return n
 }
 
 // awaitLink returns what follows the head. A poll may have moved the tail past it and not yet linked

@@ -14,9 +14,13 @@ import (
 // CQ is a completion queue.
 type CQ struct {
 	ring *cqRing
-	// kinds is those of the last poll's completions, ANDed.
-	kinds work.Kind
+	// audited counts the QPs that send through this CQ and have their results checked.
+	audited atomic.Int32
+	lastQP  *QP // caches findQP
 	command.CQ
+	dev        *device
+	userHandle uint64
+	overrun    bool // guarded by dev.mu
 }
 
 // cqRing stays mapped for as long as its peek is reachable.
@@ -27,11 +31,11 @@ type cqRing struct {
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	var resp abi.RxeCreateCQResp
-	core, err := command.NewCQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	core, err := command.NewCQ(d.Dev, spec, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
-	cq := &CQ{CQ: core}
+	cq := &CQ{CQ: core, dev: d, userHandle: spec.UserHandle}
 	if err := cq.adopt(resp.MI, spec.Depth); err != nil {
 		return nil, provider.Abandon(cq, err)
 	}
@@ -82,7 +86,7 @@ func (cq *CQ) Empty() bool {
 	return r == nil || (atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask == 0
 }
 
-// Exceeds implements provider.Gauged.
+// Exceeds implements provider.Gauge.
 func (cq *CQ) Exceeds(n int) bool {
 	r := cq.ring
 	return int((atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask) > n
@@ -103,30 +107,27 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		return cq.pollAround(dst[:toEnd], dst[toEnd:n])
 	}
 	statuses, flags, kinds := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
-	cq.kinds = kinds
 	index = (index + uint32(n)) & r.mask
 	r.peek.See(index)
 	atomic.StoreUint32(&r.head.ConsumerIndex, index)
 	if flags&work.HasImm != 0 {
 		fixImmediates(dst[:n])
 	}
-	return n, statuses != work.Success
+	if statuses != work.Success || kinds&work.KindRecv == 0 && cq.audited.Load() > 0 {
+		return n, cq.inspect(dst[:n])
+	}
+	return n, false
 }
 
 // pollAround takes the completions before the ring's end, and those after it.
 func (cq *CQ) pollAround(before, after []work.Completion) (int, bool) {
 	n, failed := cq.Poll(before)
-	kinds := cq.kinds
 	m, alsoFailed := cq.Poll(after)
-	cq.kinds &= kinds
 	return n + m, failed || alsoFailed
 }
 
-// OnlyReceives reports whether the last poll that took any completions took none of a send.
-func (cq *CQ) OnlyReceives() bool { return cq.kinds&work.KindRecv != 0 }
-
-// fixImmediates turns immediate data to host order. The kernel also flags the sender's completion,
-// which carries none.
+// fixImmediates turns immediate data to host order. In Linux 6.1 and 6.12, make_send_cqe also flags
+// the sender's completion, which carries none.
 func fixImmediates(completions []work.Completion) {
 	for i := range completions {
 		switch c := &completions[i]; {

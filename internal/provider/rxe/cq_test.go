@@ -26,8 +26,12 @@ func TestOnlyReceivesSeesASendAnywhere(t *testing.T) {
 			(*work.Completion)(r.slot(start + send)).Kind = work.KindRead
 			r.head.ConsumerIndex, r.head.ProducerIndex = start, (start+polled+1)&r.mask
 			cq := CQ{ring: &cqRing{ring: r}}
-			if n, _ := cq.Poll(make([]work.Completion, polled)); n != polled || cq.OnlyReceives() != (send == polled) {
-				t.Errorf("from slot %d, with a send %d on: %d completions, OnlyReceives %v", start, send, n, cq.OnlyReceives())
+			cq.lastQP = &QP{sq: plainRing(slots, 9), sendCQ: &cq}
+			cq.lastQP.restartAudit(true)
+			cq.lastQP.audit.failed = true // So the audit marks each send that it sees.
+			got := make([]work.Completion, polled)
+			if n, seen := cq.Poll(got); n != polled || seen != (send < polled) || seen && got[send].Status != work.Flushed {
+				t.Errorf("from slot %d, with a send %d on: %d completions, seen %v: %+v", start, send, n, seen, got)
 			}
 		}
 	}

@@ -3,6 +3,7 @@ package rxe
 import (
 	"cmp"
 	"math/bits"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -16,8 +17,8 @@ import (
 const (
 	sendHeadSize = unsafe.Sizeof(abi.RxeSendWQE{})
 	atomicSize   = 8
-	// briefBytes is the most that a doorbell may transmit without telling Go's scheduler. On 6.1
-	// the kernel transmits in the caller.
+	// briefBytes is the most that a doorbell may transmit without telling Go's scheduler. In Linux 6.1,
+	// rxe_post_send transmits in the caller.
 	briefBytes = 16 << 10
 	// requestCost is what each request counts towards briefBytes beyond its data.
 	requestCost = 256
@@ -28,39 +29,70 @@ type QP struct {
 	recvQueue // unmapped if the QP has an SRQ
 	sq        ring
 	command.QP
-	failure atomic.Pointer[work.Completion]
-	audit   audit
+	audit  audit
+	dev    *device
+	sendCQ *CQ
+	spec   provider.QPSpec
+
+	// ctl is held for each command that changes the QP, since the workarounds send some of their own.
+	ctl sync.Mutex
+	// state is where Modify last moved the QP. It changes only while nothing is being posted.
+	state       uint8
+	destroyed   atomic.Bool
+	nextToCheck *QP
 }
 
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	var resp abi.RxeCreateQPResp
 	const mostForEach = 2 << 10 // the largest slot, in a ring of twice the depth
 	brief := uint64(spec.Command.Cap.MaxSendWR)+uint64(spec.Command.Cap.MaxRecvWR) <= briefMemory/mostForEach
-	core, err := command.NewQP(d.dev, spec.Command, command.Driver{Out: abi.Bytes(&resp), Brief: brief})
+	core, err := command.NewQP(d.Dev, spec.Command, command.Driver{Out: abi.Bytes(&resp), Brief: brief})
 	if err != nil {
 		return nil, err
 	}
-	qp := &QP{QP: core}
+	qp := &QP{QP: core, dev: d, sendCQ: spec.SendCQ.(*CQ), spec: spec}
 	granted := core.Granted
 	payload := max(uintptr(granted.MaxSendSGE)*sgeSize, uintptr(granted.MaxInlineData), atomicSize)
-	qp.sq, err = mapRing(d.dev, resp.SQMI, granted.MaxSendWR, sendHeadSize+payload)
+	qp.sq, err = mapRing(d.Dev, resp.SQMI, granted.MaxSendWR, sendHeadSize+payload)
+	qp.sq.gate.MakeRoom, qp.qp = spec.MakeSendRoom, qp
 	if err == nil && spec.SRQ == nil {
-		qp.recvQueue, err = mapRecvQueue(d.dev, resp.RQMI, int(granted.MaxRecvWR), int(granted.MaxRecvSGE))
+		err = qp.init(d.Dev, resp.RQMI, int(granted.MaxRecvWR), int(granted.MaxRecvSGE), spec.MakeRecvRoom)
 	}
 	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.qps[work.QPN(qp.Number())] = qp
 	return qp, nil
+}
+
+// Destroy destroys the kernel's QP.
+func (qp *QP) Destroy() error {
+	qp.flushPendingBinds()
+	qp.ctl.Lock()
+	defer qp.ctl.Unlock()
+	err := qp.QP.Destroy()
+	qp.destroyed.Store(err == nil)
+	return err
 }
 
 // Release unmaps the rings.
 func (qp *QP) Release() {
+	qp.dev.mu.Lock()
+	if number := work.QPN(qp.Number()); qp.dev.qps[number] == qp { // A newer QP may have the number.
+		delete(qp.dev.qps, number)
+	}
+	qp.dev.mu.Unlock()
+	qp.restartAudit(false)
+	qp.ctl.Lock()
+	defer qp.ctl.Unlock()
+	qp.audit.mu.Lock()
+	defer qp.audit.mu.Unlock()
+	qp.destroyed.Store(true)
 	sys.UnmapBoth(qp.sq.mapping, qp.mapping)
 	qp.sq, qp.ring = ring{}, ring{}
 }
-
-// Gates implements provider.Gated.
-func (qp *QP) Gates() (send, recv *provider.Gate) { return &qp.sq.gate, &qp.gate }
 
 // PendingSends counts the sends that the kernel has not finished with.
 func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
@@ -68,44 +100,55 @@ func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
 // PendingRecvs counts the receives that the kernel has not finished with.
 func (qp *QP) PendingRecvs() int { return int(qp.pending()) }
 
-// HiddenFailure looks for a send that failed before it left. Linux 6.12 records the cause in the
-// ring, but then flushes that send with the rest.
-func (qp *QP) HiddenFailure() (id uint64, status work.Status) {
-	for index := range qp.sq.mask + 1 {
-		qp.keepFailure((*abi.RxeSendWQE)(qp.sq.slot(index)))
-	}
-	if c := qp.failure.Load(); c != nil {
-		return c.ID, c.Status
-	}
-	return 0, work.Success
-}
-
-// keepFailure remembers a slot's hidden failure, if it has one.
-func (qp *QP) keepFailure(wqe *abi.RxeSendWQE) {
-	switch status := work.Status(wqe.Status); status {
-	case work.LocalProtection, work.LocalOperation, work.LocalLength, work.BindFailed:
-		qp.failure.CompareAndSwap(nil, &work.Completion{ID: wqe.WRID, Status: status})
-	}
-}
-
-// Modify changes the QP's attributes. A reset wipes the rings, and any failure with them.
+// Modify changes the QP's attributes.
 func (qp *QP) Modify(cmd abi.ModifyQP) error {
-	if cmd.AttrMask&abi.IB_QP_STATE == 0 {
-		return qp.QP.Modify(cmd)
-	}
-	if cmd.QPState == abi.IB_QPS_SQD {
-		// Linux 6.12 reads the progress that it left in the next free slot on the last lap, and would never stop draining.
-		(*abi.RxeSendWQE)(qp.sq.slot(qp.sq.head.ProducerIndex)).State = 0
-	}
-	err := qp.QP.Modify(cmd)
+	qp.ctl.Lock()
+	defer qp.ctl.Unlock()
+	moves := cmd.AttrMask&abi.IB_QP_STATE != 0
 	switch {
-	case err != nil:
-	case cmd.QPState == abi.IB_QPS_RESET:
-		qp.failure.Store(nil)
-	case cmd.QPState == abi.IB_QPS_RTS && qp.sq.pending() > 0: // The kernel does not look again at sends that waited in SQD.
-		_ = qp.Device.Doorbell(qp.Handle(), false) // If it fails, the QP has failed or gone, and their waiter is told.
+	case moves && cmd.QPState == abi.IB_QPS_SQD:
+		// In Linux 6.12, req_check_sq_drain_done reads the state that the last lap left in the next free
+		// slot, and would never end the draining.
+		(*abi.RxeSendWQE)(qp.sq.slot(qp.sq.head.ProducerIndex)).State = 0
+	case cmd.AttrMask == abi.IB_QP_STATE && cmd.QPState == abi.IB_QPS_RESET: // The kernel refuses a reset with more.
+		qp.audit.setResetting(true)
+		defer qp.audit.setResetting(false)
 	}
-	return err
+	if err := qp.QP.Modify(cmd); err != nil {
+		return err
+	}
+	if cmd.AttrMask&abi.IB_QP_MAX_QP_RD_ATOMIC != 0 && cmd.MaxRdAtomic > 0 && !qp.audit.on {
+		if qp.state == abi.IB_QPS_SQD {
+			qp.spec.Sweep() // The audit knows nothing of earlier sends.
+		}
+		qp.restartAudit(true)
+	}
+	if !moves {
+		return nil
+	}
+	switch qp.state = cmd.QPState; {
+	case qp.state == abi.IB_QPS_RESET:
+		qp.spec.Sweep()
+		qp.restartAudit(false)
+	case qp.state == abi.IB_QPS_RTS && qp.sq.pending() > 0:
+		// In Linux 6.1 and 6.12, rxe_qp_from_attr does not restart the sends that waited in SQD.
+		_ = qp.Device.Doorbell(qp.Handle(), false) // If it fails, the QP has failed or gone, and their waiter is told.
+	case qp.state == abi.IB_QPS_ERR && qp.spec.SRQ != nil:
+		qp.reportLastWQE()
+	}
+	qp.failed.Store(qp.state == abi.IB_QPS_ERR)
+	return nil
+}
+
+// multicastMu has this process's QPs join and leave groups in turn. In Linux 6.1 and 6.12, rxe_attach_mcast
+// can attach a QP to a group that rxe_detach_mcg has just destroyed, and that QP can never be closed.
+var multicastMu sync.Mutex
+
+// SetMulticast attaches the QP to a group, or detaches it.
+func (qp *QP) SetMulticast(gid [16]byte, lid uint16, attached bool) error {
+	multicastMu.Lock()
+	defer multicastMu.Unlock()
+	return qp.QP.SetMulticast(gid, lid, attached)
 }
 
 // PostSend posts as many sends as fit, and rings the doorbell.
@@ -122,19 +165,31 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	}
 	index := qp.sq.head.ProducerIndex
 	cost := uint64(0)
+	var refused error
 	for i := range requests[:n] {
-		slot := qp.sq.slot(index)
-		if old := (*abi.RxeSendWQE)(slot); old.Status != abi.IB_WC_SUCCESS {
-			qp.keepFailure(old)
+		s, slot := &requests[i], qp.sq.slot(index)
+		if s.Op == work.Bind || s.Op == work.LocalInvalidate {
+			if refused = qp.dev.trackWindow(s); refused != nil {
+				n = i
+				break
+			}
 		}
-		cost += requestCost + putSend(slot, &requests[i])
+		if old := (*abi.RxeSendWQE)(slot); old.Status != abi.IB_WC_SUCCESS {
+			qp.audit.mu.Lock()
+			qp.audit.saveLocalError(old)
+			qp.audit.mu.Unlock()
+		}
+		cost += requestCost + putSend(slot, s)
 		if i < len(refs) {
-			putRef(slot, &requests[i], &refs[i])
+			putRef(slot, s, &refs[i])
 		}
 		index++
 	}
 	qp.sq.publish(index)
-	return n, qp.Device.Doorbell(qp.Handle(), cost <= briefBytes)
+	if err := qp.Device.Doorbell(qp.Handle(), cost <= briefBytes); err != nil {
+		return n, err
+	}
+	return n, refused
 }
 
 var opcodes = [256]uint8{

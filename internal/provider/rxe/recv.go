@@ -21,15 +21,17 @@ const (
 type recvQueue struct {
 	ring
 	maxSGE int
+	flushState
 }
 
-func mapRecvQueue(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int) (recvQueue, error) {
-	r, err := mapRing(dev, info, uint32(depth), recvHeadSize+uintptr(max(maxSGE, 1))*sgeSize)
-	return recvQueue{r, maxSGE}, err
+func (q *recvQueue) init(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int, makeRoom func()) (err error) {
+	q.ring, err = mapRing(dev, info, uint32(depth), recvHeadSize+uintptr(max(maxSGE, 1))*sgeSize)
+	q.maxSGE, q.gate.MakeRoom = maxSGE, makeRoom
+	return err
 }
 
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
-func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
 	if !q.gate.Admits(len(requests)) {
 		requests = requests[:q.renew(len(requests))]
 	}
@@ -40,8 +42,7 @@ func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 	for room := int(q.depth) - int(pending); n < len(requests) && n < room; n++ {
 		request, slot := &requests[n], q.slot(index)
 		if len(request.SGL) != 1 {
-			n = q.postScattered(requests, n, index)
-			return n, atomic.LoadUint32(&head.ConsumerIndex) == first
+			return q.postScattered(requests, n, first)
 		}
 		sge := request.SGL[0]
 		if sge.Length > provider.MaxLength {
@@ -52,12 +53,15 @@ func (q *recvQueue) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
 		index++
 	}
 	atomic.StoreUint32(&head.ProducerIndex, index&q.mask)
-	// This is read after publishing, or the queue could have run dry in between.
-	return n, atomic.LoadUint32(&head.ConsumerIndex) == first
+	if q.mayNeedFlush(first) {
+		q.qp.scheduleFlushCheck()
+	}
+	return n
 }
 
-// postScattered carries PostRecv on from request n, at this index, for any number of SGEs.
-func (q *recvQueue) postScattered(requests []work.Recv, n int, index uint32) int {
+// postScattered carries PostRecv on from request n, for any number of SGEs. The first request went to this index.
+func (q *recvQueue) postScattered(requests []work.Recv, n int, first uint32) int {
+	index := first + uint32(n)
 	for room := q.room(len(requests)); n < room && len(requests[n].SGL) <= q.maxSGE; n++ {
 		request, slot := &requests[n], q.slot(index)
 		length := putSGL(slot, recvHeadSize, request.SGL)
@@ -68,6 +72,9 @@ func (q *recvQueue) postScattered(requests []work.Recv, n int, index uint32) int
 		index++
 	}
 	q.publish(index)
+	if q.mayNeedFlush(first) {
+		q.qp.scheduleFlushCheck()
+	}
 	return n
 }
 
@@ -96,15 +103,16 @@ type SRQ struct {
 	command.SRQ
 }
 
-func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
+func (d *device) NewSRQ(spec command.SRQSpec, makeRoom func()) (provider.SRQ, error) {
 	var resp abi.RxeCreateSRQResp
-	core, err := command.NewSRQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	core, err := command.NewSRQ(d.Dev, spec, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
 	srq := &SRQ{SRQ: core}
 	depth, maxSGE := core.Cap()
-	srq.recvQueue, err = mapRecvQueue(d.dev, resp.MI, depth, maxSGE)
+	srq.scheduled.Store(true)
+	err = srq.init(d.Dev, resp.MI, depth, maxSGE, makeRoom)
 	err = cmp.Or(err, provider.CheckGranted("the SRQ's depth", depth, spec.Depth), provider.CheckGranted("the SRQ's MaxSGE", maxSGE, spec.MaxSGE))
 	if err != nil {
 		return nil, provider.Abandon(srq, err)
@@ -114,12 +122,9 @@ func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
 
 // SetLimit arms the limit event.
 func (srq *SRQ) SetLimit(limit uint32) error {
-	var unused abi.RxeModifySRQCmd // Only a resize reads it, but the kernel insists on it.
+	var unused abi.RxeModifySRQCmd // Only a resize reads it, but rxe_modify_srq insists on it.
 	return srq.SetLimitWith(limit, command.Driver{In: abi.Bytes(&unused)})
 }
-
-// Gates implements provider.Gated.
-func (srq *SRQ) Gates() (send, recv *provider.Gate) { return nil, &srq.gate }
 
 // Release unmaps the ring.
 func (srq *SRQ) Release() { srq.unmap() }

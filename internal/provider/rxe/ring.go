@@ -56,9 +56,9 @@ func (r *ring) slot(index uint32) unsafe.Pointer {
 	return unsafe.Add(unsafe.Pointer(r.head), ringHeadSize+uintptr(index&r.mask)<<(r.shift&31))
 }
 
-// pending returns how many entries the kernel has yet to consume. Only the producer may call it.
+// pending returns how many entries the kernel has yet to consume.
 func (r *ring) pending() uint32 {
-	return (r.head.ProducerIndex - atomic.LoadUint32(&r.head.ConsumerIndex)) & r.mask
+	return (atomic.LoadUint32(&r.head.ProducerIndex) - atomic.LoadUint32(&r.head.ConsumerIndex)) & r.mask
 }
 
 // room returns how many of want entries can be produced now.

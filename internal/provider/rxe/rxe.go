@@ -1,8 +1,10 @@
-// Package rxe is the provider for Soft-RoCE.
+// Package rxe is the provider for Soft-RoCE. The workarounds for its driver's bugs are in audit.go,
+// flush.go and memory.go.
 package rxe
 
 import (
-	"time"
+	"sync"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -19,17 +21,23 @@ var Driver = provider.Driver{MinABI: 2, MaxABI: 2, Open: open}
 const briefMemory = 1 << 20
 
 type device struct {
-	dev  *sys.Device
-	caps provider.Capabilities
+	provider.Base
+	// toCheck lists the QPs that the next Tick is to check, linked by nextToCheck.
+	toCheck atomic.Pointer[QP]
+
+	mu  sync.RWMutex
+	qps map[work.QPN]*QP
+	// windows holds those of type 2, by their key without its variant.
+	windows map[work.RKey]*window
+	// overrun is set once a CQ has overrun.
+	overrun atomic.Bool
 }
 
 func open(dev *sys.Device) (provider.Context, error) {
-	vectors, err := command.GetContext(dev, command.Driver{})
-	if err != nil {
-		return nil, err
-	}
-	attr, err := command.QueryDevice(dev, command.Driver{})
-	if err != nil {
+	d := &device{qps: map[work.QPN]*QP{}, windows: map[work.RKey]*window{}}
+	// No function of the driver raises an event for a QP that fails, in Linux 6.1 or 6.12.
+	d.Dev, d.Caps = dev, provider.Capabilities{Unsignaled: true, NoQPEvents: true, ExtraCompletions: extraCompletions}
+	if err := d.Open(command.Driver{}); err != nil {
 		return nil, err
 	}
 	ud := provider.Ops(work.SendMessage, work.SendImm)
@@ -40,54 +48,26 @@ func open(dev *sys.Device) (provider.Context, error) {
 		abi.IB_UVERBS_DEVICE_FLUSH_GLOBAL:     work.Flush,
 		abi.IB_UVERBS_DEVICE_FLUSH_PERSISTENT: work.FlushPersistent,
 	} {
-		if attr.DeviceCapFlagsEx&flag != 0 {
+		if d.Caps.Device.DeviceCapFlagsEx&flag != 0 {
 			rc |= provider.Ops(op)
 		}
 	}
-	d := &device{dev: dev, caps: provider.Capabilities{
-		Device:  attr,
-		Vectors: int(vectors),
-		Transports: []provider.Transport{
-			{Type: abi.IB_UVERBS_QPT_RC, Ops: rc},
-			{Type: abi.IB_UVERBS_QPT_UC, Ops: uc},
-			{Type: abi.IB_UVERBS_QPT_UD, Ops: ud, Datagram: true},
-		},
-		Unsignaled:     true,
-		LazyFlush:      true,
-		EarlyFree:      true,
-		NoQPEvents:     true,
-		FragileWindows: true,
-	}}
-	if !sys.KernelAtLeast(6, 12) { // 6.1 never reports the last WQE, and 6.12 always does.
-		d.caps.LastWQEGrace = 20 * time.Millisecond
+	d.Caps.Transports = []provider.Transport{
+		{Type: abi.IB_UVERBS_QPT_RC, Ops: rc},
+		{Type: abi.IB_UVERBS_QPT_UC, Ops: uc},
+		{Type: abi.IB_UVERBS_QPT_UD, Ops: ud, Datagram: true},
 	}
 	return d, nil
 }
 
-func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
+// extraCompletions allows for the two do_complete functions of Linux 6.1 and 6.12, which free a
+// request's slot just before they write its completion.
+func extraCompletions(int) (sends, recvs int) { return provider.GateSlack + 2, provider.GateSlack + 2 }
 
 func (d *device) QPLimits(uint8, abi.QPCap) abi.QPCap {
-	attr := &d.caps.Device.Base
+	attr := &d.Caps.Device.Base
 	return abi.QPCap{MaxSendWR: attr.MaxQPWR, MaxRecvWR: attr.MaxQPWR, MaxSendSGE: attr.MaxSGE, MaxRecvSGE: attr.MaxSGE}
 }
-
-func (d *device) NewPD() (provider.Object, error) {
-	pd, err := command.NewPD(d.dev, command.Driver{})
-	if err != nil {
-		return nil, err
-	}
-	return pd, nil
-}
-
-func (d *device) NewMR(spec command.MRSpec) (*command.MR, error) {
-	return command.NewMR(d.dev, spec, command.Driver{}) // Never brief: pinning may wait for a disk.
-}
-
-func (d *device) NewMW(pd provider.Object, windowType uint8) (*command.MR, error) {
-	return command.NewMW(d.dev, pd.Handle(), windowType, command.Driver{})
-}
-
-func (*device) Release() {}
 
 // addressHandle is looked up by number when a datagram is transmitted, not when it is posted.
 type addressHandle struct {
@@ -97,7 +77,7 @@ type addressHandle struct {
 
 func (d *device) NewAH(pd provider.Object, attr abi.AHAttr, _ uint8) (provider.AH, error) {
 	var resp abi.RxeCreateAHResp
-	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
+	object, err := command.NewAH(d.Dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}

@@ -11,9 +11,9 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// The kernel gives TCP the very pages of a long unsignalled send or write, so they would still be
-// in use after a later request had completed. Such a request is therefore signalled, under an
-// alias for its ID, and Poll drops its completion unless it has failed.
+// In Linux 6.1 and 6.12, siw_qp_prepare_tx lends TCP the pages of a long unsignalled send or write, so they
+// would still be in use after a later request had completed. Such a request is therefore signalled,
+// under an alias for its ID, and Poll drops its completion unless it has failed.
 
 var (
 	pageSize = uint64(os.Getpagesize())

@@ -33,7 +33,7 @@ func (r *cqRing) vacant(index uint32) uint32 { return index >> bits.TrailingZero
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	var resp abi.SIWCreateCQResp
-	core, err := command.NewCQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	core, err := command.NewCQ(d.Dev, spec, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
@@ -41,7 +41,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	if err := provider.CheckGranted("the CQ's depth", cq.Depth(), spec.Depth); err != nil {
 		return nil, provider.Abandon(cq, err)
 	}
-	r, err := mapRing(d.dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), provider.MaxEntries, cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
+	r, err := mapRing(d.Dev, resp.CQKey, resp.NumCQE, uint32(cq.Depth()), provider.MaxEntries, cqeSize, unsafe.Sizeof(abi.SIWCQControl{}))
 	if err != nil {
 		return nil, provider.Abandon(cq, err)
 	}
@@ -61,8 +61,8 @@ func (cq *CQ) Release() {
 	}
 }
 
-// Arm asks for an event at the next completion of any kind. The kernel counts neither a receive
-// nor a failure as solicited, so a waiter for only those would sleep for ever.
+// Arm asks for an event at the next completion of any kind. In Linux 6.1 and 6.12, siw_cq_notify_now
+// counts neither a receive nor a failure as solicited, so a waiter for only those would sleep for ever.
 func (cq *CQ) Arm(bool) error {
 	r := cq.ring
 	control := (*abi.SIWCQControl)(unsafe.Add(r.base, uintptr(r.size)*cqeSize))
@@ -76,7 +76,7 @@ func (*CQ) Event() {}
 // Empty reports whether there is nothing to poll.
 func (cq *CQ) Empty() bool { return cq.ring == nil || !written(cq.ring.at(cq.ring.next)) }
 
-// Exceeds implements provider.Gauged.
+// Exceeds implements provider.Gauge.
 func (cq *CQ) Exceeds(n int) bool { return written(cq.ring.at(cq.ring.next + uint32(n))) }
 
 func written(h *head) bool { return atomic.LoadUint32(&h.word)&abi.SIW_WQE_VALID != 0 }

@@ -16,8 +16,8 @@ import (
 
 // QP is a queue pair.
 //
-// The kernel flushes a QP's rings as it fails, and never again. Package rdmacm moves the QP to the
-// error state however its connection ends, and from then on this provider does the flushing.
+// In Linux 6.1 and 6.12, siw_sq_flush and siw_rq_flush run as a QP fails, and never again. Package rdmacm
+// moves the QP to the error state however its connection ends, and from then on this provider does the flushing.
 type QP struct {
 	sq ring
 	rq recvQueue // unmapped if the QP has an SRQ
@@ -26,11 +26,12 @@ type QP struct {
 	senders *senders // those of the send CQ
 	failed  bool
 	flushed func(id uint64, send bool)
+	lastWQE func()
 }
 
-// spareEntries keeps a QP's rings from filling. As the kernel flushes an entry it clears the flags,
-// wakes the CQ's waiter and clears them again, which would wipe out a request posted there in
-// between. It has finished with an entry once it has cleared the next.
+// spareEntries keeps a QP's rings from filling. In Linux 6.1 and 6.12, siw_sq_flush and siw_rq_flush
+// clear an entry's flags, wake the CQ's waiter and clear the flags again, which would wipe out a request
+// posted there in between. They have finished with an entry once they have cleared the next.
 const spareEntries = 1
 
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
@@ -39,17 +40,17 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		spec.Command.Cap.MaxRecvWR += spareEntries
 	}
 	var resp abi.SIWCreateQPResp
-	core, err := command.NewQP(d.dev, spec.Command, command.Driver{Out: abi.Bytes(&resp)})
+	core, err := command.NewQP(d.Dev, spec.Command, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
-	qp, want := &QP{QP: core, flushed: spec.Flushed}, spec.Command.Cap
+	qp, want := &QP{QP: core, flushed: spec.Flushed, lastWQE: spec.LastWQE}, spec.Command.Cap
 	qp.senders = &spec.SendCQ.(*CQ).senders
-	qp.sq, err = mapRing(d.dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, maxSendDepth, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
-	qp.sq.spare = spareEntries
+	qp.sq, err = mapRing(d.Dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, maxSendDepth, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
+	qp.sq.spare, qp.sq.gate.MakeRoom = spareEntries, spec.MakeSendRoom
 	if err == nil && spec.SRQ == nil {
-		qp.rq, err = mapRecvQueue(d.dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
-		qp.rq.spare = spareEntries
+		qp.rq, err = mapRecvQueue(d.Dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
+		qp.rq.spare, qp.rq.gate.MakeRoom = spareEntries, spec.MakeRecvRoom
 	}
 	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
 		return nil, provider.Abandon(qp, err)
@@ -68,35 +69,38 @@ func (qp *QP) Release() {
 	qp.sq, qp.rq.ring = ring{}, ring{}
 }
 
-// Gates implements provider.Gated.
-func (qp *QP) Gates() (send, recv *provider.Gate) { return &qp.sq.gate, &qp.rq.gate }
-
 // PendingSends counts the sends that the kernel has not taken.
 func (qp *QP) PendingSends() int { return int(qp.sq.pending()) }
 
 // PendingRecvs counts the receives that the kernel has not taken.
 func (qp *QP) PendingRecvs() int { return int(qp.rq.pending()) }
 
-// HiddenFailure finds none: a send that fails says so.
-func (*QP) HiddenFailure() (uint64, work.Status) { return 0, work.Success }
-
 // Modify changes the QP's attributes. If the QP had failed by itself, the error state takes back
 // what was posted since.
 func (qp *QP) Modify(cmd abi.ModifyQP) error {
+	moves := cmd.AttrMask&abi.IB_QP_STATE != 0
+	// The driver has made this move itself. In Linux 6.1 and 6.12, siw_qp_llp_data_ready overlooks data
+	// that arrives while siw_verbs_modify_qp holds the QP's lock, so the driver must not be told.
+	if moves && cmd.QPState == abi.IB_QPS_RTS {
+		return nil
+	}
 	err := qp.QP.Modify(cmd)
-	if err == nil && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_ERR {
+	if err == nil && moves && cmd.QPState == abi.IB_QPS_ERR {
 		qp.failed = true
 		qp.sq.reclaim(func(id uint64) { qp.flushed(qp.senders.reveal(qp.aliases.qp, id), true) })
 		qp.rq.reclaim(func(id uint64) { qp.flushed(id, false) })
+		if qp.rq.base == nil { // The QP has let go of its SRQ, though the driver has no event to say so.
+			qp.lastWQE()
+		}
 	}
 	return err
 }
 
-// Query puts right the two read depths, which the kernel gives under each other's names.
+// Query swaps the two read depths back. In Linux 6.1 and 6.12, siw_query_qp gives each under the other's name.
 func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
 	resp, err := qp.QP.Query(mask)
 	resp.MaxRdAtomic, resp.MaxDestRdAtomic = resp.MaxDestRdAtomic, resp.MaxRdAtomic
-	// The driver has no RESET of its own, but on Linux 6.1 it leaves the state out.
+	// The driver has no RESET of its own, but in Linux 6.1 siw_query_qp leaves the state out.
 	if err == nil && resp.QPState == abi.IB_QPS_RESET {
 		resp.QPState, err = qp.inferState()
 	}
@@ -117,14 +121,14 @@ func (qp *QP) inferState() (uint8, error) {
 }
 
 // PostRecv posts as many receives as fit.
-func (qp *QP) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
+func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	if !qp.failed {
-		return qp.rq.post(requests), false
+		return qp.rq.post(requests)
 	}
 	for ; n < len(requests) && qp.rq.admits(&requests[n]); n++ {
 		qp.flushed(requests[n].ID, false)
 	}
-	return n, false
+	return n
 }
 
 // PostSend posts as many sends as fit, and rings the doorbell unless the kernel is sure to find them.
@@ -172,7 +176,8 @@ func putSend(wqe *abi.SIWSendWQE, s *work.Send) uint32 {
 	if s.Flags&work.Unsignaled == 0 {
 		flags |= abi.SIW_WQE_SIGNALLED
 	}
-	// A fenced read would stop the queue for good. It needs no fence, since reads are answered in order.
+	// In Linux 6.1 and 6.12, siw_activate_tx_from_sq stops the queue for good at a fenced read. A read
+	// needs no fence, since reads are answered in order.
 	if s.Flags&work.Fence != 0 && s.Op != work.Read {
 		flags |= abi.SIW_WQE_READ_FENCE
 	}

@@ -39,7 +39,8 @@ func (q *recvQueue) post(requests []work.Recv) (n int) {
 	return n
 }
 
-// putSGL copies the pieces that are not empty, and counts them. An empty one in a send crashes the kernel.
+// putSGL copies the pieces that are not empty, and counts them. In Linux 6.1 and 6.12, an empty one
+// in a send crashes the kernel: siw_check_sgl_tx finds it no region, and siw_tx_hdt follows the nil pointer.
 func putSGL(dst *[abi.SIW_MAX_SGE]abi.SGE, sgl []work.SGE) (n int) {
 	for i := range sgl {
 		if sgl[i].Length > 0 {
@@ -56,29 +57,25 @@ type SRQ struct {
 	command.SRQ
 }
 
-func (d *device) NewSRQ(spec command.SRQSpec) (provider.SRQ, error) {
+func (d *device) NewSRQ(spec command.SRQSpec, makeRoom func()) (provider.SRQ, error) {
 	var resp abi.SIWCreateSRQResp
-	core, err := command.NewSRQ(d.dev, spec, command.Driver{Out: abi.Bytes(&resp)})
+	core, err := command.NewSRQ(d.Dev, spec, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
 	srq := &SRQ{SRQ: core}
-	if srq.queue, err = mapRecvQueue(d.dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
+	if srq.queue, err = mapRecvQueue(d.Dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
 		return nil, provider.Abandon(srq, err)
 	}
+	srq.queue.gate.MakeRoom = makeRoom
 	return srq, nil
 }
 
-// Cap returns the ring's true size, which the kernel leaves out of its general answer.
+// Cap returns the ring's true size, which siw_create_srq leaves out of its general answer.
 func (srq *SRQ) Cap() (depth, maxSGE int) { return int(srq.queue.size), srq.queue.maxSGE }
 
 // PostRecv posts as many receives as fit.
-func (srq *SRQ) PostRecv(requests []work.Recv) (n int, wasEmpty bool) {
-	return srq.queue.post(requests), false
-}
-
-// Gates implements provider.Gated.
-func (srq *SRQ) Gates() (send, recv *provider.Gate) { return nil, &srq.queue.gate }
+func (srq *SRQ) PostRecv(requests []work.Recv) int { return srq.queue.post(requests) }
 
 // SetLimit arms the limit event.
 func (srq *SRQ) SetLimit(limit uint32) error { return srq.SetLimitWith(limit, command.Driver{}) }

@@ -111,7 +111,7 @@ func TestWhatTheKernelLeftIsFlushedOnceAndInOrder(t *testing.T) {
 	r.flushed = func(id uint64, send bool) { flushed[send] = append(flushed[send], id) }
 	post := func(id uint64) {
 		sent, err := r.PostSend([]work.Send{{ID: id, Flags: work.Unsignaled, SGL: []work.SGE{{Length: uint32(id % 2 * pageSize)}}}}, nil)
-		if received, _ := r.PostRecv([]work.Recv{{ID: 100 + id}}); sent != 1 || received != 1 || err != nil {
+		if received := r.PostRecv([]work.Recv{{ID: 100 + id}}); sent != 1 || received != 1 || err != nil {
 			t.Fatal(id, sent, received, err)
 		}
 	}
@@ -138,7 +138,7 @@ func TestNothingPostedDuringAFlushIsLost(t *testing.T) {
 		r := newRig()
 		var posted, completed []uint64
 		r.flushed = func(id uint64, _ bool) { completed = append(completed, id) }
-		queue, post := &r.rq.ring, func(id uint64) int { n, _ := r.PostRecv([]work.Recv{{ID: id}}); return n }
+		queue, post := &r.rq.ring, func(id uint64) int { return r.PostRecv([]work.Recv{{ID: id}}) }
 		if send {
 			queue, post = &r.sq, func(id uint64) int { n, _ := r.PostSend([]work.Send{{ID: id}}, nil); return n }
 		}
@@ -202,7 +202,7 @@ func TestPostingAndPollingAllocateNothing(t *testing.T) {
 	allocations := testing.AllocsPerRun(10*depth, func() {
 		sgl := []work.SGE{{Length: uint32(pageSize)}}
 		sent, err := r.PostSend([]work.Send{{Flags: work.Unsignaled, SGL: sgl}, {Inline: []byte{1}}}, nil)
-		received, _ := r.PostRecv([]work.Recv{{SGL: sgl}})
+		received := r.PostRecv([]work.Recv{{SGL: sgl}})
 		// The first send's completion is under an alias, and is dropped.
 		for range sent {
 			entries[i%depth] = abi.SIWCQE{ID: r.sends[i%depth].ID, Flags: abi.SIW_WQE_VALID}
