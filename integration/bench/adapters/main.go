@@ -2,7 +2,7 @@
 
 // Adapters times the mlx5 and EFA providers beside the newest packaged libmlx5 and libefa, on the fake kernel.
 //
-//	adapters [-run REGEXP] [-layouts N] [-passes N] [-v] [-cpuprofile FILE]
+//	adapters [-run REGEXP] [-layouts N] [-passes N] [-dir DIR] [-v] [-cpuprofile FILE]
 package main
 
 import (
@@ -11,6 +11,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"runtime/pprof"
 	"slices"
@@ -18,29 +19,24 @@ import (
 
 	"github.com/goverbs/goverbs/integration/internal/rdmacore"
 	"github.com/goverbs/goverbs/integration/internal/vendors"
-	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 )
-
-var models = []struct {
-	name string
-	fakedev.Model
-}{{"mlx5", fakedev.MLX5{}}, {"efa", fakedev.EFA{Read: true, Write: true, Events: true}}}
 
 func main() {
 	pattern := flag.String("run", "", "time only the rows whose names match this `regexp`")
 	timing := vendors.Timing{SingleThreaded: true}
-	flag.IntVar(&timing.Layouts, "layouts", 15, "how many copies of each side to time, each at other addresses")
-	flag.IntVar(&timing.Passes, "passes", 20, "how many turns each copy has at each row")
+	flag.IntVar(&timing.Layouts, "layouts", 5, "how many copies of each side to time, each at other addresses")
+	flag.IntVar(&timing.Passes, "passes", 60, "how many turns each copy has at each row")
+	dir := flag.String("dir", "", "build the C program in this `directory`, and keep it for the next run")
 	verbose := flag.Bool("v", false, "print each layout's times")
 	profile := flag.String("cpuprofile", "", "write a profile of goverbs's side to this `file`")
 	flag.Parse()
-	if err := run(context.Background(), timing, *pattern, *profile, *verbose); err != nil {
+	if err := run(context.Background(), timing, *pattern, *dir, *profile, *verbose); err != nil {
 		fmt.Fprintln(os.Stderr, "adapters:", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, timing vendors.Timing, pattern, profile string, verbose bool) error {
+func run(ctx context.Context, timing vendors.Timing, pattern, dir, profile string, verbose bool) error {
 	chosen, err := regexp.Compile(pattern)
 	if err != nil {
 		return err
@@ -48,11 +44,14 @@ func run(ctx context.Context, timing vendors.Timing, pattern, profile string, ve
 	if timing.Layouts < 1 || timing.Passes < 1 || flag.NArg() > 0 {
 		return errors.New("want at least one layout and one pass, and no operands")
 	}
-	dir, err := os.MkdirTemp("", "adapters")
-	if err != nil {
+	if dir == "" {
+		if dir, err = os.MkdirTemp("", "adapters"); err != nil {
+			return err
+		}
+		defer func() { _ = os.RemoveAll(dir) }()
+	} else if dir, err = filepath.Abs(dir); err != nil {
 		return err
 	}
-	defer func() { _ = os.RemoveAll(dir) }()
 	prefix, err := rdmacore.Prefix(ctx)
 	if err != nil {
 		return err
@@ -76,33 +75,31 @@ func run(ctx context.Context, timing vendors.Timing, pattern, profile string, ve
 	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(table, "ns\tgoverbs\t%s\tby\tsingle-threaded\tratio\tspread\n", timing.Library)
-	for _, m := range models {
-		rows := slices.DeleteFunc(vendors.Rows(m.Model), func(r vendors.Row) bool { return !chosen.MatchString(m.name + ": " + r.Name) })
+	for _, timing.Model = range vendors.Models {
+		rows := slices.DeleteFunc(vendors.Rows(timing.Model), func(r vendors.Row) bool { return !chosen.MatchString(r.Name) })
 		if len(rows) == 0 {
 			continue
 		}
-		timing.Model = m.Model
 		results, err := timing.Run(ctx, rows)
 		if err != nil {
 			return err
 		}
 		for i, r := range results {
 			ours, c := vendors.Median(r.Ours), vendors.Median(r.C)
-			fmt.Fprintf(table, "%s: %s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", m.name, rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
+			fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
 			if verbose {
-				fmt.Fprintf(os.Stderr, "%s: %s\n  goverbs %.1f\n  C       %.1f\n", m.name, rows[i].Name, r.Ours, r.C)
+				fmt.Fprintf(os.Stderr, "%s\n  goverbs %.1f\n  C       %.1f\n", rows[i].Name, r.Ours, r.C)
 			}
 		}
 	}
 	return table.Flush()
 }
 
-// spread is the width of the middle half of the layouts' ratios, over their median.
+// spread is the range of the layouts' ratios, over their median.
 func spread(r vendors.Result) float64 {
 	ratios := make([]float64, len(r.Ours))
 	for i := range ratios {
 		ratios[i] = r.Ours[i] / r.C[i]
 	}
-	slices.Sort(ratios)
-	return (ratios[len(ratios)*3/4] - ratios[len(ratios)/4]) / vendors.Median(ratios)
+	return (slices.Max(ratios) - slices.Min(ratios)) / vendors.Median(ratios)
 }

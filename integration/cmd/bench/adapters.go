@@ -1,23 +1,23 @@
+//go:build linux
+
 package main
 
-// The providers for adapters, beside libmlx5 and libefa with their locks on, on the fake kernel.
+import (
+	"regexp"
+
+	"github.com/goverbs/goverbs/integration/internal/vendors"
+)
+
+// The providers for adapters, beside libmlx5 and libefa, on the fake kernel. One program times both
+// libraries, since they must take turns faster than the machine's speed changes.
 func init() {
 	recipes["adapters"] = `go build -o "$OUT" ./integration/bench/adapters`
-	for _, driver := range []string{"mlx5", "efa"} {
-		for _, m := range [][2]string{
-			{"post-send", "post one send"},
-			{"post-inline", "post one inline send"},
-			{"post-send-batch", "post 16 sends, each"},
-			{"post-recv", "post one receive"},
-			{"post-recv-batch", "post 16 receives, each"},
-			{"poll-send", "poll, each send"},
-			{"poll-recv", "poll, each receive"},
-			{"poll-empty", "poll an empty CQ"},
-		} {
-			row := measure{name: driver + ": " + m[1] + ", natively", unit: "ns", native: true, ours: named("adapters", m[0])}
-			row.peer = row.ours
-			row.ours.args, row.peer.args = []string{driver, m[0]}, []string{"-c", driver, m[0]}
-			measures = append(measures, row)
+	figures := regexp.MustCompile(`([0-9.]+) +([0-9.]+) +ibv_\S+ +([0-9.]+)`)
+	for _, model := range vendors.Models {
+		for _, row := range vendors.Rows(model) {
+			measures = append(measures, measure{name: row.Name + ", natively", unit: "ns", native: true, alsoName: "single-threaded", ours: program{
+				name: "adapters", args: []string{"-dir", "vendors", "-passes", "150", "-run", "^" + regexp.QuoteMeta(row.Name) + "$"}, figure: figures,
+			}})
 		}
 	}
 }

@@ -30,6 +30,7 @@ type program struct {
 	// with the server's address after args.
 	tcpPort uint16
 	// figure's first group is the figure in the output, which is the client's if there are two.
+	// A program that times all three sides itself has three groups: ours, the peer's, and also's.
 	figure *regexp.Regexp
 }
 

@@ -80,18 +80,20 @@ func (m measure) sample(ctx context.Context, r runner, rounds int) (s samples, e
 			if turn.name == "" {
 				continue
 			}
-			figure, err := turn.sample(ctx, r)
+			figures, err := turn.sample(ctx, r)
 			if err != nil {
 				return s, err
 			}
-			*turn.figures = append(*turn.figures, figure)
+			if *turn.figures = append(*turn.figures, figures[0]); len(figures) == 3 {
+				s.Peer, s.Also = append(s.Peer, figures[1]), append(s.Also, figures[2])
+			}
 		}
 	}
 	return s, nil
 }
 
 // sample runs the program once.
-func (p program) sample(ctx context.Context, r runner) (float64, error) {
+func (p program) sample(ctx context.Context, r runner) ([]float64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	name, args := p.name, p.args
@@ -106,7 +108,7 @@ func (p program) sample(ctx context.Context, r runner) (float64, error) {
 		for !listening(p.tcpPort) {
 			select {
 			case err := <-served:
-				return 0, cmp.Or(err, fmt.Errorf("%s ended before it listened", name))
+				return nil, cmp.Or(err, fmt.Errorf("%s ended before it listened", name))
 			case <-time.After(5 * time.Millisecond):
 			}
 		}
@@ -117,13 +119,17 @@ func (p program) sample(ctx context.Context, r runner) (float64, error) {
 		err = <-served
 	}
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	match := p.figure.FindSubmatch(out)
 	if match == nil {
-		return 0, fmt.Errorf("%s printed nothing like %s:\n%s", name, p.figure, out)
+		return nil, fmt.Errorf("%s printed nothing like %s:\n%s", name, p.figure, out)
 	}
-	return strconv.ParseFloat(string(match[1]), 64)
+	figures := make([]float64, len(match)-1)
+	for i := 0; i < len(figures) && err == nil; i++ {
+		figures[i], err = strconv.ParseFloat(string(match[1+i]), 64)
+	}
+	return figures, err
 }
 
 // A runner runs programs in the directory where they were built.

@@ -102,12 +102,8 @@ func (l Library) Start(ctx context.Context, model fakedev.Model) (_ *Process, er
 			p.events, theirs = append(p.events, w), append(theirs, r)
 		}
 	}
-	driver := "mlx5"
-	if model.Driver() == abi.RDMA_DRIVER_EFA {
-		driver = "efa"
-	}
 	// The libraries keep their defaults, but for one that stalls polls on some processors.
-	p.cmd.Env = append([]string{"SYSFS_PATH=" + filepath.Join(l.dir, driver), "MLX5_STALL_CQ_POLL=0"}, l.env...)
+	p.cmd.Env = append([]string{"SYSFS_PATH=" + filepath.Join(l.dir, driverName(model)), "MLX5_STALL_CQ_POLL=0"}, l.env...)
 	p.cmd.ExtraFiles, p.cmd.Stderr = append([]*os.File{arena, memory}, theirs[1:]...), &p.stderr
 	if err := p.cmd.Start(); err != nil {
 		return nil, err
@@ -117,6 +113,13 @@ func (l Library) Start(ctx context.Context, model fakedev.Model) (_ *Process, er
 	}
 	_, err = p.serve()
 	return p, err
+}
+
+func driverName(model fakedev.Model) string {
+	if model.Driver() == abi.RDMA_DRIVER_EFA {
+		return "efa"
+	}
+	return "mlx5"
 }
 
 // Close ends the peer, which leaves when its pipe is closed.

@@ -3,6 +3,7 @@
 package vendors
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"net/netip"
@@ -18,8 +19,12 @@ import (
 )
 
 // Timing times both libraries on RC for mlx5, and on SRD for EFA. Each lap fills a queue with
-// signalled requests, has the adapter complete them all, and polls. The adapter's turn is not timed,
+// signalled requests, has the adapter complete them all, and polls. The adapter's work is not timed,
 // and its pages are ordinary memory.
+//
+// On a shared virtual machine, both libraries take up to half as long again whenever the host runs
+// something on the core's other hardware thread, for milliseconds or for seconds. So they take turns
+// of a fraction of a millisecond on one CPU, and only the quickest quarter of the passes counts.
 type Timing struct {
 	Model   fakedev.Model
 	Library Library
@@ -84,6 +89,9 @@ const (
 	remoteKey  = 2
 )
 
+// Models are the adapters that the benchmark times.
+var Models = []fakedev.Model{fakedev.MLX5{}, fakedev.EFA{Read: true, Write: true, Events: true}}
+
 // Rows lists what can be timed on a model.
 func Rows(model fakedev.Model) (rows []Row) {
 	for o, name := range []string{"send", "inline send", "write", "read", "receive"} {
@@ -100,38 +108,34 @@ func Rows(model fakedev.Model) (rows []Row) {
 		Row{"poll, each send", load{opSend, batchSize, false}, polling},
 		Row{"poll, each receive", load{opRecv, batchSize, false}, polling},
 		Row{"poll an empty CQ", load{opRecv, batchSize, false}, pollingEmpty})
+	for i := range rows {
+		rows[i].Name = driverName(model) + ": " + rows[i].Name
+	}
 	return rows
 }
 
 func (t Timing) efa() bool { return t.Model.Driver() == abi.RDMA_DRIVER_EFA }
 
-// A contender is one library in one layout.
-type contender struct {
-	// run returns the nanoseconds of each phase of each lap.
-	run  func(l load, laps int) ([]uint64, error)
-	laps map[load][]uint64
-}
+// A contender is one library in one layout. It returns the nanoseconds of each phase of each lap.
+type contender func(l load, laps int) ([]uint64, error)
 
-// A turn is short, so that both sides meet the same machine. Its first laps only warm the caches.
-const turnLaps, warmLaps = 10, 2
-
-func (c *contender) takeTurn(l load) error {
-	laps, err := c.run(l, turnLaps)
-	if err == nil {
-		c.laps[l] = append(c.laps[l], laps[warmLaps*phases:]...)
+// turn returns the time of one request or call. Its first laps only warm the caches.
+func (c contender) turn(l load, p phase) (float64, error) {
+	const laps, warmLaps = 9, 2
+	all, err := c(l, laps)
+	var times []float64
+	for at := warmLaps*phases + p; int(at) < len(all); at += phases {
+		times = append(times, float64(all[at])/lapDepth)
 	}
-	return err
+	if err != nil {
+		return 0, err
+	}
+	return Median(times), nil
 }
 
-// nanos returns the time of one request or call in a quick lap.
-func (c *contender) nanos(l load, p phase) float64 {
-	var all []uint64
-	for laps := c.laps[l]; len(laps) > 0; laps = laps[phases:] {
-		all = append(all, laps[p])
-	}
-	slices.Sort(all)
-	return float64(all[len(all)/10]) / lapDepth
-}
+// A pass holds the times of consecutive turns: ours, the C library's through each of its interfaces,
+// and then those with its locks off.
+type pass []float64
 
 // Run returns a result for each row.
 func (t Timing) Run(ctx context.Context, rows []Row) ([]Result, error) {
@@ -140,60 +144,82 @@ func (t Timing) Run(ctx context.Context, rows []Row) ([]Result, error) {
 		return nil, err
 	}
 	defer unpin()
-	var ours, locked, single []*contender
-	for range t.Layouts {
-		for _, side := range []struct {
-			list  *[]*contender
-			start func() (*contender, func(), error)
-		}{
-			{&ours, t.startOurs},
-			{&locked, func() (*contender, func(), error) { return t.startC(ctx, false) }},
-			{&single, func() (*contender, func(), error) { return t.startC(ctx, true) }},
-		}[:2+flag(t.SingleThreaded)] {
-			c, stop, err := side.start()
+	layouts := make([][]contender, t.Layouts)
+	for i := range layouts {
+		for side := range 2 + flag(t.SingleThreaded) {
+			start := t.startOurs
+			if side > 0 {
+				start = func() (contender, func(), error) { return t.startC(ctx, side == 2) }
+			}
+			c, stop, err := start()
 			if err != nil {
 				return nil, err
 			}
 			defer stop()
-			*side.list = append(*side.list, c)
+			layouts[i] = append(layouts[i], c)
 		}
 	}
-	type turn struct {
-		*contender
-		load
-	}
-	var turns []turn
-	add := func(c *contender, l load) {
-		if !slices.Contains(turns, turn{c, l}) {
-			turns = append(turns, turn{c, l})
-		}
-	}
-	for i := range t.Layouts {
-		for _, r := range rows {
-			add(ours[i], r.load)
-			for _, l := range t.cLoads(r) {
-				if add(locked[i], l); t.SingleThreaded {
-					add(single[i], l)
-				}
-			}
-		}
-	}
+	passes := make([][]pass, len(rows)*t.Layouts)
 	for range t.Passes {
-		for _, turn := range turns {
-			if err := turn.takeTurn(turn.load); err != nil {
+		for i := range passes {
+			p, err := t.takePass(layouts[i%t.Layouts], rows[i/t.Layouts])
+			if err != nil {
 				return nil, err
 			}
+			passes[i] = append(passes[i], p)
 		}
 	}
 	results := make([]Result, len(rows))
 	for i, r := range rows {
-		results[i].Ours, _ = quickest(ours, []load{r.load}, r.phase)
-		results[i].SingleThreaded, _ = quickest(single, t.cLoads(r), r.phase)
-		var l load
-		results[i].C, l = quickest(locked, t.cLoads(r), r.phase)
-		results[i].Call = cCall(l, r.phase)
+		results[i] = t.summarize(r, passes[i*t.Layouts:][:t.Layouts])
 	}
 	return results, nil
+}
+
+func (t Timing) takePass(sides []contender, r Row) (p pass, _ error) {
+	loads := []load{r.load}
+	for _, side := range sides {
+		for _, l := range loads {
+			nanos, err := side.turn(l, r.phase)
+			if err != nil {
+				return nil, err
+			}
+			p = append(p, nanos)
+		}
+		loads = t.cLoads(r)
+	}
+	return p, nil
+}
+
+// summarize takes a row's passes in each layout.
+func (t Timing) summarize(r Row, layouts [][]pass) Result {
+	total := func(p pass) (sum float64) {
+		for _, nanos := range p {
+			sum += nanos
+		}
+		return sum
+	}
+	turns := make([][]float64, len(layouts[0][0]))
+	for _, passes := range layouts {
+		slices.SortFunc(passes, func(a, b pass) int { return cmp.Compare(total(a), total(b)) })
+		passes = passes[:(len(passes)+3)/4]
+		for turn := range turns {
+			sum := 0.0
+			for _, p := range passes {
+				sum += p[turn]
+			}
+			turns[turn] = append(turns[turn], sum/float64(len(passes)))
+		}
+	}
+	quicker := func(a, b []float64) int { return cmp.Compare(Median(a), Median(b)) }
+	loads := t.cLoads(r)
+	locked, single := turns[1:][:len(loads)], turns[1+len(loads):]
+	result := Result{Ours: turns[0], C: slices.MinFunc(locked, quicker)}
+	result.Call = cCall(loads[slices.IndexFunc(locked, func(times []float64) bool { return quicker(times, result.C) == 0 })], r.phase)
+	if t.SingleThreaded {
+		result.SingleThreaded = slices.MinFunc(single, quicker)
+	}
+	return result
 }
 
 // cLoads returns the ways in which the C library can do a row's work.
@@ -216,20 +242,6 @@ func cCall(l load, p phase) string {
 		return "ibv_post_recv"
 	}
 	return [...]string{"ibv_post_send", "ibv_wr_*"}[flag(l.alternative)]
-}
-
-// quickest returns the load whose median layout is quickest, with its time in each layout.
-func quickest(layouts []*contender, loads []load, p phase) (best []float64, of load) {
-	for _, l := range loads {
-		var times []float64
-		for _, c := range layouts {
-			times = append(times, c.nanos(l, p))
-		}
-		if best == nil || Median(times) < Median(best) {
-			best, of = times, l
-		}
-	}
-	return best, of
 }
 
 // Median returns the middle of some figures.
@@ -298,7 +310,7 @@ func efaRequests(qp *fakedev.QP, o op) []byte {
 	return qp.SendRing
 }
 
-func (t Timing) startC(ctx context.Context, singleThreaded bool) (_ *contender, stop func(), err error) {
+func (t Timing) startC(ctx context.Context, singleThreaded bool) (_ contender, stop func(), err error) {
 	l, v := t.Library, &libraryVerbs{mode: timed, heapOffset: pageOffset()}
 	if singleThreaded && t.efa() {
 		v.mode = timedInThreadDomain
@@ -314,12 +326,12 @@ func (t Timing) startC(ctx context.Context, singleThreaded bool) (_ *contender, 
 		return nil, nil, err
 	}
 	cq, stackOffset := qp.SendCQ, pageOffset()
-	return &contender{laps: map[load][]uint64{}, run: func(l load, laps int) ([]uint64, error) {
+	return func(l load, laps int) ([]uint64, error) {
 		ah, ring, requests := uint64(0), v.Address(cq.Ring), uint64(0)
 		if t.efa() {
 			ah, ring, requests = v.objects[anAH][0], uint64(v.Kernel.Offset(cq.Ring)), uint64(v.Kernel.Offset(efaRequests(qp, l.op)))
 		}
 		return v.call(requestBench, v.objects[aQP][0], v.objects[aCQ][0], ah, v.objects[aRegion][0],
 			uint64(l.op), uint64(l.batch), flag(l.alternative), uint64(laps), stackOffset, uint64(cq.Entries), uint64(cq.EntrySize), ring, requests)
-	}}, v.Close, nil
+	}, v.Close, nil
 }

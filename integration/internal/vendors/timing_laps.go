@@ -29,7 +29,7 @@ type lapper struct {
 	done [2]uint32
 }
 
-func (t Timing) startOurs() (_ *contender, stop func(), err error) {
+func (t Timing) startOurs() (_ contender, stop func(), err error) {
 	v := &ourVerbs{kernel: fakedev.New(t.Model), unwatched: true}
 	stop = func() { _ = v.dev.Close() }
 	adapter, err := t.prepare(v, v.kernel)
@@ -44,10 +44,10 @@ func (t Timing) startOurs() (_ *contender, stop func(), err error) {
 		p.to = v.ahs[0].Dest(1, 1)
 	}
 	stackOffset := int(pageOffset())
-	return &contender{laps: map[load][]uint64{}, run: func(l load, laps int) (times []uint64, err error) {
+	return func(l load, laps int) (times []uint64, err error) {
 		deeper(stackOffset, func() { times, err = p.run(l, laps) })
 		return times, err
-	}}, stop, nil
+	}, stop, nil
 }
 
 // deeper calls f about this many bytes further down the stack.
