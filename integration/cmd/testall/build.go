@@ -1,7 +1,7 @@
 package main
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -14,9 +14,6 @@ import (
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
-// A pkg is a package that has tests. Its name is its directory within the project.
-type pkg struct{ name, dir string }
-
 // A build is a way to compile tests.
 type build string
 
@@ -26,30 +23,27 @@ const (
 	plain build = " without -cover" // with neither, as users build
 )
 
-// goOutput builds statically, unless the race detector needs cgo.
+// goOutput runs the go command. It builds statically, unless the race detector needs cgo.
 func goOutput(ctx context.Context, dir string, args ...string) (string, error) {
-	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, "go", args...)
-	cmd.Dir, cmd.Stderr = dir, &stderr
+	cmd.Dir, cmd.Stderr = dir, os.Stderr
 	if cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0"); slices.Contains(args, "-race") {
 		cmd.Env = append(cmd.Env, "CGO_ENABLED=1")
 	}
 	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("go %s: %w\n%s%s", args[0], err, out, &stderr)
+		return "", fmt.Errorf("go %s in %s: %w\n%s", args[0], cmp.Or(dir, "."), err, out)
 	}
 	return strings.TrimSpace(string(out)), nil
 }
 
-// findPackages resolves patterns; none means all, nested modules included.
-func (d *driver) findPackages(ctx context.Context, patterns []string) (packages []pkg, err error) {
+// findPackages returns the directories, within the project, of the matching packages that have tests.
+func (d *driver) findPackages(ctx context.Context, patterns []string) (packages []string, err error) {
 	if len(patterns) == 0 {
 		patterns = []string{d.root + "/..."}
 		err = filepath.WalkDir(filepath.Join(d.root, "integration"), func(path string, _ fs.DirEntry, err error) error {
-			if dir, name := filepath.Split(path); name == "go.mod" {
+			if dir, name := filepath.Split(path); name == "go.mod" && !strings.Contains(dir[len(d.root):], "/testdata/") {
 				patterns = append(patterns, dir+"...")
-			} else if name == "testdata" {
-				return filepath.SkipDir
 			}
 			return err
 		})
@@ -60,22 +54,15 @@ func (d *driver) findPackages(ctx context.Context, patterns []string) (packages 
 			dir = strings.TrimSuffix(pattern, "/...")
 			pattern = "." + pattern[len(dir):]
 		}
-		out, err := goOutput(ctx, dir, "list", "-f", "{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}", pattern)
-		if err != nil {
-			return nil, err
-		}
-		for line := range strings.Lines(out) {
-			dir := strings.TrimSpace(line)
-			if p := (pkg{strings.TrimPrefix(dir, d.root+"/"), dir}); !slices.Contains(packages, p) {
-				packages = append(packages, p)
-			}
-		}
+		out, listErr := goOutput(ctx, dir, "list", "-f", "{{if or .TestGoFiles .XTestGoFiles}}{{.Dir}}{{end}}", pattern)
+		packages, err = append(packages, strings.Fields(strings.ReplaceAll(out, d.root+"/", ""))...), cmp.Or(err, listErr)
 	}
-	return packages, err
+	slices.Sort(packages)
+	return slices.Compact(packages), err
 }
 
 func (d *driver) binary(j job) string {
-	return filepath.Join(d.work, "tests"+strings.ReplaceAll(string(j.build), " ", ""), j.name+".test")
+	return filepath.Join(d.work, "tests"+strings.ReplaceAll(string(j.build), " ", ""), j.pkg+".test")
 }
 
 // compile builds a job's test binary, unless it is there. It leaves vet to make lint.
@@ -86,53 +73,45 @@ func (d *driver) compile(ctx context.Context, j job) error {
 	args := []string{"test", "-c", "-vet=off", "-ldflags=-w", "-o", d.binary(j)}
 	if j.build == raced {
 		args = append(args, "-race")
-	} else if d.covers(j) {
+	} else if j.covered() {
 		args = append(args, "-covermode=set", "-coverpkg="+module+"/...")
 	}
-	_, err := goOutput(ctx, j.dir, args...)
+	_, err := goOutput(ctx, filepath.Join(d.root, j.pkg), args...)
 	return err
 }
 
-func (d *driver) covers(j job) bool { return j.build == usual && d.profile != "" }
-
 // buildPrograms builds the commands as users get them, and the packages' C peers.
-func (d *driver) buildPrograms(ctx context.Context, packages []pkg) error {
+func (d *driver) buildPrograms(ctx context.Context, packages []string) error {
 	commands, peers := filepath.Join(d.work, "bin"), filepath.Join(d.work, "c")
-	d.env = append(d.env, rdmatest.CommandsEnv+"="+commands, rdmatest.CProgramsEnv+"="+peers)
-	for _, p := range packages {
-		sources, _ := fs.Glob(os.DirFS(p.dir), "testdata/*.c") // The pattern is sound.
+	goroot, err := goOutput(ctx, "", "env", "GOROOT") // A test built with -trimpath cannot find it.
+	d.env = append(d.env, "GOROOT="+goroot, rdmatest.SeedVariable+"="+os.Getenv(rdmatest.SeedVariable),
+		rdmatest.CommandsEnv+"="+commands, rdmatest.CProgramsEnv+"="+peers)
+	for _, pkg := range packages {
+		sources, _ := fs.Glob(os.DirFS(d.root), pkg+"/testdata/*.c") // The pattern is sound.
 		for _, source := range sources {
-			if _, err := rdmatest.CompileC(filepath.Join(p.dir, source), peers); err != nil {
+			if _, err := rdmatest.CompileC(filepath.Join(d.root, source), peers); err != nil {
 				return err
 			}
 		}
 	}
-	_, err := goOutput(ctx, d.root, "build", "-buildvcs=false", "-o", commands+"/", "./cmd/...")
-	return err
+	_, buildErr := goOutput(ctx, d.root, "build", "-buildvcs=false", "-o", commands+"/", "./cmd/...")
+	return cmp.Or(err, buildErr)
 }
 
-// buildModules links integration/modules/* and siw into dir, for a Soft-RoCE guest.
-func (d *driver) buildModules(ctx context.Context, m machine, dir string) error {
-	if m.kind != rdmatest.SoftRoCE {
-		return nil
-	}
+// buildModules returns the paths of integration/modules/* and of siw, built for a Soft-RoCE guest.
+func (d *driver) buildModules(ctx context.Context, m machine) (paths []string, err error) {
 	recipes, _ := fs.Glob(os.DirFS(d.root), "integration/modules/*/Kbuild") // The pattern is sound.
 	for _, recipe := range recipes {
 		source := filepath.Join(d.root, filepath.Dir(recipe))
-		built, err := m.kernel.BuildModule(ctx, source)
-		if name := filepath.Base(source) + ".ko"; err == nil {
-			err = os.Symlink(filepath.Join(built, name), filepath.Join(dir, name))
-		}
+		dir, err := m.kernel.BuildModule(ctx, source)
 		if err != nil {
-			return err
+			return paths, err
 		}
+		paths = append(paths, filepath.Join(dir, filepath.Base(source)+".ko"))
 	}
 	if !rdmatest.InSeries(m.kernel.Release(), rdmatest.SIWKernel) {
-		return nil
+		return paths, nil
 	}
 	siw, err := m.kernel.SoftIWARP(ctx)
-	if err != nil {
-		return err
-	}
-	return os.Symlink(siw, filepath.Join(dir, "siw.ko"))
+	return append(paths, siw), err
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -19,9 +20,33 @@ import (
 
 // A job is one run of a test binary.
 type job struct {
-	pkg
+	pkg   string
 	build build
 	skip  []string // the top-level tests to leave out
+}
+
+func (j job) covered() bool { return j.build == usual && *profile != "" }
+
+// retry returns a job for the top-level tests that skipped, or had a subtest skip, for reasons that
+// want accepts. It returns none if there are none. No other build or machine helps a test that is
+// too slow or lacks a program.
+func (j job) retry(results []result, how build, want func(why string) bool) []job {
+	skips, skip := map[string]string{}, slices.Clone(j.skip)
+	for _, r := range results {
+		if top, _, _ := strings.Cut(r.test, "/"); r.status == skipped && !says(r.output, rdmatest.SkipSlow) && !says(r.output, rdmatest.SkipProgram) {
+			skips[top] += r.output
+		}
+	}
+	for _, r := range results {
+		if r.topLevel() && (skips[r.test] == "" || !want(skips[r.test])) {
+			skip = append(skip, r.test)
+			delete(skips, r.test)
+		}
+	}
+	if len(skips) == 0 {
+		return nil
+	}
+	return []job{{j.pkg, how, skip}}
 }
 
 // jobScript runs the jobs that its arguments describe, five words each. A binary's own time
@@ -45,98 +70,90 @@ done
 cp -r "$counters/." "$out/cover" && rm -r "$counters"`
 
 // script returns the shell's arguments.
-func (d *driver) script(machine, out string, short bool, jobs ...job) []string {
-	args := []string{"-c", jobScript, "testall", out, strconv.Itoa(int(d.timeout.Seconds())), d.pattern}
+func (d *driver) script(m machine, out string, jobs ...job) []string {
+	args := []string{"-c", jobScript, "testall", out, strconv.Itoa(int((*timeout + d.soak).Seconds())), *pattern}
 	for _, j := range jobs {
-		flags, cover := fmt.Sprintf("-test.short=%t -test.skip=^(%s)$", d.short || short, strings.Join(j.skip, "|")), ""
-		if d.covers(j) {
+		flags, cover := fmt.Sprintf("-test.short=%t -test.skip=^(%s)$", *short || m.short, strings.Join(j.skip, "|")), ""
+		if j.covered() {
 			cover = "yes"
 		}
-		args = append(args, fmt.Sprint(place{machine, j.build}, ": ", j.name), j.dir, d.binary(j), flags, cover)
+		args = append(args, m.name+string(j.build)+": "+j.pkg, filepath.Join(d.root, j.pkg), d.binary(j), flags, cover)
 	}
 	return args
 }
 
-func (d *driver) runOnHost(ctx context.Context, j job) error {
+func (d *driver) runOnHost(ctx context.Context, j job) ([]result, error) {
 	out, err := os.MkdirTemp(d.work, "out-")
 	if err := errors.Join(err, d.compile(ctx, j)); err != nil {
-		return err
+		return nil, err
 	}
-	var kernels []string
-	for _, m := range d.machines {
-		kernels = append(kernels, m.kernelName)
-	}
-	cmd := exec.CommandContext(ctx, "sh", d.script(host, out, false, j)...)
+	cmd := exec.CommandContext(ctx, "sh", d.script(machine{name: host}, out, j)...)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.Env = slices.Concat(os.Environ(), d.env, []string{
-		rdmatest.DownloadEnv + "=1", rdmatest.KernelsEnv + "=" + strings.Join(slices.Compact(kernels), ","), "CGO_ENABLED=0",
-		"GOCOVERDIR=" + out, // Without it, a test's child that has counters prints a warning.
-	})
+	// Without GOCOVERDIR, a test's child that has counters prints a warning.
+	cmd.Env = slices.Concat(os.Environ(), d.env, []string{rdmatest.DownloadEnv + "=1", "CGO_ENABLED=0", "GOCOVERDIR=" + out})
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
 	if err := cmd.Run(); err != nil {
-		return fmt.Errorf("running %s: %w", j.name, err)
+		return nil, fmt.Errorf("running %s: %w", j.pkg, err)
 	}
-	return d.collect(ctx, host, out, j)
+	return d.collect(ctx, host, j, filepath.Join(out, "0"))
 }
 
 func (d *driver) runInGuest(ctx context.Context, m machine, jobs []job) error {
-	jobs = slices.DeleteFunc(slices.Clone(jobs), func(j job) bool { return j.build == raced && m.short })
-	if len(jobs) == 0 {
-		return nil
-	}
+	jobs = slices.DeleteFunc(jobs, func(j job) bool { return j.build == raced && m.short })
 	out, err := os.MkdirTemp(d.work, "out-")
-	if err != nil {
+	if err != nil || len(jobs) == 0 {
 		return err
 	}
-	if err := d.buildModules(ctx, m, out); err != nil {
-		fmt.Printf("%v: tests that need a module will fail: %v\n", m, err)
+	env := slices.Clone(d.env)
+	if m.kind == rdmatest.SoftRoCE {
+		modules, err := d.buildModules(ctx, m)
+		if env = append(env, rdmatest.ModulesEnv+"="+strings.Join(modules, ":")); err != nil {
+			fmt.Printf("%s: tests that need a module will fail: %v\n", m.name, err)
+		}
 	}
-	env := slices.Concat(d.env, []string{rdmatest.ModulesEnv + "=" + out})
 	if d.soak > 0 { // It has time for two guests side by side.
 		env = append(env, fmt.Sprint(rdmatest.SoakVariable, "=", d.soak*2/time.Duration(max(2, len(d.machines)))))
 	}
 	status, err := guest.Run(ctx, guest.Config{
 		Kernel: m.kernel, Adapters: adapters[m.kind], Dir: d.root, OutDir: out, Stdout: os.Stdout, Stderr: os.Stdout,
-		Env: env, Timeout: 5*time.Minute + time.Duration(len(jobs))*(d.timeout+time.Minute),
-	}, "sh", d.script(m.String(), "/out", m.short, jobs...)...)
+		Env: env, Timeout: 5*time.Minute + time.Duration(len(jobs))*(*timeout+d.soak+time.Minute),
+	}, "sh", d.script(m, "/out", jobs...)...)
 	if _, ok := errors.AsType[*guest.Error](err); err != nil && !ok {
 		return err
-	}
-	if err == nil && status != 0 {
+	} else if err == nil && status != 0 {
 		err = fmt.Errorf("the script that runs the tests ended with status %d", status)
 	}
 	if err != nil {
-		d.ledger.enter(testID{"integration/guest", "[kernel]"}, place{machine: m.String()}, result{failed, err.Error(), 0})
+		d.add(result{pkg: "integration/guest", test: "[kernel]", machine: m.name, status: failed, output: err.Error()})
 	}
-	return d.collect(ctx, m.String(), out, jobs...)
-}
-
-// collect enters what the script left in out.
-func (d *driver) collect(ctx context.Context, machine, out string, jobs ...job) error {
 	for n, j := range jobs {
-		stem, where := filepath.Join(out, strconv.Itoa(n)), place{machine, j.build}
-		log, err := os.Open(stem + ".log")
-		if err != nil {
-			d.ledger.enter(testID{pkg: j.name}, where, result{failed, "the guest stopped before this package's tests\n", 0})
-			continue
+		if _, err := d.collect(ctx, m.name, j, filepath.Join(out, strconv.Itoa(n))); err != nil {
+			return err
 		}
-		cmd := exec.CommandContext(ctx, "go", "tool", "test2json", "-t")
-		cmd.Stdin = log
-		events, err := cmd.Output()
-		if err := errors.Join(err, log.Close(), d.ledger.record(j.name, where, events, d.verbose)); err != nil {
-			return fmt.Errorf("reading the output of %s: %w", j.name, err)
-		}
-		var status int
-		var start, end float64
-		text, _ := os.ReadFile(stem + ".status") // Without it, the scan fails.
-		r := result{status: passed}
-		if _, err := fmt.Sscan(string(text), &status, &start, &end); err != nil {
-			r = result{failed, "the guest stopped during this package's tests\n", 0}
-		} else if r.seconds = end - start; status != 0 {
-			r.status, r.output = failed, fmt.Sprintf("exit status %d\n", status)
-		}
-		d.ledger.enter(testID{pkg: j.name}, where, r)
 	}
 	return nil
+}
+
+// collect adds the results of a job, from the files that the script left at stem, and returns them.
+func (d *driver) collect(ctx context.Context, machine string, j job, stem string) ([]result, error) {
+	log, _ := os.ReadFile(stem + ".log") // If either file is missing, so is the status.
+	ending, _ := os.ReadFile(stem + ".status")
+	whole := result{pkg: j.pkg, machine: machine, build: j.build, status: passed}
+	var status int
+	var start float64
+	if _, err := fmt.Sscan(string(ending), &status, &start, &whole.seconds); err != nil {
+		whole.status, whole.output = failed, "the guest stopped before this package's tests ended\n"
+	} else if whole.seconds -= start; status != 0 {
+		whole.status, whole.output = failed, fmt.Sprintf("exit status %d\n", status)
+	}
+	cmd := exec.CommandContext(ctx, "go", "tool", "test2json", "-t")
+	cmd.Stdin = bytes.NewReader(log)
+	events, err := cmd.Output()
+	results, parseErr := parse(events, whole)
+	if err := errors.Join(err, parseErr); err != nil {
+		return nil, fmt.Errorf("reading the output of %s: %w", j.pkg, err)
+	}
+	d.add(results...)
+	return results, nil
 }

@@ -1,5 +1,5 @@
-// Testall runs the project's tests on the host, and then those that skipped
-// in each guest. A skip that no guest makes good is a failure.
+// Testall runs the project's tests on the host, and then in each guest those that skipped.
+// A test must fail nowhere, and pass somewhere unless -short, -guest or -kernel leaves it out.
 //
 //	testall [flags] [PACKAGE...]
 //
@@ -8,7 +8,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -16,103 +15,84 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"strconv"
-	"strings"
+	"sync"
 	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
-const module = "github.com/goverbs/goverbs"
+const module, allKernels, allGuests = "github.com/goverbs/goverbs", "6.12,6.1", "rxe,mlx5,mlx5-roce,efa"
+
+var (
+	kernels  = flag.String("kernel", allKernels, "comma-separated kernel series or paths")
+	guests   = flag.String("guest", allGuests, "comma-separated `kinds` of guest; they run on the first kernel, and the first kind runs the quick tests on the others")
+	matrix   = flag.Bool("matrix", false, "run every test in every kind of guest on every kernel")
+	short    = flag.Bool("short", false, "leave out slow tests, and those that need the race detector")
+	verbose  = flag.Bool("v", false, "print every test's output")
+	pattern  = flag.String("run", "", "run only the tests that match `regexp`, as go test does")
+	timeout  = flag.Duration("timeout", 15*time.Minute, "time limit for each test binary, beyond the length of a soak; it then dumps its goroutines")
+	race     = flag.Bool("race", false, "repeat the library's host tests, and the random walks, under the race detector")
+	parallel = flag.Int("jobs", runtime.NumCPU()+1, "how many guests and host packages run at once; a guest has 2 GiB")
+	profile  = flag.String("cover", "", "measure coverage, and write the merged profile to `file`")
+	counts   = flag.Bool("counts", false, `print a table of the lines that tests log as "count: N WHAT"`)
+)
 
 type driver struct {
-	pattern, profile                     string
-	timeout, soak                        time.Duration
-	short, race, matrix, counts, verbose bool
-	lanes                                int
-
 	root, work string   // the main module's directory, and a temporary one
 	env        []string // what every test gets
+	soak       time.Duration
 	machines   []machine
-	ledger     ledger
+	mu         sync.Mutex // guards results
+	results    []result
+}
+
+func (d *driver) add(results ...result) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.results = append(d.results, results...)
 }
 
 func main() {
-	var d driver
-	kernels := flag.String("kernel", allKernels, "comma-separated kernel series or paths")
-	guests := flag.String("guest", allGuests, "comma-separated `kinds` of guest; they run on the first kernel, and the first kind runs the quick tests on the others")
-	flag.BoolVar(&d.matrix, "matrix", false, "run every test in every kind of guest on every kernel")
-	flag.BoolVar(&d.short, "short", false, "leave out slow tests, and those that need the race detector")
-	flag.BoolVar(&d.verbose, "v", false, "print every test's output")
-	flag.StringVar(&d.pattern, "run", "", "run only the tests that match `regexp`, as go test does")
-	flag.DurationVar(&d.timeout, "timeout", 15*time.Minute, "time limit for each test binary, beyond the length of a soak")
-	flag.BoolVar(&d.race, "race", false, "repeat the library's host tests, and the random walks, under the race detector")
-	flag.IntVar(&d.lanes, "jobs", runtime.NumCPU()+1, "how many guests and host packages run at once")
-	flag.StringVar(&d.profile, "cover", "", "measure coverage, and write the merged profile to `file`")
-	flag.BoolVar(&d.counts, "counts", false, `print the tests' "count: " lines as a table`)
 	flag.Parse()
+	var d driver
 	start := time.Now()
-	v, err := d.run(*kernels, *guests, flag.Args())
+	v, err := d.run(flag.Args())
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "testall:", err)
 		os.Exit(2)
 	}
-	d.report(v, time.Since(start))
+	report(d.results, v, time.Since(start))
 	if v.failed > 0 || v.passed == 0 {
 		os.Exit(1)
 	}
 }
 
-func (d *driver) checkOptions() (err error) {
-	seedText, soakText := cmp.Or(os.Getenv(rdmatest.SeedVariable), "1"), cmp.Or(os.Getenv(rdmatest.SoakVariable), "0")
-	if seed, err := strconv.Atoi(seedText); err != nil || seed < 0 {
-		return fmt.Errorf("%s is %q, but must be a number that is not negative", rdmatest.SeedVariable, seedText)
-	}
-	switch d.soak, err = time.ParseDuration(soakText); {
-	case err != nil || d.soak < 0:
-		return fmt.Errorf("%s is %q, but must be a length of time, such as 30m", rdmatest.SoakVariable, soakText)
-	case d.timeout < time.Second:
-		return fmt.Errorf("-timeout is %v, but must be at least 1s", d.timeout)
-	case d.lanes < 1:
-		return fmt.Errorf("-jobs is %d, but must be at least 1", d.lanes)
-	}
-	d.timeout += d.soak
-	return nil
-}
-
-func (d *driver) run(kernels, guests string, patterns []string) (v verdict, err error) {
-	if err := d.checkOptions(); err != nil {
-		return v, err
-	}
+func (d *driver) run(patterns []string) (v verdict, err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if _, d.soak, err = rdmatest.SoakSettings(); err != nil {
+		return v, err
+	} else if *timeout < time.Second || *parallel < 1 {
+		return v, fmt.Errorf("-timeout is %v and -jobs is %d, but they must be at least 1s and 1", *timeout, *parallel)
+	}
 	if d.root, err = goOutput(ctx, "", "list", "-m", "-f", "{{.Dir}}", module); err != nil {
 		return v, err
 	}
-	goroot, err := goOutput(ctx, "", "env", "GOROOT")
-	if err != nil {
-		return v, err
-	}
-	// A test built with -trimpath cannot find GOROOT by itself.
-	d.env = []string{"GOROOT=" + goroot, rdmatest.SeedVariable + "=" + os.Getenv(rdmatest.SeedVariable)}
 	packages, err := d.findPackages(ctx, patterns)
 	if err != nil {
 		return v, err
 	}
-	if d.machines, err = findMachines(ctx, strings.Split(kernels, ","), strings.Split(guests, ","), d.matrix); err != nil {
+	if err = d.findMachines(ctx); err != nil {
 		return v, err
 	}
 	if d.work, err = os.MkdirTemp("", "testall-"); err != nil {
 		return v, err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(d.work)) }()
-	if err := d.testEverywhere(ctx, packages); err != nil {
-		return v, err
+	complete := !*short && meetEveryNeed(d.machines)
+	if err = d.runPlan(ctx, packages); err == nil && *profile != "" {
+		err = d.finishCoverage(ctx, complete && len(patterns) == 0 && *pattern == "")
 	}
-	complete := !d.short && meetEveryNeed(d.machines)
-	if d.profile != "" {
-		err = d.finishCoverage(ctx, complete && len(patterns) == 0 && d.pattern == "")
-	}
-	return d.ledger.judge(complete), err
+	return judge(d.results, complete), err
 }

@@ -3,52 +3,36 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"maps"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
 )
 
 // report prints the tables, the failures in full and, last, the totals.
-func (d *driver) report(v verdict, elapsed time.Duration) {
-	type timing struct {
-		name    string
-		seconds float64
-	}
-	var tests []timing
-	passes, seconds := table{}, table{}
-	for id, results := range d.ledger.results {
-		for where, r := range results {
-			if id.name == "" {
-				seconds.add(id.pkg, where.machine, r.seconds)
-			} else if id.topLevel() && r.status == passed && where != (place{host, raced}) {
-				passes.add(id.pkg, where.machine, 1)
-			}
-			if id.topLevel() && r.seconds >= 1 {
-				tests = append(tests, timing{fmt.Sprint(id, " on ", where), r.seconds})
+func report(results []result, v verdict, elapsed time.Duration) {
+	passes, seconds, slowest := table{}, table{}, []string{"\nslowest tests:"}
+	slices.SortFunc(results, func(a, b result) int { return cmp.Compare(b.seconds, a.seconds) })
+	for _, r := range results {
+		for _, row := range []string{r.pkg, "(all)"} {
+			if r.test == "" {
+				seconds[cell{row, r.machine}] += r.seconds
+			} else if r.topLevel() && r.status == passed && (r.machine != host || r.build != raced) {
+				passes[cell{row, r.machine}]++
 			}
 		}
+		if r.topLevel() && r.seconds >= 1 && len(slowest) <= 30 {
+			slowest = append(slowest, fmt.Sprintf("%8.1fs %s on %s", r.seconds, r.name(), r.place()))
+		}
 	}
-	passes.print(os.Stdout, "top-level tests passed", true)
-	seconds.print(os.Stdout, "seconds", true)
-	fmt.Println("\nslowest tests:")
-	slices.SortFunc(tests, func(a, b timing) int { return cmp.Compare(b.seconds, a.seconds) })
-	for _, t := range tests[:min(len(tests), 30)] {
-		fmt.Printf("  %6.1fs %s\n", t.seconds, t.name)
-	}
-	if d.counts {
-		d.ledger.counts().print(os.Stdout, "counts", false)
+	fmt.Println(passes.format("top-level tests passed") + seconds.format("seconds") + strings.Join(slowest, "\n"))
+	if *counts {
+		fmt.Print(sumCounts(results).format("counts"))
 	}
 	for _, f := range v.failures {
-		fmt.Printf("\nFAIL %v: %s\n", f.id, f.why)
-		for line := range strings.Lines(f.output) {
-			fmt.Println("    " + strings.TrimSuffix(line, "\n"))
-		}
+		fmt.Printf("\nFAIL %s: %s\n    %s\n", f.name, f.why, strings.ReplaceAll(strings.TrimSuffix(f.output, "\n"), "\n", "\n    "))
 	}
 	fmt.Printf("\n%v elapsed\n", elapsed.Round(time.Second))
 	if v.leftOut > 0 {
@@ -59,56 +43,42 @@ func (d *driver) report(v verdict, elapsed time.Duration) {
 
 var countLine = regexp.MustCompile(`(?m)^\s*\S+\.go:\d+: count: (\d+) (.+)$`)
 
-// counts sums the figures that tests logged as "count: N WHAT".
-func (l *ledger) counts() table {
+// sumCounts adds up the figures that tests logged as "count: N WHAT".
+func sumCounts(results []result) table {
 	t := table{}
-	for id, results := range l.results {
-		for where, r := range results {
-			for _, m := range countLine.FindAllStringSubmatch(r.output, -1) {
-				n, _ := strconv.ParseFloat(m[1], 64) // The pattern admits only digits.
-				t.add(fmt.Sprint(id, ": ", m[2]), where.machine, n)
-			}
+	for _, r := range results {
+		for _, m := range countLine.FindAllStringSubmatch(r.output, -1) {
+			n, _ := strconv.ParseFloat(m[1], 64) // The pattern admits only digits.
+			t[cell{r.name() + ": " + m[2], r.machine}] += n
 		}
 	}
 	return t
 }
 
 // A table has figures by row and column.
-type table map[string]map[string]float64
+type table map[cell]float64
 
-func (t table) add(row, column string, n float64) {
-	if t[row] == nil {
-		t[row] = map[string]float64{}
-	}
-	t[row][column] += n
-}
+type cell struct{ row, column string }
 
-func (t table) print(w io.Writer, title string, withSums bool) {
-	sums := map[string]float64{}
-	for _, row := range t {
-		for column, n := range row {
-			sums[column] += n
-		}
+func (t table) format(title string) string {
+	rows, columns, width := map[string]bool{}, map[string]bool{}, len(title)
+	for c := range t {
+		rows[c.row], columns[c.column], width = true, true, max(width, len(c.row)+2)
 	}
-	columns := slices.Sorted(maps.Keys(sums))
-	text := fmt.Sprintf("\n%s:\t%s", title, strings.Join(columns, "\t"))
-	line := func(name string, row map[string]float64) {
-		text += "\n  " + name
-		for _, column := range columns {
-			if n, ok := row[column]; ok {
-				text += fmt.Sprintf("\t%.0f", n)
-			} else {
-				text += "\t-"
+	heads := slices.Sorted(maps.Keys(columns))
+	text := fmt.Sprintf("\n%-*s", width+1, title+":")
+	for _, column := range heads {
+		text += fmt.Sprintf("  %7s", column)
+	}
+	for _, row := range slices.Sorted(maps.Keys(rows)) {
+		text += fmt.Sprintf("\n  %-*s", width-1, row)
+		for _, column := range heads {
+			figure := "-"
+			if n, ok := t[cell{row, column}]; ok {
+				figure = fmt.Sprintf("%.0f", n)
 			}
+			text += fmt.Sprintf("  %*s", max(7, len(column)), figure)
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(t)) {
-		line(name, t[name])
-	}
-	if withSums {
-		line("in all", sums)
-	}
-	aligned := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(aligned, text)
-	_ = aligned.Flush()
+	return text + "\n"
 }

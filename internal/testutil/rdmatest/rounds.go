@@ -1,6 +1,8 @@
 package rdmatest
 
 import (
+	"cmp"
+	"fmt"
 	"iter"
 	"math/rand/v2"
 	"os"
@@ -15,6 +17,18 @@ const (
 	SeedVariable = "GOVERBS_SEED" // the first round's seed; 1 if unset
 )
 
+// SoakSettings returns the values of [SeedVariable] and [SoakVariable].
+func SoakSettings() (seed int, length time.Duration, err error) {
+	seedText, lengthText := cmp.Or(os.Getenv(SeedVariable), "1"), cmp.Or(os.Getenv(SoakVariable), "0")
+	if seed, err = strconv.Atoi(seedText); err != nil || seed < 0 {
+		return 0, 0, fmt.Errorf("%s is %q, but must be a number that is not negative", SeedVariable, seedText)
+	}
+	if length, err = time.ParseDuration(lengthText); err != nil || length < 0 {
+		return 0, 0, fmt.Errorf("%s is %q, but must be a length of time, such as 30m", SoakVariable, lengthText)
+	}
+	return seed, length, nil
+}
+
 // fullSoak is the length of soak for which tests state their share.
 const fullSoak = 30 * time.Minute
 
@@ -26,17 +40,9 @@ const fullSoak = 30 * time.Minute
 // GOVERBS_SEED names that round. The rounds end at the first failure.
 func Rounds(t testing.TB, short int, share time.Duration) iter.Seq2[int, *rand.Rand] {
 	t.Helper()
-	first, length := 1, time.Duration(0)
-	var err error
-	if text := os.Getenv(SeedVariable); text != "" {
-		if first, err = strconv.Atoi(text); err != nil || first < 0 {
-			t.Fatalf("%s=%s: want a number that is not negative", SeedVariable, text)
-		}
-	}
-	if text := os.Getenv(SoakVariable); text != "" {
-		if length, err = time.ParseDuration(text); err != nil {
-			t.Fatalf("%s: %v", SoakVariable, err)
-		}
+	first, length, err := SoakSettings()
+	if err != nil {
+		t.Fatal(err)
 	}
 	return func(yield func(int, *rand.Rand) bool) {
 		end := time.Now().Add(time.Duration(float64(share) * float64(length) / float64(fullSoak)))

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -12,10 +13,10 @@ import (
 const (
 	// CommandsEnv names the folder that holds the built cmd/*.
 	CommandsEnv = "GOVERBS_COMMANDS"
-	// ModulesEnv names the folder that holds NAME.ko for the running kernel.
+	// ModulesEnv lists the files NAME.ko that were built for the running kernel, separated by colons.
 	ModulesEnv = "GOVERBS_MODULES"
 	// KernelsEnv lists the kernels under test, for a test that boots guests itself. They are
-	// series or absolute paths, parted by commas.
+	// series or absolute paths, separated by commas.
 	KernelsEnv = "GOVERBS_KERNELS"
 	// DownloadEnv, when set, lets tests download Debian's packages.
 	DownloadEnv = "GOVERBS_DOWNLOAD"
@@ -57,11 +58,7 @@ func Command(t testing.TB, name string) string {
 func LoadModule(t testing.TB, name string, params ...string) {
 	t.Helper()
 	NeedSoftRoCE(t)
-	dir := os.Getenv(ModulesEnv)
-	if dir == "" {
-		t.Fatalf("module %s was not built: run this test through integration/cmd/testall", name)
-	}
-	insertModule(t, filepath.Join(dir, name+".ko"), params...)
+	insertModule(t, name, params...)
 	t.Cleanup(func() {
 		// The test may have unloaded it, to see a device go away.
 		if _, err := os.Stat("/sys/module/" + strings.ReplaceAll(name, "-", "_")); err == nil {
@@ -70,9 +67,15 @@ func LoadModule(t testing.TB, name string, params ...string) {
 	})
 }
 
-// insertModule loads a module's file, after the modules that it depends on.
-func insertModule(t testing.TB, path string, params ...string) {
+// insertModule loads a module that the test driver built, after the modules that it depends on.
+func insertModule(t testing.TB, name string, params ...string) {
 	t.Helper()
+	paths := filepath.SplitList(os.Getenv(ModulesEnv))
+	i := slices.IndexFunc(paths, func(path string) bool { return strings.HasPrefix(filepath.Base(path), name+".ko") })
+	if i < 0 {
+		t.Fatalf("module %s was not built: run this test through integration/cmd/testall", name)
+	}
+	path := paths[i]
 	depends := strings.FieldsFunc(Run(t, "modinfo", "-F", "depends", path), func(r rune) bool { return r == ',' || r == '\n' })
 	if len(depends) > 0 {
 		Run(t, "modprobe", append([]string{"-a"}, depends...)...)

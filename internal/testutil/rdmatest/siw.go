@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"testing"
 )
 
@@ -28,11 +27,7 @@ func NeedSIW(t testing.TB) End {
 	}
 	// The module and the link stay, because they are slow to make and harmless without a device.
 	if _, err := os.Stat("/sys/module/siw"); err != nil {
-		dir := os.Getenv(ModulesEnv)
-		if dir == "" {
-			t.Fatal("the siw module was not built: run this test through integration/cmd/testall, or rdmaguest -siw")
-		}
-		insertModule(t, filepath.Join(dir, "siw.ko"))
+		insertModule(t, "siw")
 	}
 	if _, err := os.Stat("/sys/class/net/" + end.Link); err != nil {
 		batch(t, "ip", []string{

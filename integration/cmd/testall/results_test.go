@@ -9,9 +9,7 @@ import (
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
-var onHost = place{machine: host}
-
-func skip(why rdmatest.Skip) result { return result{skipped, string(why), 0} }
+func skip(why rdmatest.Skip) result { return result{status: skipped, output: string(why)} }
 
 func TestVerdicts(t *testing.T) {
 	pass, fail, guest := result{status: passed}, result{status: failed}, skip("needs a guest")
@@ -27,12 +25,11 @@ func TestVerdicts(t *testing.T) {
 		"skips everywhere":    {[]result{guest, guest, guest}, "skipped", "left out"},
 		"lacks a program":     {[]result{guest, pass, skip(rdmatest.SkipProgram)}, "skipped", "skipped"},
 	} {
-		var l ledger
-		for i, r := range c.results {
-			l.enter(testID{"p", "TestX"}, place{machine: []string{host, "1", "2"}[i]}, r)
+		for i := range c.results {
+			c.results[i].test, c.results[i].machine = "TestX", []string{host, "1", "2"}[i]
 		}
 		for complete, want := range map[bool]string{true: c.complete, false: c.partial} {
-			v := l.judge(complete)
+			v := judge(c.results, complete)
 			got := strings.Repeat("passed", v.passed) + strings.Repeat("left out", v.leftOut)
 			for _, f := range v.failures {
 				got += f.why
@@ -45,22 +42,30 @@ func TestVerdicts(t *testing.T) {
 }
 
 func TestGuestsGetWhatTheHostSkipped(t *testing.T) {
-	var l ledger
-	for name, r := range map[string]result{
-		"Host": {status: passed}, "Parent": {status: passed}, "Parent/child": skip("needs a guest"), "Guest": skip("any reason"),
-		"Slow": skip(rdmatest.SkipSlow), "Race": skip(rdmatest.SkipRace), "HostCost": skip(rdmatest.SkipCover), "GuestCost": skip(rdmatest.SkipCover),
-	} {
-		l.enter(testID{"p", name}, onHost, r)
+	onHost := map[build]map[string]result{
+		usual: {
+			"Host": {status: passed}, "Parent": {status: passed}, "Parent/child": skip("needs a guest"), "Guest": skip("any reason"),
+			"Slow": skip(rdmatest.SkipSlow), "Race": skip(rdmatest.SkipRace), "HostCost": skip(rdmatest.SkipCover), "GuestCost": skip(rdmatest.SkipCover),
+		},
+		plain: {"HostCost": {status: passed}, "GuestCost": skip("needs a guest")},
 	}
-	l.enter(testID{"p", "HostCost"}, place{host, plain}, result{status: passed})
-	l.enter(testID{"p", "GuestCost"}, place{host, plain}, skip("needs a guest"))
-	l.enter(testID{"other", "Other"}, onHost, skip("needs a guest"))
+	runOnHost := func(j job) (results []result, _ error) {
+		for name := range onHost[usual] {
+			if r, ok := onHost[j.build][name]; ok == slices.Contains(j.skip, strings.Split(name, "/")[0]) {
+				t.Errorf("the host's job%s skips %v", j.build, j.skip)
+			} else if r.test = name; ok {
+				results = append(results, r)
+			}
+		}
+		return results, nil
+	}
 	for race, want := range map[bool]string{
 		true:  "[Guest Parent];[Race] with -race;[GuestCost] without -cover;",
 		false: "[Guest Parent];[GuestCost] without -cover;",
 	} {
 		got := ""
-		for _, j := range l.forGuests(pkg{name: "p"}, race) {
+		jobs, _ := hostThenGuests("p", race, runOnHost)
+		for _, j := range jobs {
 			all := []string{"Guest", "GuestCost", "Host", "HostCost", "Parent", "Race", "Slow"}
 			got += fmt.Sprintf("%v%s;", slices.DeleteFunc(all, func(name string) bool { return slices.Contains(j.skip, name) }), j.build)
 		}
@@ -76,12 +81,12 @@ func TestNothingUndoesAFailure(t *testing.T) {
 		{"Action":"output","Output":"leaked a file\n"}
 		{"Action":"fail"}
 		{"Action":"pass"}`
-	var l ledger
-	if err := l.record("p", onHost, []byte(events), false); err != nil {
+	results, err := parse([]byte(events), result{pkg: "p", machine: host, status: passed})
+	if err != nil {
 		t.Fatal(err)
 	}
-	want := []failure{{testID{pkg: "p"}, "failed on host", "leaked a file\n"}, {testID{"p", "TestC"}, "did not finish on host", ""}}
-	if v := l.judge(false); v.passed != 1 || v.failed != 2 || !slices.Equal(v.failures, want) {
+	want := []failure{{"p", "failed on host", "leaked a file\n"}, {"p TestC", "did not finish on host", ""}}
+	if v := judge(results, false); v.passed != 1 || v.failed != 2 || !slices.Equal(v.failures, want) {
 		t.Errorf("verdict = %+v", v)
 	}
 }
