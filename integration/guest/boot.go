@@ -20,8 +20,8 @@ var initScript string
 // than modprobe under emulation. The kernel loads others on demand.
 var bootModules = []string{"virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "rdma_ucm", "ib_umad"}
 
-// crcModule is what rdma_rxe needs without depending on it, in the kernels
-// that have it.
+// crcModule is a module that rdma_rxe needs but does not declare. Not every
+// kernel has it.
 const crcModule = "crc32_generic"
 
 // bootFiles returns the kernel image and the initial file system to boot, which also loads these drivers.
@@ -33,7 +33,7 @@ func (k *Kernel) bootFiles(ctx context.Context, drivers []string) (image, initrd
 				return err
 			}
 		}
-		return ctx.Err() // It may be why there is no vmlinux, and the cache would keep it so.
+		return ctx.Err() // Cancellation may be why there is no vmlinux, and that result must not be cached.
 	})
 	if err != nil {
 		return "", "", err

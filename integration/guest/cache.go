@@ -17,13 +17,13 @@ import (
 func cachePath(name string) (string, error) {
 	dir, err := os.UserCacheDir()
 	if err != nil {
-		return "", fmt.Errorf("finding a cache folder for kernels: %w", err)
+		return "", fmt.Errorf("finding a cache directory for kernels: %w", err)
 	}
 	return filepath.Join(dir, "rdmaguest", name), nil
 }
 
-// cached returns the cache's folder of that name, calling fill to make it if
-// it is missing. The folder appears whole or not at all, and of several
+// cached returns the cache's directory of that name, calling fill to make it if
+// it is missing. The directory appears whole or not at all, and of several
 // processes that want it one fills it while the others wait.
 func cached(ctx context.Context, name string, fill func(dir string) error) (string, error) {
 	dir, err := cachePath(name)
@@ -89,7 +89,7 @@ var packageOf = map[string]string{
 	"ip": "iproute2", "modprobe": "kmod", qemu: "qemu-system-x86", "rdma": "iproute2", "xz": "xz-utils",
 }
 
-// findProgram also looks in the folders that only root has on its PATH.
+// findProgram also looks in the directories that only root has on its PATH.
 func findProgram(name string) (string, error) {
 	for _, candidate := range []string{name, "/usr/sbin/" + name, "/sbin/" + name} {
 		if path, err := exec.LookPath(candidate); err == nil {

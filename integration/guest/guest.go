@@ -34,8 +34,8 @@ type Config struct {
 	// Kernel is the kernel to boot; nil means [FindKernel]'s default.
 	Kernel *Kernel
 	// Adapters replaces the Soft-RoCE device with up to 8 emulated adapters.
-	// Those of one kind reach each other. The guest's command rdmaadapter stages
-	// faults on them. KVM is not used, and several CPUs take turns on one thread.
+	// Those of one kind reach each other. The guest's command rdmaadapter injects
+	// faults into them. KVM is not used, and several CPUs take turns on one thread.
 	Adapters []Adapter
 	// Trace, if not nil, gets a line for each command and request that an adapter takes.
 	Trace io.Writer
@@ -58,12 +58,12 @@ type Config struct {
 	// addresses are 192.0.2.1 and 2001:db8::1, or end in 2. It defaults to 1.
 	Node int
 
-	// Dir is the program's working folder. It defaults to the caller's.
+	// Dir is the program's working directory. It defaults to the caller's.
 	Dir string
 	// Env holds NAME=VALUE entries, added to the caller's PATH and HOME and to
 	// TMPDIR=/scratch and GUEST_OUT=/out.
 	Env []string
-	// OutDir is a host folder that the guest can write to, as /out. It is made
+	// OutDir is a host directory that the guest can write to, as /out. It is made
 	// if it is missing.
 	OutDir string
 	// Stdout and Stderr receive the program's output as it comes; nil discards
@@ -132,14 +132,14 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 		return -1, fmt.Errorf("guest: %w", err)
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(job)) }()
-	// Without the cures the guest still boots, and nearly always survives.
+	// Without these workarounds the guest still boots, and nearly always survives.
 	var extra extraModules
 	var int3Err, madErr error
 	if len(config.Adapters) == 0 {
 		if config.CPUs > 1 && !haveKVM() {
-			extra.int3fix, int3Err = config.Kernel.buildCure(ctx, int3fix)
+			extra.int3fix, int3Err = config.Kernel.buildWorkaround(ctx, int3fix)
 		}
-		extra.madfix, madErr = config.Kernel.buildCure(ctx, madfix)
+		extra.madfix, madErr = config.Kernel.buildWorkaround(ctx, madfix)
 	}
 	if slices.Contains(config.Adapters, EFA) {
 		if extra.efa, err = config.Kernel.driver(ctx, efaDriver, nil); err != nil {
@@ -166,9 +166,9 @@ func Run(ctx context.Context, config Config, program string, args ...string) (st
 	status, err = outcome(job, end)
 	switch failed, ok := errors.AsType[*Error](err); {
 	case ok && int3Err != nil && strings.Contains(failed.Console, "int3: "):
-		err = fmt.Errorf("%w\nAn int3 oops comes from emulating several CPUs. Use one, or let the cure be built: %w", err, int3Err)
+		err = fmt.Errorf("%w\nAn int3 oops comes from emulating several CPUs. Use one, or let the module that works around it be built: %w", err, int3Err)
 	case ok && madErr != nil && strings.Contains(failed.Console, " ib_mad_post_receive_mads+"):
-		err = fmt.Errorf("%w\nThe kernel can do this whenever a device is deleted. Let the cure be built: %w", err, madErr)
+		err = fmt.Errorf("%w\nThe kernel can do this whenever a device is deleted. Let the module that works around it be built: %w", err, madErr)
 	}
 	return status, err
 }
@@ -210,7 +210,7 @@ func (c *Config) fillDefaults(ctx context.Context) (err error) {
 // extraModules has the paths of the modules that were built for a guest. Any may be empty.
 type extraModules struct{ int3fix, madfix, siw, efa string }
 
-// writeJob leaves in the folder job what init.sh expects there.
+// writeJob leaves in the directory job what init.sh expects there.
 func (c *Config) writeJob(job string, extra extraModules, argv []string) error {
 	c.OutDir = cmp.Or(c.OutDir, filepath.Join(job, "out"))
 	if err := os.MkdirAll(c.OutDir, 0o755); err != nil {
@@ -257,7 +257,7 @@ func quote(words ...string) string {
 	return strings.Join(quoted, " ")
 }
 
-// outcome judges what a guest left in the folder job.
+// outcome judges what a guest left in the directory job.
 func outcome(job string, end ending) (int, error) {
 	raw, consoleErr := os.ReadFile(filepath.Join(job, "console"))
 	text, statusErr := os.ReadFile(filepath.Join(job, "status"))

@@ -35,7 +35,7 @@ func TestRunReturnsOutputStatusAndFiles(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	dir, out := t.TempDir(), filepath.Join(t.TempDir(), "new, folder")
+	dir, out := t.TempDir(), filepath.Join(t.TempDir(), "new, directory")
 	data := make([]byte, 1<<20)
 	if _, err := rand.NewChaCha8([32]byte{}).Read(data); err != nil {
 		t.Fatal(err)

@@ -32,11 +32,11 @@ var seriesPattern = regexp.MustCompile(`^\d+\.\d+$`)
 //
 // A series, such as "6.12" or "6.1", means Debian's kernel. The first use
 // downloads its package with apt-get and unpacks it under rdmaguest in the
-// user's cache folder. That needs no root, and installs nothing.
+// user's cache directory. That needs no root, and installs nothing.
 //
-// Any other name is the path of an x86 bzImage, or of a folder that holds one
+// Any other name is the path of an x86 bzImage, or of a directory that holds one
 // as boot/vmlinuz-*. Its modules are in lib/modules/RELEASE under the image's
-// folder or one above it.
+// directory or one above it.
 func FindKernel(ctx context.Context, name string) (*Kernel, error) {
 	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" {
 		return nil, fmt.Errorf("guest: the host must be linux/amd64, because the guest runs its programs: %w", errors.ErrUnsupported)

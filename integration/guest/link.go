@@ -15,7 +15,7 @@ import (
 
 // A Link is an Ethernet cable between two guests, which run at the same time
 // with the same [Config.Link] and a different [Config.Node]. It leads nowhere
-// else. The zero value is a sound cable. It must not be copied after first use.
+// else. The zero value is a cable that loses nothing. It must not be copied after first use.
 //
 // Neither program starts until the other guest has booted too, or has failed
 // to. Once a guest has ended, another may take its node, as if that machine had
@@ -86,7 +86,7 @@ func (p *plug) unplug() {
 	p.link.nodes[p.node-1].plug = nil
 	close(p.inbox)
 	p.link.mu.Unlock()
-	// What the guest sent last still goes out, up to the end that this makes.
+	// The frames that the guest sent last are still passed on, and then the reader sees EOF.
 	_ = p.card.Close()
 	p.tasks.Wait()
 	_ = p.conn.Close()
@@ -123,7 +123,7 @@ func (l *Link) deliver(node int, packet []byte) {
 	}
 }
 
-// arrive notes that a node need not be waited for, and reports whether that is true of both.
+// arrive records that a node has booted or failed to, and reports whether both nodes have.
 func (l *Link) arrive(node int) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()

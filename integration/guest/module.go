@@ -12,8 +12,8 @@ import (
 	"runtime"
 )
 
-// Headers returns the folder that modules for the kernel are built against,
-// as in make -C FOLDER. For Debian's kernels the first use downloads it; for
+// Headers returns the directory that modules for the kernel are built against,
+// as in make -C DIRECTORY. For Debian's kernels the first use downloads it; for
 // others it is lib/modules/RELEASE/build.
 func (k *Kernel) Headers(ctx context.Context) (string, error) {
 	if k.series == "" {
@@ -50,31 +50,31 @@ func (k *Kernel) Headers(ctx context.Context) (string, error) {
 }
 
 // BuildModule builds the out-of-tree module whose source and Kbuild file are
-// in the folder source, passing makeArgs to make. It returns a folder in the
+// in the directory source, passing makeArgs to make. It returns a directory in the
 // cache that holds the .ko file, and leaves source as it was.
 func (k *Kernel) BuildModule(ctx context.Context, source string, makeArgs ...string) (string, error) {
 	return k.build(ctx, source, os.DirFS(source), makeArgs)
 }
 
-// A cure is a module that keeps a guest from failing now and then; its source says why.
-type cure string
+// A workaround is a module that keeps a guest from failing now and then; its source says why.
+type workaround string
 
 const (
-	int3fix cure = "int3fix"
-	madfix  cure = "madfix"
+	int3fix workaround = "int3fix"
+	madfix  workaround = "madfix"
 )
 
 //go:embed int3fix madfix
-var cureSources embed.FS
+var workaroundSources embed.FS
 
-// buildCure returns the path of the module.
-func (k *Kernel) buildCure(ctx context.Context, c cure) (string, error) {
+// buildWorkaround returns the path of the module.
+func (k *Kernel) buildWorkaround(ctx context.Context, c workaround) (string, error) {
 	for _, name := range []string{"make", "gcc"} {
 		if _, err := findProgram(name); err != nil {
 			return "", err
 		}
 	}
-	files, err := fs.Sub(cureSources, string(c))
+	files, err := fs.Sub(workaroundSources, string(c))
 	if err != nil {
 		return "", err
 	}

@@ -41,8 +41,8 @@ var commandLine = strings.Join([]string{
 	"norandmaps",
 }, " ")
 
-// commandLine has a task that is stuck in the kernel stop the guest, since no signal would end it.
-// The counting clock leaps while the guest waits for the host, so it cannot tell what is stuck.
+// commandLine makes the kernel panic on a hung task, which no signal would end. It does not
+// when the clock counts instructions, since that clock leaps while the guest waits for the host.
 func (c *Config) commandLine() string {
 	line := commandLine + " rdmaguest=" + c.devices()
 	if len(c.Adapters) == 0 {

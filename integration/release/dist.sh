@@ -1,9 +1,9 @@
 #!/bin/sh
 # Builds an archive of the static commands for each architecture, and their checksums.
 #
-#   dist.sh FOLDER [VERSION]
+#   dist.sh DIRECTORY [VERSION]
 set -eu
-out=${1:?usage: dist.sh FOLDER [VERSION]}
+out=${1:?usage: dist.sh DIRECTORY [VERSION]}
 mkdir -p "$out"
 out=$(cd "$out" && pwd)
 cd "$(dirname "$0")/../.."

@@ -22,7 +22,7 @@ import (
 
 // A target is a Fuzz function.
 type target struct {
-	// pkg is the package's path within the module, and dir its folder.
+	// pkg is the package's path within the module, and dir its directory.
 	pkg, dir, name string
 }
 

@@ -35,7 +35,7 @@ func main() {
 	flag.DurationVar(&config.Timeout, "timeout", 10*time.Minute, "time limit for the boot and the command")
 	flag.BoolVar(&config.CountInstructions, "icount", false, "make the clock count instructions, 1 ns each, on one CPU")
 	flag.BoolVar(&config.SoftIWARP, "siw", false, "add the Soft-iWARP device siw0, at 198.18.0.1")
-	flag.StringVar(&config.OutDir, "out", "", "host `folder` that the guest can write to, as /out")
+	flag.StringVar(&config.OutDir, "out", "", "host `directory` that the guest can write to, as /out")
 	peer := flag.String("peer", "", "shell `command` to run meanwhile in a second guest, at 192.0.2.2 on a link to the first")
 	flag.Func("adapter", "replace Soft-RoCE with an emulated adapter of this `kind`: mlx5, mlx5-roce or efa; may be repeated", func(kind string) error {
 		config.Adapters = append(config.Adapters, guest.Adapter(kind))

@@ -19,17 +19,17 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// fill plays a scenario in which a queue of its own runs out.
-func fill(t *testing.T, scenario func(*scene)) {
+// fill runs a scenario in which a queue of its own runs out.
+func fill(t *testing.T, scenario func(*sweeper)) {
 	rdmatest.NeedRC(t) // The queues of an EFA are filled by package uverbs's tests.
-	s := &scene{T: t, resource: resource{squeeze: func(*testing.T, int) func() { return func() {} }}}
+	s := &sweeper{T: t, resource: resource{restrict: func(*testing.T, int) func() { return func() {} }}}
 	for _, random := range rdmatest.Rounds(t, 1, 4*time.Second) {
-		s.play(random, scenario)
+		s.runScenario(random, scenario)
 	}
 	t.Logf("count: %d clean failures", s.failures)
 }
 
-func (s *scene) wantError(err, cause error, words string) {
+func (s *sweeper) wantError(err, cause error, words string) {
 	s.Helper()
 	if !errors.Is(err, cause) || !strings.Contains(err.Error(), words) {
 		s.Fatalf("got %v, want an error that matches %q and says %q", err, cause, words)
@@ -79,11 +79,11 @@ func (r *rig) await(from, to int) {
 
 // Each batch is too long for its queue. What fits is carried out, and the rest can be posted afterwards.
 func TestFullQueues(t *testing.T) {
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		r := s.newRig()
 		for _, depth := range []int{1, 2, 3, 4, 7, 8, 9 + s.IntN(50)} {
 			for _, field := range []string{"SendDepth", "RecvDepth", "Depth"} {
-				copy(r.mr.Bytes(), s.noise(half))
+				copy(r.mr.Bytes(), s.randomBytes(half))
 				r.overfill(field, depth)
 			}
 		}
@@ -132,12 +132,12 @@ func (r *rig) overfill(field string, depth int) {
 
 // What a CQ held is delivered before its error, and the device goes on.
 func TestAFullCQ(t *testing.T) {
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		r := s.newRig()
 		for _, depth := range []int{1, 2, 4, 5 + s.IntN(20)} {
 			small := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
 			a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: small})
-			copy(r.mr.Bytes(), s.noise(half))
+			copy(r.mr.Bytes(), s.randomBytes(half))
 			Must(b.PostRecv(r.recvs(0, 64)))
 			Must(a.PostSend(r.sends(0, 64)))
 			for Must(r.dev.NextEvent(s.ctx)).CQ != small {
@@ -157,13 +157,13 @@ func TestAFullCQ(t *testing.T) {
 			Check(t, errors.Join(a.Close(), b.Close(), small.Close()))
 		}
 		a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: r.cq})
-		Check(t, r.carry(a, work.Dest{}, b.PostRecv))
+		Check(t, r.transfer(a, work.Dest{}, b.PostRecv))
 	})
 }
 
 // Requests beyond the backlog are refused at once, those within it are served, and so is a later one.
 func TestAFullBacklog(t *testing.T) {
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		r := s.newRig()
 		type outcome struct {
 			conn *rdmacm.Conn
@@ -186,7 +186,7 @@ func TestAFullBacklog(t *testing.T) {
 				keep(s, Must(request.Accept(s.ctx, qp, nil)))
 				o := <-outcomes
 				keep(s, Must(o.conn, o.err))
-				Check(t, r.carry(clients[request.Remote.Port], work.Dest{}, qp.PostRecv))
+				Check(t, r.transfer(clients[request.Remote.Port], work.Dest{}, qp.PostRecv))
 			}
 			const extra = 2
 			for range backlog + extra {
@@ -206,7 +206,7 @@ func TestAFullBacklog(t *testing.T) {
 
 func TestAFullGroup(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t) // On an adapter the limit is the firmware's, and nothing says how that refuses.
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		r, group := s.newRig(), uverbs.MulticastGroup{GID: netip.MustParseAddr("239.1.2.3")}
 		var members []*uverbs.QP
 		var err error
@@ -222,21 +222,21 @@ func TestAFullGroup(t *testing.T) {
 
 // A management port has room for only so many services.
 func TestAFullPort(t *testing.T) {
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		serving, asking := keep(s, Must(mad.Open(own.Device, 1))), Must(mad.Open(own.Device, 1))
 		var err error
 		for version := uint8(1); err == nil && version < 100; version++ {
 			err = serving.Listen(mad.ListenConfig{Class: madClass, ClassVersion: version})
 		}
 		s.wantError(err, syscall.ENOMEM, "open the port again")
-		s.echo(serving, asking, s.selfOf(asking), func(_ string, f func() error) { Check(t, f()) })
+		s.echo(serving, asking, s.ownAddress(asking), func(_ string, f func() error) { Check(t, f()) })
 	})
 }
 
 // Soft-RoCE would stall on closing the region, and make the kernel warn.
 func TestARegionOutlastsAQPWhoseCQIsFull(t *testing.T) {
 	rdmatest.NeedSoftRoCE(t)
-	fill(t, func(s *scene) {
+	fill(t, func(s *sweeper) {
 		r := s.newRig()
 		small, target := Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 1})), Must(r.pd.Alloc(half, uverbs.MRConfig{Access: uverbs.RemoteWrite}))
 		a, b := r.connected(uverbs.QPConfig{SendCQ: r.cq}, uverbs.QPConfig{SendCQ: small})

@@ -22,26 +22,26 @@ import (
 
 // A resource is something that can run short.
 type resource struct {
-	// squeeze leaves room for only n more, until lift is called.
-	squeeze func(t *testing.T, n int) (lift func())
+	// restrict leaves room for only n more, until lift is called.
+	restrict func(t *testing.T, n int) (lift func())
 	// A failure must match one of the errnos, and contain the words.
 	errnos []syscall.Errno
 	words  string
-	// least is how many failures a round must have, or else the limit is not biting.
-	least int
+	// minFailures is how many failures a round must have, or else the limit has no effect.
+	minFailures int
 }
 
 // scenarios returns those of verbs, and the others unless the device is an EFA, which has no
 // connection manager and no MADs.
-func scenarios(others ...func(*scene)) []func(*scene) {
+func scenarios(others ...func(*sweeper)) []func(*sweeper) {
 	if onEFA {
-		return []func(*scene){byHand}
+		return []func(*sweeper){byHand}
 	}
 	return append(others, byHand)
 }
 
-// least returns how many failures a round must have, which are fewer on an EFA, as its steps are.
-func least(usual, efa int) int {
+// minFailures returns how many failures a round must have, which is fewer on an EFA, since it has fewer steps.
+func minFailures(usual, efa int) int {
 	if onEFA {
 		return efa
 	}
@@ -51,8 +51,8 @@ func least(usual, efa int) int {
 func TestOutOfFiles(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.SlowOn(t, rdmatest.MLX5)
-	sweepAll(t, resource{squeezeFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", least(30, 10)},
-		append(scenarios(throughTheManager, datagrams, sockets, management, localService), describing)...)
+	sweepAll(t, resource{restrictFiles, []syscall.Errno{syscall.EMFILE}, "too many open files", minFailures(30, 10)},
+		append(scenarios(connections, datagrams, sockets, management, localService), queries)...)
 }
 
 func TestOutOfMemlock(t *testing.T) {
@@ -60,7 +60,7 @@ func TestOutOfMemlock(t *testing.T) {
 	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	if inChildWithoutIPCLock(t) {
 		// The kernel gives EPERM if the limit is zero.
-		sweepAll(t, resource{squeezeMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", least(10, 3)}, scenarios(sockets)...)
+		sweepAll(t, resource{restrictMemlock, []syscall.Errno{syscall.ENOMEM, syscall.EPERM}, "RLIMIT_MEMLOCK", minFailures(10, 3)}, scenarios(sockets)...)
 	}
 }
 
@@ -68,14 +68,14 @@ func TestOutOfObjects(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	enterCgroup(t, "rdma")
-	sweepAll(t, resource{squeezeCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", least(20, 8)}, scenarios(sockets)...)
+	sweepAll(t, resource{restrictCgroup("hca_object"), []syscall.Errno{syscall.EAGAIN}, "hca_object in rdma.max", minFailures(20, 8)}, scenarios(sockets)...)
 }
 
 func TestOutOfContexts(t *testing.T) {
 	rdmatest.NeedDevice(t)
 	rdmatest.Slow(t)
 	enterCgroup(t, "rdma")
-	sweepAll(t, resource{squeezeCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", least(3, 2)}, scenarios(sockets)...)
+	sweepAll(t, resource{restrictCgroup("hca_handle"), []syscall.Errno{syscall.EAGAIN}, "hca_handle", minFailures(3, 2)}, scenarios(sockets)...)
 }
 
 // The kernel would kill the process as it pinned the second region.
@@ -97,14 +97,14 @@ func TestOutOfCgroupMemory(t *testing.T) {
 func TestOutOfFirmwareResources(t *testing.T) {
 	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t, rdmatest.MLX5, rdmatest.EFA))
 	rdmatest.Slow(t)
-	squeeze := func(_ *testing.T, n int) func() {
+	restrict := func(_ *testing.T, n int) func() {
 		if n > 0 {
 			return func() {}
 		}
 		adapter.Exhaust()
 		return adapter.Restore
 	}
-	sweepAll(t, resource{squeeze, []syscall.Errno{syscall.EAGAIN, syscall.ENOMEM}, "rdma resource show", 7}, byHand)
+	sweepAll(t, resource{restrict, []syscall.Errno{syscall.EAGAIN, syscall.ENOMEM}, "rdma resource show", 7}, byHand)
 }
 
 func setLimit(t *testing.T, which int, value uint64) (lift func()) {
@@ -114,8 +114,8 @@ func setLimit(t *testing.T, which int, value uint64) (lift func()) {
 	return func() { Check(t, syscall.Setrlimit(which, &usual)) }
 }
 
-// squeezeFiles counts the gaps, because the limit is on a descriptor's number.
-func squeezeFiles(t *testing.T, n int) func() {
+// restrictFiles counts unused descriptor numbers, because RLIMIT_NOFILE limits the highest number.
+func restrictFiles(t *testing.T, n int) func() {
 	for fd := uintptr(0); ; fd++ {
 		if _, err := unix.FcntlInt(fd, unix.F_GETFD, 0); err != nil {
 			if n--; n < 0 {
@@ -125,14 +125,14 @@ func squeezeFiles(t *testing.T, n int) func() {
 	}
 }
 
-func squeezeMemlock(t *testing.T, pages int) func() {
+func restrictMemlock(t *testing.T, pages int) func() {
 	return setLimit(t, unix.RLIMIT_MEMLOCK, uint64(rdmatest.Held(t)["pinned KiB"]<<10+pages*os.Getpagesize()))
 }
 
 // inChildWithoutIPCLock reports whether this process lacks the capability. If not, it runs the
 // test in one that does.
 func inChildWithoutIPCLock(t *testing.T) bool {
-	runtime.LockOSThread() // In the parent, the thread ends with the test, and its loss with it.
+	runtime.LockOSThread() // In the parent, the thread that drops the capability ends with the test.
 	// The child must not drop it again: that would give one thread credentials of its own.
 	if Must(unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_IPC_LOCK, 0, 0, 0)) != 0 {
 		Check(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_IPC_LOCK, 0, 0, 0))
@@ -167,8 +167,8 @@ func enterCgroup(t *testing.T, controller string) {
 	})
 }
 
-// squeezeCgroup limits every device, since opening any device would pass over one that has no room.
-func squeezeCgroup(limit string) func(*testing.T, int) func() {
+// restrictCgroup limits every device, since opening any device would pass over one that has no room.
+func restrictCgroup(limit string) func(*testing.T, int) func() {
 	current := regexp.MustCompile(`(\S+) .*` + limit + `=(\d+)`)
 	return func(t *testing.T, n int) func() {
 		devices := current.FindAllStringSubmatch(string(Must(os.ReadFile(cgroup+"/rdma.current"))), -1)

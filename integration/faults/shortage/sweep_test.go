@@ -30,28 +30,28 @@ var (
 	onEFA   = rdmatest.On(rdmatest.EFA)
 )
 
-// A scene is one run of a scenario, each of whose steps is tried with no room, and then with one
-// more at a time until it succeeds.
-type scene struct {
+// A sweeper runs scenarios. It tries each step with none of a resource to spare, and then with one
+// unit more at a time, until the step succeeds.
+type sweeper struct {
 	*testing.T
 	*rand.Rand
 	resource
 	ctx             context.Context
 	closers         []io.Closer
 	steps, failures int
-	// spare is what a failed attempt may seem to have left, since an open device or an earlier step owns it.
-	spare rdmatest.Holdings
+	// notLeaked is what a failed attempt may leave behind, because an open device or an earlier step owns it.
+	notLeaked rdmatest.Holdings
 }
 
-func sweepAll(t *testing.T, r resource, scenarios ...func(*scene)) {
-	s := &scene{T: t, resource: r}
+func sweepAll(t *testing.T, r resource, scenarios ...func(*sweeper)) {
+	s := &sweeper{T: t, resource: r}
 	for _, random := range rdmatest.Rounds(t, 1, 10*time.Second) {
 		failures := s.failures
 		for _, scenario := range scenarios {
-			s.play(random, scenario)
+			s.runScenario(random, scenario)
 		}
-		if n := s.failures - failures; n < r.least {
-			t.Errorf("only %d attempts failed, and %d should", n, r.least)
+		if n := s.failures - failures; n < r.minFailures {
+			t.Errorf("only %d attempts failed, and %d should", n, r.minFailures)
 		}
 	}
 	t.Logf("count: %d steps swept", s.steps)
@@ -65,14 +65,14 @@ var registerOnce = sync.OnceValue(func() error {
 	return dev.Close()
 })
 
-func (s *scene) play(random *rand.Rand, scenario func(*scene)) {
+func (s *sweeper) runScenario(random *rand.Rand, scenario func(*sweeper)) {
 	Check(s.T, registerOnce())
 	before := rdmatest.Held(s)
 	ctx, cancel := context.WithTimeout(s.Context(), patience)
 	defer cancel()
-	s.Rand, s.ctx, s.spare = random, ctx, rdmatest.Holdings{}
+	s.Rand, s.ctx, s.notLeaked = random, ctx, rdmatest.Holdings{}
 	if rdmatest.On(rdmatest.MLX5, rdmatest.MLX5RoCE) { // An open device keeps a page of doorbells for its next QP.
-		s.spare["mappings of a device"] = 1
+		s.notLeaked["mappings of a device"] = 1
 	}
 	defer s.closeAll()
 	scenario(s)
@@ -81,8 +81,8 @@ func (s *scene) play(random *rand.Rand, scenario func(*scene)) {
 }
 
 // closeAll closes what the steps made, with no room at all.
-func (s *scene) closeAll() {
-	defer s.squeeze(s.T, 0)()
+func (s *sweeper) closeAll() {
+	defer s.restrict(s.T, 0)()
 	for _, c := range slices.Backward(s.closers) {
 		if err := c.Close(); err != nil {
 			s.Errorf("closing a %T: %v", c, err)
@@ -91,24 +91,24 @@ func (s *scene) closeAll() {
 	s.closers = nil
 }
 
-// tight runs a function under the attempt's limit.
-type tight func(func() error) error
+// A limiter runs a function under the attempt's limit.
+type limiter func(func() error) error
 
 // errWaited is from an attempt that waited, as it should, until the limit was lifted.
 var errWaited = errors.New("it waited for room")
 
 // sweep repeats an attempt until it succeeds. One that fails must have undone its own preparations.
-func (s *scene) sweep(name string, attempt func(tight) error) {
+func (s *sweeper) sweep(name string, attempt func(limiter) error) {
 	s.Helper()
 	s.steps++
 	const mostRoom = 64
 	before := rdmatest.Held(s)
-	for name, n := range s.spare {
+	for name, n := range s.notLeaked {
 		before[name] += n
 	}
 	for room := range mostRoom {
 		err := attempt(func(f func() error) error {
-			defer s.squeeze(s.T, room)()
+			defer s.restrict(s.T, room)()
 			return f()
 		})
 		if err == nil {
@@ -132,13 +132,13 @@ func (s *scene) sweep(name string, attempt func(tight) error) {
 	s.Fatalf("%s fails even with room for %d", name, mostRoom)
 }
 
-func (s *scene) do(name string, f func() error) {
+func (s *sweeper) do(name string, f func() error) {
 	s.Helper()
-	s.sweep(name, func(tightly tight) error { return tightly(f) })
+	s.sweep(name, func(underLimit limiter) error { return underLimit(f) })
 }
 
 // create sweeps a call that makes something, which is closed at the end.
-func create[T io.Closer](s *scene, name string, f func() (T, error)) (made T) {
+func create[T io.Closer](s *sweeper, name string, f func() (T, error)) (made T) {
 	s.Helper()
 	s.do(name, func() (err error) {
 		if made, err = f(); err != nil && !reflect.ValueOf(made).IsNil() {
@@ -149,13 +149,13 @@ func create[T io.Closer](s *scene, name string, f func() (T, error)) (made T) {
 	return keep(s, made)
 }
 
-func keep[T io.Closer](s *scene, made T) T {
+func keep[T io.Closer](s *sweeper, made T) T {
 	s.closers = append(s.closers, made)
 	return made
 }
 
-// ask sweeps a question, whose answer must be the one that it gets with no limit.
-func ask[T any](s *scene, name string, f func() (T, error)) (answer T) {
+// query sweeps a call that only reads. Its result must be the same as with no limit.
+func query[T any](s *sweeper, name string, f func() (T, error)) (answer T) {
 	s.Helper()
 	s.do(name, func() (err error) {
 		answer, err = f()
@@ -169,7 +169,7 @@ func ask[T any](s *scene, name string, f func() (T, error)) (answer T) {
 	return answer
 }
 
-func (s *scene) noise(size int) []byte {
+func (s *sweeper) randomBytes(size int) []byte {
 	b := make([]byte, size)
 	Must(rand.NewChaCha8([32]byte{byte(s.Int()), byte(s.Int())}).Read(b))
 	return b

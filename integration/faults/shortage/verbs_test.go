@@ -18,7 +18,7 @@ import (
 
 // A rig is what QPs need. Messages go from the first half of its region to the second.
 type rig struct {
-	*scene
+	*sweeper
 	dev *uverbs.Device
 	pd  *uverbs.PD
 	cq  *uverbs.CQ
@@ -27,17 +27,17 @@ type rig struct {
 
 const half = 4096
 
-func (s *scene) newRig() *rig {
-	r := &rig{scene: s, dev: keep(s, Must(uverbs.Open(own.Device)))}
-	// With no Depth, the memory that the CQ grew by would pass for a leak.
+func (s *sweeper) newRig() *rig {
+	r := &rig{sweeper: s, dev: keep(s, Must(uverbs.Open(own.Device)))}
+	// With no Depth, the memory that the CQ grew by would look like a leak.
 	r.pd, r.cq = Must(r.dev.NewPD()), Must(r.dev.NewCQ(uverbs.CQConfig{Depth: 256}))
 	r.mr = Must(r.pd.Alloc(2*half, uverbs.MRConfig{}))
 	return r
 }
 
-// carry sends one message, and checks it.
-func (r *rig) carry(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) (int, error)) error {
-	data, offset := r.noise(1+r.IntN(1000)), half
+// transfer sends one message, and checks it.
+func (r *rig) transfer(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) (int, error)) error {
+	data, offset := r.randomBytes(1+r.IntN(1000)), half
 	if from.Config().Transport == uverbs.UD {
 		offset += work.GRHSize
 	}
@@ -58,8 +58,8 @@ func (r *rig) carry(from *uverbs.QP, dest work.Dest, postRecv func([]work.Recv) 
 }
 
 // byHand goes from opening a device to the first messages, with one object of every kind.
-func byHand(s *scene) {
-	r := &rig{scene: s}
+func byHand(s *sweeper) {
+	r := &rig{sweeper: s}
 	create(s, "Open of any device", func() (*uverbs.Device, error) { return uverbs.Open("") })
 	r.dev = create(s, "Open", func() (*uverbs.Device, error) { return uverbs.Open(own.Device) })
 	r.pd = create(s, "NewPD", r.dev.NewPD)
@@ -79,69 +79,69 @@ func byHand(s *scene) {
 
 func (r *rig) newQP(name string, config uverbs.QPConfig) *uverbs.QP {
 	config.SendCQ = r.cq
-	return create(r.scene, name, func() (*uverbs.QP, error) { return r.pd.NewQP(config) })
+	return create(r.sweeper, name, func() (*uverbs.QP, error) { return r.pd.NewQP(config) })
 }
 
 func (r *rig) connectByHand() {
-	s := r.scene
+	s := r.sweeper
 	s.do("Resize", func() error { return r.cq.Resize(64) })
 	create(s, "NewMW", func() (*uverbs.MW, error) { return r.pd.NewMW(uverbs.MWType2) })
 	srq := create(s, "NewSRQ", func() (*uverbs.SRQ, error) { return r.pd.NewSRQ(uverbs.SRQConfig{}) })
 	// Soft-RoCE's inline limit is found by making objects.
-	ask(s, "QPLimits", func() (uverbs.QPLimits, error) { return r.dev.QPLimits(uverbs.QPConfig{MaxSendSGE: 2}) })
+	query(s, "QPLimits", func() (uverbs.QPLimits, error) { return r.dev.QPLimits(uverbs.QPConfig{MaxSendSGE: 2}) })
 	a := r.newQP("NewQP with the most inline data", uverbs.QPConfig{MaxInline: uverbs.Max, SendDepth: 8})
 	b := r.newQP("NewQP on an SRQ", uverbs.QPConfig{SRQ: srq})
-	first := ask(s, "Endpoint", a.Endpoint)
+	first := query(s, "Endpoint", a.Endpoint)
 	s.do("Connect, choosing a GID", func() error { return b.Connect(first, nil) })
-	second := ask(s, "Endpoint after Connect", b.Endpoint)
+	second := query(s, "Endpoint after Connect", b.Endpoint)
 	s.do("Connect", func() error { return a.Connect(second, nil) })
-	ask(s, "Query", a.Query)
-	s.do("the first message", func() error { return r.carry(a, work.Dest{}, srq.PostRecv) })
+	query(s, "Query", a.Query)
+	s.do("the first message", func() error { return r.transfer(a, work.Dest{}, srq.PostRecv) })
 	s.do("Drain", func() error { _, err := a.Drain(s.ctx); return err })
 }
 
 func (r *rig) datagramsByHand(transport uverbs.Transport) {
-	s := r.scene
+	s := r.sweeper
 	qp := r.newQP("NewQP for "+transport.String(), uverbs.QPConfig{Transport: transport, QKey: 7})
 	s.do("Activate", qp.Activate)
 	address := uverbs.Address{GID: own.Addr6}
 	if !onRoCE {
-		address = ask(s, "Endpoint", qp.Endpoint).Address()
+		address = query(s, "Endpoint", qp.Endpoint).Address()
 	}
 	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(address) })
 	if source := ah.Address().Source; onRoCE && (source.Addr != own.Addr6 || source.Interface != own.Link) {
 		s.Errorf("the address handle's source is %+v", source)
 	}
-	s.do("the first datagram", func() error { return r.carry(qp, ah.Dest(qp.Number(), 7), qp.PostRecv) })
+	s.do("the first datagram", func() error { return r.transfer(qp, ah.Dest(qp.Number(), 7), qp.PostRecv) })
 	if onRoCE { // Elsewhere no GID is looked up.
-		ask(s, "ReplyAddress", func() (uverbs.Address, error) {
+		query(s, "ReplyAddress", func() (uverbs.Address, error) {
 			return qp.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: qp.Number(), SourceQP: qp.Number(), Flags: 1}, r.mr.Bytes()[half:])
 		})
 	}
 }
 
-// describing asks all that there is to ask of the devices.
-func describing(s *scene) {
-	port := ask(s, "Devices", uverbs.Devices)[0].Ports[0]
-	ask(s, "Counters", func() ([]string, error) {
+// queries makes every query of the devices.
+func queries(s *sweeper) {
+	port := query(s, "Devices", uverbs.Devices)[0].Ports[0]
+	query(s, "Counters", func() ([]string, error) {
 		counters, err := port.Counters()
 		return slices.Sorted(maps.Keys(counters)), err
 	})
-	ask(s, "PKeys", port.PKeys)
+	query(s, "PKeys", port.PKeys)
 	dev := keep(s, Must(uverbs.Open(own.Device)))
-	ask(s, "IPAddrs", func() ([]netip.Addr, error) { return dev.IPAddrs(port.GIDs[0]) })
-	ask(s, "GIDs", func() ([]uverbs.GID, error) { return dev.GIDs(1) })
-	ask(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, port.GIDs[len(port.GIDs)-1].Index) })
+	query(s, "IPAddrs", func() ([]netip.Addr, error) { return dev.IPAddrs(port.GIDs[0]) })
+	query(s, "GIDs", func() ([]uverbs.GID, error) { return dev.GIDs(1) })
+	query(s, "GID", func() (uverbs.GID, error) { return dev.GID(1, port.GIDs[len(port.GIDs)-1].Index) })
 	queries := []uverbs.GIDQuery{{}}
 	if !onEFA {
 		numbered := port.GIDs[0].Addr.Next().WithZone(fmt.Sprint(Must(net.InterfaceByName(own.Link)).Index))
 		queries = append(queries, uverbs.GIDQuery{Peer: neighbour(own.Addr6)}, uverbs.GIDQuery{Interface: own.Link}, uverbs.GIDQuery{Peer: numbered})
 	}
 	for _, q := range queries {
-		ask(s, fmt.Sprintf("SelectGID(%+v)", q), func() (uverbs.GID, error) { return dev.SelectGID(q) })
+		query(s, fmt.Sprintf("SelectGID(%+v)", q), func() (uverbs.GID, error) { return dev.SelectGID(q) })
 	}
 	for _, name := range []string{"", own.Device} {
-		ask(s, "OpenFor "+name, func() (uverbs.GID, error) {
+		query(s, "OpenFor "+name, func() (uverbs.GID, error) {
 			dev, gid, err := uverbs.OpenFor(name, uverbs.GIDQuery{Peer: neighbour(own.Addr)})
 			return gid, errors.Join(err, dev.Close())
 		})

@@ -23,12 +23,12 @@ var dataSteps = []step{
 	{4, (*walker).drain, "Drain"},
 	{5, (*walker).recoverQP, "Recover"},
 	{4, (*walker).reply, "ReplyAddress"},
-	{2, (*walker).converse, ""},
+	{2, (*walker).exchangeUndisturbed, ""},
 }
 
 const (
-	mostInline = 32
-	recvSize   = 3000
+	maxInline = 32
+	recvSize  = 3000
 )
 
 // A slot is memory that one request has to itself.
@@ -40,10 +40,10 @@ type slot struct {
 	remote work.Remote
 }
 
-// slot returns memory in a PD. A slip may give another PD's, or some that is no longer registered.
+// slot returns memory in a PD. Misuse may give another PD's, or some that is no longer registered.
 func (w *walker) slot(pd *domain, size, pieces int) (s slot) {
-	doom, room := w.doom, int64(size+7)&^7
-	s.mr = w.mrs.pick(w, func(mr *region) bool { return mr.pd == pd && !mr.spoilt.Load() && mr.used.Load()+room <= regionSize },
+	mustFail, room := w.mustFail, int64(size+7)&^7
+	s.mr = w.mrs.pick(w, func(mr *region) bool { return mr.pd == pd && !mr.tainted.Load() && mr.used.Load()+room <= regionSize },
 		func(w *walker) *region {
 			if pd == nil {
 				return nil
@@ -58,39 +58,39 @@ func (w *walker) slot(pd *domain, size, pieces int) (s slot) {
 	s.remote = mr.Remote(s.offset)
 	w.counts.call("uverbs.MR.Slice", nil)
 	w.counts.call("uverbs.MR.Remote", nil)
-	if s.mr.spoilt.Load() || s.offset+size > len(memory) {
+	if s.mr.tainted.Load() || s.offset+size > len(memory) {
 		s.sgl[0] = mr.Slice(oneOf(w, -1, math.MaxInt, 2*regionSize, math.MinInt), oneOf(w, 8, -1, math.MaxInt))
-		s.remote, s.bytes, w.doom = work.Remote{Addr: 1 << 60, Key: s.remote.Key}, make([]byte, size), "an SGE outside its region"
+		s.remote, s.bytes, w.mustFail = work.Remote{Addr: 1 << 60, Key: s.remote.Key}, make([]byte, size), "an SGE outside its region"
 		return s
 	}
 	s.bytes = memory[s.offset:][:size]
-	if w.slips() {
+	if w.misuses() {
 		s.sgl[0].Key, s.remote.Key = 0x7fffff00, 0x7fffff00
 	}
-	if doom != "" {
-		w.doom = doom
+	if mustFail != "" {
+		w.mustFail = mustFail
 	}
 	return s
 }
 
-// farSlot is a slot that only the peer judges.
-func (w *walker) farSlot(pd *domain, size int) slot {
-	defer func(doom string) { w.doom = doom }(w.doom)
+// remoteSlot returns a slot for the peer's side. A bad one fails at the peer, so the post may succeed.
+func (w *walker) remoteSlot(pd *domain, size int) slot {
+	defer func(mustFail string) { w.mustFail = mustFail }(w.mustFail)
 	return w.slot(pd, size, 1)
 }
 
-func (w *walker) workingQP(transport *uverbs.Transport) *pair {
-	return w.qps.pick(w, func(qp *pair) bool {
+func (w *walker) workingQP(transport *uverbs.Transport) *queuePair {
+	return w.qps.pick(w, func(qp *queuePair) bool {
 		peer := qp.peer.Load()
-		return qp.ready.Load() && !qp.spoilt.Load() && (transport == nil || qp.transport == *transport) &&
-			(peer == nil || !peer.over() && !peer.spoilt.Load())
-	}, func(w *walker) *pair { return w.readyQP(transport) })
+		return qp.ready.Load() && !qp.tainted.Load() && (transport == nil || qp.transport == *transport) &&
+			(peer == nil || !peer.isClosed() && !peer.tainted.Load())
+	}, func(w *walker) *queuePair { return w.readyQP(transport) })
 }
 
 // postRecvs posts to a QP, or to its SRQ, or to the SRQ that is given.
-func (w *walker) postRecvs(qp *pair, srq *shared) {
-	if qp != nil && qp.srq != nil && !w.slips() {
-		qp, srq, w.doom = nil, qp.srq, ""
+func (w *walker) postRecvs(qp *queuePair, srq *sharedQueue) {
+	if qp != nil && qp.srq != nil && !w.misuses() {
+		qp, srq, w.mustFail = nil, qp.srq, ""
 	}
 	var post func([]work.Recv) (int, error)
 	var pd *domain
@@ -128,7 +128,7 @@ func (w *walker) posted(call string, ids []uint64, n int, err error) {
 	}
 }
 
-func (w *walker) postSends(qp *pair) {
+func (w *walker) postSends(qp *queuePair) {
 	peer := qp.peer.Load()
 	if qp.datagram() {
 		peer = w.careful().workingQP(&qp.transport)
@@ -139,19 +139,19 @@ func (w *walker) postSends(qp *pair) {
 	entries := make([]*entry, mayBe(w, 1+w.IntN(2), 20))
 	for i := range entries {
 		entries[i] = w.newSend(qp, peer)
-		if op := entries[i].send.Op; (op <= work.SendInvalidate || op == work.WriteImm) && !w.slips() {
+		if op := entries[i].send.Op; (op <= work.SendInvalidate || op == work.WriteImm) && !w.misuses() {
 			w.careful().postRecvs(peer, nil)
 		}
 	}
 	w.post(qp, entries...)
-	for _, cq := range []*queue{qp.sendCQ, peer.recvCQ} {
+	for _, cq := range []*completionQueue{qp.sendCQ, peer.recvCQ} {
 		if cq != nil && w.chance(2) {
 			w.poll(cq)
 		}
 	}
 }
 
-func (w *walker) post(qp *pair, entries ...*entry) {
+func (w *walker) post(qp *queuePair, entries ...*entry) {
 	batch, ids := make([]work.Send, len(entries)), make([]uint64, len(entries))
 	for i, e := range entries {
 		batch[i], ids[i], e.qp = e.send, e.send.ID, qp
@@ -164,7 +164,7 @@ func (w *walker) post(qp *pair, entries ...*entry) {
 	w.posted("uverbs.QP.PostSend", ids, n, err)
 }
 
-func (w *walker) chooseOp(qp *pair) work.Op {
+func (w *walker) chooseOp(qp *queuePair) work.Op {
 	op := oneOf(w, work.SendMessage, work.SendMessage, work.SendImm, work.Write, work.WriteImm, work.Read, work.Read,
 		work.CompareSwap, work.FetchAdd, work.AtomicWrite, work.Flush)
 	if op == work.WriteImm && w.smallCQs && onSoftRoCE {
@@ -176,8 +176,8 @@ func (w *walker) chooseOp(qp *pair) work.Op {
 	return orBad(w, "Op", work.SendMessage, op)
 }
 
-func (w *walker) newSend(qp, peer *pair) *entry {
-	e := &entry{size: oneOf(w, idSize, mostInline, idSize+w.IntN(200), idSize+w.IntN(2900))}
+func (w *walker) newSend(qp, peer *queuePair) *entry {
+	e := &entry{size: oneOf(w, idSize, maxInline, idSize+w.IntN(200), idSize+w.IntN(2900))}
 	s := &e.send
 	s.ID, s.Op = w.lastID.Add(1), w.chooseOp(qp)
 	s.Flags = orBad(w, "Flags", mayBe(w, 0, work.Unsignaled, work.Fence, work.Solicited), 8, 255)
@@ -187,7 +187,7 @@ func (w *walker) newSend(qp, peer *pair) *entry {
 		s.Imm = uint32(s.ID)
 	case work.SendInvalidate, work.LocalInvalidate:
 		s.Invalidate = w.staleBinding().Remote.Key
-		// Soft-RoCE crashes on a second revocation, which no library can refuse a peer.
+		// Soft-RoCE crashes if a key is invalidated twice, and the library cannot stop a peer from doing that.
 		if _, again := w.revoked.LoadOrStore(s.Invalidate, nil); again && onSoftRoCE {
 			s.Invalidate = noKey
 		}
@@ -203,7 +203,7 @@ func (w *walker) newSend(qp, peer *pair) *entry {
 	data, fetches := content(s.ID, e.size), s.Op >= work.Read
 	switch {
 	case s.Op > work.FetchAdd:
-	case !fetches && e.size <= mostInline && qp.transport != uverbs.SRD:
+	case !fetches && e.size <= maxInline && qp.transport != uverbs.SRD:
 		s.Inline = orBad(w, "Inline", data, noise)
 	default:
 		local := w.slot(qp.pd, e.size, pieces)
@@ -212,18 +212,18 @@ func (w *walker) newSend(qp, peer *pair) *entry {
 		}
 	}
 	if s.Op >= work.Write && s.Op <= work.FlushPersistent {
-		far := w.farSlot(peer.pd, e.size)
+		far := w.remoteSlot(peer.pd, e.size)
 		if s.Remote, e.remote = far.remote, far.bytes; fetches {
 			copy(e.remote, data)
 		}
-		if w.slips() && e.size <= windowSize {
+		if w.misuses() && e.size <= windowSize {
 			s.Remote, e.remote = w.staleBinding().Remote, nil
 		}
 	}
 	if qp.datagram() {
-		ah := w.ahs.pick(w, of[uverbs.AH](qp.pd), func(w *walker) *handle { return w.newAH(qp.pd) })
+		ah := w.ahs.pick(w, of[uverbs.AH](qp.pd), func(w *walker) *addressHandle { return w.newAH(qp.pd) })
 		if ah.pd != qp.pd {
-			w.doom = "another PD's address handle"
+			w.mustFail = "another PD's address handle"
 		}
 		s.To = ah.v.Dest(orBad(w, "To.QP", mayBe(w, peer.v.Number(), 0xfff0), 1<<24), mayBe(w, qkey, 7))
 		w.counts.call("uverbs.AH.Dest", nil)
@@ -238,7 +238,7 @@ const (
 	noKey      = 0x7fffff00
 )
 
-// staleBinding returns any that there has been, or one that never was.
+// staleBinding returns any binding made so far, or an invented one.
 func (w *walker) staleBinding() work.Binding {
 	if b := w.bindings.find(w, nil); b != nil {
 		return *b.v
@@ -260,10 +260,10 @@ func (w *walker) bind() {
 	if w.chance(3) {
 		b, err = mw.v.Unbind()
 	} else {
-		s := w.farSlot(mw.pd, windowSize)
+		s := w.remoteSlot(mw.pd, windowSize)
 		call = "uverbs.MW.Bind"
 		b, err = mw.v.Bind(s.mr.v, w.number("offset", s.offset), w.number("length", windowSize), orBad(w, "Access", uverbs.RemoteRead|uverbs.RemoteWrite, uverbs.BindWindows))
-		if s.mr.spoilt.Load() { // The window may lie over other slots.
+		if s.mr.tainted.Load() { // The window may lie over other slots.
 			w.did(call, err)
 			return
 		}
@@ -274,52 +274,52 @@ func (w *walker) bind() {
 	if call == "uverbs.MW.Bind" {
 		w.bindings.add(&item[work.Binding]{v: &b})
 	}
-	if !w.slips() {
+	if !w.misuses() {
 		w.post(qp, &entry{send: work.Send{ID: w.lastID.Add(1), Op: work.Bind, Binding: b}})
 	}
 }
 
-func (w *walker) poll(cq *queue) {
+func (w *walker) poll(cq *completionQueue) {
 	buf := make([]work.Completion, mayBe(w, 16, 0, 1))
 	n, err := cq.v.Poll(buf)
 	w.did("uverbs.CQ.Poll", err)
-	w.settle(buf[:n])
+	w.checkCompletions(buf[:n])
 }
 
 func (w *walker) wait() {
-	cq := w.cqs.pick(w, func(cq *queue) bool { return cq.used.Load() > 0 }, func(w *walker) *queue { return w.newCQ(w.device()) })
+	cq := w.cqs.pick(w, func(cq *completionQueue) bool { return cq.used.Load() > 0 }, func(w *walker) *completionQueue { return w.newCQ(w.device()) })
 	ctx, buf := w.context(context.Background()), make([]work.Completion, orBad(w, "room", 4, 0))
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		n, err := cq.v.Wait(ctx, buf)
 		if w.did("uverbs.CQ.Wait", err) != (n > 0) {
 			w.fail("Wait returned %d and %v", n, err)
 		}
-		w.settle(buf[:n])
+		w.checkCompletions(buf[:n])
 	})
 }
 
 func (w *walker) drain() {
 	qp := w.anyQP()
-	qp.spoilt.Store(true)
+	qp.tainted.Store(true)
 	completions, err := qp.v.Drain(w.context(context.Background()))
 	w.did("uverbs.QP.Drain", err)
-	w.settle(completions)
+	w.checkCompletions(completions)
 }
 
-// recoverQP prefers a QP that may have failed. One that is connected afresh would need a peer that is too, so it stays spoilt.
+// recoverQP prefers a QP that may have failed. The QP stays tainted, since its peer is not reconnected.
 func (w *walker) recoverQP() {
-	qp := w.qps.pick(w, func(qp *pair) bool { return qp.spoilt.Load() }, (*walker).anyQP)
+	qp := w.qps.pick(w, func(qp *queuePair) bool { return qp.tainted.Load() }, (*walker).anyQP)
 	state, err := qp.v.Recover(w.context(context.Background()))
 	if w.did("uverbs.QP.Recover", err) && (state == uverbs.StateError || state == uverbs.StateSQE || state == uverbs.StateReset) {
 		w.fail("Recover left a %s QP in %s", qp.transport, state)
 	} else if err == nil && qp.datagram() && state == uverbs.StateRTS {
-		qp.spoilt.Store(false)
+		qp.tainted.Store(false)
 	}
 }
 
 func (w *walker) reply() {
 	d := w.datagrams.Load()
-	if d == nil || d.qp.over() {
+	if d == nil || d.qp.isClosed() {
 		w.careful().postSends(w.careful().workingQP(new(uverbs.UD)))
 		d = &datagram{qp: w.anyQP()}
 	}
@@ -328,8 +328,8 @@ func (w *walker) reply() {
 	w.tried("uverbs.QP.ReplyAddress", err)
 }
 
-// converse uses objects of its own in a shared PD, so nothing but a Close of that may disturb it.
-func (w *walker) converse() {
+// exchangeUndisturbed uses objects of its own in a shared PD, so nothing but a Close of that may disturb it.
+func (w *walker) exchangeUndisturbed() {
 	pd := w.careful().domain().v
 	if !pd.Device().Supports(uverbs.RC, work.SendMessage) {
 		return

@@ -73,7 +73,7 @@ func exported(declaration string) bool {
 
 type outcomes struct{ succeeded, refused int }
 
-var either, onlySuccess, onlyRefusal = outcomes{often, often}, outcomes{succeeded: often}, outcomes{refused: often}
+var either, onlySuccess, onlyRefusal = outcomes{minOutcomes, minOutcomes}, outcomes{succeeded: minOutcomes}, outcomes{refused: minOutcomes}
 
 // tally counts over all of a walk's rounds.
 type tally struct {
@@ -123,8 +123,8 @@ var (
 		uverbs.ErrOverrun, errors.ErrUnsupported, rdmacm.ErrDisconnected, rdmacm.ErrQPFailed, net.ErrClosed, os.ErrDeadlineExceeded,
 		mad.ErrTimeout, mad.ErrTooLarge, mad.ErrNoSubnetManager,
 	}, plainErrors...)
-	// tellingErrnos need no more words.
-	tellingErrnos = []syscall.Errno{syscall.EPIPE, syscall.ECONNRESET, syscall.EADDRINUSE, syscall.ENETUNREACH}
+	// clearErrnos need no more words.
+	clearErrnos = []syscall.Errno{syscall.EPIPE, syscall.ECONNRESET, syscall.EADDRINUSE, syscall.ENETUNREACH}
 )
 
 func is[E error](err error) bool {
@@ -132,12 +132,12 @@ func is[E error](err error) bool {
 	return ok
 }
 
-// peersWords matches the private data that a refusal quotes, which is random here.
-var peersWords = regexp.MustCompile(`(the peer refused: [^"]*)"(\\.|[^"\\])*"`)
+// quotedPrivateData matches the private data that a refusal quotes, which is random here.
+var quotedPrivateData = regexp.MustCompile(`(the peer refused: [^"]*)"(\\.|[^"\\])*"`)
 
 // misprinted reports whether a text has fmt's mark of a wrong verb or argument.
 func misprinted(text string) bool {
-	return strings.Contains(peersWords.ReplaceAllString(text, "$1"), "%!")
+	return strings.Contains(quotedPrivateData.ReplaceAllString(text, "$1"), "%!")
 }
 
 func TestMisprinted(t *testing.T) {
@@ -149,8 +149,8 @@ func TestMisprinted(t *testing.T) {
 	}
 }
 
-// obscurity says how an error fails to explain itself, if it does.
-func obscurity(call string, err error) string {
+// whyUnclear says how an error fails to explain itself, if it does.
+func whyUnclear(call string, err error) string {
 	text := err.Error()
 	errno, hasErrno := errors.AsType[syscall.Errno](err)
 	switch {
@@ -162,7 +162,7 @@ func obscurity(call string, err error) string {
 		return "speaks of a removal, and there was none"
 	case !strings.HasPrefix(call, "mad.") && !strings.HasPrefix(text, "uverbs: ") && !strings.HasPrefix(text, "rdmacm: ") && !is[*net.OpError](err):
 		return "does not say where it comes from"
-	case hasErrno && strings.HasSuffix(text, ": "+errno.Error()) && !slices.Contains(tellingErrnos, errno):
+	case hasErrno && strings.HasSuffix(text, ": "+errno.Error()) && !slices.Contains(clearErrnos, errno):
 		return "ends in a bare errno"
 	case !hasErrno && !slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) }) &&
 		!is[*net.AddrError](err) && !is[net.UnknownNetworkError](err) && !is[mad.Status](err):

@@ -71,7 +71,7 @@ func (w *walker) checkMAD(data []byte) {
 	w.counts.add("MADs checked", 1)
 }
 
-// listenOn returns a version of the class that no other port has, unless it slips.
+// listenOn returns a version of the class that no other port has, unless the walker misuses the call.
 func (w *walker) listenOn(p *madPort) (version uint8) {
 	version = uint8(1 + w.lastID.Add(1)%127)
 	badClasses := []mad.Class{0}
@@ -92,7 +92,7 @@ func (w *walker) sendToSelf() {
 	data, _ := w.madMessage(version, mad.MethodSend).MarshalBinary() // No data must be refused too.
 	w.did("mad.Port.Send", w.port().v.Send(mad.Packet{Addr: w.madAddr(), Data: data, Timeout: orBad(w, "Timeout", 0, -time.Second, 1<<62)}))
 	ctx := w.context(context.Background())
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		if packet, err := p.v.Receive(ctx); w.did("mad.Port.Receive", err) && packet.Err == nil {
 			w.checkMAD(packet.Data[mad.Size-madDataSize:])
 		}
@@ -101,11 +101,11 @@ func (w *walker) sendToSelf() {
 
 func (w *walker) newClient() *client {
 	var transport mad.Transport
-	if p := w.careful().openPort(); p != nil && !w.slips() {
+	if p := w.careful().openPort(); p != nil && !w.misuses() {
 		transport = p.v // It stays in the pool too, where others may close it or take its packets.
 	}
 	c, err := mad.NewClient(transport, &mad.ClientConfig{
-		Timeout: w.duration("Timeout", 10*w.moment()), Retries: w.number("Retries", uverbs.None), MaxInFlight: orBad(w, "MaxInFlight", w.IntN(3), -1),
+		Timeout: w.duration("Timeout", 10*w.callTime()), Retries: w.number("Retries", uverbs.None), MaxInFlight: orBad(w, "MaxInFlight", w.IntN(3), -1),
 	})
 	return keep(w, "mad.NewClient", &w.clients, &client{v: c}, err)
 }
@@ -121,7 +121,7 @@ func (w *walker) ask() {
 	}}, nil, new(mad.Server))
 	transport := orBad[mad.Transport](w, "Transport", p.v, nil, new(mad.Port))
 	ctx, stop := context.WithCancel(context.Background())
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		err := server.Serve(ctx, transport)
 		if errors.Is(err, context.Canceled) {
 			err = nil
@@ -129,14 +129,14 @@ func (w *walker) ask() {
 		w.did("mad.Server.Serve", err)
 	})
 	c := w.clients.pick(w, nil, (*walker).newClient).v
-	doom := w.doom
+	mustFail := w.mustFail
 	_, err := c.Local()
 	w.tried("mad.Client.Local", err)
-	w.doom = doom
+	w.mustFail = mustFail
 	w.did("mad.Client.Send", c.Send(w.madAddr(), orBad(w, "message", w.madMessage(version, mad.MethodSend), nil)))
-	w.doom = doom
+	w.mustFail = mustFail
 	asking, to, req := w.context(context.Background()), w.madAddr(), orBad(w, "message", w.madMessage(version, mad.MethodGet), nil)
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		defer stop()
 		if resp, err := c.Do(asking, to, req); w.did("mad.Client.Do", err) {
 			if w.checkMAD(resp.Data); !bytes.Equal(resp.Data, req.Data) {

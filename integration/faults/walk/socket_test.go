@@ -17,22 +17,22 @@ import (
 )
 
 var socketSteps = []step{
-	{2, func(w *walker) { w.newDoor() }, "rsocket.Listen ListenConfig.Listen"},
+	{2, func(w *walker) { w.newSocketListener() }, "rsocket.Listen ListenConfig.Listen"},
 	{4, func(w *walker) { w.dial() }, "Dial DialConn DialContext"},
-	{2, func(w *walker) { w.accept(w.doors.pick(w, nil, (*walker).newDoor)) }, "Listener.Accept AcceptConn"},
+	{2, func(w *walker) { w.accept(w.socketListeners.pick(w, nil, (*walker).newSocketListener)) }, "Listener.Accept AcceptConn"},
 	{12, (*walker).write, "Write ReadFrom"},
 	{12, (*walker).read, "Read WriteTo"},
 	{5, (*walker).setDeadline, "Deadline"},
 	{2, func(w *walker) { w.did("rsocket.Conn.CloseWrite", w.socket().v.CloseWrite()) }, "CloseWrite"},
 	{1, func(w *walker) {
 		w.callGetters(w.sockets.pick(w, nil, nil).v)
-		w.callGetters(w.doors.pick(w, nil, nil).v)
+		w.callGetters(w.socketListeners.pick(w, nil, nil).v)
 	}, "LocalAddr RemoteAddr rsocket.Listener.Addr"},
 	{3, func(w *walker) { closeOne(w, "rsocket.Conn.Close", &w.sockets, (*rsocket.Conn).Close) }, "rsocket.Conn.Close"},
-	{2, func(w *walker) { closeOne(w, "rsocket.Listener.Close", &w.doors, (*rsocket.Listener).Close) }, "rsocket.Listener.Close"},
+	{2, func(w *walker) { closeOne(w, "rsocket.Listener.Close", &w.socketListeners, (*rsocket.Listener).Close) }, "rsocket.Listener.Close"},
 }
 
-// A stream is one end of a connection. Each way carries the noise, from a place that the ports give.
+// A stream is one end of a connection. Each direction carries noise, from an offset that depends on the two ports.
 type stream struct {
 	own, peer uint16
 	// Reads take turns, and so do writes, so that it is known which bytes are whose.
@@ -60,22 +60,22 @@ func (w *walker) socketConfig() rsocket.Config {
 		SendBuffer: w.number("SendBuffer", orBad(w, "SendBuffer", 4096<<w.IntN(3), 100)), RecvBuffer: 4096 << w.IntN(3),
 		SendDepth: orBad(w, "SendDepth", 4+w.IntN(12), 3, uverbs.Max), RecvDepth: 4 + w.IntN(12),
 		KeepAlive: w.duration("KeepAlive", oneOf(w, 0, uverbs.None, 100*time.Millisecond, math.MaxInt64)), Linger: oneOf(w, 0, time.Minute, math.MaxInt64),
-		HandshakeTimeout: mayBe[time.Duration](w, 0, 1, w.moment(), math.MaxInt64),
+		HandshakeTimeout: mayBe[time.Duration](w, 0, 1, w.callTime(), math.MaxInt64),
 	}
 }
 
-func (w *walker) newDoor() *door {
+func (w *walker) newSocketListener() *socketListener {
 	address := orBad(w, "address", oneOf(w, ":0", rdmacm.Addr{IP: ownIPv4}.String(), rdmacm.Addr{IP: ownIPv6}.String()), badAddresses...)
 	if w.chance(3) {
 		l, err := rsocket.Listen(address)
-		return keep(w, "rsocket.Listen", &w.doors, &door{v: l}, err)
+		return keep(w, "rsocket.Listen", &w.socketListeners, &socketListener{v: l}, err)
 	}
 	var config *rsocket.ListenConfig
-	if !w.slips() {
+	if !w.misuses() {
 		config = &rsocket.ListenConfig{Config: w.socketConfig(), Backlog: w.number("Backlog", 0)}
 	}
 	l, err := config.Listen(address)
-	return keep(w, "rsocket.ListenConfig.Listen", &w.doors, &door{v: l}, err)
+	return keep(w, "rsocket.ListenConfig.Listen", &w.socketListeners, &socketListener{v: l}, err)
 }
 
 func cmAddr(a net.Addr) rdmacm.Addr {
@@ -92,12 +92,12 @@ func (w *walker) keepSocket(call string, c net.Conn, err error) *socket {
 }
 
 func (w *walker) dial() (it *socket) {
-	d := w.doors.pick(w, nil, (*walker).newDoor)
-	w.doom = ""
+	d := w.socketListeners.pick(w, nil, (*walker).newSocketListener)
+	w.mustFail = ""
 	ctx, address := w.context(w.ctx), orBad(w, "address", reachable(cmAddr(d.v.Addr())).String(), badAddresses...)
 	var dialer *rsocket.Dialer
 	form := w.IntN(4)
-	if form > 0 && !w.slips() {
+	if form > 0 && !w.misuses() {
 		dialer = &rsocket.Dialer{Config: w.socketConfig(), Source: orBad(w, "Source", rdmacm.Addr{}, rdmacm.Addr{IP: vacant})}
 	}
 	switch form {
@@ -114,14 +114,14 @@ func (w *walker) dial() (it *socket) {
 		c, err := dialer.DialContext(ctx, orBad(w, "network", mayBe(w, "tcp", "tcp4", "tcp6"), "", "udp"), address)
 		it = w.keepSocket("rsocket.Dialer.DialContext", c, err)
 	}
-	if it != nil && !w.slips() {
+	if it != nil && !w.misuses() {
 		w.accept(d)
 	}
 	return it
 }
 
-func (w *walker) accept(d *door) {
-	w.aside(func(w *walker) {
+func (w *walker) accept(d *socketListener) {
+	w.inBackground(func(w *walker) {
 		if w.chance(2) {
 			c, err := d.v.Accept()
 			w.keepSocket("rsocket.Listener.Accept", c, err)
@@ -143,8 +143,8 @@ func (w *walker) socket() *socket {
 func (w *walker) write() {
 	it, size := w.socket(), oneOf(w, 1+w.IntN(64), 1+w.IntN(longestWrite))
 	s, from := it.stream, w.chance(3)
-	broken := from && w.slips()
-	w.aside(func(w *walker) {
+	broken := from && w.misuses()
+	w.inBackground(func(w *walker) {
 		if !s.writing.TryLock() {
 			_, err := it.v.Write(nil) // It waits its turn behind the other.
 			w.did("rsocket.Conn.Write", err)
@@ -157,7 +157,7 @@ func (w *walker) write() {
 		switch call := "rsocket.Conn.ReadFrom"; {
 		case broken:
 			_, err = it.v.ReadFrom(nil)
-			w.doom = "a nil reader"
+			w.mustFail = "a nil reader"
 			w.did(call, err)
 		case from:
 			var total int64
@@ -174,7 +174,7 @@ func (w *walker) write() {
 	})
 }
 
-// sink checks what it is given, and has had enough after one piece.
+// sink checks what it is given, and fails after the first write.
 type sink struct {
 	w *walker
 	s *stream
@@ -194,7 +194,7 @@ func (k sink) Write(data []byte) (int, error) {
 func (w *walker) read() {
 	it, buf := w.socket(), make([]byte, oneOf(w, 7, longestWrite))
 	s := it.stream
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		if !s.reading.TryLock() {
 			_, err := it.v.Read(nil)
 			w.did("rsocket.Conn.Read", err)
@@ -218,10 +218,10 @@ func (w *walker) read() {
 
 func (w *walker) setDeadline() {
 	c := w.socket().v
-	at := oneOf(w, time.Time{}, time.Time{}, time.Now().Add(w.moment()), time.Unix(1, 0), time.Unix(1<<60, 0))
-	doom := w.doom
+	at := oneOf(w, time.Time{}, time.Time{}, time.Now().Add(w.callTime()), time.Unix(1, 0), time.Unix(1<<60, 0))
+	mustFail := w.mustFail
 	for name, set := range map[string]func(time.Time) error{"SetDeadline": c.SetDeadline, "SetReadDeadline": c.SetReadDeadline, "SetWriteDeadline": c.SetWriteDeadline} {
-		w.doom = doom
+		w.mustFail = mustFail
 		w.did("rsocket.Conn."+name, set(at))
 	}
 }

@@ -42,8 +42,8 @@ func (w *walker) callGetters(object any) {
 				w.fail("%s gave %q", call, result)
 			}
 		case error:
-			if name == "Err" && !is[*work.Error](result) && obscurity(call, result) != "" {
-				w.fail("%s gave an error that %s: %v", call, obscurity(call, result), result)
+			if name == "Err" && !is[*work.Error](result) && whyUnclear(call, result) != "" {
+				w.fail("%s gave an error that %s: %v", call, whyUnclear(call, result), result)
 			}
 		}
 		w.tried(call, nil)
@@ -91,7 +91,7 @@ func (w *walker) marshal() {
 	}
 	b, err := encode()
 	if !w.did("uverbs.Endpoint.Marshal"+form, err) {
-		w.doom = "nothing to decode"
+		w.mustFail = "nothing to decode"
 	}
 	if w.did("uverbs.Endpoint.Unmarshal"+form, decode(orBad(w, "encoding", b, nil, noise[:37], noise))) && back != e {
 		w.fail("%v came back as %v", e, back)
@@ -99,16 +99,16 @@ func (w *walker) marshal() {
 }
 
 func (w *walker) list() {
-	// Listing reads a thousand files, so it is done only until it has been done often, and then seldom.
-	if w.counts.listings.Add(1) <= often || w.chance(20) {
+	// Listing reads a thousand files, so after the first few times it is done seldom.
+	if w.counts.listings.Add(1) <= minOutcomes || w.chance(20) {
 		if infos, err := uverbs.Devices(); !w.did("uverbs.Devices", err) || len(infos) == 0 {
 			w.fail("the devices are %v: %v", infos, err)
 		}
 	}
 	port := orBad(w, "port", &uverbs.PortInfo{Device: own.Device, Number: w.number("Number", 1)}, nil, new(uverbs.PortInfo))
-	doom := w.doom
+	mustFail := w.mustFail
 	w.did("uverbs.PortInfo.Counters", errorOf(port.Counters()))
-	w.doom = doom
+	w.mustFail = mustFail
 	w.did("uverbs.PortInfo.PKeys", errorOf(port.PKeys()))
 }
 

@@ -85,7 +85,7 @@ func keep[T any](w *walker, call string, p *pool[T], it *item[T], err error) *it
 		it.dev = it.pd.dev
 	}
 	if it.dev != nil {
-		it.parent = &it.dev.life
+		it.parent = &it.dev.lifetime
 	}
 	return p.add(it)
 }
@@ -96,8 +96,8 @@ func of[T any](pd *domain) func(*item[T]) bool { return func(it *item[T]) bool {
 
 func (w *walker) device() *device { return w.devs.pick(w, nil, (*walker).open) }
 func (w *walker) domain() *domain { return w.pds.pick(w, nil, (*walker).newPD) }
-func (w *walker) anyQP() *pair {
-	return w.qps.pick(w, nil, func(w *walker) *pair { return w.newQP(w.domain(), nil) })
+func (w *walker) anyQP() *queuePair {
+	return w.qps.pick(w, nil, func(w *walker) *queuePair { return w.newQP(w.domain(), nil) })
 }
 
 func (w *walker) open() *device {
@@ -116,7 +116,7 @@ func (w *walker) newPD() *domain {
 }
 
 func (w *walker) queueDepth() int {
-	if !w.real || onEFA { // A fake takes an overrun for a fault of the library, and an EFA does not report one.
+	if !w.real || onEFA { // A fake device reports an overrun as a bug in the library, and an EFA does not report one.
 		return w.number("Depth", 8*roomyDepth<<w.IntN(2))
 	}
 	if !w.smallCQs {
@@ -125,14 +125,14 @@ func (w *walker) queueDepth() int {
 	return w.number("Depth", mayBe(w, roomyDepth<<w.IntN(2), 0, 1, 2))
 }
 
-func (w *walker) newCQ(dev *device) *queue {
+func (w *walker) newCQ(dev *device) *completionQueue {
 	config := uverbs.CQConfig{
 		Depth: w.queueDepth(), Vector: w.number("Vector", oneOf(w, 0, uverbs.None)), SolicitedOnly: mayBe(w, false, true),
 		Spin: w.duration("Spin", oneOf(w, 0, 20*time.Microsecond)), Timestamps: mayBe(w, false, true),
 	}
 	cq, err := dev.v.NewCQ(config)
-	it := &queue{v: cq, facts: facts{dev: dev}}
-	it.spoilt.Store(config.Depth < roomyDepth)
+	it := &completionQueue{v: cq, facts: facts{dev: dev}}
+	it.tainted.Store(config.Depth < roomyDepth)
 	return keep(w, "uverbs.Device.NewCQ", &w.cqs, it, err)
 }
 
@@ -155,7 +155,7 @@ func (w *walker) newMR(pd *domain) *region {
 		mr, err := pd.v.Register(orBad(w, "buffer", make([]byte, regionSize+64)[8*w.IntN(8):], nil, []byte{}), config)
 		return keep(w, "uverbs.PD.Register", &w.mrs, in(pd, mr), err)
 	}
-	config.Alignment, config.HugePages = w.number("Alignment", orBad(w, "Alignment", oneOf(w, 0, 8), 3)), w.slips() && w.chance(4)
+	config.Alignment, config.HugePages = w.number("Alignment", orBad(w, "Alignment", oneOf(w, 0, 8), 3)), w.misuses() && w.chance(4)
 	if config.IOVA == 0 {
 		config.IOVA = oneOf(w, 0, 1<<50+w.lastID.Add(1)<<20+64)
 	}
@@ -175,7 +175,7 @@ func (w *walker) registerDMABuf() {
 		w.fail("the kernel was left to refuse an Access: %v", err)
 	}
 	it := in(pd, mr)
-	it.spoilt.Store(true)
+	it.tainted.Store(true)
 	keep(w, "uverbs.PD.RegisterDMABuf", &w.mrs, it, err)
 }
 
@@ -186,7 +186,7 @@ func (w *walker) reregister() {
 		pd = orBad(w, "PD", other.v, new(uverbs.PD))
 	}
 	buf := orBad(w, "buffer", oneOf(w, nil, nil, make([]byte, 4096)), []byte{})
-	mr.spoilt.Store(true)
+	mr.tainted.Store(true)
 	w.did("uverbs.MR.Reregister", mr.v.Reregister(pd, buf, w.regionConfig(mr.pdOrNil().Device())))
 }
 
@@ -202,7 +202,7 @@ func (w *walker) newMW(pd *domain) *window {
 	return keep(w, "uverbs.PD.NewMW", &w.mws, in(pd, mw), err)
 }
 
-func (w *walker) newSRQ(pd *domain) *shared {
+func (w *walker) newSRQ(pd *domain) *sharedQueue {
 	srq, err := pd.v.NewSRQ(uverbs.SRQConfig{Depth: w.number("Depth", oneOf(w, 0, 4, 16)), MaxSGE: w.number("MaxSGE", mayBe(w, 2, 0, uverbs.Max))})
 	return keep(w, "uverbs.PD.NewSRQ", &w.srqs, in(pd, srq), err)
 }
@@ -212,7 +212,7 @@ func (w *walker) ownAddress(dev *uverbs.Device) uverbs.Address {
 	if onRoCE {
 		return uverbs.Address{GID: oneOf(w, ownIPv4, ownIPv6)}
 	}
-	port, _ := dev.Port(1) // If these fail, so will whatever takes the address.
+	port, _ := dev.Port(1) // If these fail, so will the call that uses the address.
 	gid, _ := dev.GID(1, 0)
 	return uverbs.Address{GID: gid.Addr, LID: port.LID, Source: gid}
 }
@@ -225,20 +225,20 @@ func (w *walker) address(dev *uverbs.Device) uverbs.Address {
 	return a
 }
 
-func (w *walker) newAH(pd *domain) *handle {
+func (w *walker) newAH(pd *domain) *addressHandle {
 	ah, err := pd.v.NewAH(w.address(pd.v.Device()))
 	return keep(w, "uverbs.PD.NewAH", &w.ahs, in(pd, ah), err)
 }
 
-func (w *walker) queueOn(dev *device) *queue {
-	cq := w.cqs.pick(w, func(cq *queue) bool { return cq.dev == dev }, func(w *walker) *queue {
+func (w *walker) queueOn(dev *device) *completionQueue {
+	cq := w.cqs.pick(w, func(cq *completionQueue) bool { return cq.dev == dev }, func(w *walker) *completionQueue {
 		if dev == nil {
 			return nil
 		}
 		return w.newCQ(dev)
 	})
 	if cq.dev != dev {
-		w.doom = "another device's CQ"
+		w.mustFail = "another device's CQ"
 	}
 	return cq
 }
@@ -248,12 +248,12 @@ func (w *walker) sizes(transport uverbs.Transport) uverbs.QPConfig {
 		Transport: orBad(w, "Transport", transport, 9, 255),
 		SendDepth: w.number("SendDepth", oneOf(w, 0, 4, 16)), RecvDepth: w.number("RecvDepth", oneOf(w, 0, 4, 16)),
 		MaxSendSGE: w.number("MaxSendSGE", mayBe(w, 2, 0, uverbs.Max)), MaxRecvSGE: w.number("MaxRecvSGE", mayBe(w, 2, 0, uverbs.Max)),
-		MaxInline: w.number("MaxInline", mayBe(w, mostInline, 0, 60000, uverbs.Max)),
+		MaxInline: w.number("MaxInline", mayBe(w, maxInline, 0, 60000, uverbs.Max)),
 	}
 }
 
 // newQP makes a QP of any transport, if none is given.
-func (w *walker) newQP(pd *domain, transport *uverbs.Transport) *pair {
+func (w *walker) newQP(pd *domain, transport *uverbs.Transport) *queuePair {
 	if transport == nil {
 		offered := append(pd.v.Device().Transports(), uverbs.RC)
 		transport = &offered[w.IntN(len(offered))]
@@ -267,7 +267,7 @@ func (w *walker) newQP(pd *domain, transport *uverbs.Transport) *pair {
 			c.RecvCQ, it.recvCQ = other.v, other
 		}
 	}
-	if srq := w.srqs.find(w, mayBe(w, of[uverbs.SRQ](pd), nil)); srq != nil && w.doom == "" && w.chance(3) {
+	if srq := w.srqs.find(w, mayBe(w, of[uverbs.SRQ](pd), nil)); srq != nil && w.mustFail == "" && w.chance(3) {
 		c.SRQ, c.RecvDepth, c.MaxRecvSGE, it.srq = orBad(w, "SRQ", srq.v, new(uverbs.SRQ)), orBad(w, "RecvDepth", 0, 1), 0, srq
 	}
 	if c.SRQ != nil || w.chance(2) {
@@ -285,10 +285,10 @@ func (w *walker) newQP(pd *domain, transport *uverbs.Transport) *pair {
 }
 
 // freshQP claims a QP that nobody has connected.
-func (w *walker) freshQP(transport *uverbs.Transport) *pair {
-	return w.qps.pick(w, func(qp *pair) bool {
-		return (transport == nil || qp.transport == *transport) && !qp.spoilt.Load() && !qp.claimed.Swap(true)
-	}, func(w *walker) *pair {
+func (w *walker) freshQP(transport *uverbs.Transport) *queuePair {
+	return w.qps.pick(w, func(qp *queuePair) bool {
+		return (transport == nil || qp.transport == *transport) && !qp.tainted.Load() && !qp.claimed.Swap(true)
+	}, func(w *walker) *queuePair {
 		qp := w.newQP(w.domain(), transport)
 		if qp != nil {
 			qp.claimed.Store(true)
@@ -300,9 +300,9 @@ func (w *walker) freshQP(transport *uverbs.Transport) *pair {
 func (f *facts) datagram() bool { return f.transport == uverbs.UD || f.transport == uverbs.SRD }
 
 // readyQP activates a QP, or connects two.
-func (w *walker) readyQP(transport *uverbs.Transport) *pair {
+func (w *walker) readyQP(transport *uverbs.Transport) *queuePair {
 	a := w.freshQP(transport)
-	if a.datagram() != w.slips() {
+	if a.datagram() != w.misuses() {
 		a.ready.Store(w.did("uverbs.QP.Activate", a.v.Activate()) || a.ready.Load())
 		return a
 	}
@@ -316,10 +316,10 @@ func (w *walker) readyQP(transport *uverbs.Transport) *pair {
 	return a
 }
 
-func (w *walker) connect(qp, peer *pair, e uverbs.Endpoint) {
-	if w.slips() {
+func (w *walker) connect(qp, peer *queuePair, e uverbs.Endpoint) {
+	if w.misuses() {
 		e.PSN = 5
-		peer.misheard.Store(true)
+		peer.wrongPSN.Store(true)
 	}
 	e.QP, e.PSN = orBad(w, "QP", e.QP, 1<<24), orBad(w, "PSN", e.PSN, 1<<24)
 	e.HasDepths, e.GID = mayBe(w, true, false), mayBe(w, e.GID, netip.Addr{}, vacant, ownIPv6)
@@ -336,10 +336,10 @@ func (w *walker) connect(qp, peer *pair, e uverbs.Endpoint) {
 
 func (w *walker) queryDevice() {
 	dev := w.device().v
-	doom := w.doom
+	mustFail := w.mustFail
 	ask := func(method string, err error) {
 		w.did("uverbs.Device."+method, err)
-		w.doom = doom
+		w.mustFail = mustFail
 	}
 	ask("Port", errorOf(dev.Port(w.number("port", 1))))
 	ask("GID", errorOf(dev.GID(w.number("port", 1), w.number("index", w.IntN(2)))))
@@ -362,7 +362,7 @@ func (w *walker) nextEvent() {
 	dev := w.device()
 	if w.careless() {
 		dev = w.device()
-	} else if qp := w.qps.find(w, func(qp *pair) bool { return qp.srq != nil }); qp != nil {
+	} else if qp := w.qps.find(w, func(qp *queuePair) bool { return qp.srq != nil }); qp != nil {
 		dev = qp.dev
 		_ = qp.srq.v.SetLimit(qp.srq.v.Config().Depth) // These may be closed.
 		if peer := qp.peer.Load(); peer != nil {
@@ -372,7 +372,7 @@ func (w *walker) nextEvent() {
 		dev = w.careful().overrun(dev)
 	}
 	ctx := w.context(context.Background())
-	w.asideIn(&w.watchers, func(w *walker) {
+	w.inBackgroundCounted(&w.watchers, func(w *walker) {
 		e, err := dev.v.NextEvent(ctx)
 		if w.tried("uverbs.Device.NextEvent", err) && e.String() == "" {
 			w.fail("an event has no words: %#v", e)
@@ -399,22 +399,22 @@ func (w *walker) overrun(dev *device) *device {
 		for buf := make([]work.Completion, 1); err == nil && w.chance(2); {
 			_, err = cq.Poll(buf)
 		}
-		time.Sleep(w.moment())
+		time.Sleep(w.callTime())
 	}
 	return dev
 }
 
 func (w *walker) resize() {
-	cq := w.cqs.pick(w, nil, func(w *walker) *queue { return w.newCQ(w.device()) })
+	cq := w.cqs.pick(w, nil, func(w *walker) *completionQueue { return w.newCQ(w.device()) })
 	depth := w.queueDepth()
 	if depth < roomyDepth {
-		cq.spoilt.Store(true)
+		cq.tainted.Store(true)
 	}
 	w.did("uverbs.CQ.Resize", cq.v.Resize(depth))
 }
 
 func (w *walker) limit() {
-	srq := w.srqs.pick(w, nil, func(w *walker) *shared { return w.newSRQ(w.domain()) })
+	srq := w.srqs.pick(w, nil, func(w *walker) *sharedQueue { return w.newSRQ(w.domain()) })
 	if w.chance(2) {
 		w.did("uverbs.SRQ.SetLimit", srq.v.SetLimit(w.number("limit", w.IntN(4))))
 		return
@@ -438,7 +438,7 @@ func (w *walker) modify() {
 			attr.QKey, mask = qkey, mask^(uverbs.AttrAccess|uverbs.AttrQKey)
 		}
 	}
-	for w.slips() {
+	for w.misuses() {
 		mask ^= 1 << w.IntN(23)
 	}
 	attr.State, attr.Port, attr.Retries = mayBe(w, attr.State, uverbs.StateSQE, 7, 255), mayBe(w, attr.Port, 0, -1, 257), mayBe(w, attr.Retries, -1, 256)
@@ -447,14 +447,14 @@ func (w *walker) modify() {
 		qp.wasReset.Store(true)
 	}
 	if w.did("uverbs.QP.Modify", qp.v.Modify(attr, mask)) {
-		qp.spoilt.Store(true)
+		qp.tainted.Store(true)
 	}
 }
 
 var multicastGroups = []netip.Addr{netip.MustParseAddr("239.1.2.3"), netip.MustParseAddr("239.1.2.4")}
 
-func (w *walker) datagramQP() *pair {
-	return w.qps.pick(w, func(qp *pair) bool { return qp.transport == uverbs.UD }, func(w *walker) *pair { return w.readyQP(new(uverbs.UD)) })
+func (w *walker) datagramQP() *queuePair {
+	return w.qps.pick(w, func(qp *queuePair) bool { return qp.transport == uverbs.UD }, func(w *walker) *queuePair { return w.readyQP(new(uverbs.UD)) })
 }
 
 func (w *walker) attach() {
@@ -463,7 +463,7 @@ func (w *walker) attach() {
 	if !onRoCE && g.GID.IsMulticast() {
 		g = uverbs.MulticastGroup{GID: netip.MustParseAddr("ff12::1"), LID: 0xc001}
 	}
-	if !w.slips() {
+	if !w.misuses() {
 		w.did("uverbs.QP.Attach", qp.v.Attach(g))
 	}
 	if w.chance(2) {

@@ -19,67 +19,66 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A seed fixes each goroutine's choices only until it first meets another's doings, so a round
-// that is repeated is alike but not the same.
+// The goroutines race with each other, so the same seed gives a similar round but not the same one.
 
-// often is how many times each call must have succeeded, and have been refused.
-const often = 3
+// minOutcomes is how many times each call must have succeeded, and have been refused.
+const minOutcomes = 3
 
 func TestWalkOnSoftRoCE(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedRace(t)
 	rdmatest.NeedSoftRoCE(t)
-	ground := wholeMachine(t)
-	ground.calls["uverbs.PD.RegisterDMABuf"] = onlyRefusal
+	cfg := wholeMachine(t)
+	cfg.calls["uverbs.PD.RegisterDMABuf"] = onlyRefusal
 	if rdmatest.OnKernel("6.1") {
-		ground.calls["uverbs.MR.Reregister"] = onlyRefusal
+		cfg.calls["uverbs.MR.Reregister"] = onlyRefusal
 	}
-	ground.length, ground.rounds, ground.share = 150, 1, 6*time.Minute
-	walk(t, ground)
+	cfg.length, cfg.rounds, cfg.share = 150, 1, 6*time.Minute
+	walk(t, cfg)
 }
 
 // The race detector is left to the fake adapters, which give it more processors and far more calls.
 func TestWalkOnAnAdapter(t *testing.T) {
 	adapter := rdmatest.Control(t, rdmatest.NeedDevice(t))
 	rdmatest.Slow(t)
-	ground := wholeMachine(t)
+	cfg := wholeMachine(t)
 	if onEFA {
-		ground.steps = slices.Concat(verbsSteps, dataSteps, machineSteps, valueSteps)
-		for name := range ground.calls {
-			if needsManager.MatchString(name) {
-				delete(ground.calls, name)
+		cfg.steps = slices.Concat(verbsSteps, dataSteps, machineSteps, valueSteps)
+		for name := range cfg.calls {
+			if needsCMOrMADs.MatchString(name) {
+				delete(cfg.calls, name)
 			} else if notOnEFA.MatchString(name) {
-				ground.calls[name] = onlyRefusal
+				cfg.calls[name] = onlyRefusal
 			}
 		}
-		ground.calls["uverbs.SRQ.Close"] = onlySuccess // There is none that a QP could hold.
+		cfg.calls["uverbs.SRQ.Close"] = onlySuccess // EFA has no SRQ, so no QP can keep one from closing.
 	}
 	dmabuf, _ := rdmatest.NewDMABuf(t, dmabufSize)
-	ground.dmabuf, ground.adapter = int(dmabuf.Fd()), &adapter
-	ground.length, ground.rounds, ground.share = 50, 2, 2*time.Minute
-	walk(t, ground)
+	cfg.dmabuf, cfg.adapter = int(dmabuf.Fd()), &adapter
+	cfg.length, cfg.rounds, cfg.share = 50, 2, 2*time.Minute
+	walk(t, cfg)
 }
 
 var (
-	needsManager = regexp.MustCompile(`^(rdmacm|rsocket|mad)\.`)
-	notOnEFA     = regexp.MustCompile(`\.(NewSRQ|NewMW|NextEvent|Resize|Reregister|Connect|Drain|Attach|Detach|ReplyAddress|SRQ\.PostRecv|Limit|SetLimit|Bind|Unbind)$`)
+	needsCMOrMADs = regexp.MustCompile(`^(rdmacm|rsocket|mad)\.`)
+	notOnEFA      = regexp.MustCompile(`\.(NewSRQ|NewMW|NextEvent|Resize|Reregister|Connect|Drain|Attach|Detach|ReplyAddress|SRQ\.PostRecv|Limit|SetLimit|Bind|Unbind)$`)
 )
 
 // wholeMachine is every call, on the guest's first device.
-func wholeMachine(t *testing.T) terrain {
+func wholeMachine(t *testing.T) walkConfig {
 	dev := Must(uverbs.Open(own.Device))
 	defer dev.Close()
 	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{})) // mlx5_ib keeps a CQ from its first registration on, which is no leak.
-	ground := terrain{
+	cfg := walkConfig{
 		devices: []string{own.Device, ""}, real: true, calls: exports(t),
-		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, managerSteps, socketSteps, madSteps, valueSteps),
+		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, cmSteps, socketSteps, madSteps, valueSteps),
 	}
 	if onRoCE {
-		ground.self = mad.Addr{GID: ownIPv6, GIDIndex: Must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
+		cfg.self = mad.Addr{GID: ownIPv6, GIDIndex: Must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
 	} else {
-		ground.self = mad.Addr{LID: Must(dev.Port(1)).LID, GID: Must(dev.GID(1, 0)).Addr}
+		cfg.self = mad.Addr{LID: Must(dev.Port(1)).LID, GID: Must(dev.GID(1, 0)).Addr}
 	}
-	return ground
+	return cfg
 }
 
 func TestWalkOnAFakeMLX5(t *testing.T) {
@@ -101,21 +100,21 @@ func walkOnFake(t *testing.T, device string, itsOwn ...string) {
 	for _, name := range append(itsOwn, "QP.Activate", "QP.Modify", "QP.Recover", "QP.PostSend", "QP.PostRecv", "CQ.Poll", "CQ.Wait") {
 		calls["uverbs."+name] = either
 	}
-	walk(t, terrain{
+	walk(t, walkConfig{
 		devices: []string{device}, length: 500, steps: slices.Concat(verbsSteps, dataSteps), rounds: 5, share: 30 * time.Second,
 		calls: calls,
 	})
 }
 
-// terrain is where a walk goes.
-type terrain struct {
+// A walkConfig says which devices a walk uses, and which calls it must make.
+type walkConfig struct {
 	devices []string
 	// real is set if the machine's own devices and routes may be used.
 	real bool
 	// self is the port's own address for MADs, and dmabuf is a dma-buf's file descriptor.
 	self   mad.Addr
 	dmabuf int
-	// adapter is set if the device is an emulated one. In every other round it works later than its doorbells.
+	// adapter is set if the device is an emulated one. In every other round it delays the work after each doorbell.
 	adapter *rdmatest.Adapter
 	steps   []step
 	// calls names those that must be walked, with the least of each outcome.
@@ -125,26 +124,26 @@ type terrain struct {
 	share          time.Duration
 }
 
-func walk(t *testing.T, ground terrain) {
+func walk(t *testing.T, cfg walkConfig) {
 	counts := &tally{calls: map[string]outcomes{}, figures: map[string]int{}}
-	for round, random := range rdmatest.Rounds(t, ground.rounds, ground.share) {
-		if ground.adapter != nil {
-			ground.adapter.Delay(time.Duration(round%2) * 3 * time.Millisecond)
+	for round, random := range rdmatest.Rounds(t, cfg.rounds, cfg.share) {
+		if cfg.adapter != nil {
+			cfg.adapter.Delay(time.Duration(round%2) * 3 * time.Millisecond)
 		}
-		playRound(t, &ground, counts, fmt.Sprintf("the round of %s=%d", rdmatest.SeedVariable, round), random.Uint64(), nil)
+		runRound(t, &cfg, counts, fmt.Sprintf("the round of %s=%d", rdmatest.SeedVariable, round), random.Uint64(), nil)
 	}
-	// Rare outcomes are left to chance no longer: these rounds favour the steps that can give them.
-	const mostExtraRounds = 50
+	// Extra rounds favour the steps that can give the outcomes that are still too rare.
+	const maxExtraRounds = 50
 	for extra := uint64(0); !t.Failed(); extra++ {
-		rare := counts.rare(ground.calls)
+		rare := counts.rare(cfg.calls)
 		if len(rare) == 0 {
 			break
 		}
-		if extra == mostExtraRounds {
+		if extra == maxExtraRounds {
 			t.Fatalf("these need a step, or one that more often succeeds and fails: %v", rare)
 		}
 		t.Logf("one more round, for %v", rare)
-		playRound(t, &ground, counts, fmt.Sprint("an extra round, for ", rare), extra, rare)
+		runRound(t, &cfg, counts, fmt.Sprint("an extra round, for ", rare), extra, rare)
 	}
 	var total outcomes
 	for _, name := range slices.Sorted(maps.Keys(counts.calls)) {
@@ -158,7 +157,7 @@ func walk(t *testing.T, ground terrain) {
 		t.Logf("count: %d %s", counts.figures[name], name)
 	}
 	for _, name := range []string{checkedMessages, checkedTransfers, failedRequests} {
-		if !t.Failed() && counts.figures[name] < often {
+		if !t.Failed() && counts.figures[name] < minOutcomes {
 			t.Errorf("there were only %d %s", counts.figures[name], name)
 		}
 	}

@@ -18,7 +18,7 @@ import (
 type step struct {
 	weight int
 	do     func(*walker)
-	// calls has the ends of the names of the calls that the step is there for.
+	// calls lists the calls that the step exercises, by the suffixes of their names.
 	calls string
 }
 
@@ -31,10 +31,10 @@ func (s step) makes(call string) bool {
 type walker struct {
 	*world
 	*rand.Rand
-	// slipRate is zero for a careful walker. Otherwise one in so many arguments is odd or bad.
-	slipRate int
-	// doom is why the next call must be refused, if it must.
-	doom string
+	// misuseRate is zero for a careful walker. Otherwise one in so many arguments is odd or bad.
+	misuseRate int
+	// mustFail is why the next call must be refused, if it must.
+	mustFail string
 }
 
 func (w *walker) take(do func(*walker)) {
@@ -49,33 +49,33 @@ func (w *walker) take(do func(*walker)) {
 // did judges a call's outcome, and reports whether it succeeded.
 func (w *walker) did(call string, err error) bool {
 	w.counts.call(call, err)
-	if err == nil && w.doom != "" {
-		w.fail("%s succeeded with %s", call, w.doom)
+	if err == nil && w.mustFail != "" {
+		w.fail("%s succeeded with %s", call, w.mustFail)
 	} else if err != nil {
-		if flaw := obscurity(call, err); flaw != "" {
+		if flaw := whyUnclear(call, err); flaw != "" {
 			w.fail("%s gave an error that %s: %v", call, flaw, err)
 		}
 	}
-	w.doom = ""
+	w.mustFail = ""
 	return err == nil
 }
 
-// tried is did for a call that may succeed whatever it is given.
+// tried is like did, for a call that may succeed even with bad arguments.
 func (w *walker) tried(call string, err error) bool {
-	w.doom = ""
+	w.mustFail = ""
 	return w.did(call, err)
 }
 
 // careful returns a walker for making what this step needs.
 func (w *walker) careful() *walker { return &walker{world: w.world, Rand: w.Rand} }
 
-// aside makes a call that may block until another step, or the end of the round, releases it. It
+// inBackground makes a call that may block until another step, or the end of the round, releases it. It
 // must create nothing that keeps another object from closing.
-func (w *walker) aside(call func(*walker)) { w.asideIn(&w.waiters, call) }
+func (w *walker) inBackground(call func(*walker)) { w.inBackgroundCounted(&w.waiters, call) }
 
-func (w *walker) asideIn(group *atomic.Int32, call func(*walker)) {
-	other := &walker{world: w.world, Rand: rand.New(rand.NewPCG(w.Uint64(), 0)), doom: w.doom}
-	w.doom = ""
+func (w *walker) inBackgroundCounted(group *atomic.Int32, call func(*walker)) {
+	other := &walker{world: w.world, Rand: rand.New(rand.NewPCG(w.Uint64(), 0)), mustFail: w.mustFail}
+	w.mustFail = ""
 	done := make(chan struct{})
 	group.Add(1)
 	go func() {
@@ -85,12 +85,12 @@ func (w *walker) asideIn(group *atomic.Int32, call func(*walker)) {
 	}()
 	select {
 	case <-done:
-	case <-time.After(w.moment()):
+	case <-time.After(w.callTime()):
 	}
 }
 
-// moment is about how long a call takes if nothing holds it up.
-func (w *world) moment() time.Duration {
+// callTime is about how long a call takes if nothing holds it up.
+func (w *world) callTime() time.Duration {
 	if w.real {
 		return 20 * time.Millisecond
 	}
@@ -98,14 +98,14 @@ func (w *world) moment() time.Duration {
 }
 
 func (w *walker) chance(oneIn int) bool { return w.IntN(oneIn) == 0 }
-func (w *walker) careless() bool        { return w.slipRate > 0 }
-func (w *walker) slips() bool           { return w.careless() && w.chance(w.slipRate) }
+func (w *walker) careless() bool        { return w.misuseRate > 0 }
+func (w *walker) misuses() bool         { return w.careless() && w.chance(w.misuseRate) }
 
 func oneOf[T any](w *walker, values ...T) T { return values[w.IntN(len(values))] }
 
 // mayBe returns the usual value, or an odd one that might be accepted.
 func mayBe[T any](w *walker, usual T, odd ...T) T {
-	if w.slips() {
+	if w.misuses() {
 		return oneOf(w, odd...)
 	}
 	return usual
@@ -113,8 +113,8 @@ func mayBe[T any](w *walker, usual T, odd ...T) T {
 
 // orBad returns the good value, or one that must be refused.
 func orBad[T any](w *walker, field string, good T, bad ...T) T {
-	if w.slips() {
-		w.doom = "a bad " + field
+	if w.misuses() {
+		w.mustFail = "a bad " + field
 		return oneOf(w, bad...)
 	}
 	return good
@@ -131,10 +131,10 @@ func (w *walker) duration(field string, good time.Duration) time.Duration {
 
 // context returns one that lasts as long as the given one, or that ends soon, or has ended.
 func (w *walker) context(lasting context.Context) context.Context {
-	if !w.slips() {
+	if !w.misuses() {
 		return lasting
 	}
-	ctx, cancel := context.WithTimeout(lasting, oneOf(w, -1, time.Microsecond, w.moment()/10, w.moment()))
+	ctx, cancel := context.WithTimeout(lasting, oneOf(w, -1, time.Microsecond, w.callTime()/10, w.callTime()))
 	if w.chance(3) {
 		cancel()
 	}
@@ -148,13 +148,13 @@ type item[T any] struct {
 	facts
 }
 
-// life is set to closed only once a Close has returned, so that any later call must be refused.
-type life struct {
+// A lifetime is set to closed only once a Close has returned, so that any later call must be refused.
+type lifetime struct {
 	closed atomic.Bool
-	parent *life
+	parent *lifetime
 }
 
-func (l *life) over() bool { return l != nil && (l.closed.Load() || l.parent.over()) }
+func (l *lifetime) isClosed() bool { return l != nil && (l.closed.Load() || l.parent.isClosed()) }
 
 type pool[T any] struct {
 	mu    sync.Mutex
@@ -179,38 +179,38 @@ func (p *pool[T]) all() []*item[T] {
 func (p *pool[T]) find(w *walker, suits func(*item[T]) bool) *item[T] {
 	all := p.all()
 	for i, first := 0, w.IntN(len(all)+1); i < len(all); i++ {
-		if it := all[(first+i)%len(all)]; !it.over() && (suits == nil || suits(it)) {
+		if it := all[(first+i)%len(all)]; !it.isClosed() && (suits == nil || suits(it)) {
 			return it
 		}
 	}
 	return nil
 }
 
-// pick is find, but makes an object if there is none and create is not nil. A slip gives a nil or a
+// pick is find, but makes an object if there is none and create is not nil. Misuse gives a nil or a
 // zero object, or any that there has ever been.
 func (p *pool[T]) pick(w *walker, suits func(*item[T]) bool, create func(*walker) *item[T]) (it *item[T]) {
 	switch all := p.all(); {
-	case !w.slips():
+	case !w.misuses():
 		if it = p.find(w, suits); it == nil && create != nil {
 			it = create(w.careful())
 		}
 	case len(all) > 0 && !w.chance(3):
 		it = oneOf(w, all...)
 	case w.chance(2):
-		w.doom = "a zero object"
-		return unmade(new(T))
+		w.mustFail = "a zero object"
+		return nilOrZero(new(T))
 	}
 	if it == nil {
-		w.doom = "a nil object"
-		return unmade[T](nil)
+		w.mustFail = "a nil object"
+		return nilOrZero[T](nil)
 	}
-	if it.over() {
-		w.doom = "a closed object"
+	if it.isClosed() {
+		w.mustFail = "a closed object"
 	}
 	return it
 }
 
-func unmade[T any](v *T) *item[T] {
+func nilOrZero[T any](v *T) *item[T] {
 	it := &item[T]{v: v}
 	it.closed.Store(true)
 	return it

@@ -32,43 +32,43 @@ const (
 )
 
 type (
-	device   = item[uverbs.Device]
-	domain   = item[uverbs.PD]
-	region   = item[uverbs.MR]
-	window   = item[uverbs.MW]
-	queue    = item[uverbs.CQ]
-	pair     = item[uverbs.QP]
-	shared   = item[uverbs.SRQ]
-	handle   = item[uverbs.AH]
-	listener = item[rdmacm.Listener]
-	route    = item[rdmacm.Route]
-	request  = item[rdmacm.Request]
-	conn     = item[rdmacm.Conn]
-	group    = item[rdmacm.Membership]
-	door     = item[rsocket.Listener]
-	socket   = item[rsocket.Conn]
-	madPort  = item[mad.Port]
-	client   = item[mad.Client]
+	device          = item[uverbs.Device]
+	domain          = item[uverbs.PD]
+	region          = item[uverbs.MR]
+	window          = item[uverbs.MW]
+	completionQueue = item[uverbs.CQ]
+	queuePair       = item[uverbs.QP]
+	sharedQueue     = item[uverbs.SRQ]
+	addressHandle   = item[uverbs.AH]
+	listener        = item[rdmacm.Listener]
+	route           = item[rdmacm.Route]
+	request         = item[rdmacm.Request]
+	conn            = item[rdmacm.Conn]
+	group           = item[rdmacm.Membership]
+	socketListener  = item[rsocket.Listener]
+	socket          = item[rsocket.Conn]
+	madPort         = item[mad.Port]
+	client          = item[mad.Client]
 )
 
 // facts is what the walk knows of an object. Each kind uses a few.
 type facts struct {
-	life
+	lifetime
 	dev       *device
 	pd        *domain
 	transport uverbs.Transport
 	// used is how many bytes of a region have been handed out, or how many requests a CQ has had.
 	used atomic.Int64
-	// spoilt is set for a region that may have moved, a QP that may have failed, and a CQ that may be small.
-	spoilt atomic.Bool
+	// tainted is set for a region that may have moved, a QP that may have failed, and a CQ that may be small.
+	tainted atomic.Bool
 
 	// These are a QP's. It is claimed by the first step that connects it.
-	sendCQ, recvCQ           *queue
-	srq                      *shared
-	peer                     atomic.Pointer[pair]
+	sendCQ, recvCQ           *completionQueue
+	srq                      *sharedQueue
+	peer                     atomic.Pointer[queuePair]
 	claimed, ready, wasReset atomic.Bool
-	// misheard is set if its peer was given a wrong PSN, and so may take its requests for repeats.
-	misheard atomic.Bool
+	// wrongPSN is set if its peer was given a wrong PSN, and so may take its requests for duplicates.
+	wrongPSN atomic.Bool
 
 	multicast bool
 	stream    *stream
@@ -76,40 +76,41 @@ type facts struct {
 
 // world is all that one round's goroutines share.
 type world struct {
-	*terrain
+	*walkConfig
 	t      *testing.T
 	counts *tally
 	// round names the round, since a panic loses the test's log.
 	round string
 	// ctx ends with the round. It is for handshakes, which may have nobody to end them.
 	ctx context.Context
-	// waiters counts the calls that closing their object must end, and watchers those that closing a device must.
+	// waiters counts the blocked calls that must return when their object is closed.
+	// watchers counts those that must return when a device is closed.
 	waiters, watchers atomic.Int32
-	complaints        sync.Map
+	reported          sync.Map
 	// revoked has the keys that a request has been made to revoke.
 	revoked sync.Map
 	// smallCQs is set in the rounds whose CQs may overrun. On Soft-RoCE those have no WriteImm: if its
 	// completion does not fit, the QP keeps hold of the region, and closing that stalls and makes the kernel warn.
 	smallCQs bool
-	ledger
+	requestTable
 
-	devs      pool[uverbs.Device]
-	pds       pool[uverbs.PD]
-	mrs       pool[uverbs.MR]
-	mws       pool[uverbs.MW]
-	cqs       pool[uverbs.CQ]
-	qps       pool[uverbs.QP]
-	srqs      pool[uverbs.SRQ]
-	ahs       pool[uverbs.AH]
-	listeners pool[rdmacm.Listener]
-	routes    pool[rdmacm.Route]
-	requests  pool[rdmacm.Request]
-	conns     pool[rdmacm.Conn]
-	groups    pool[rdmacm.Membership]
-	doors     pool[rsocket.Listener]
-	sockets   pool[rsocket.Conn]
-	madPorts  pool[mad.Port]
-	clients   pool[mad.Client]
+	devs            pool[uverbs.Device]
+	pds             pool[uverbs.PD]
+	mrs             pool[uverbs.MR]
+	mws             pool[uverbs.MW]
+	cqs             pool[uverbs.CQ]
+	qps             pool[uverbs.QP]
+	srqs            pool[uverbs.SRQ]
+	ahs             pool[uverbs.AH]
+	listeners       pool[rdmacm.Listener]
+	routes          pool[rdmacm.Route]
+	requests        pool[rdmacm.Request]
+	conns           pool[rdmacm.Conn]
+	groups          pool[rdmacm.Membership]
+	socketListeners pool[rsocket.Listener]
+	sockets         pool[rsocket.Conn]
+	madPorts        pool[mad.Port]
+	clients         pool[mad.Client]
 }
 
 var digits = regexp.MustCompile(`(0x)?[0-9a-f]*\d[0-9a-f]*`)
@@ -117,27 +118,27 @@ var digits = regexp.MustCompile(`(0x)?[0-9a-f]*\d[0-9a-f]*`)
 // fail reports a fault, unless it has reported one that differs only in its numbers.
 func (w *world) fail(format string, args ...any) {
 	text := fmt.Sprintf(format, args...)
-	if _, again := w.complaints.LoadOrStore(digits.ReplaceAllString(text, ""), true); !again {
+	if _, again := w.reported.LoadOrStore(digits.ReplaceAllString(text, ""), true); !again {
 		w.t.Error(text)
 	}
 }
 
-// playRound walks from nothing, closes all that there is, and looks for what is left.
-func playRound(t *testing.T, ground *terrain, counts *tally, round string, seed uint64, favoured []string) {
+// runRound starts with no objects, walks, closes every object, and checks for leaks.
+func runRound(t *testing.T, cfg *walkConfig, counts *tally, round string, seed uint64, favoured []string) {
 	before := rdmatest.Held(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	w := &world{terrain: ground, t: t, counts: counts, round: round, ctx: ctx, smallCQs: ground.real && !onEFA && seed%2 == 0}
+	w := &world{walkConfig: cfg, t: t, counts: counts, round: round, ctx: ctx, smallCQs: cfg.real && !onEFA && seed%2 == 0}
 	var usual, wanted []step
-	for _, s := range ground.steps {
+	for _, s := range cfg.steps {
 		usual = append(usual, slices.Repeat([]step{s}, s.weight)...)
 		if slices.ContainsFunc(favoured, s.makes) {
 			wanted = append(wanted, s)
 		}
 	}
-	length := ground.length
+	length := cfg.length
 	if wanted != nil {
-		length = min(length, often*len(wanted)+12)
+		length = min(length, minOutcomes*len(wanted)+12)
 	}
 	var walkers sync.WaitGroup
 	for i := range uint64(goroutines) {
@@ -145,9 +146,9 @@ func playRound(t *testing.T, ground *terrain, counts *tally, round string, seed 
 			random := rand.New(rand.NewPCG(seed, i))
 			for range length {
 				next, steps := &walker{world: w, Rand: random}, usual
-				next.slipRate = oneOf(next, 0, 0, 0, 0, 12, 5, 2)
+				next.misuseRate = oneOf(next, 0, 0, 0, 0, 12, 5, 2)
 				if wanted != nil && !next.chance(8) {
-					steps, next.slipRate = wanted, oneOf(next, 0, 2)
+					steps, next.misuseRate = wanted, oneOf(next, 0, 2)
 				}
 				next.take(oneOf(next, steps...).do)
 			}
@@ -155,7 +156,7 @@ func playRound(t *testing.T, ground *terrain, counts *tally, round string, seed 
 	}
 	w.within("a step", walkers.Wait)
 	last := &walker{world: w, Rand: rand.New(rand.NewPCG(seed, goroutines))}
-	var drained []*pair
+	var drained []*queuePair
 	w.within("Drain", func() { drained = last.drainAll() })
 	w.within("Close, or a call that Close should have ended,", func() { last.closeAll(cancel) })
 	w.audit(drained)
@@ -186,7 +187,7 @@ func (w *walker) closeAll(endHandshakes func()) {
 	}
 	for waiting := true; waiting; time.Sleep(time.Millisecond) {
 		waiting = w.waiters.Load() > 0 // One that ends may add an object.
-		closeEach(w, &w.doors, (*rsocket.Listener).Close)
+		closeEach(w, &w.socketListeners, (*rsocket.Listener).Close)
 		closeEach(w, &w.sockets, closeSocket)
 		closeEach(w, &w.clients, (*mad.Client).Close)
 		closeEach(w, &w.madPorts, (*mad.Port).Close)

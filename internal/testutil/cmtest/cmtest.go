@@ -33,7 +33,8 @@ func AddAddress(t testing.TB, on rdmatest.End, prefix string) {
 	}
 }
 
-// Gate returns what makes an end's link lose all that it sends, and what ends that. Call it before the link is in use.
+// Gate returns two functions: shut makes an end's link drop every packet, and open undoes that.
+// Call it before the link is in use.
 func Gate(t testing.TB, end rdmatest.End) (shut, open func()) {
 	t.Helper()
 	if rdmatest.On(rdmatest.SoftRoCE) {
@@ -44,7 +45,8 @@ func Gate(t testing.TB, end rdmatest.End) (shut, open func()) {
 	return adapter.Drop, adapter.Pass
 }
 
-// Plug returns what removes the device of an end, and what brings it back. With an adapter that makes the test slow.
+// Plug returns two functions, which remove an end's device and bring it back.
+// On an emulated adapter it marks the test as slow.
 func Plug(t testing.TB, end rdmatest.End) (remove, restore func()) {
 	t.Helper()
 	if rdmatest.On(rdmatest.SoftRoCE) {

@@ -177,7 +177,7 @@ func Fields(output string) map[string]string {
 	return fields
 }
 
-// Client returns a patient client on a node's first port, closed at clean-up.
+// Client returns a client with a long timeout on a node's first port, closed at clean-up.
 func (s *Subnet) Client(t testing.TB, node string) *mad.Client {
 	t.Helper()
 	c, err := mad.NewClient(s.Transport(t, node), &mad.ClientConfig{Timeout: patience / 3})

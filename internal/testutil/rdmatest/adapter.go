@@ -7,13 +7,13 @@ import (
 	"time"
 )
 
-// An Adapter is a test's hold on an emulated adapter. docs/guest.md says what each action does.
+// An Adapter injects faults into an emulated adapter, and reads its counters. docs/guest.md says what each action does.
 type Adapter struct {
 	t      testing.TB
 	device string
 }
 
-// Control takes hold of an emulated adapter, and restores it at clean-up. Call it before opening
+// Control returns the emulated adapter of an end, and restores it at clean-up. Call it before opening
 // the device, so that the device is closed first.
 func Control(t testing.TB, end End) Adapter {
 	t.Helper()

@@ -24,7 +24,7 @@ func InChild(t *testing.T) bool {
 	if err != nil {
 		t.Fatal(err)
 	}
-	// A test binary merges into its profile what its children leave in that folder.
+	// A test binary merges into its profile what its children leave in that directory.
 	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$",
 		"-test.gocoverdir="+flag.Lookup("test.gocoverdir").Value.String())
 	cmd.Env = append(cmd.Environ(), childEnv+"="+t.Name())

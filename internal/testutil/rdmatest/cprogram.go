@@ -10,7 +10,7 @@ import (
 	"testing"
 )
 
-// CProgramsEnv names the folder in which the test driver has called [CompileC].
+// CProgramsEnv names the directory in which the test driver has called [CompileC].
 const CProgramsEnv = "GOVERBS_C_PROGRAMS"
 
 // CProgram returns, in the guest, the path of a program built from the
@@ -27,13 +27,13 @@ func CProgram(t testing.TB, name string) string {
 	return path
 }
 
-// CompileC builds a C file into a folder, unless it is there, and returns the program's path.
-func CompileC(source, folder string) (string, error) {
+// CompileC builds a C file into a directory, unless it is there, and returns the program's path.
+func CompileC(source, dir string) (string, error) {
 	source, err := filepath.Abs(source)
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(folder, strings.TrimSuffix(source, ".c"))
+	path := filepath.Join(dir, strings.TrimSuffix(source, ".c"))
 	if _, err := os.Stat(path); err == nil {
 		return path, nil
 	}

@@ -16,7 +16,7 @@ import (
 // queues and pinned memory, and in the guest the kernel's objects on each device, whoever owns them.
 type Holdings map[string]int
 
-// Held takes stock. It starts no program.
+// Held counts what is held now. It starts no program.
 func Held(t testing.TB) Holdings {
 	t.Helper()
 	h := Holdings{"goroutines": runtime.NumGoroutine()}
@@ -26,7 +26,7 @@ func Held(t testing.TB) Holdings {
 	check := func(err error) {
 		t.Helper()
 		if err != nil {
-			t.Fatalf("taking stock: %v", err)
+			t.Fatalf("counting what is held: %v", err)
 		}
 	}
 	if inGuest() {
@@ -76,8 +76,8 @@ func (h Holdings) WantRestored(t testing.TB) {
 	}
 }
 
-// NoLeaks takes stock now, and checks it at clean-up unless the test has failed. Call it after
-// adding the test's devices, and before opening anything.
+// NoLeaks counts what is held now, and checks it at clean-up unless the test has failed. Call it
+// after adding the test's devices, and before opening anything.
 func NoLeaks(t testing.TB) {
 	t.Helper()
 	before := Held(t)

@@ -11,7 +11,7 @@ import (
 
 // The environment variables through which the test driver hands over its work.
 const (
-	// CommandsEnv names the folder that holds the built cmd/*.
+	// CommandsEnv names the directory that holds the built cmd/*.
 	CommandsEnv = "GOVERBS_COMMANDS"
 	// ModulesEnv lists the files NAME.ko that were built for the running kernel, separated by colons.
 	ModulesEnv = "GOVERBS_MODULES"

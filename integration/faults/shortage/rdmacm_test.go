@@ -26,13 +26,13 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// forget outlasts the connection manager's list of devices, so that the next call must make one.
-func forget() { time.Sleep(110 * time.Millisecond) }
+// expireDeviceList waits until rdmacm's cached list of devices has expired, so that the next call reads it again.
+func expireDeviceList() { time.Sleep(110 * time.Millisecond) }
 
-func (s *scene) listen(address string, config *rdmacm.ListenConfig) (l *rdmacm.Listener) {
-	s.sweep("Listen on "+address, func(tightly tight) error {
-		forget()
-		return tightly(func() (err error) {
+func (s *sweeper) listen(address string, config *rdmacm.ListenConfig) (l *rdmacm.Listener) {
+	s.sweep("Listen on "+address, func(underLimit limiter) error {
+		expireDeviceList()
+		return underLimit(func() (err error) {
 			l, err = rdmacm.Listen(address, config)
 			return err
 		})
@@ -40,10 +40,10 @@ func (s *scene) listen(address string, config *rdmacm.ListenConfig) (l *rdmacm.L
 	return keep(s, l)
 }
 
-func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.Route) {
-	s.sweep("Resolve "+address, func(tightly tight) error {
-		forget()
-		return tightly(func() (err error) {
+func (s *sweeper) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.Route) {
+	s.sweep("Resolve "+address, func(underLimit limiter) error {
+		expireDeviceList()
+		return underLimit(func() (err error) {
 			r, err = rdmacm.Resolve(s.ctx, address, config)
 			return err
 		})
@@ -55,7 +55,7 @@ func (s *scene) resolve(address string, config *rdmacm.RouteConfig) (r *rdmacm.R
 }
 
 // nextRequest sweeps Next. A request that it fails to take must wait for a later call.
-func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
+func nextRequest[T any](s *sweeper, l *rdmacm.Listener, config *rdmacm.RouteConfig, call func(*rdmacm.Route) (T, error),
 ) (request *rdmacm.Request, outcome func() (T, error)) {
 	route := Must(rdmacm.ResolveAddr(s.ctx, l.Addr(), config))
 	// A count would not do, since the IDs of ended connections go by themselves.
@@ -68,9 +68,9 @@ func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig
 	for !slices.ContainsFunc(ids(), isNew) && s.ctx.Err() == nil {
 		time.Sleep(time.Millisecond)
 	}
-	s.sweep("Next", func(tightly tight) error {
-		forget()
-		return tightly(func() (err error) {
+	s.sweep("Next", func(underLimit limiter) error {
+		expireDeviceList()
+		return underLimit(func() (err error) {
 			request, err = l.Next(s.ctx)
 			return err
 		})
@@ -78,7 +78,7 @@ func nextRequest[T any](s *scene, l *rdmacm.Listener, config *rdmacm.RouteConfig
 	return request, outcome
 }
 
-func throughTheManager(s *scene) {
+func connections(s *sweeper) {
 	Check(s.T, s.listen(":0", nil).Close())
 	Check(s.T, s.resolve(own.Addr.String()+":7", nil).Close())
 	if onRoCE {
@@ -94,11 +94,11 @@ func throughTheManager(s *scene) {
 	request, connected := nextRequest(s, l, nil, func(route *rdmacm.Route) (*rdmacm.Conn, error) { return route.Connect(s.ctx, client, nil) })
 	create(s, "Accept", func() (*rdmacm.Conn, error) { return request.Accept(s.ctx, server, nil) })
 	conn := keep(s, Must(connected()))
-	s.do("the first message", func() error { return r.carry(client, work.Dest{}, server.PostRecv) })
+	s.do("the first message", func() error { return r.transfer(client, work.Dest{}, server.PostRecv) })
 	s.do("Disconnect", func() error { return conn.Disconnect(s.ctx) })
 
 	// With an ACKTimeout, Connect makes its route again. Either side may be the first to run short.
-	s.sweep("Connect", func(tightly tight) error {
+	s.sweep("Connect", func(underLimit limiter) error {
 		client, server = newQP(), newQP()
 		route := Must(rdmacm.ResolveAddr(s.ctx, l.Addr(), nil))
 		ctx, giveUp := context.WithCancel(s.ctx)
@@ -121,9 +121,9 @@ func throughTheManager(s *scene) {
 			}
 			return request.Accept(ctx, server, nil)
 		})
-		forget()
+		expireDeviceList()
 		var connected func() (*rdmacm.Conn, error)
-		_ = tightly(func() error {
+		_ = underLimit(func() error {
 			connected = background(func() (*rdmacm.Conn, error) {
 				defer lift()
 				return route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
@@ -148,10 +148,10 @@ func throughTheManager(s *scene) {
 		Check(s.T, errors.Join(client.Close(), server.Close()))
 		return err
 	})
-	Check(s.T, r.carry(server, work.Dest{}, client.PostRecv))
+	Check(s.T, r.transfer(server, work.Dest{}, client.PostRecv))
 }
 
-func datagrams(s *scene) {
+func datagrams(s *sweeper) {
 	r, l := s.newRig(), s.listen(anyPort, &rdmacm.ListenConfig{Transport: uverbs.UD})
 	qp := Must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.cq, QKey: rdmacm.DatagramQKey}))
 	Check(s.T, qp.Activate())
@@ -160,25 +160,25 @@ func datagrams(s *scene) {
 	s.do("Answer", func() error { return request.Answer(qp, nil) })
 	service := Must(answered())
 	ah := create(s, "NewAH", func() (*uverbs.AH, error) { return r.pd.NewAH(service.Address) })
-	s.do("the first datagram", func() error { return r.carry(qp, ah.Dest(service.QP, service.QKey), qp.PostRecv) })
+	s.do("the first datagram", func() error { return r.transfer(qp, ah.Dest(service.QP, service.QKey), qp.PostRecv) })
 
 	route := s.resolve("239.1.2.3:0", config)
 	group := create(s, "Join", func() (*rdmacm.Membership, error) { return route.Join(s.ctx, qp, nil) })
 	create(s, "NewAH for a group", func() (*uverbs.AH, error) { return r.pd.NewAH(group.Address) })
 }
 
-func sockets(s *scene) {
+func sockets(s *sweeper) {
 	config := rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096 << s.IntN(2)}
 	listen := func() (*rsocket.Listener, error) { return (&rsocket.ListenConfig{Config: config}).Listen(anyPort) }
 	create(s, "rsocket's Listen", listen)
 	var client, server *rsocket.Conn
 	serverWaits, stacks := 0, make([]byte, 256<<10)
 	// One limit covers both sides. A side that waits for room must go on once the limit is lifted.
-	dial := func(tightly tight) error {
+	dial := func(underLimit limiter) error {
 		l := Must(listen())
 		var returned atomic.Bool
 		var dialled func() (*rsocket.Conn, error)
-		waited := tightly(func() error {
+		waited := underLimit(func() error {
 			dialled = background(func() (*rsocket.Conn, error) {
 				defer returned.Store(true)
 				return (&rsocket.Dialer{Config: config}).Dial(s.ctx, l.Addr().String())
@@ -214,13 +214,13 @@ func sockets(s *scene) {
 		s.sweep("Dial and Accept of connection "+strconv.Itoa(n), dial)
 		keep(s, client)
 		keep(s, server)
-		s.spare["goroutines"] += 2 // One watches each end, once that is idle.
+		s.notLeaked["goroutines"] += 2 // One watches each end, once that is idle.
 	}
 	if mustWait && serverWaits == 0 {
 		s.Error("the server never ran short")
 	}
 	s.do("a transfer", func() error {
-		data := s.noise(20000)
+		data := s.randomBytes(20000)
 		written := background(func() (int, error) {
 			n, err := client.Write(data)
 			return n, errors.Join(err, client.CloseWrite())

@@ -40,7 +40,7 @@ func content(id uint64, size int) []byte {
 // An entry is a request that has been posted, or is about to be.
 type entry struct {
 	// qp is nil for a receive on an SRQ.
-	qp      *pair
+	qp      *queuePair
 	receive bool
 	send    work.Send
 	size    int
@@ -49,7 +49,7 @@ type entry struct {
 	completed     atomic.Bool
 }
 
-type ledger struct {
+type requestTable struct {
 	lastID  atomic.Uint64
 	entries sync.Map
 	// bindings holds every work.Binding that was ever made, and datagrams the newest that arrived.
@@ -58,19 +58,19 @@ type ledger struct {
 }
 
 type datagram struct {
-	qp  *pair
+	qp  *queuePair
 	c   work.Completion
 	buf []byte
 }
 
-func (l *ledger) entry(id uint64) *entry {
+func (l *requestTable) entry(id uint64) *entry {
 	found, _ := l.entries.Load(id)
 	e, _ := found.(*entry)
 	return e
 }
 
-// settle checks completions against their requests.
-func (w *walker) settle(completions []work.Completion) {
+// checkCompletions checks completions against their requests.
+func (w *walker) checkCompletions(completions []work.Completion) {
 	for _, c := range completions {
 		e := w.entry(c.ID)
 		switch {
@@ -83,7 +83,7 @@ func (w *walker) settle(completions []work.Completion) {
 		case c.Err() != nil:
 			w.counts.add(failedRequests, 1)
 			if e.qp != nil {
-				e.qp.spoilt.Store(true)
+				e.qp.tainted.Store(true)
 			}
 		case e.receive:
 			w.checkReceive(e, c)
@@ -164,7 +164,7 @@ func (w *walker) checkSend(e *entry, c work.Completion) {
 	default:
 		return
 	}
-	if e.qp.misheard.Load() && (s.Op < work.Read && zeros(e.remote) || s.Op == work.AtomicWrite && bytes.Equal(e.remote, local)) {
+	if e.qp.wrongPSN.Load() && (s.Op < work.Read && zeros(e.remote) || s.Op == work.AtomicWrite && bytes.Equal(e.remote, local)) {
 		return // It was acknowledged as a repeat, and must then have changed nothing.
 	}
 	if !bytes.Equal(e.remote, remote) || e.local != nil && !bytes.Equal(e.local, local) {
@@ -173,15 +173,15 @@ func (w *walker) checkSend(e *entry, c work.Completion) {
 	w.counts.add(checkedTransfers, 1)
 }
 
-// drainAll drains the QPs that are left, and returns those that have no excuse for losing a completion.
-func (w *walker) drainAll() (drained []*pair) {
+// drainAll drains the QPs that are left, and returns those that cannot have lost a completion to an overrun or a reset.
+func (w *walker) drainAll() (drained []*queuePair) {
 	for _, qp := range w.qps.all() {
-		if qp.over() {
+		if qp.isClosed() {
 			continue
 		}
 		completions, err := qp.v.Drain(context.Background())
-		w.settle(completions)
-		roomy := func(cq *queue) bool { return !cq.spoilt.Load() && cq.used.Load() < roomyDepth }
+		w.checkCompletions(completions)
+		roomy := func(cq *completionQueue) bool { return !cq.tainted.Load() && cq.used.Load() < roomyDepth }
 		switch roomy := roomy(qp.sendCQ) && roomy(qp.recvCQ); {
 		case err == nil && roomy && !qp.wasReset.Load():
 			drained = append(drained, qp)
@@ -193,8 +193,8 @@ func (w *walker) drainAll() (drained []*pair) {
 }
 
 // audit checks, once nobody is polling, that the drained QPs gave back all that was posted.
-func (w *world) audit(drained []*pair) {
-	whole := map[*pair]bool{}
+func (w *world) audit(drained []*queuePair) {
+	whole := map[*queuePair]bool{}
 	for _, qp := range drained {
 		whole[qp] = true
 	}

@@ -16,13 +16,13 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-var managerSteps = []step{
-	{3, func(w *walker) { w.listen(w.managerTransport()) }, "rdmacm.Listen ListenAddr"},
-	{3, func(w *walker) { w.resolve(w.listener(w.managerTransport())) }, "Resolve ResolveAddr"},
+var cmSteps = []step{
+	{3, func(w *walker) { w.listen(w.cmTransport()) }, "rdmacm.Listen ListenAddr"},
+	{3, func(w *walker) { w.resolve(w.listener(w.cmTransport())) }, "Resolve ResolveAddr"},
 	{10, func(w *walker) { w.handshake(uverbs.RC) }, "Route.Connect Request.Accept Reject Conn.NextEvent Disconnect"},
 	{4, func(w *walker) { w.handshake(uverbs.UD) }, "Lookup Answer"},
 	{2, (*walker).next, "Listener.Next"},
-	{4, func(w *walker) { w.meet(w.requests.pick(w, nil, nil)) }, "Request.Accept Answer Reject"},
+	{4, func(w *walker) { w.answerRequest(w.requests.pick(w, nil, nil)) }, "Request.Accept Answer Reject"},
 	{3, (*walker).join, "Join"},
 	{4, (*walker).useConn, "Conn.NextEvent Disconnect"},
 	{2, func(w *walker) {
@@ -39,7 +39,7 @@ var managerSteps = []step{
 // badAddresses need no name service.
 var badAddresses = []string{"", "192.0.2.1", "192.0.2.1:65536", "192.0.2.1:-1", "[fe80::1]:7", "[fe80::1%nowhere]:7", "[::1"}
 
-func (w *walker) managerTransport() uverbs.Transport {
+func (w *walker) cmTransport() uverbs.Transport {
 	return oneOf(w, uverbs.RC, uverbs.RC, uverbs.UD)
 }
 
@@ -82,9 +82,9 @@ func reachable(a rdmacm.Addr) rdmacm.Addr {
 }
 
 func (w *walker) resolve(l *listener) *route {
-	w.doom = ""
+	w.mustFail = ""
 	remote := reachable(l.v.Addr())
-	if d := w.doors.find(w, nil); d != nil {
+	if d := w.socketListeners.find(w, nil); d != nil {
 		remote = mayBe(w, remote, reachable(cmAddr(d.v.Addr())))
 	}
 	remote.IP = mayBe(w, remote.IP, vacant, netip.IPv6Loopback(), unrouted)
@@ -143,52 +143,52 @@ func (w *walker) params() *rdmacm.Params {
 	}
 }
 
-// handshake asks of a listener, and usually sees that the request is met.
+// handshake sends a request to a listener, and usually has the listener answer it.
 func (w *walker) handshake(transport uverbs.Transport) {
 	l := w.careful().listener(transport)
 	r := w.routes.pick(w, func(*route) bool { return w.careless() }, func(w *walker) *route { return w.resolve(l) })
 	ctx := w.context(w.ctx)
 	if transport == uverbs.UD {
 		data := w.privateData()
-		w.aside(func(w *walker) {
+		w.inBackground(func(w *walker) {
 			service, err := r.v.Lookup(ctx, data)
-			if r.closed.Store(true); w.handshook("rdmacm.Route.Lookup", err) {
+			if r.closed.Store(true); w.checkHandshake("rdmacm.Route.Lookup", err) {
 				w.checkPrivateData(service.PrivateData)
 			}
 		})
 	} else {
 		qp, params := w.freshQP(&transport), w.params()
-		w.aside(func(w *walker) {
+		w.inBackground(func(w *walker) {
 			c, err := r.v.Connect(ctx, qp.v, params)
 			r.closed.Store(true)
 			w.connected("rdmacm.Route.Connect", qp, c, err)
 		})
 	}
-	if w.slips() {
+	if w.misuses() {
 		return
 	}
-	soon, cancel := context.WithTimeout(w.ctx, 3*w.moment())
+	soon, cancel := context.WithTimeout(w.ctx, 3*w.callTime())
 	defer cancel()
-	if req := w.careful().takeRequest(soon, l); req != nil && !w.slips() {
-		w.meet(req)
+	if req := w.careful().takeRequest(soon, l); req != nil && !w.misuses() {
+		w.answerRequest(req)
 	}
 }
 
-func (w *walker) handshook(call string, err error) bool {
+func (w *walker) checkHandshake(call string, err error) bool {
 	if rejection, ok := errors.AsType[*rdmacm.RejectError](err); ok {
 		w.checkPrivateData(rejection.PrivateData)
 	}
 	return w.did(call, err)
 }
 
-func (w *walker) connected(call string, qp *pair, c *rdmacm.Conn, err error) {
-	if !w.handshook(call, err) {
+func (w *walker) connected(call string, qp *queuePair, c *rdmacm.Conn, err error) {
+	if !w.checkHandshake(call, err) {
 		return
 	}
 	w.checkPrivateData(c.PrivateData)
 	w.conns.add(&conn{v: c})
 	attr, _ := qp.v.Query() // It may be closed.
-	if peer := w.qps.find(w, func(other *pair) bool { return other.v.Number() == attr.DestQP }); peer != nil {
+	if peer := w.qps.find(w, func(other *queuePair) bool { return other.v.Number() == attr.DestQP }); peer != nil {
 		qp.peer.Store(peer)
 		qp.ready.Store(true)
 	}
@@ -203,21 +203,21 @@ func (w *walker) takeRequest(ctx context.Context, l *listener) *request {
 }
 
 func (w *walker) next() {
-	l, ctx := w.listener(w.managerTransport()), w.context(context.Background())
-	w.aside(func(w *walker) { w.takeRequest(ctx, l) })
+	l, ctx := w.listener(w.cmTransport()), w.context(context.Background())
+	w.inBackground(func(w *walker) { w.takeRequest(ctx, l) })
 }
 
-func (w *walker) meet(req *request) {
+func (w *walker) answerRequest(req *request) {
 	switch {
 	case w.chance(5):
 		w.did("rdmacm.Request.Reject", req.v.Reject(w.privateData()))
-	case (req.transport == uverbs.UD) != w.slips():
+	case (req.transport == uverbs.UD) != w.misuses():
 		qp := w.datagramQP()
-		w.doom = "" // Only its number is wanted.
+		w.mustFail = "" // Only its number is wanted.
 		w.did("rdmacm.Request.Answer", req.v.Answer(qp.v, w.privateData()))
 	default:
 		ctx, qp, params := w.context(w.ctx), w.freshQP(new(uverbs.RC)), w.params()
-		w.aside(func(w *walker) {
+		w.inBackground(func(w *walker) {
 			c, err := req.v.Accept(ctx, qp.v, params)
 			req.closed.Store(true)
 			w.connected("rdmacm.Request.Accept", qp, c, err)
@@ -231,14 +231,14 @@ func (w *walker) join() {
 	r := w.routes.pick(w, func(r *route) bool { return r.multicast }, func(w *walker) *route {
 		return w.resolveAddr(rdmacm.Addr{IP: oneOf(w, multicastGroups...)}, uverbs.UD)
 	})
-	m, err := r.v.Join(w.context(w.ctx), w.datagramQP().v, oneOf(w, nil, &rdmacm.JoinConfig{SendOnly: w.doom == ""}))
+	m, err := r.v.Join(w.context(w.ctx), w.datagramQP().v, oneOf(w, nil, &rdmacm.JoinConfig{SendOnly: w.mustFail == ""}))
 	r.closed.Store(true)
 	keep(w, "rdmacm.Route.Join", &w.groups, &group{v: m}, err)
 }
 
 func (w *walker) useConn() {
 	c, ctx := w.conns.pick(w, nil, nil), w.context(context.Background())
-	w.aside(func(w *walker) {
+	w.inBackground(func(w *walker) {
 		if w.chance(2) {
 			w.tried("rdmacm.Conn.Disconnect", c.v.Disconnect(ctx))
 			return
