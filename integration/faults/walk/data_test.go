@@ -4,6 +4,7 @@ package walk
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -13,10 +14,10 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-var dataSteps = []step{
+var dataSteps = append(singleSteps(), []step{
 	{50, func(w *walker) { w.postSends(w.workingQP(nil)) }, "PostSend Slice Remote Dest"},
-	{8, func(w *walker) { w.postRecvs(w.anyQP(), nil) }, "QP.PostRecv"},
-	{4, func(w *walker) { w.postRecvs(nil, w.srqs.pick(w, nil, nil)) }, "SRQ.PostRecv"},
+	{8, func(w *walker) { w.postRecvs(w.anyQP(), nil) }, "QP.PostRecv QP.RecvOne"},
+	{4, func(w *walker) { w.postRecvs(nil, w.srqs.pick(w, nil, nil)) }, "SRQ.PostRecv SRQ.RecvOne"},
 	{8, (*walker).bind, "Bind Unbind"},
 	{16, func(w *walker) { w.poll(w.cqs.pick(w, nil, nil)) }, "Poll"},
 	{8, (*walker).wait, "Wait"},
@@ -24,7 +25,7 @@ var dataSteps = []step{
 	{5, (*walker).recoverQP, "Recover"},
 	{4, (*walker).reply, "ReplyAddress"},
 	{2, (*walker).exchangeUndisturbed, ""},
-}
+}...)
 
 const (
 	maxInline = 32
@@ -93,26 +94,39 @@ func (w *walker) postRecvs(qp *queuePair, srq *sharedQueue) {
 		qp, srq, w.mustFail = nil, qp.srq, ""
 	}
 	var post func([]work.Recv) (int, error)
+	var postOne func(uint64, work.SGE) error
 	var pd *domain
-	call := "uverbs.SRQ.PostRecv"
+	receiver := "uverbs.SRQ."
 	if qp != nil {
-		call, post, pd = "uverbs.QP.PostRecv", qp.v.PostRecv, qp.pd
+		receiver, post, postOne, pd = "uverbs.QP.", qp.v.PostRecv, qp.v.RecvOne, qp.pd
 	} else {
-		post, pd = srq.v.PostRecv, srq.pd
+		post, postOne, pd = srq.v.PostRecv, srq.v.RecvOne, srq.pd
 	}
 	batch := make([]work.Recv, mayBe(w, 1+w.IntN(2), 20))
+	single := len(batch) == 1 && w.chance(2)
 	ids := make([]uint64, len(batch))
 	for i := range batch {
-		s := w.slot(pd, mayBe(w, recvSize, 16), 1+w.IntN(2))
+		var s slot
+		if size := mayBe(w, recvSize, 16); single {
+			s = w.slot(pd, size, 1)
+		} else {
+			s = w.slot(pd, size, 1+w.IntN(2))
+			s.sgl = orBad(w, "SGL", s.sgl, make([]work.SGE, 999))
+		}
 		ids[i] = w.lastID.Add(1)
-		batch[i] = work.Recv{ID: ids[i], SGL: orBad(w, "SGL", s.sgl, make([]work.SGE, 999))}
+		batch[i] = work.Recv{ID: ids[i], SGL: s.sgl}
 		w.entries.Store(ids[i], &entry{qp: qp, receive: true, local: s.bytes})
 	}
 	if qp != nil && qp.recvCQ != nil {
 		qp.recvCQ.used.Add(int64(len(batch)))
 	}
+	if single {
+		n, err := countOne(postOne(ids[0], batch[0].SGL[0]))
+		w.posted(receiver+"RecvOne", ids, n, err)
+		return
+	}
 	n, err := post(batch)
-	w.posted(call, ids, n, err)
+	w.posted(receiver+"PostRecv", ids, n, err)
 }
 
 func (w *walker) posted(call string, ids []uint64, n int, err error) {
@@ -128,14 +142,16 @@ func (w *walker) posted(call string, ids []uint64, n int, err error) {
 	}
 }
 
-func (w *walker) postSends(qp *queuePair) {
-	peer := qp.peer.Load()
+// peerOf returns the QP that will get a QP's next requests, or the QP itself if it has no peer.
+func (w *walker) peerOf(qp *queuePair) *queuePair {
 	if qp.datagram() {
-		peer = w.careful().workingQP(&qp.transport)
+		return w.careful().workingQP(&qp.transport)
 	}
-	if peer == nil {
-		peer = qp
-	}
+	return cmp.Or(qp.peer.Load(), qp)
+}
+
+func (w *walker) postSends(qp *queuePair) {
+	peer := w.peerOf(qp)
 	entries := make([]*entry, mayBe(w, 1+w.IntN(2), 20))
 	for i := range entries {
 		entries[i] = w.newSend(qp, peer)
@@ -144,6 +160,10 @@ func (w *walker) postSends(qp *queuePair) {
 		}
 	}
 	w.post(qp, entries...)
+	w.mayPoll(qp, peer)
+}
+
+func (w *walker) mayPoll(qp, peer *queuePair) {
 	for _, cq := range []*completionQueue{qp.sendCQ, peer.recvCQ} {
 		if cq != nil && w.chance(2) {
 			w.poll(cq)
@@ -180,7 +200,7 @@ func (w *walker) newSend(qp, peer *queuePair) *entry {
 	e := &entry{size: oneOf(w, idSize, maxInline, idSize+w.IntN(200), idSize+w.IntN(2900))}
 	s := &e.send
 	s.ID, s.Op = w.lastID.Add(1), w.chooseOp(qp)
-	s.Flags = orBad(w, "Flags", mayBe(w, 0, work.Unsignaled, work.Fence, work.Solicited), 8, 255)
+	s.Flags = w.sendFlags()
 	pieces := 1 + w.IntN(2)
 	switch s.Op {
 	case work.SendImm, work.WriteImm:
@@ -200,37 +220,54 @@ func (w *walker) newSend(qp, peer *queuePair) *entry {
 	if qp.transport == uverbs.SRD && s.Op > work.SendInvalidate {
 		pieces = 1
 	}
-	data, fetches := content(s.ID, e.size), s.Op >= work.Read
 	switch {
 	case s.Op > work.FetchAdd:
-	case !fetches && e.size <= maxInline && qp.transport != uverbs.SRD:
-		s.Inline = orBad(w, "Inline", data, noise)
+	case s.Op < work.Read && e.size <= maxInline && qp.transport != uverbs.SRD:
+		s.Inline = orBad(w, "Inline", content(s.ID, e.size), noise)
 	default:
-		local := w.slot(qp.pd, e.size, pieces)
-		if s.SGL, e.local = orBad(w, "SGL", local.sgl, make([]work.SGE, 999)), local.bytes; !fetches {
-			copy(e.local, data)
-		}
+		s.SGL = orBad(w, "SGL", w.localMemory(qp, e, pieces), make([]work.SGE, 999))
 	}
 	if s.Op >= work.Write && s.Op <= work.FlushPersistent {
-		far := w.remoteSlot(peer.pd, e.size)
-		if s.Remote, e.remote = far.remote, far.bytes; fetches {
-			copy(e.remote, data)
-		}
-		if w.misuses() && e.size <= windowSize {
-			s.Remote, e.remote = w.staleBinding().Remote, nil
-		}
+		w.remoteMemory(peer, e)
 	}
-	if qp.datagram() {
-		ah := w.ahs.pick(w, of[uverbs.AH](qp.pd), func(w *walker) *addressHandle { return w.newAH(qp.pd) })
-		if ah.pd != qp.pd {
-			w.mustFail = "another PD's address handle"
-		}
-		s.To = ah.v.Dest(orBad(w, "To.QP", mayBe(w, peer.v.Number(), 0xfff0), 1<<24), mayBe(w, qkey, 7))
-		w.counts.call("uverbs.AH.Dest", nil)
-	} else {
-		s.To.AH = orBad[work.Handle](w, "To", 0, 1)
-	}
+	s.To = w.destination(qp, peer)
 	return e
+}
+
+func (w *walker) sendFlags() work.Flags {
+	return orBad(w, "Flags", mayBe(w, 0, work.Unsignaled, work.Fence, work.Solicited), 8, 255)
+}
+
+// localMemory gives a request its local memory, which holds the data unless the request fetches it.
+func (w *walker) localMemory(qp *queuePair, e *entry, pieces int) []work.SGE {
+	local := w.slot(qp.pd, e.size, pieces)
+	if e.local = local.bytes; e.send.Op < work.Read {
+		copy(e.local, content(e.send.ID, e.size))
+	}
+	return local.sgl
+}
+
+// remoteMemory gives a request its remote memory, which holds the data if the request fetches it.
+func (w *walker) remoteMemory(peer *queuePair, e *entry) {
+	s, far := &e.send, w.remoteSlot(peer.pd, e.size)
+	if s.Remote, e.remote = far.remote, far.bytes; s.Op >= work.Read {
+		copy(e.remote, content(s.ID, e.size))
+	}
+	if w.misuses() && e.size <= windowSize {
+		s.Remote, e.remote = w.staleBinding().Remote, nil
+	}
+}
+
+func (w *walker) destination(qp, peer *queuePair) work.Dest {
+	if !qp.datagram() {
+		return work.Dest{AH: orBad[work.Handle](w, "To", 0, 1)}
+	}
+	ah := w.ahs.pick(w, of[uverbs.AH](qp.pd), func(w *walker) *addressHandle { return w.newAH(qp.pd) })
+	if ah.pd != qp.pd {
+		w.mustFail = "another PD's address handle"
+	}
+	w.counts.call("uverbs.AH.Dest", nil)
+	return ah.v.Dest(orBad(w, "To.QP", mayBe(w, peer.v.Number(), 0xfff0), 1<<24), mayBe(w, qkey, 7))
 }
 
 const (

@@ -61,7 +61,7 @@ func TestWalkOnAnAdapter(t *testing.T) {
 
 var (
 	needsCMOrMADs = regexp.MustCompile(`^(rdmacm|rsocket|mad)\.`)
-	notOnEFA      = regexp.MustCompile(`\.(NewSRQ|NewMW|NextEvent|Resize|Reregister|Connect|Drain|Attach|Detach|ReplyAddress|SRQ\.PostRecv|Limit|SetLimit|Bind|Unbind)$`)
+	notOnEFA      = regexp.MustCompile(`\.(NewSRQ|NewMW|NextEvent|Resize|Reregister|Connect|Drain|Attach|Detach|ReplyAddress|SRQ\.(PostRecv|RecvOne)|QP\.(Send|Write|Read)(One|Inline)|Limit|SetLimit|Bind|Unbind)$`)
 )
 
 // wholeMachine is every call, on the guest's first device.
@@ -73,6 +73,9 @@ func wholeMachine(t *testing.T) walkConfig {
 		devices: []string{own.Device, ""}, real: true, calls: exports(t),
 		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, cmSteps, socketSteps, madSteps, valueSteps),
 	}
+	if !onEFA { // Only SRD can read and write without a connection.
+		cfg.calls["uverbs.Sender.WriteOne"], cfg.calls["uverbs.Sender.ReadOne"] = onlyRefusal, onlyRefusal
+	}
 	if onRoCE {
 		cfg.self = mad.Addr{GID: ownIPv6, GIDIndex: Must(dev.SelectGID(uverbs.GIDQuery{Addr: ownIPv6})).Index}
 	} else {
@@ -83,13 +86,14 @@ func wholeMachine(t *testing.T) walkConfig {
 
 func TestWalkOnAFakeMLX5(t *testing.T) {
 	mlx5test.Install(t, "mlx5-fake", fakedev.MLX5{})
-	walkOnFake(t, "mlx5-fake", "PD.RegisterDMABuf", "CQ.Resize", "MW.Bind", "SRQ.PostRecv", "QP.Connect", "QP.Drain")
+	walkOnFake(t, "mlx5-fake", "PD.RegisterDMABuf", "CQ.Resize", "MW.Bind", "SRQ.PostRecv", "SRQ.RecvOne", "QP.Connect", "QP.Drain",
+		"QP.SendOne", "QP.SendInline", "QP.WriteOne", "QP.WriteInline", "QP.ReadOne")
 }
 
 func TestWalkOnAFakeEFA(t *testing.T) {
 	adapter := efatest.New(efatest.Full, 1)
 	defer adapter.Install("efa-fake")()
-	walkOnFake(t, "efa-fake")
+	walkOnFake(t, "efa-fake", "Sender.WriteOne", "Sender.ReadOne")
 	if err := adapter.Check(); err != nil {
 		t.Error(err)
 	}
@@ -97,7 +101,8 @@ func TestWalkOnAFakeEFA(t *testing.T) {
 
 func walkOnFake(t *testing.T, device string, itsOwn ...string) {
 	calls := map[string]outcomes{}
-	for _, name := range append(itsOwn, "QP.Activate", "QP.Modify", "QP.Recover", "QP.PostSend", "QP.PostRecv", "CQ.Poll", "CQ.Wait") {
+	for _, name := range append(itsOwn, "QP.Activate", "QP.Modify", "QP.Recover", "QP.PostSend", "QP.PostRecv", "QP.RecvOne",
+		"Sender.SendOne", "Sender.SendInline", "CQ.Poll", "CQ.Wait") {
 		calls["uverbs."+name] = either
 	}
 	walk(t, walkConfig{
