@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/sysfs"
 	"github.com/goverbs/goverbs/internal/umad"
@@ -349,12 +350,5 @@ func (p *Port) Receive(ctx context.Context) (Packet, error) {
 	return packet, nil
 }
 
-// checkHealth detects a fatal error. The device file gives no sign of one, but the
-// driver then refuses to describe the port (mlx5_internal_err_ret_value).
-func (f portFile) checkHealth() error {
-	dir := f.dir()
-	if dir.Text("state"); errors.Is(dir.First, syscall.ENOLINK) {
-		return sys.ErrFatal
-	}
-	return nil
-}
+// checkHealth detects a fatal error, of which the device file gives no sign.
+func (f portFile) checkHealth() error { return linkloss.Fatal(f.device, nil, f.port) }

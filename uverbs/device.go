@@ -6,16 +6,15 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -168,19 +167,10 @@ func open(info *DeviceInfo) (*Device, error) {
 	switch {
 	case err == nil:
 		_, _ = d.Port(1) // QPs and address handles use this answer, and ask again if there is none.
-	case info.failed(): // The error looks like a shortage then.
+	case linkloss.Fatal(info.Name, info.index, 1) != nil: // The error looks like a shortage then.
 		err = errFatal
 	}
 	return d, err
-}
-
-// failed reports whether the driver has given up on the device's firmware (mlx5_internal_err_ret_value).
-func (info *DeviceInfo) failed() bool {
-	_, err := askPort(info.index, 1)
-	if info.index == nil {
-		_, err = os.ReadFile(sysClass().Port(info.Name, 1).Sub("state").Path)
-	}
-	return errors.Is(err, syscall.ENOLINK)
 }
 
 func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {

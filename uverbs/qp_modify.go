@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/negotiation"
 )
@@ -203,9 +204,7 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 		number = attr.Port
 	}
 	if from == StateError && qp.state != StateError { // Soft-RoCE fails every QP, even a new one, when its link goes down.
-		// It marks the port down only later. A query waits for that, but tells the state from before.
-		_, _ = qp.obj.dev.livePort(number)
-		if _, down := qp.obj.dev.livePort(number); errors.Is(down, ErrPortDown) || errors.Is(down, ErrRemoved) {
+		if down := linkloss.Cause(func() error { _, err := qp.obj.dev.livePort(number); return err }, netip.Addr{}); down != nil {
 			return errs.Explain(err, "%w", down)
 		}
 	}

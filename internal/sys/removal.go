@@ -13,12 +13,16 @@ import (
 var ErrFatal = errs.Explain(errs.ErrRemoved,
 	"the device had a fatal error, and counts as removed; see the kernel's log, and open it again once its driver has recovered it")
 
+// IsFatal reports whether the error of a port query, made by any means, shows that the device has had
+// a fatal error. In Linux 6.1 and 6.12, mlx5_internal_err_ret_value then fails it with ENOLINK.
+func IsFatal(err error) bool { return errors.Is(err, syscall.ENOLINK) }
+
 // explainLoss gives the cause of a command's failure, if that is the loss of the device.
 func (d *Device) explainLoss(err error) error {
 	switch {
 	case errors.Is(err, syscall.EIO) && d.disassociated():
 		return fmt.Errorf("%w (%w)", errs.ErrRemoved, err)
-	case errors.Is(err, syscall.ENOLINK), mayHideFatal(err) && d.failed():
+	case IsFatal(err), mayHideFatal(err) && d.failed():
 		return fmt.Errorf("%w (%w)", ErrFatal, err)
 	}
 	return err
@@ -33,9 +37,9 @@ func mayHideFatal(err error) bool {
 // failed asks the firmware something, to see whether the driver has given up on it.
 func (d *Device) failed() bool {
 	var port abi.QueryPortRespEx
-	return errors.Is(d.call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT}, false, []Attr{
+	return IsFatal(d.call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT}, false, []Attr{
 		Value(abi.UVERBS_ATTR_QUERY_PORT_PORT_NUM, 1), Out(abi.UVERBS_ATTR_QUERY_PORT_RESP, abi.Bytes(&port)),
-	}), syscall.ENOLINK)
+	}))
 }
 
 // disassociated tells the kernel's EIO from a firmware's, by a command that the firmware never sees.
