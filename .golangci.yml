@@ -17,23 +17,43 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
-    # Imports point one way: rsocket, rdmacm, uverbs, providers, then work and
-    # sys, then abi. An entry that ends in $ is one package; any other is a prefix.
+    # Imports point one way: rsocket, rdmacm, mad, uverbs, the internal packages, then work and
+    # sys, then abi. The compiler refuses a cycle, and these rules refuse the rest.
+    # An entry that ends in $ is one package; any other is a prefix.
     depguard:
       rules:
         unsafe:
           files: ["$all", "!**/internal/**", "!**/integration/bench/cgo/**"] # cgo imports it
           deny:
-            - pkg: unsafe$
-              desc: unsafe stays in internal/
+            - { pkg: unsafe$, desc: unsafe stays in internal/ }
         cgo:
           files: ["$all", "!**/integration/**"]
           deny:
-            - pkg: C$
-              desc: only the peers that tests compare with use cgo
+            - { pkg: C$, desc: only the peers that tests compare with use cgo }
+        library-and-commands: # So go list -deps of them shows none of the tests' support.
+          list-mode: strict
+          files: ["$all", "!$test", "!**/integration/**", "!**/internal/testutil/**", "!**/cmdtest/**", "!**/wiretest/**"]
+          allow:
+            - $gostd
+            - golang.org/x/sys
+            - github.com/vishvananda/netlink
+            - github.com/goverbs/goverbs/
+          deny:
+            - { pkg: github.com/goverbs/goverbs/integration, desc: it is for tests }
+            - { pkg: github.com/goverbs/goverbs/internal/testutil, desc: it is for tests }
+            - { pkg: github.com/goverbs/goverbs/cmd/internal/cmdtest, desc: it is for tests }
+            - { pkg: github.com/goverbs/goverbs/mad/internal/wiretest, desc: it is for tests }
+        netlink:
+          files: ["$all", "!$test", "!**/integration/**", "!**/netlinkls/**"]
+          deny:
+            - { pkg: github.com/vishvananda/netlink, desc: only programs that use netlinkls should depend on it }
+        drivers:
+          files: ["$all", "!$test", "!**/integration/**", "!**/testutil/**", "!**/uverbs/dispatch.go"]
+          deny:
+            - { pkg: github.com/goverbs/goverbs/internal/provider/, desc: only uverbs/dispatch.go knows the drivers }
         leaves:
           list-mode: strict
-          files: ["**/internal/abi/**", "**/negotiation/**", "!$test"]
+          files: ["**/internal/abi/**", "**/internal/errs/**", "**/negotiation/**", "!$test"]
           allow:
             - $gostd
         sys-and-work:
@@ -43,68 +63,23 @@ linters:
             - $gostd
             - golang.org/x/sys
             - github.com/goverbs/goverbs/internal/abi$
-        providers:
+            - github.com/goverbs/goverbs/internal/errs$
+        internal:
           list-mode: strict
-          files: ["**/internal/provider/**", "**/internal/command/**", "!$test"]
+          files: ["**/internal/**", "!$test", "!**/cmd/**", "!**/integration/**", "!**/mad/**", "!**/testutil/**", "!**/ucma/**"]
           allow:
             - $gostd
             - golang.org/x/sys
             - github.com/goverbs/goverbs/internal/
             - github.com/goverbs/goverbs/uverbs/work$
-        uverbs:
-          list-mode: strict
-          files: ["**/uverbs/*.go", "!$test"]
-          allow:
-            - $gostd
-            - golang.org/x/sys
-            - github.com/goverbs/goverbs/internal/
-            - github.com/goverbs/goverbs/negotiation$
-            - github.com/goverbs/goverbs/uverbs/work$
-        mad:
-          list-mode: strict
-          files: ["**/mad/**", "!**/cmd/**", "!$test"]
-          allow:
-            - $gostd
-            - golang.org/x/sys
-            - github.com/goverbs/goverbs/internal/
-            - github.com/goverbs/goverbs/mad
-            - github.com/goverbs/goverbs/uverbs
-        rdmacm:
-          list-mode: strict
-          files: ["**/rdmacm/*.go", "!$test"]
-          allow:
-            - $gostd
-            - golang.org/x/sys
-            - github.com/goverbs/goverbs/internal/
-            - github.com/goverbs/goverbs/mad
-            - github.com/goverbs/goverbs/negotiation$
-            - github.com/goverbs/goverbs/uverbs
-        rsocket:
-          list-mode: strict
-          files: ["**/rdmacm/rsocket/**", "!$test"]
-          allow:
-            - $gostd
-            - golang.org/x/sys
-            - github.com/goverbs/goverbs/internal/
-            - github.com/goverbs/goverbs/negotiation$
-            - github.com/goverbs/goverbs/rdmacm
-            - github.com/goverbs/goverbs/uverbs
-        netlinkls:
-          list-mode: strict
-          files: ["**/netlinkls/**", "!$test"]
-          allow:
-            - $gostd
-            - golang.org/x/sys
-            - github.com/goverbs/goverbs/internal/
-            - github.com/goverbs/goverbs/mad
-            - github.com/goverbs/goverbs/netlinkls
-            - github.com/goverbs/goverbs/uverbs
-            - github.com/vishvananda/netlink
+        management:
+          files: ["**/mad/**", "**/netlinkls/**", "!$test"]
+          deny:
+            - { pkg: github.com/goverbs/goverbs/rdmacm, desc: management lies below connections }
         commands:
           files: ["**/cmd/**", "!**/integration/**", "!**/cmdtest/**", "!$test"]
           deny:
             - { pkg: github.com/goverbs/goverbs/internal/, desc: commands use only the public API }
-            - { pkg: github.com/goverbs/goverbs/integration, desc: commands use only the public API }
         emulator: # It must not repeat the library's mistakes.
           list-mode: strict
           files: ["**/integration/guest/internal/emulator/**"]
