@@ -60,7 +60,7 @@ func (d *Device) resolve(a Address) (Address, error) {
 	if a.Port, err = d.choosePort(a.Port, a.Source); err != nil {
 		return a, err
 	}
-	facts, err := d.portFacts(a.Port)
+	fixed, err := d.lastPort(a.Port)
 	if err != nil {
 		return a, err
 	}
@@ -68,9 +68,9 @@ func (d *Device) resolve(a Address) (Address, error) {
 		a.GID = netip.Addr{}
 	}
 	switch {
-	case a.LID == 0 && facts.linkLayer == InfiniBand:
+	case a.LID == 0 && fixed.LinkLayer == InfiniBand:
 		return a, errs.Invalid("port %d is on InfiniBand, and the peer's address has no LID", a.Port)
-	case !a.GID.IsValid() && facts.needsGRH:
+	case !a.GID.IsValid() && fixed.NeedsGRH:
 		return a, errs.Invalid("port %d addresses peers by GID, and the peer's address has none", a.Port)
 	case !a.GID.IsValid() && a.LID >= firstMulticastLID && a.LID != permissiveLID:
 		return a, errs.Invalid("LID %#x is a multicast group's, and the address lacks the group's GID", uint16(a.LID))
@@ -82,7 +82,7 @@ func (d *Device) resolve(a Address) (Address, error) {
 	}
 	// Both ends of a connection must come to the same answer, because a QP may drop packets that
 	// differ from its own in this (hfi1_ruc_check_hdr). So it depends on nothing but their endpoints.
-	if a.GRHOptional && takesBarePackets(facts.needsGRH, a.Source) && subnetOf(a.Source.Addr).Contains(a.GID.WithZone("")) {
+	if a.GRHOptional && takesBarePackets(fixed.NeedsGRH, a.Source) && subnetOf(a.Source.Addr).Contains(a.GID.WithZone("")) {
 		a.GID, a.TrafficClass, a.FlowLabel, a.HopLimit = netip.Addr{}, 0, 0, 0
 		return a, nil
 	}

@@ -136,7 +136,7 @@ func TestAddressesFollowTheSubnetManager(t *testing.T) {
 
 	change(newSubnet)
 	eventually(t, "the kernel has the new GID", func() bool { return Must(far.GID(1, 0)).Addr != old.GID })
-	time.Sleep(2 * uverbs.RecentAge) // Programs get no event for this.
+	time.Sleep(2 * uverbs.CacheTTL) // Programs get no event for this.
 	if got, gids := endpoint().GID, Must(far.GIDs(1)); len(gids) != 1 || got != gids[0].Addr {
 		t.Errorf("the endpoint has %s, and the port %v", got, gids)
 	}
@@ -169,7 +169,7 @@ func TestAddressesFollowTheLink(t *testing.T) {
 	}{{"4192", 4096}, {"4191", 2048}, {"1500", 1024}, {"9000", 4096}} {
 		rdmatest.Run(t, "ip", "link", "set", end.Link, "mtu", step.link)
 		adapter.Up()
-		time.Sleep(2 * uverbs.RecentAge)
+		time.Sleep(2 * uverbs.CacheTTL)
 		if got := Must(endpoint()).MTU; got != step.want || got != Must(dev.Port(1)).ActiveMTU {
 			t.Errorf("with an MTU of %s on the link, the endpoint has %d", step.link, got)
 		}

@@ -23,7 +23,6 @@ import (
 type Device struct {
 	name     string
 	node     *sys.Device
-	driver   sys.DriverID
 	index    *uint32 // netlink's, if it listed the device
 	provider provider.Context
 	caps     *provider.Capabilities
@@ -47,14 +46,13 @@ type Device struct {
 
 	// portEvents counts the events that say that a port has changed.
 	portEvents atomic.Uint64
-	gidTables  recent[int, []GID]
-	gidEntries recent[[2]int, abi.GIDEntry]
+	ports      []portCache // from port 1
+	gidTables  ttlCache[int, []GID]
+	gidEntries ttlCache[[2]int, GID] // by port and index
 
-	mu          sync.Mutex
-	objects     map[uint64]*object
-	ports       map[int]portAnswer
-	defaultGIDs map[int]GID
-	maxInline   map[inlineKey]int
+	mu        sync.Mutex
+	objects   map[uint64]*object
+	maxInline map[inlineKey]int
 }
 
 // Open opens the named device, or with "" the first that has an active port and can be opened.
@@ -189,9 +187,9 @@ func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
 // start makes a Device of an open node. It owns node and gone, even if it fails.
 func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone removalCheck) (*Device, error) {
 	d := &Device{
-		name: info.Name, node: node, driver: info.driver, index: info.index,
+		name: info.Name, node: node, index: info.index,
 		events: make(chan Event, eventBacklog), done: make(chan struct{}),
-		objects: map[uint64]*object{}, ports: map[int]portAnswer{}, defaultGIDs: map[int]GID{}, maxInline: map[inlineKey]int{},
+		objects: map[uint64]*object{}, maxInline: map[inlineKey]int{},
 	}
 	var err error
 	if d.provider, err = driver.Open(node); err == nil {
@@ -205,6 +203,7 @@ func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone remo
 	}
 	d.caps = d.provider.Capabilities()
 	d.attr = newDeviceAttr(d.caps)
+	d.ports = make([]portCache, d.attr.Ports)
 	// This goroutine also keeps the device and its objects reachable until Close, so that the
 	// collector never frees memory that the device can reach.
 	d.watcher.Go(func() { d.watch(gone) })

@@ -237,7 +237,7 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 	addDevice(t, "moving", "1500", "203.0.113.1/24")
 	dev := open(t, "moving")
 	endpoint := func(source uverbs.GID) (uverbs.Endpoint, error) {
-		time.Sleep(2 * uverbs.RecentAge)
+		time.Sleep(2 * uverbs.CacheTTL)
 		return newSide(t, dev, uverbs.QPConfig{Source: source}).qp.Endpoint()
 	}
 	old := Must(dev.SelectGID(uverbs.GIDQuery{}))

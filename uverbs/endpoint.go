@@ -50,7 +50,7 @@ func (e *Endpoint) version() uint8 {
 }
 
 func (e *Endpoint) check() error {
-	if _, ok := transportNames[e.Transport]; !ok {
+	if int(e.Transport) >= len(transportTypes) {
 		return errs.Invalid("the endpoint has an unknown %s", e.Transport)
 	}
 	return cmp.Or(

@@ -9,7 +9,7 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-const RecentAge = recentAge
+const CacheTTL = cacheTTL
 
 var CheckTransition = checkTransition
 

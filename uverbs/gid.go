@@ -87,18 +87,18 @@ func (d *Device) GID(port, index int) (GID, error) {
 }
 
 func (d *Device) gids(port int) ([]GID, error) {
-	facts, err := d.portFacts(port)
+	fixed, err := d.lastPort(port)
 	if err != nil {
 		return nil, err
 	}
 	var entries []abi.GIDEntry
-	awaitFirstGID(facts.linkLayer, func() bool {
+	awaitFirstGID(fixed.LinkLayer, func() bool {
 		entries, err = command.QueryGIDs(d.node)
 		return err != nil || slices.ContainsFunc(entries, func(e abi.GIDEntry) bool { return int(e.PortNum) == port && e.GIDIndex == 0 })
 	})
 	var gids []GID
 	for i := range entries {
-		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr, facts.linkLayer) {
+		if int(entries[i].PortNum) == port && !emptyGID(gidOf(&entries[i]).Addr, fixed.LinkLayer) {
 			gid, err := namedGID(&entries[i])
 			if err != nil {
 				return nil, err
@@ -110,16 +110,16 @@ func (d *Device) gids(port int) ([]GID, error) {
 }
 
 func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
-	facts, err := d.portFacts(port)
+	fixed, err := d.lastPort(port)
 	if err != nil {
 		return entry, err
 	}
-	if index >= 0 && index < facts.gidTableSize {
-		awaitFirstGID(facts.linkLayer, func() bool {
+	if index >= 0 && index < fixed.GIDTableSize {
+		awaitFirstGID(fixed.LinkLayer, func() bool {
 			entry, err = command.QueryGID(d.node, uint8(port), uint32(index))
 			return index != 0 || !errors.Is(err, sys.ENODATA)
 		})
-		if unused := errors.Is(err, sys.ENODATA) || err == nil && emptyGID(gidOf(&entry).Addr, facts.linkLayer); !unused {
+		if unused := errors.Is(err, sys.ENODATA) || err == nil && emptyGID(gidOf(&entry).Addr, fixed.LinkLayer); !unused {
 			return entry, err
 		}
 	}
@@ -148,16 +148,19 @@ func choices(gids []GID) string {
 
 // currentGID checks a caller's GID against the table, since an entry changes when its address is removed.
 func (d *Device) currentGID(given GID) (GID, error) {
-	entry, err := d.gidEntries.get(d.now(), [2]int{given.Port, given.Index}, func() (abi.GIDEntry, error) { return d.gidEntry(given.Port, given.Index) })
-	changed := func() bool { return given.Addr.IsValid() && given.Addr.Unmap() != gidOf(&entry).Addr }
-	if err == nil && changed() { // The caller's may be the newer of the two.
-		entry, err = d.gidEntry(given.Port, given.Index)
+	query := func() (GID, error) {
+		entry, err := d.gidEntry(given.Port, given.Index)
+		return gidOf(&entry), err
 	}
-	if err != nil {
+	want := given.Addr.Unmap()
+	now, err := d.gidEntries.get(d.now(), [2]int{given.Port, given.Index}, query)
+	if err == nil && want.IsValid() && want != now.Addr { // The caller's GID may be newer than the cache's.
+		now, err = query()
+	}
+	switch {
+	case err != nil:
 		return GID{}, err
-	}
-	now := gidOf(&entry)
-	if changed() {
+	case want.IsValid() && want != now.Addr:
 		return GID{}, errs.Explain(ErrNoGID, "the GID at %s has become %s; select it again", given, now.Addr)
 	}
 	now.Interface = given.Interface

@@ -111,7 +111,7 @@ func (d *Device) selectGID(q GIDQuery, routes routeKind) (GID, error) {
 }
 
 func (d *Device) selectOnPort(port int, q GIDQuery, routes routeKind) (GID, error) {
-	attr, err := d.knownPort(port)
+	attr, err := d.cachedLivePort(port)
 	if err != nil {
 		return GID{}, err
 	}
@@ -250,7 +250,7 @@ var errSourceHasNoPort = errs.Invalid("the Source GID has no Port; take it from 
 
 // gidFor returns the GID from which a port reaches a peer's GID.
 func (d *Device) gidFor(port int, peer netip.Addr) (GID, error) {
-	if _, err := d.knownPort(port); err != nil {
+	if _, err := d.cachedLivePort(port); err != nil {
 		return GID{}, err
 	}
 	choose := func(all []GID, err error) (GID, error) {
@@ -276,19 +276,15 @@ func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
 	case peer.IsValid():
 		return d.gidFor(port, peer)
 	}
-	d.mu.Lock()
-	gid, ok := d.defaultGIDs[port]
-	d.mu.Unlock()
-	if ok {
-		if gid, err := d.currentGID(gid); err == nil {
+	cache := &d.ports[port-1].defaultGID
+	if last := cache.Load(); last != nil {
+		if gid, err := d.currentGID(*last); err == nil {
 			return gid, nil
 		}
 	}
 	gid, err := d.selectOnPort(port, GIDQuery{}, anyRoute)
 	if err == nil {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.defaultGIDs[port] = gid
+		cache.Store(new(gid))
 	}
 	return gid, err
 }

@@ -42,8 +42,9 @@ type MR struct {
 	obj    object
 	kernel provider.MR
 	pin    runtime.Pinner
-	// region is replaced whole, so that it can be read with no lock.
+	// region is replaced whole, so that it can be read with no lock. After Close it points to closed.
 	region atomic.Pointer[region]
+	closed region
 	// bindMu keeps posts from naming it in a binding while it is being destroyed or changed. admitted counts those that have.
 	bindMu   sync.Mutex
 	admitted atomic.Uint64
@@ -400,9 +401,9 @@ func (mr *MR) destroy(end ending) error {
 	}
 	err := mr.kernel.Destroy()
 	if !end.survives(err) {
-		closed := *mr.region.Load()
-		closed.size = -1
-		mr.region.Store(&closed)
+		mr.closed = *mr.region.Load()
+		mr.closed.size = -1
+		mr.region.Store(&mr.closed)
 		mr.uncount()
 	}
 	mr.bindMu.Unlock()

@@ -62,6 +62,7 @@ type object struct {
 
 	// These are guarded by Device.mu.
 	parents []*object
+	room    [4]*object // for parents, which then takes no allocation
 	users   int
 	closing bool
 }
@@ -72,7 +73,7 @@ func (d *Device) create(o *object, self resource, k kind, parents []*object, bui
 		return err
 	}
 	defer d.leave()
-	o.dev, o.self, o.kind, o.id = d, self, k, d.lastID.Add(1)
+	o.dev, o.self, o.kind, o.id, o.parents = d, self, k, d.lastID.Add(1), o.room[:0]
 	if err := o.use(parents...); err != nil {
 		return err
 	}
@@ -123,7 +124,7 @@ func (o *object) forget() {
 	for _, p := range o.parents {
 		p.users--
 	}
-	o.parents = nil
+	o.parents, o.room = nil, [4]*object{}
 	delete(o.dev.objects, o.id)
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math/bits"
 	"strconv"
 	"syscall"
 	"time"
@@ -31,10 +32,8 @@ func mtuOf(code uint8) MTU {
 }
 
 func (m MTU) code(field string) (uint8, error) {
-	for code := uint8(abi.IB_MTU_256); code <= abi.IB_MTU_4096; code++ {
-		if mtuOf(code) == m {
-			return code, nil
-		}
+	if code := uint8(bits.Len(uint(m)) - 8); m != 0 && mtuOf(code) == m {
+		return code, nil
 	}
 	return 0, errs.Invalid("%s is %d, and must be 256, 512, 1024, 2048 or 4096", field, m)
 }
@@ -179,24 +178,8 @@ func (d *Device) port(number int) (PortAttr, error) {
 		Capabilities: p.PortCapFlags, Capabilities2: resp.PortCapFlags2,
 		NeedsGRH: p.Flags&abi.IB_UVERBS_QPF_GRH_REQUIRED != 0 || LinkLayer(p.LinkLayer) != InfiniBand,
 	}
-	d.notePort(number, portAnswer{attr, asked})
+	d.ports[number-1].last.Store(&portSnapshot{attr, asked})
 	return attr, nil
-}
-
-// portFacts is the part of a PortAttr that never changes.
-type portFacts struct {
-	linkLayer                   LinkLayer
-	maxMessage                  uint32
-	gidTableSize, pkeyTableSize int
-	needsGRH                    bool
-}
-
-func (d *Device) portFacts(number int) (facts portFacts, err error) {
-	p, ok := d.lastPort(number)
-	if !ok {
-		p.PortAttr, err = d.port(number)
-	}
-	return portFacts{p.LinkLayer, uint32(p.MaxMessageSize), p.GIDTableSize, p.PKeyTableSize, p.NeedsGRH}, err
 }
 
 // livePort is port for a caller that needs it to carry data.
@@ -219,7 +202,7 @@ func (d *Device) livePort(number int) (PortAttr, error) {
 func (d *Device) activePort() (int, error) {
 	var first error
 	for number := 1; number <= max(d.attr.Ports, 1); number++ {
-		_, err := d.knownPort(number)
+		_, err := d.cachedLivePort(number)
 		if err == nil {
 			return number, nil
 		}

@@ -20,7 +20,7 @@ func (qp *QP) Activate() error {
 }
 
 func (qp *QP) activate(rnrRetries int) error {
-	if _, err := qp.obj.dev.knownPort(qp.port); err != nil {
+	if _, err := qp.obj.dev.cachedLivePort(qp.port); err != nil {
 		return err
 	}
 	if qp.obj.dev.findTransport(qp.granted.Transport).RNRRetry {

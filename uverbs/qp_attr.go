@@ -137,8 +137,7 @@ func boundedDuration(field string, value, limit time.Duration) error {
 
 // check refuses the selected attribute if it is out of range. The kernel's fields are narrow, and
 // not every driver checks them.
-func (a *QPAttr) check(which QPAttrMask, d *Device, port *portFacts) error {
-	lastPKey := max(port.pkeyTableSize-1, 0)
+func (a *QPAttr) check(which QPAttrMask, d *Device, port *PortAttr) error {
 	switch which {
 	case AttrState:
 		return bounded("State", int(a.State), int(StateError))
@@ -147,7 +146,7 @@ func (a *QPAttr) check(which QPAttrMask, d *Device, port *portFacts) error {
 	case AttrAccess:
 		return d.checkAccess(a.Access, remoteAccess|LocalWrite)
 	case AttrPKeyIndex:
-		return bounded("PKeyIndex", a.PKeyIndex, lastPKey)
+		return bounded("PKeyIndex", a.PKeyIndex, max(port.PKeyTableSize-1, 0))
 	case AttrPathMTU:
 		_, err := a.PathMTU.code("PathMTU")
 		return err
@@ -170,7 +169,7 @@ func (a *QPAttr) check(which QPAttrMask, d *Device, port *portFacts) error {
 	case AttrResponderResources:
 		return bounded("ResponderResources", a.ResponderResources, min(d.attr.MaxResponderResources, math.MaxUint8))
 	case AttrAltPath:
-		return cmp.Or(bounded("AltPKeyIndex", a.AltPKeyIndex, lastPKey), boundedDuration("AltACKTimeout", a.AltACKTimeout, ibtime.MaxACK))
+		return cmp.Or(bounded("AltPKeyIndex", a.AltPKeyIndex, max(port.PKeyTableSize-1, 0)), boundedDuration("AltACKTimeout", a.AltACKTimeout, ibtime.MaxACK))
 	case AttrMigrationState:
 		return bounded("MigrationState", int(a.MigrationState), int(MigrationArmed))
 	case AttrNotifyDrained, AttrPort, AttrQKey, AttrAddress:

@@ -82,7 +82,7 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 		return e, nil
 	}
 	d, c := qp.obj.dev, &qp.granted
-	port, err := d.knownPort(qp.port)
+	port, err := d.cachedLivePort(qp.port)
 	if err != nil {
 		return Endpoint{}, err
 	}
@@ -170,7 +170,7 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	}
 	// The second step's attributes are checked before the first, so that a bad option leaves the QP in INIT.
 	for _, which := range []QPAttrMask{AttrACKTimeout, AttrRetries, AttrRNRRetries} {
-		if err := attr.check(which, d, &portFacts{}); err != nil {
+		if err := attr.check(which, d, nil); err != nil {
 			return err
 		}
 	}
@@ -201,9 +201,9 @@ func (qp *QP) checkGuess(peer netip.Addr) error {
 func (qp *QP) makeReady(attr *QPAttr, toRTR, toRTS QPAttrMask) error {
 	has := qp.granted.Transport.attrs()
 	attr.State = StateRTR
-	if err := qp.modify(attr, AttrState|toRTR|has&transitions[[2]QPState{StateInit, StateRTR}].needs); err != nil {
+	if err := qp.modify(attr, AttrState|toRTR|has&rtrAttrs); err != nil {
 		return err
 	}
 	attr.State = StateRTS
-	return qp.modify(attr, AttrState|toRTS|has&transitions[[2]QPState{StateRTR, StateRTS}].needs)
+	return qp.modify(attr, AttrState|toRTS|has&rtsAttrs)
 }

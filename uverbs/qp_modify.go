@@ -93,9 +93,9 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 	if mask&AttrPort != 0 {
 		port = attr.Port
 	}
-	facts, err := d.portFacts(port)
+	fixed, err := d.lastPort(port)
 	for rest := mask; rest != 0 && err == nil; rest &= rest - 1 {
-		err = attr.check(rest&-rest, d, &facts)
+		err = attr.check(rest&-rest, d, fixed)
 	}
 	if err == nil && mask&AttrAddress != 0 {
 		if attr.Address.Port = cmp.Or(attr.Address.Port, port); attr.Address.Port != port {
@@ -104,7 +104,7 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 		attr.Address, err = d.resolve(attr.Address)
 	}
 	if err == nil && mask&AttrAltPath != 0 {
-		if facts.linkLayer != InfiniBand {
+		if fixed.LinkLayer != InfiniBand {
 			return 0, errs.Unsupported("only InfiniBand has alternate paths")
 		}
 		attr.AltAddress, err = d.resolve(attr.AltAddress)
@@ -113,12 +113,12 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 	case err != nil:
 		return 0, err
 	case !qp.datagram || qp.granted.Transport == SRD:
-		return min(uint64(facts.maxMessage), provider.MaxLength), nil
+		return min(uint64(fixed.MaxMessageSize), provider.MaxLength), nil
 	case mask&AttrState == 0 || attr.State != StateRTS:
 		return cmp.Or(qp.maxLength, provider.MaxLength), nil
 	}
 	// A datagram is one packet. Soft-RoCE reports success for a longer one, and sends nothing.
-	now, err := d.knownPort(port)
+	now, err := d.cachedLivePort(port)
 	if errors.Is(err, ErrPortDown) { // Such a port has an MTU all the same.
 		err = nil
 	}

@@ -28,22 +28,21 @@ type transitionRule struct{ needs, allows QPAttrMask }
 
 const (
 	initAttrs    = AttrPort | AttrPKeyIndex | AttrAccess | AttrQKey
+	rtrAttrs     = AttrAddress | AttrPathMTU | AttrDestQP | AttrRecvPSN | AttrResponderResources | AttrMinRNRTimer
+	rtsAttrs     = AttrSendPSN | AttrACKTimeout | AttrRetries | AttrRNRRetries | AttrInitiatorDepth
 	runningAttrs = AttrCurrentState | AttrAccess | AttrQKey | AttrAltPath | AttrMigrationState | AttrMinRNRTimer
 )
 
 var transitions = map[[2]QPState]transitionRule{
 	{StateReset, StateInit}: {needs: initAttrs},
 	{StateInit, StateInit}:  {allows: initAttrs},
-	{StateInit, StateRTR}: {
-		needs:  AttrAddress | AttrPathMTU | AttrDestQP | AttrRecvPSN | AttrResponderResources | AttrMinRNRTimer,
-		allows: AttrAccess | AttrPKeyIndex | AttrQKey | AttrAltPath,
-	},
-	{StateRTR, StateRTS}: {needs: AttrSendPSN | AttrACKTimeout | AttrRetries | AttrRNRRetries | AttrInitiatorDepth, allows: runningAttrs},
-	{StateRTS, StateRTS}: {allows: runningAttrs},
-	{StateRTS, StateSQD}: {allows: AttrNotifyDrained},
-	{StateSQD, StateRTS}: {allows: runningAttrs},
-	{StateSQD, StateSQD}: {allows: initAttrs | reliableAttrs | AttrAddress | AttrAltPath | AttrMigrationState},
-	{StateSQE, StateRTS}: {allows: AttrCurrentState | AttrAccess | AttrQKey},
+	{StateInit, StateRTR}:   {needs: rtrAttrs, allows: AttrAccess | AttrPKeyIndex | AttrQKey | AttrAltPath},
+	{StateRTR, StateRTS}:    {needs: rtsAttrs, allows: runningAttrs},
+	{StateRTS, StateRTS}:    {allows: runningAttrs},
+	{StateRTS, StateSQD}:    {allows: AttrNotifyDrained},
+	{StateSQD, StateRTS}:    {allows: runningAttrs},
+	{StateSQD, StateSQD}:    {allows: initAttrs | reliableAttrs | AttrAddress | AttrAltPath | AttrMigrationState},
+	{StateSQE, StateRTS}:    {allows: AttrCurrentState | AttrAccess | AttrQKey},
 }
 
 // checkTransition finds why the kernel refused a modify. It is not asked first, because the kernel is the judge.

@@ -23,11 +23,11 @@ func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {
 		return Address{}, errs.Invalid("the completion is not of a datagram that %s received", qp)
 	}
 	a := Address{LID: LID(c.SourceLID), Port: qp.Config().Port, ServiceLevel: c.ServiceLevel, PathBits: c.PathBits}
-	facts, err := qp.obj.dev.portFacts(a.Port)
+	fixed, err := qp.obj.dev.lastPort(a.Port)
 	switch {
 	case err != nil:
 		return Address{}, err
-	case facts.linkLayer == LinkLayerUnspecified:
+	case fixed.LinkLayer == LinkLayerUnspecified:
 		return Address{}, errs.Unsupported("this device does not report a sender's GID; have the sender put its Endpoint in the message")
 	case !c.HasGRH():
 		return a, nil

@@ -27,6 +27,11 @@ type RegMRResp struct {
 	RKey     uint32
 }
 
+// DeregMR is struct ib_uverbs_dereg_mr.
+type DeregMR struct {
+	MRHandle uint32
+}
+
 // ReregMR is struct ib_uverbs_rereg_mr.
 type ReregMR struct {
 	_           uint64

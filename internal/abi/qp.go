@@ -55,6 +55,13 @@ type ModifyQP struct {
 	_                [2]byte
 }
 
+// DestroyQP is struct ib_uverbs_destroy_qp.
+type DestroyQP struct {
+	_        uint64
+	QPHandle uint32
+	_        uint32
+}
+
 // QueryQP is struct ib_uverbs_query_qp.
 type QueryQP struct {
 	_        uint64

@@ -17,7 +17,7 @@ type Driver struct {
 	In, Out []byte
 	// Attrs are the driver's private attributes. Only native methods can carry them.
 	Attrs []sys.Attr
-	// Brief promises that creating a queue is short and waits for no firmware.
+	// Brief promises that the command is short and waits for no firmware: see sys.Device.CallLists.
 	Brief bool
 }
 
@@ -75,7 +75,7 @@ func QueryGID(dev *sys.Device, port uint8, index uint32) (entry abi.GIDEntry, er
 func QueryGIDs(dev *sys.Device) ([]abi.GIDEntry, error) {
 	const usual = 16
 	entries, err := queryGIDs(dev, usual)
-	if errors.Is(err, syscall.EINVAL) { // The kernel's way of saying that they do not fit.
+	if errors.Is(err, syscall.EINVAL) { // They do not fit (rdma_query_gid_table).
 		return queryGIDs(dev, math.MaxUint16/len(abi.Bytes(&abi.GIDEntry{})))
 	}
 	return entries, err

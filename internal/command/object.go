@@ -34,9 +34,19 @@ type Object struct {
 // Handle returns the kernel's name for the object.
 func (o *Object) Handle() sys.Handle { return o.handle }
 
-// Destroy destroys the kernel's object.
-func (o *Object) Destroy() error {
+// Destroy destroys the kernel's object. Programs close QPs and regions often, so those go by write if they can.
+func (o *Object) Destroy() (err error) {
 	var resp [8]byte
+	done := false
+	switch o.how {
+	case destroyQP:
+		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DESTROY_QP, abi.Bytes(&abi.DestroyQP{QPHandle: uint32(o.handle)}), resp[:o.how.respSize])
+	case destroyMR:
+		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DEREG_MR, abi.Bytes(&abi.DeregMR{MRHandle: uint32(o.handle)}), nil)
+	}
+	if done {
+		return err
+	}
 	return o.Device.Call(o.how.method, sys.Ref(o.how.handle, o.handle), sys.Out(o.how.resp, resp[:o.how.respSize]))
 }
 

@@ -40,7 +40,8 @@ func RNR(code uint8) time.Duration {
 
 // RNRCode returns the code of the shortest RNR timer that is at least d, or else of MaxRNR.
 func RNRCode(d time.Duration) uint8 {
-	for code := uint8(1); code <= lastCode; code++ {
+	// Code 2n stands for 2^n units, so none below this can be long enough.
+	for code := uint8(max(2*bits.Len64(uint64(max(d, 0)/rnrUnit))-2, 1)); code <= lastCode; code++ {
 		if RNR(code) >= d {
 			return code
 		}

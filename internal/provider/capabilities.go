@@ -38,6 +38,8 @@ type Capabilities struct {
 	UnguardedWindows bool
 	// NoSQD means that the driver refuses to move a QP to that state.
 	NoSQD bool
+	// InterfaceMTU means that a RoCE port's MTU follows its interface's by iboe_get_mtu, and is cheaper to find that way.
+	InterfaceMTU bool
 	// Timestamps reports whether a CQ can stamp its completions.
 	Timestamps bool
 }

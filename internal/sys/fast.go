@@ -7,15 +7,15 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 )
 
-// The data path's two commands, and the older ones that carry no driver data, go by write, which is
-// much cheaper than ioctl. The kernel refuses write once the process's credentials have changed,
-// and then they go by ioctl for good.
+// Commands that carry no driver data go by write, which is much cheaper than ioctl. The kernel refuses
+// write once the process's credentials have changed (ib_safe_file_access), and from then on they go by ioctl.
 
 // longestWrite is the size of the largest command that goes by write, which is MODIFY_QP.
 const longestWrite = int(unsafe.Sizeof(abi.ModifyQP{}))
 
-// invokeByWrite reports false if the command must go by ioctl. One that has a response begins with its address.
-func (d *Device) invokeByWrite(command uint32, in, out []byte) (done bool, err error) {
+// TryWrite sends a command by write, or reports false if it must go by ioctl. If the command has a
+// response, its first 8 bytes are replaced by the address of out.
+func (d *Device) TryWrite(command uint32, in, out []byte) (done bool, err error) {
 	if d.ioctlOnly.Load() || command&abi.IB_USER_VERBS_CMD_FLAG_EXTENDED != 0 || len(in) > longestWrite {
 		return false, nil
 	}
@@ -32,7 +32,7 @@ func (d *Device) invokeByWrite(command uint32, in, out []byte) (done bool, err e
 	} else {
 		cmd := struct {
 			hdr      abi.CmdHdr
-			response *byte // a true pointer, which the runtime updates if the stack moves
+			response *byte // a Go pointer, which the runtime updates if the stack moves
 			rest     [longestWrite]byte
 		}{hdr: hdr, response: &out[0]}
 		copy(cmd.rest[:], in[unsafe.Sizeof(cmd.response):])
@@ -41,16 +41,16 @@ func (d *Device) invokeByWrite(command uint32, in, out []byte) (done bool, err e
 	if errno == syscall.EACCES {
 		d.ioctlOnly.Store(true)
 	}
-	return errno != syscall.EACCES && errno != syscall.EINTR, errnoErr(errno)
+	return errno != syscall.EACCES && errno != syscall.EINTR, d.explainLoss(errnoErr(errno))
 }
 
-// Doorbell tells a software device to look at a QP's send ring. A brief call keeps its
-// processor, which is cheaper but holds up the collector; some kernels transmit in the caller.
+// Doorbell tells a software device to look at a QP's send ring. brief is as in CallLists:
+// Linux 6.1 transmits within the call, so it suits only small requests.
 func (d *Device) Doorbell(qp Handle, brief bool) error {
 	const wqeSize = uint32(unsafe.Sizeof(abi.SendWR{}))
 	var resp abi.PostSendResp
 	if !d.ioctlOnly.Load() {
-		// This is abi.PostSend with a true pointer, which the runtime updates if the stack moves.
+		// This is abi.PostSend with a Go pointer, which the runtime updates if the stack moves.
 		cmd := struct {
 			hdr                             abi.CmdHdr
 			response                        *abi.PostSendResp
@@ -63,7 +63,7 @@ func (d *Device) Doorbell(qp Handle, brief bool) error {
 		d.ioctlOnly.Store(true)
 	}
 	cmd := abi.PostSend{QPHandle: uint32(qp), WQESize: wqeSize}
-	return d.invokeBriefly(abi.IB_USER_VERBS_CMD_POST_SEND, brief, abi.Bytes(&cmd), abi.Bytes(&resp), nil, nil)
+	return d.invokeByIoctl(abi.IB_USER_VERBS_CMD_POST_SEND, brief, abi.Bytes(&cmd), abi.Bytes(&resp), nil, nil)
 }
 
 // Arm asks for an event at a CQ's next completion, or its next solicited one.
@@ -82,7 +82,7 @@ func (d *Device) Arm(cq Handle, solicitedOnly bool) error {
 		}
 		d.ioctlOnly.Store(true)
 	}
-	return d.invokeBriefly(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, true, abi.Bytes(&cmd.body), nil, nil, nil)
+	return d.invokeByIoctl(abi.IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, true, abi.Bytes(&cmd.body), nil, nil, nil)
 }
 
 func errnoErr(errno syscall.Errno) error {

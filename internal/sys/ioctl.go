@@ -68,9 +68,9 @@ const (
 	inlineSize = 8
 )
 
-// A command, and copies of all that it points to, are built outside Go's heap, so that the kernel
-// never sees the address of a stack, which may move.
-// A device keeps one such mapping for good, and the pool serves commands that overlap.
+// A command and its buffers are copied to a scratch mapping outside Go's heap, so that the kernel
+// never sees the address of a stack, which may move. Each device keeps one mapping, and this pool
+// serves concurrent commands.
 var scratches sync.Pool
 
 func (d *Device) releaseScratch(m *Mapping) {
@@ -100,12 +100,10 @@ func align8(n int) int { return (n + 7) &^ 7 }
 func (d *Device) Call(m Method, attrs ...Attr) error { return d.CallLists(m, false, attrs) }
 
 // CallLists is Call with the attributes in several lists, since joining them would move them to the heap.
-// A brief call keeps its processor and holds up the collector, so it must wait for nothing but memory.
+// A brief call is a raw system call. That is cheaper, but blocks the scheduler's P and the garbage
+// collector, so the command must not sleep except to allocate memory.
 func (d *Device) CallLists(m Method, brief bool, lists ...[]Attr) error {
-	if err := d.call(m, brief, lists...); err != nil {
-		return d.explainLoss(err)
-	}
-	return nil
+	return d.explainLoss(d.call(m, brief, lists...))
 }
 
 func (d *Device) call(m Method, brief bool, lists ...[]Attr) error {
@@ -127,83 +125,84 @@ func (d *Device) call(m Method, brief bool, lists ...[]Attr) error {
 	}
 	defer d.releaseScratch(scratch)
 	mem := scratch.Bytes[:length+payload]
-	clear(mem[length:])
-
 	*(*abi.IoctlHdr)(unsafe.Pointer(&mem[0])) = abi.IoctlHdr{
 		Length: uint16(length), ObjectID: m.Object, MethodID: m.ID, NumAttrs: uint16(count), DriverID: uint32(d.driver),
 	}
-	eachAttr(lists, mem, length, encode)
+	wire := unsafe.Slice((*abi.IoctlAttr)(unsafe.Pointer(&scratch.Bytes[hdrSize])), count)
+	encode(lists, wire, mem[length:])
 	if brief && d.fd >= 0 {
-		err = errnoErr(ioctlNow(d.fd, mem))
+		err = errnoErr(rawIoctl(d.fd, mem))
 	} else {
 		err = d.kernel.Ioctl(mem[:length])
 	}
 	switch {
 	case err == nil:
-		eachAttr(lists, mem, length, decode)
+		decode(lists, wire, mem[length:])
 	case errors.Is(err, syscall.EPROTONOSUPPORT), errors.Is(err, syscall.ENOTTY):
 		return fmt.Errorf("%w by this kernel or driver (%w)", errors.ErrUnsupported, err)
 	}
 	return err
 }
 
-type direction bool
-
-const (
-	encode direction = false
-	decode direction = true
-)
-
-// eachAttr copies between the attributes and the command in mem, whose payload begins at offset.
-func eachAttr(lists [][]Attr, mem []byte, offset int, dir direction) {
-	at := hdrSize
+// encode fills in wire, and copies the inputs that do not fit there to payload.
+func encode(lists [][]Attr, wire []abi.IoctlAttr, payload []byte) {
+	clear(payload)
+	n, offset := 0, 0
 	for _, attrs := range lists {
 		for i := range attrs {
 			a := &attrs[i]
 			if a.kind == attrAbsent {
 				continue
 			}
-			switch wire := (*abi.IoctlAttr)(unsafe.Pointer(&mem[at])); {
-			case dir == encode:
-				a.encode(wire, mem[offset:offset+len(a.buf)])
+			w := &wire[n]
+			*w = abi.IoctlAttr{AttrID: a.id, Len: uint16(len(a.buf)), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: a.value}
+			switch {
+			case a.kind == attrValue:
+				w.Len = inlineSize
 			case a.kind == attrOut:
-				copy(a.buf, mem[offset:])
-			case a.kind == attrNew:
-				*a.result = Handle(wire.Data)
+				w.Data = Address(payload[offset:])
+			case len(a.buf) > inlineSize:
+				copy(payload[offset:], a.buf)
+				w.Data = Address(payload[offset:])
+			case a.kind == attrIn:
+				copy(abi.Bytes(&w.Data), a.buf)
 			}
-			at += attrSize
-			offset += align8(len(a.buf))
+			n, offset = n+1, offset+align8(len(a.buf))
 		}
 	}
 }
 
-func (a *Attr) encode(wire *abi.IoctlAttr, payload []byte) {
-	*wire = abi.IoctlAttr{AttrID: a.id, Len: uint16(len(a.buf)), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: a.value}
-	switch {
-	case a.kind == attrValue:
-		wire.Len = inlineSize
-	case a.kind == attrIn && len(a.buf) <= inlineSize:
-		copy(abi.Bytes(&wire.Data), a.buf)
-	case a.kind == attrIn:
-		copy(payload, a.buf)
-		wire.Data = Address(payload)
-	case a.kind == attrOut:
-		wire.Data = Address(payload)
+// decode copies the outputs back from what encode laid out.
+func decode(lists [][]Attr, wire []abi.IoctlAttr, payload []byte) {
+	n, offset := 0, 0
+	for _, attrs := range lists {
+		for i := range attrs {
+			a := &attrs[i]
+			switch a.kind {
+			case attrAbsent:
+				continue
+			case attrOut:
+				copy(a.buf, payload[offset:])
+			case attrNew:
+				*a.result = Handle(wire[n].Data)
+			}
+			n, offset = n+1, offset+align8(len(a.buf))
+		}
 	}
 }
 
-// Invoke runs one of the older commands, which have no method of their own.
+// Invoke runs one of the write ABI's commands, by write if it can and otherwise by ioctl.
 func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
 	if len(driverIn)+len(driverOut) == 0 {
-		if done, err := d.invokeByWrite(command, in, out); done {
-			return d.explainLoss(err)
+		if done, err := d.TryWrite(command, in, out); done {
+			return err
 		}
 	}
-	return d.invokeBriefly(command, false, in, out, driverIn, driverOut)
+	return d.invokeByIoctl(command, false, in, out, driverIn, driverOut)
 }
 
-// invokeBriefly is Invoke by ioctl, for a call that may be brief, as in CallLists.
-func (d *Device) invokeBriefly(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
+// invokeByIoctl is Invoke by ioctl, for a call that may be brief, as in CallLists.
+func (d *Device) invokeByIoctl(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
 	return d.CallLists(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE}, brief, []Attr{
 		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),
 		In(abi.UVERBS_ATTR_CORE_IN, in), Out(abi.UVERBS_ATTR_CORE_OUT, out),

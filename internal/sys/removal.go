@@ -20,6 +20,7 @@ func IsFatal(err error) bool { return errors.Is(err, syscall.ENOLINK) }
 // explainLoss gives the cause of a command's failure, if that is the loss of the device.
 func (d *Device) explainLoss(err error) error {
 	switch {
+	case err == nil:
 	case errors.Is(err, syscall.EIO) && d.disassociated():
 		return fmt.Errorf("%w (%w)", errs.ErrRemoved, err)
 	case IsFatal(err), mayHideFatal(err) && d.failed():

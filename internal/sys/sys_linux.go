@@ -125,7 +125,7 @@ func write(fd int, p unsafe.Pointer, size uintptr, brief bool) (errno syscall.Er
 	return errno
 }
 
-func ioctlNow(fd int, cmd []byte) syscall.Errno {
+func rawIoctl(fd int, cmd []byte) syscall.Errno {
 	for {
 		_, _, errno := syscall.RawSyscall6(unix.SYS_IOCTL, uintptr(fd), abi.RDMA_VERBS_IOCTL, uintptr(unsafe.Pointer(&cmd[0])), 0, 0, 0)
 		if errno != unix.EINTR {

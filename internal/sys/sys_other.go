@@ -35,5 +35,5 @@ func mapZeros([]byte) error                                  { return ErrPlatfor
 func munmap([]byte)                                          {}
 func write(int, unsafe.Pointer, uintptr, bool) syscall.Errno { return syscall.ENOSYS }
 func readNow(uintptr, []byte) (int, syscall.Errno)           { return 0, syscall.ENOSYS }
-func ioctlNow(int, []byte) syscall.Errno                     { return syscall.ENOSYS }
+func rawIoctl(int, []byte) syscall.Errno                     { return syscall.ENOSYS }
 func setNonblock(int) error                                  { return ErrPlatform }

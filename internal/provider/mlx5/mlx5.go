@@ -85,6 +85,7 @@ func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabili
 		},
 		Unsignaled:       true,
 		UnguardedWindows: true,
+		InterfaceMTU:     true,
 		NoSQD:            true,
 		MaxWindow:        maxWindow,
 		Timestamps:       attr.HCACoreClock != 0 && attr.TimestampMask != 0,
