@@ -1,4 +1,4 @@
-// Package release tests what users get: the module as go fetches it, and the archives.
+// Package release tests what users get: the README's steps, on the module as go fetches it, and the archives.
 package release
 
 import (
@@ -11,7 +11,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/integration/guest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
@@ -44,7 +43,7 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 	return strings.TrimSpace(string(out))
 }
 
-// publish makes a repository of the work tree's files with one tagged commit, and returns its folder.
+// publish makes a repository of the work tree's files with one tagged commit, and returns its directory.
 func publish(t *testing.T) string {
 	t.Helper()
 	repository := t.TempDir()
@@ -67,31 +66,6 @@ func outsider(t *testing.T, repository, bin string) []string {
 		"GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1",
 		"GIT_CONFIG_KEY_0=url.file://" + repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module,
 		"GOMODCACHE=" + t.TempDir(), "GOFLAGS=-modcacherw -trimpath", "GOWORK=off", "GOBIN=" + bin, "CGO_ENABLED=0",
-	}
-}
-
-func TestAnOutsideModuleMovesData(t *testing.T) {
-	needFullRun(t)
-	rdmatest.NeedProgram(t, "git")
-	bin, source := t.TempDir(), t.TempDir()
-	env := outsider(t, publish(t), bin)
-	program, err := os.ReadFile(filepath.Join(root, "integration/examples/hello/main.go"))
-	if err == nil {
-		err = os.WriteFile(filepath.Join(source, "main.go"), program, 0o600)
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	run(t, source, env, "go", "mod", "init", "example.com/hello")
-	run(t, source, env, "go", "get", module+"/uverbs@"+version)
-	run(t, source, env, "go", "install")
-	run(t, t.TempDir(), env, "go", "install", module+"/cmd/...@"+version)
-	checkCommands(t, bin, elf.EM_X86_64)
-
-	var out bytes.Buffer
-	status, err := guest.Run(t.Context(), guest.Config{CPUs: 1, Dir: bin, Stdout: &out, Stderr: &out}, "sh", "-ec", "./hello; ./ibpingpong --loopback -c -e -n 10")
-	if err != nil || status != 0 || !strings.HasPrefix(out.String(), "hello\n") || !strings.Contains(out.String(), "10 iters") {
-		t.Errorf("status %d, %v:\n%s", status, err, &out)
 	}
 }
 
