@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -115,16 +116,21 @@ func useSubjects(t *testing.T, near, far rdmatest.End) {
 	t.Cleanup(func() { subjects = nil })
 }
 
-// openSubject opens the device that a test is about.
-func openSubject(t testing.TB) *uverbs.Device {
+// subjectName returns the device that a test is about.
+func subjectName(t testing.TB) string {
 	t.Helper()
 	switch {
 	case onSIW(t):
-		return open(t, rdmatest.NeedSIW(t).Device)
+		return rdmatest.NeedSIW(t).Device
 	case subjects != nil:
-		return open(t, subjects[0].Device)
+		return subjects[0].Device
 	}
-	return open(t, rdmatest.NeedDevice(t).Device)
+	return rdmatest.NeedDevice(t).Device
+}
+
+func openSubject(t testing.TB) *uverbs.Device {
+	t.Helper()
+	return open(t, subjectName(t))
 }
 
 // openSubjects opens a device for each side. Unless [useSubjects] has named two, they are the same.
@@ -136,11 +142,9 @@ func openSubjects(t testing.TB) (near, far *uverbs.Device) {
 	return near, open(t, subjects[1].Device)
 }
 
-// noLeaks is rdmatest.NoLeaks, once mlx5_ib has made the CQ that it keeps from its first registration on.
+// noLeaks is rdmatest.NoLeaks, on a device that has been warmed up.
 func noLeaks(t testing.TB) {
-	dev := openSubject(t)
-	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
-	Check(t, dev.Close())
+	cmtest.WarmUp(t, subjectName(t))
 	rdmatest.NoLeaks(t)
 }
 

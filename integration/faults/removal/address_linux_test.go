@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -80,7 +81,7 @@ func wildcard(t *testing.T) *rsocket.Listener {
 func TestAddressComesAndGoes(t *testing.T) {
 	rdmatest.Slow(t)
 	end, _ := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
-	warm(t, end)
+	cmtest.WarmUp(t, end.Device)
 	for name, ip := range map[string]string{"IPv4": "198.51.100.77", "IPv6": "2001:db8:1::77"} {
 		t.Run(name, func(t *testing.T) {
 			rdmatest.NoLeaks(t)
@@ -136,8 +137,8 @@ func hears(t *testing.T, ln *rsocket.Listener, device string, ip netip.Addr) {
 func TestListenerFollowsItsAddress(t *testing.T) {
 	rdmatest.Slow(t)
 	one, other := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
-	warm(t, one)
-	warm(t, other)
+	cmtest.WarmUp(t, one.Device)
+	cmtest.WarmUp(t, other.Device)
 	rdmatest.NoLeaks(t)
 	for _, ip := range []string{"198.51.100.77", "2001:db8:1::77"} {
 		a := newAlias(t, ip, one)
@@ -192,7 +193,7 @@ func TestListenerSurvivesABondsFailover(t *testing.T) {
 // Only the loss of a connection's own address ends it.
 func TestOtherAddressesDoNotMatter(t *testing.T) {
 	end, _ := rdmatest.NeedPair(t, rdmatest.SoftRoCE, rdmatest.MLX5RoCE)
-	warm(t, end)
+	cmtest.WarmUp(t, end.Device)
 	rdmatest.NoLeaks(t)
 	a := newAlias(t, "198.51.100.77", end)
 	c := a.stream(wildcard(t))

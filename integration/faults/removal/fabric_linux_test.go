@@ -10,6 +10,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -90,19 +91,12 @@ func (f fabric) each(t *testing.T, faults []fault, test func(*testing.T, fabric,
 				f.nearAdapter, f.farAdapter = rdmatest.Control(t, f.near), rdmatest.Control(t, f.far)
 				f.nearAdapter.Delay(lateness)
 				f.farAdapter.Delay(lateness)
-				warm(t, f.near)
-				warm(t, f.far)
+				cmtest.WarmUp(t, f.near.Device)
+				cmtest.WarmUp(t, f.far.Device)
 			}
 			test(t, f, what)
 		})
 	}
-}
-
-// warm has mlx5 make the objects of its own that come with first use, and are no leak.
-func warm(t *testing.T, end rdmatest.End) {
-	l, err := newLane(end.Device, uverbs.QPConfig{})
-	Check(t, err)
-	l.close()
 }
 
 // inflict returns once the kernel has finished, which for a device means that every user has let go.

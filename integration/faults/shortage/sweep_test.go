@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
@@ -58,15 +59,10 @@ func sweepAll(t *testing.T, r resource, scenarios ...func(*sweeper)) {
 	t.Logf("count: %d clean failures", s.failures)
 }
 
-// registerOnce has mlx5_ib make the CQ that it keeps from its first registration on, which is no leak.
-var registerOnce = sync.OnceValue(func() error {
-	dev := Must(uverbs.Open(own.Device))
-	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
-	return dev.Close()
-})
+var warmUp sync.Once
 
 func (s *sweeper) runScenario(random *rand.Rand, scenario func(*sweeper)) {
-	Check(s.T, registerOnce())
+	warmUp.Do(func() { cmtest.WarmUp(s, own.Device) })
 	before := rdmatest.Held(s)
 	ctx, cancel := context.WithTimeout(s.Context(), patience)
 	defer cancel()

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testutil/cmtest"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/efatest"
@@ -68,7 +69,7 @@ var (
 func wholeMachine(t *testing.T) walkConfig {
 	dev := Must(uverbs.Open(own.Device))
 	defer dev.Close()
-	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{})) // mlx5_ib keeps a CQ from its first registration on, which is no leak.
+	cmtest.WarmUp(t, own.Device)
 	cfg := walkConfig{
 		devices: []string{own.Device, ""}, real: true, calls: exports(t),
 		steps: slices.Concat(verbsSteps, dataSteps, machineSteps, cmSteps, socketSteps, madSteps, valueSteps),

@@ -1,4 +1,5 @@
-// Package cmtest rearranges the guest's network for the tests of connections and MADs, on any kind of device.
+// Package cmtest prepares the guest's devices and network for tests, on any kind of device.
+// It is apart from rdmatest because it imports uverbs.
 package cmtest
 
 import (
@@ -6,9 +7,19 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 )
+
+// WarmUp has the driver create the objects that it keeps once a device has been used, which would
+// look like a leak. In Linux 6.12, mlx5r_umr_resource_init creates a CQ and a QP at the first registration.
+func WarmUp(t testing.TB, device string) {
+	t.Helper()
+	dev := Must(uverbs.Open(device))
+	Must(Must(dev.NewPD()).Alloc(1, uverbs.MRConfig{}))
+	Check(t, dev.Close())
+}
 
 // AddAddress gives a device's interface an address until clean-up, and on RoCE waits for its GID.
 func AddAddress(t testing.TB, on rdmatest.End, prefix string) {
