@@ -87,7 +87,9 @@ func (cq *CQ) build() error {
 		return err
 	}
 	if cq.config.Depth == 0 {
-		cq.reserved.of = map[*object]int{}
+		if cq.reserved.of = map[*object]int{}; d.caps.ExtraCompletions != nil {
+			cq.reserved.makeRoom = cq.makeRoom
+		}
 	}
 	if cq.config.Spin < 0 {
 		return errs.Invalid("Spin is %v, and must not be negative", cq.config.Spin)

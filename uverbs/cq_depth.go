@@ -18,6 +18,8 @@ type reservations struct {
 	// of has an entry for each QP and SRQ. It is nil if the CQ's depth was chosen, and is never replaced.
 	of    map[*object]int
 	total int
+	// makeRoom is the CQ's method of that name, or nil if its queues need no provider.Gate.
+	makeRoom func()
 }
 
 // reserve makes room in the QP's CQs for queues of this size, in place of any that it had.
@@ -165,14 +167,6 @@ func (cq *CQ) replace(depth int) error {
 	cq.updateSlowPath()
 	cq.channel.Interrupt() // A waiter must arm the new one.
 	return nil
-}
-
-// roomMaker returns the function for the provider.Gate of a queue that completes here, or nil if it needs none.
-func (cq *CQ) roomMaker() func() {
-	if cq.reserved.of == nil || cq.obj.dev.caps.ExtraCompletions == nil {
-		return nil
-	}
-	return cq.makeRoom
 }
 
 // makeRoom empties the ring into the backlog, unless all that is reserved would fit behind what it holds.

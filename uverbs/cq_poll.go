@@ -94,26 +94,6 @@ func (cq *CQ) takeBacklog(dst []work.Completion) (int, error) {
 	return n, nil
 }
 
-// flushed completes a request that the device never will, behind all that it has completed. The
-// caller holds the lock of the request's queue.
-func (qp *QP) flushed(id uint64, send bool) {
-	cq, c := qp.granted.RecvCQ, work.Completion{ID: id, Status: work.Flushed, Kind: work.KindRecv, QP: qp.number}
-	if send {
-		cq, c.Kind = qp.granted.SendCQ, work.KindSend
-	}
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if cq.broken != nil {
-		return
-	}
-	cq.sweepLocked()
-	held := len(cq.backlog)
-	cq.backlog = append(cq.backlog, c)
-	cq.backlog = cq.backlog[:held+cq.complete(cq.backlog[held:], true)]
-	cq.updateSlowPath()
-	cq.channel.Interrupt()
-}
-
 // sweepLocked moves all that the device has written to the backlog, where any poller will still find it.
 func (cq *CQ) sweepLocked() {
 	const batch = 64

@@ -122,6 +122,9 @@ func (c windowChange) apply(succeeded bool) {
 	}
 }
 
+// unknownWindow stands for the window of a key that names none, so that a post need not allocate.
+var unknownWindow = new(MW)
+
 // noteRevocation records a LocalInvalidate at this index of the batch that is being posted.
 func (qp *QP) noteRevocation(index int, key work.RKey) {
 	if mw := qp.obj.dev.windows.find(key); mw != nil {
@@ -130,16 +133,7 @@ func (qp *QP) noteRevocation(index int, key work.RKey) {
 		mw.mu.Unlock()
 		qp.noteChange(index, windowChange{mw: mw, serial: next})
 	} else { // It counts among the failures, if it fails.
-		qp.noteChange(index, windowChange{mw: new(MW)})
-	}
-}
-
-// revokedByPeer is called by a poll that finds a SendInvalidate's message.
-func (t *windowsByKey) revokedByPeer(key work.RKey) {
-	if mw := t.find(key); mw != nil {
-		mw.mu.Lock()
-		defer mw.mu.Unlock()
-		mw.endBefore(mw.serialOf(key) + 1)
+		qp.noteChange(index, windowChange{mw: unknownWindow})
 	}
 }
 

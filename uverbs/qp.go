@@ -148,7 +148,7 @@ func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
 	spec := provider.QPSpec{PD: qp.pd.provider, SendCQ: c.SendCQ.provider, RecvCQ: c.RecvCQ.provider, Command: command.QPSpec{
 		UserHandle: qp.obj.id, Type: qpType, Cap: size, PD: qp.pd.provider.Handle(), SendCQ: c.SendCQ.provider.Handle(), RecvCQ: c.RecvCQ.provider.Handle(),
 	}}
-	qp.setCallbacks(&spec)
+	spec.Owner, spec.MakeSendRoom, spec.MakeRecvRoom = (*qpOwner)(qp), c.SendCQ.reserved.makeRoom, c.RecvCQ.reserved.makeRoom
 	if c.SRQ != nil {
 		spec.SRQ, spec.Command.SRQ = c.SRQ.provider, new(c.SRQ.provider.Handle())
 	}
@@ -156,18 +156,6 @@ func (qp *QP) createInKernel(qpType uint8, size abi.QPCap) (err error) {
 		return d.explainCreate(err, qpType, size)
 	}
 	return nil
-}
-
-func (qp *QP) setCallbacks(spec *provider.QPSpec) {
-	spec.Flushed, spec.Revoked = qp.flushed, qp.obj.dev.windows.revokedByPeer
-	spec.MakeSendRoom, spec.MakeRecvRoom = qp.granted.SendCQ.roomMaker(), qp.granted.RecvCQ.roomMaker()
-	spec.LastWQE = func() { qp.lastWQE.Store(true) }
-	spec.Sweep = func() { _ = qp.sweepCQs() } // A broken CQ is its poller's concern.
-	spec.Fail = func() error {
-		qp.unlockPosts()
-		defer qp.lockPosts()
-		return qp.modify(&QPAttr{State: StateError}, AttrState)
-	}
 }
 
 func (qp *QP) checkConfig() (err error) {

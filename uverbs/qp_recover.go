@@ -104,7 +104,7 @@ func (qp *QP) restart() error {
 	if p, ok := qp.provider.(provider.Unflushed); ok {
 		qp.lockPosts()
 		defer qp.unlockPosts()
-		p.Discarded(qp.flushed)
+		p.Discarded((*qpOwner)(qp).Flushed)
 	}
 	return nil
 }

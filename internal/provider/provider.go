@@ -157,22 +157,24 @@ type QPSpec struct {
 	PD             Object
 	SendCQ, RecvCQ CQ
 	SRQ            SRQ
-
-	// These let a provider do what its driver does not. All are nil for a QP that is created only
-	// to find a limit, and destroyed at once.
-
-	// Flushed completes a request that the device will not flush. A post or Modify may call it.
-	Flushed func(id uint64, send bool)
-	// Revoked reports a key that the peer has revoked. With UnguardedWindows, Poll must call it.
-	Revoked func(work.RKey)
-	// LastWQE stands for the event that a failed QP takes no more receives from its SRQ.
-	LastWQE func()
-	// Sweep polls the QP's CQs dry, and keeps the completions for the program. Modify may call it.
-	Sweep func()
-	// Fail moves the QP to the error state, through Modify. Only Destroy may call it.
-	Fail func() error
+	// Owner is nil for a QP that is created only to find a limit, and destroyed at once.
+	Owner Owner
 	// MakeSendRoom and MakeRecvRoom are for each queue's Gate. They are nil if it needs none.
 	MakeSendRoom, MakeRecvRoom func()
+}
+
+// Owner is uverbs' side of a QP. It lets a provider do what its driver does not.
+type Owner interface {
+	// Flushed completes a request that the device will not flush. A post or Modify may call it.
+	Flushed(id uint64, send bool)
+	// Revoked reports a key that the peer has revoked. With UnguardedWindows, Poll must call it.
+	Revoked(work.RKey)
+	// LastWQE stands for the event that a failed QP takes no more receives from its SRQ.
+	LastWQE()
+	// Sweep polls the QP's CQs dry, and keeps the completions for the program. Poll may not call it.
+	Sweep()
+	// Fail moves the QP to the error state, through Modify. Only Destroy may call it.
+	Fail() error
 }
 
 // QP is a queue pair. Its posts are excluded while Modify or Destroy runs.

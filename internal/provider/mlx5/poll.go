@@ -120,8 +120,8 @@ func (qp *QP) describeExtra(c *work.Completion, kind, word uint32) {
 	switch kind {
 	case abi.MLX5_CQE_RESP_SEND_INV:
 		c.Flags |= work.HasInvalidate
-		if qp.revoked != nil {
-			qp.revoked(work.RKey(word))
+		if qp.uverbs != nil {
+			qp.uverbs.Revoked(work.RKey(word))
 		}
 	case abi.MLX5_CQE_RESP_WR_IMM:
 		c.Kind = work.KindRecvWrite

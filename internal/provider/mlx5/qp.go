@@ -10,7 +10,6 @@ import (
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
-	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // eceVersion tells the firmware which version of enhanced connection establishment the QP may be
@@ -31,10 +30,10 @@ type QP struct {
 	port atomic.Uint32
 
 	command.QP
-	revoked func(work.RKey)
-	owner   *device
-	index   uint32
-	memory  queueMemory
+	uverbs provider.Owner
+	owner  *device
+	index  uint32
+	memory queueMemory
 	// wiped is set from a reset until the QP leaves that state.
 	wiped bool
 }
@@ -44,7 +43,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	qp := &QP{owner: d, revoked: spec.Revoked, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	qp := &QP{owner: d, uverbs: spec.Owner, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
 	qp.srq, _ = spec.SRQ.(*SRQ)
 	if qp.memory, err = d.newQueueMemory(shape.recvBytes() + shape.sendBytes()); err != nil {
 		return nil, err

@@ -84,7 +84,7 @@ func (qp *QP) reportLastWQE() {
 		qp.ctl.Lock()
 		defer qp.ctl.Unlock()
 		if qp.state == abi.IB_QPS_ERR {
-			qp.spec.LastWQE()
+			qp.spec.Owner.LastWQE()
 		}
 	})
 }

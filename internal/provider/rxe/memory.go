@@ -142,7 +142,7 @@ func (d *device) trackWindow(s *work.Send) error {
 // Linux 6.1 and 6.12, rxe_qp_chk_destroy counts the bound windows while the QP still runs, and a window
 // that is bound just afterwards keeps a reference to the QP.
 func (qp *QP) flushPendingBinds() {
-	if qp.state == abi.IB_QPS_RESET || !qp.hasPendingBind() || qp.spec.Fail() != nil { // If that fails, the device has gone.
+	if qp.state == abi.IB_QPS_RESET || !qp.hasPendingBind() || qp.spec.Owner.Fail() != nil { // If that fails, the device has gone.
 		return
 	}
 	for deadline := time.Now().Add(5 * time.Second); qp.hasPendingBind() && time.Now().Before(deadline); {

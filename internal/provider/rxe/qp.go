@@ -119,7 +119,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	}
 	if cmd.AttrMask&abi.IB_QP_MAX_QP_RD_ATOMIC != 0 && cmd.MaxRdAtomic > 0 && !qp.audit.on {
 		if qp.state == abi.IB_QPS_SQD {
-			qp.spec.Sweep() // The audit knows nothing of earlier sends.
+			qp.spec.Owner.Sweep() // The audit knows nothing of earlier sends.
 		}
 		qp.restartAudit(true)
 	}
@@ -128,7 +128,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	}
 	switch qp.state = cmd.QPState; {
 	case qp.state == abi.IB_QPS_RESET:
-		qp.spec.Sweep()
+		qp.spec.Owner.Sweep()
 		qp.restartAudit(false)
 	case qp.state == abi.IB_QPS_RTS && qp.sq.pending() > 0:
 		// In Linux 6.1 and 6.12, rxe_qp_from_attr does not restart the sends that waited in SQD.

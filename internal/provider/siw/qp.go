@@ -25,8 +25,7 @@ type QP struct {
 	aliases aliases
 	senders *senders // those of the send CQ
 	failed  bool
-	flushed func(id uint64, send bool)
-	lastWQE func()
+	owner   provider.Owner
 }
 
 // spareEntries keeps a QP's rings from filling. In Linux 6.1 and 6.12, siw_sq_flush and siw_rq_flush
@@ -44,7 +43,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	qp, want := &QP{QP: core, flushed: spec.Flushed, lastWQE: spec.LastWQE}, spec.Command.Cap
+	qp, want := &QP{QP: core, owner: spec.Owner}, spec.Command.Cap
 	qp.senders = &spec.SendCQ.(*CQ).senders
 	qp.sq, err = mapRing(d.Dev, resp.SQKey, resp.NumSQE, want.MaxSendWR, maxSendDepth, unsafe.Sizeof(abi.SIWSendWQE{}), 0)
 	qp.sq.spare, qp.sq.gate.MakeRoom = spareEntries, spec.MakeSendRoom
@@ -87,10 +86,10 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	err := qp.QP.Modify(cmd)
 	if err == nil && moves && cmd.QPState == abi.IB_QPS_ERR {
 		qp.failed = true
-		qp.sq.reclaim(func(id uint64) { qp.flushed(qp.senders.reveal(qp.aliases.qp, id), true) })
-		qp.rq.reclaim(func(id uint64) { qp.flushed(id, false) })
+		qp.sq.reclaim(func(id uint64) { qp.owner.Flushed(qp.senders.reveal(qp.aliases.qp, id), true) })
+		qp.rq.reclaim(func(id uint64) { qp.owner.Flushed(id, false) })
 		if qp.rq.base == nil { // The QP has let go of its SRQ, though the driver has no event to say so.
-			qp.lastWQE()
+			qp.owner.LastWQE()
 		}
 	}
 	return err
@@ -126,7 +125,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 		return qp.rq.post(requests)
 	}
 	for ; n < len(requests) && qp.rq.admits(&requests[n]); n++ {
-		qp.flushed(requests[n].ID, false)
+		qp.owner.Flushed(requests[n].ID, false)
 	}
 	return n
 }
@@ -135,7 +134,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 func (qp *QP) PostSend(requests []work.Send, _ []provider.Ref) (n int, err error) {
 	if qp.failed {
 		for i := range requests {
-			qp.flushed(requests[i].ID, true)
+			qp.owner.Flushed(requests[i].ID, true)
 		}
 		return len(requests), nil
 	}

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -44,14 +45,18 @@ func newRing[T any](entries *[depth]T) ring {
 
 type rig struct {
 	*QP
-	kernel counter
-	sends  [depth]abi.SIWSendWQE
-	recvs  [depth]abi.SIWRecvWQE
+	kernel  counter
+	flushed func(id uint64, send bool)
+	provider.Owner
+	sends [depth]abi.SIWSendWQE
+	recvs [depth]abi.SIWRecvWQE
 }
+
+func (r *rig) Flushed(id uint64, send bool) { r.flushed(id, send) }
 
 func newRig() *rig {
 	r := new(rig)
-	r.QP = &QP{sq: newRing(&r.sends), rq: recvQueue{newRing(&r.recvs), 2}, senders: new(senders)}
+	r.QP = &QP{sq: newRing(&r.sends), rq: recvQueue{newRing(&r.recvs), 2}, senders: new(senders), owner: r}
 	r.sq.spare, r.rq.spare = spareEntries, spareEntries
 	r.aliases.ids = make([]atomic.Uint64, aliasLaps*depth)
 	r.senders.add(&r.aliases)
