@@ -109,12 +109,12 @@ type Header struct {
 	Class        Class  `wire:"8,8"`
 	ClassVersion uint8  `wire:"16,8"`
 	Method       Method `wire:"24,8"`
-	// Status is zero in a request. The direction bit of a directed route is
-	// not part of it: that follows from Method.
+	// Status is zero in a request. It leaves out the direction bit of a
+	// directed route, which is derived from Method.
 	Status        Status `wire:"32,16"`
 	ClassSpecific uint16 `wire:"48,16"`
-	// TID is the transaction ID. In a request its top half belongs to the
-	// transport, and a Client chooses the rest.
+	// TID is the transaction ID. In a request the transport sets its upper
+	// 32 bits, and a Client the lower.
 	TID      uint64 `wire:"64,64"`
 	Attr     AttrID `wire:"128,16"`
 	Modifier uint32 `wire:"160,32"`

@@ -74,7 +74,7 @@ func (m *Message) Reply(data []byte) *Message {
 	default:
 		r.Method |= responseBit
 	}
-	// However short a table is, only RMPP can tell its length.
+	// Even a short table needs RMPP, since only that carries its length.
 	r.RMPP.Active = m.Class == ClassSA && m.Method == MethodGetTable && len(data) > 0
 	return r
 }

@@ -67,7 +67,7 @@ func Open(device string, port int) (*Port, error) {
 			return p, nil
 		}
 		err = cmp.Or(err, fmt.Errorf("%v: %w", f, openErr))
-		unavailable = unavailable && sys.IsOutOfReach(openErr)
+		unavailable = unavailable && sys.IsUnavailable(openErr)
 	}
 	if unavailable {
 		err = sys.NoRDMA(err)

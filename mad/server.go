@@ -24,8 +24,8 @@ type Server struct {
 	// MaxInFlight bounds the running handlers of each Serve. Beyond it, requests
 	// are answered with [StatusBusy]. Zero means 64.
 	MaxInFlight int
-	// Logger is warned of what failed for one request without ending Serve. Nil
-	// discards that.
+	// Logger gets a warning for each request that fails without ending Serve.
+	// Nil discards them.
 	Logger *slog.Logger
 }
 
@@ -90,7 +90,7 @@ func (s *Server) handle(ctx context.Context, t Transport, from Addr, req *Messag
 }
 
 // refuse answers with a status and as much of the request as fits in a
-// datagram. A Send or a Trap has no way to be refused.
+// datagram. A Send or a Trap has no response, so it is dropped.
 func refuse(t Transport, from Addr, req *Message, status Status) error {
 	if req.Method == MethodSend || req.Method == MethodTrap {
 		return fmt.Errorf("dropped %s: %w", req.op(), status)

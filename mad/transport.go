@@ -29,7 +29,7 @@ type Packet struct {
 	// Addr is where the packet goes, or where it came from.
 	Addr Addr
 	Data []byte
-	// Timeout is how long a response is wanted for. Without one, a transport
+	// Timeout is how long to wait for a response. If it is zero, a transport
 	// may drop the response.
 	Timeout time.Duration
 	// Err is set by Receive for a transaction that failed: [ErrTimeout] for a

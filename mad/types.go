@@ -5,6 +5,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/goverbs/goverbs/mad/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -34,12 +35,7 @@ func (m MTUCode) Bytes() uverbs.MTU {
 	return 128 << m
 }
 
-func (m MTUCode) String() string {
-	if m.Bytes() == 0 {
-		return fmt.Sprintf("MTUCode(%d)", uint8(m))
-	}
-	return fmt.Sprint(m.Bytes())
-}
+func (m MTUCode) String() string { return wire.Enum(m, "", "256", "512", "1024", "2048", "4096") }
 
 // A RateCode is the wire's code for a signalling rate. The codes are not in order
 // of speed: compare [RateCode.BitsPerSecond].
@@ -118,8 +114,5 @@ const (
 )
 
 func (s Selector) String() string {
-	if s > Best {
-		return fmt.Sprintf("Selector(%d)", uint8(s))
-	}
-	return [...]string{"greater than", "less than", "exactly", "best"}[s]
+	return wire.Enum(s, "greater than", "less than", "exactly", "best")
 }

@@ -7,7 +7,7 @@ func (o Offer) ForIWARP() Offer {
 	return o
 }
 
-// SettleIWARP takes the place of [Confirm] on iWARP, where the drivers have the last word. It
+// SettleIWARP takes the place of [Confirm] on iWARP, where the drivers choose the final depths. It
 // returns what the side that sent o has agreed, given the depths that its driver gave the QP.
 // That side may then serve more than it offered: Soft-iWARP serves whatever a request asks for.
 func (o Offer) SettleIWARP(programmed Agreement) Agreement {

@@ -20,7 +20,7 @@ const None = -1
 // Depth counts RDMA reads and atomics in flight. The wire gives it eight bits.
 type Depth uint8
 
-// Local is what one side brings to a negotiation. Every field is a ceiling.
+// Local holds one side's limits. Every field is a ceiling.
 type Local struct {
 	// InitiatorDepth is how many the application will issue at once. Zero means none.
 	InitiatorDepth int
@@ -32,7 +32,7 @@ type Local struct {
 	DeviceInitiatorDepth, DeviceResponderResources int
 }
 
-// Offer is a request or a reply as it is on the wire, in the words of the side that sends it.
+// Offer is a request or a reply as it is on the wire, from the sender's point of view.
 type Offer struct {
 	// InitiatorDepth is how many the sender will issue.
 	InitiatorDepth Depth
@@ -128,7 +128,7 @@ const (
 	RemoteAtomic Access = 1 << 3
 )
 
-// Access returns the QP's access flags: a side that serves nothing admits no reads or atomics.
+// Access returns the QP's access flags: a side that serves nothing allows no reads or atomics.
 func (a Agreement) Access() Access {
 	if a.ResponderResources == 0 {
 		return RemoteWrite

@@ -55,7 +55,7 @@ type PathSet struct {
 //   - [UseUnidirectional] gets the primary outbound path.
 //   - [UseManagement] gets the management paths.
 //
-// Where one is needed, a management path stands in for a missing outbound one,
+// Where one is needed, a management path replaces a missing outbound path,
 // and a reversible outbound path for a missing management one.
 func (s PathSet) For(use PathUse) ([]Path, error) {
 	switch use {
@@ -99,17 +99,16 @@ func (p Paths) pick(use PathUse, rank PathFlags) ([]Path, error) {
 
 const (
 	maxPaths    = 64 // in one answer
-	kernelTakes = 3  // of those that suit the use
+	kernelTakes = 3  // paths that the kernel keeps, of those that suit the use
 )
 
-// checkUsable refuses an answer that the kernel would not fall back from, and
-// yet could not use: it would fail the query, or leave the route unset.
+// checkUsable refuses an answer that the kernel would accept but could not use.
+// It would fail the query or leave the route unset, and not ask the administrator.
 func checkUsable(paths []Path, use PathUse) error {
 	if len(paths) > maxPaths {
 		return fmt.Errorf("the answer has %d paths: the limit is %d", len(paths), maxPaths)
 	}
-	// The kernel takes paths that have the first flags, and needs one of those
-	// to have the second.
+	// The kernel takes the paths that have all of suits. One of them must have all of needed.
 	suits, needed := FlagPrimary|flagsManagement, FlagPrimary|flagsManagement
 	switch use {
 	case UseAll:

@@ -29,8 +29,8 @@ func (f PathResolverFunc) ResolvePath(ctx context.Context, r PathRequest) ([]Pat
 }
 
 // An AddrResolver finds the GID of an IP address. It is called as a
-// [PathResolver] is. The kernel has nobody else to ask, and acts on the answer,
-// or on the lack of one, only when its own caller's timeout has passed.
+// [PathResolver] is. The kernel has no fallback for these requests. Answered
+// or not, each takes the whole timeout of the program that caused it.
 type AddrResolver interface {
 	ResolveAddr(context.Context, AddrRequest) (gid netip.Addr, err error)
 }
@@ -81,7 +81,7 @@ type PathRequest struct {
 	QoSClass   uint16
 }
 
-// Query returns the same question for [sa.Client.Path].
+// Query returns the request as arguments for [sa.Client.Path].
 func (r PathRequest) Query() (mad.PathRecord, sa.PathMask) {
 	query := mad.PathRecord{
 		SGID: r.SGID, DGID: r.DGID, ServiceID: r.ServiceID,

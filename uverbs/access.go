@@ -8,19 +8,20 @@ import (
 	"github.com/goverbs/goverbs/internal/errs"
 )
 
-// Access says what may be done to a region, through a window, or by a QP's peer.
+// Access is a set of permissions for a memory region, a memory window or a QP's peer.
 type Access uint32
 
 // The kinds of access.
 const (
-	// LocalRead lets the local device only read a region. Every other kind implies it.
+	// LocalRead alone makes a region read-only, and only for the local device. Every other flag implies it.
 	LocalRead Access = 1 << 30
-	// LocalWrite lets receives, reads and atomics land in a region. RemoteWrite and RemoteAtomic imply it.
+	// LocalWrite lets the local device write received data and the results of reads and atomics to a region.
+	// RemoteWrite and RemoteAtomic imply it.
 	LocalWrite   Access = abi.IB_UVERBS_ACCESS_LOCAL_WRITE
 	RemoteWrite  Access = abi.IB_UVERBS_ACCESS_REMOTE_WRITE
 	RemoteRead   Access = abi.IB_UVERBS_ACCESS_REMOTE_READ
 	RemoteAtomic Access = abi.IB_UVERBS_ACCESS_REMOTE_ATOMIC
-	// RemoteFlush and RemoteFlushPersistent admit work.Flush and work.FlushPersistent.
+	// RemoteFlush and RemoteFlushPersistent allow work.Flush and work.FlushPersistent.
 	RemoteFlush           Access = abi.IB_UVERBS_ACCESS_FLUSH_GLOBAL
 	RemoteFlushPersistent Access = abi.IB_UVERBS_ACCESS_FLUSH_PERSISTENT
 	// BindWindows lets windows be bound to a region.
@@ -63,7 +64,7 @@ func (d *Device) flushAccess() (a Access) {
 	return a
 }
 
-// checkAccess refuses what a kernel would answer with a bare EINVAL.
+// checkAccess refuses with an explanation what the kernel would refuse with only EINVAL.
 func (d *Device) checkAccess(a, allowed Access) error {
 	if extra := a &^ allowed; extra != 0 {
 		return errs.Invalid("Access has %s, and may have only %s", extra, allowed)

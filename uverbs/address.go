@@ -19,11 +19,11 @@ type Address struct {
 	GID netip.Addr
 	// LID is the peer's LID, on InfiniBand.
 	LID LID
-	// GRHOptional means that the peer's InfiniBand port takes packets with no routing header. GID
-	// is then dropped, and with it TrafficClass, FlowLabel and HopLimit, unless it is in another
-	// subnet, the local port needs a header, or Source is not the port's first GID.
+	// GRHOptional means that the peer's InfiniBand port accepts packets with no routing header (GRH).
+	// Packets then carry no GID, TrafficClass, FlowLabel or HopLimit. They still have a header if the
+	// peer is in another subnet, the local port needs one, or Source is not the port's first GID.
 	GRHOptional bool
-	// Port is the local port. Zero means Source's, or else the first active one.
+	// Port is the local port. Zero means the port of Source, or else the first active port.
 	Port int
 	// Source is the local GID. Zero means the one that routes to the peer.
 	Source GID
@@ -31,7 +31,7 @@ type Address struct {
 	TrafficClass uint8
 	// FlowLabel has 20 bits. Adapters derive the UDP source port from it; Soft-RoCE ignores it.
 	FlowLabel uint32
-	// HopLimit is 64 if zero. On RoCE v2 the kernel replaces it with the route's.
+	// HopLimit is 64 if zero. On RoCE v2 the kernel replaces it with the route's hop limit.
 	HopLimit uint8
 	// ServiceLevel, from 0 to 15, selects InfiniBand's virtual lane or Ethernet's priority.
 	ServiceLevel uint8
@@ -80,9 +80,9 @@ func (d *Device) resolve(a Address) (Address, error) {
 	if a.Source, err = d.sourceGID(a.Port, a.Source, a.GID); err != nil {
 		return a, err
 	}
-	// Both ends of a connection must come to the same answer, because a QP may drop packets that
-	// differ from its own in this (hfi1_ruc_check_hdr). So it depends on nothing but their endpoints.
-	if a.GRHOptional && takesBarePackets(fixed.NeedsGRH, a.Source) && subnetOf(a.Source.Addr).Contains(a.GID.WithZone("")) {
+	// Both ends of a connection must agree on whether there is a GRH, or a QP may drop the other's
+	// packets (hfi1_ruc_check_hdr). So the choice depends only on the two endpoints.
+	if a.GRHOptional && grhOptional(fixed.NeedsGRH, a.Source) && subnetOf(a.Source.Addr).Contains(a.GID.WithZone("")) {
 		a.GID, a.TrafficClass, a.FlowLabel, a.HopLimit = netip.Addr{}, 0, 0, 0
 		return a, nil
 	}
@@ -95,9 +95,9 @@ func (d *Device) resolve(a Address) (Address, error) {
 	return a, bounded("the Source GID's Index", a.Source.Index, math.MaxUint8)
 }
 
-// takesBarePackets reports whether a LID alone stands for one of a port's GIDs. It does not for a
-// virtual port, which may share its LID and so requires a GRH (rdma_is_grh_required), nor for an alias.
-func takesBarePackets(needsGRH bool, gid GID) bool { return !needsGRH && gid.Index == 0 }
+// grhOptional reports whether a LID is enough to address this GID. It is not on a virtual
+// port, which may share its LID (rdma_is_grh_required), nor for any GID but the port's first.
+func grhOptional(needsGRH bool, gid GID) bool { return !needsGRH && gid.Index == 0 }
 
 // explainUnreachable adds the likely cause when the kernel could not find a resolved address's next hop.
 func (a *Address) explainUnreachable(err error) error {

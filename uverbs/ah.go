@@ -26,7 +26,7 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 	}
 	d, ah := pd.obj.dev, &AH{pd: pd}
 	err := d.create(&ah.obj, ah, kindAH, []*object{&pd.obj}, func() (err error) {
-		if err := pd.reapAHs(); err != nil {
+		if err := pd.destroyClosedAHs(); err != nil {
 			return err
 		}
 		if ah.address, err = d.resolve(address); err != nil {
@@ -81,7 +81,7 @@ func (ah *AH) String() string {
 	return fmt.Sprintf("AH %d", ah.obj.id)
 }
 
-// Close makes the handle's destinations stale. Sends already posted are not disturbed.
+// Close destroys the handle. Sends already posted still go out, but later posts to its destinations fail.
 func (ah *AH) Close() error {
 	if ah == nil {
 		return nil
@@ -89,32 +89,32 @@ func (ah *AH) Close() error {
 	return ah.obj.close()
 }
 
-// retiringAH is a closed address handle that the device may still need. It is destroyed once each
-// QP has finished the sends that it had then.
-type retiringAH struct {
+// closedAH is a closed address handle that the device may still need. It is destroyed once each
+// QP has completed the sends that were outstanding at the Close.
+type closedAH struct {
 	provider provider.AH
 	marks    []sendMark
 }
 
-func (ah *AH) destroy(ending) error {
+func (ah *AH) destroy(teardown) error {
 	pd := ah.pd
 	pd.ahs.remove(ah.handle)
-	retiring := retiringAH{provider: ah.provider}
+	closed := closedAH{provider: ah.provider}
 	pd.mu.Lock()
 	for qp := range pd.datagramQPs {
-		retiring.marks = append(retiring.marks, qp.markSends())
+		closed.marks = append(closed.marks, qp.markSends())
 	}
-	pd.retiring = append(pd.retiring, retiring)
+	pd.closedAHs = append(pd.closedAHs, closed)
 	pd.mu.Unlock()
-	_ = pd.reapAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
+	_ = pd.destroyClosedAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
 	return nil
 }
 
-// reapAHs destroys the closed address handles that no send needs any more.
-func (pd *PD) reapAHs() (err error) {
+// destroyClosedAHs destroys the closed address handles that no send needs any more.
+func (pd *PD) destroyClosedAHs() (err error) {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
-	pd.retiring = slices.DeleteFunc(pd.retiring, func(r retiringAH) bool {
+	pd.closedAHs = slices.DeleteFunc(pd.closedAHs, func(r closedAH) bool {
 		if slices.ContainsFunc(r.marks, sendMark.pending) {
 			return false
 		}
@@ -127,7 +127,7 @@ func (pd *PD) reapAHs() (err error) {
 	return err
 }
 
-// sendMark is a place in a QP's sequence of sends.
+// sendMark is a position in a QP's sequence of sends.
 type sendMark struct {
 	qp     *QP
 	posted uint64
@@ -139,7 +139,7 @@ func (qp *QP) markSends() sendMark {
 	return sendMark{qp, qp.posted}
 }
 
-// pending reports whether the device may still look at a send from before the mark.
+// pending reports whether the device may still read a send from before the mark.
 func (m sendMark) pending() bool {
 	m.qp.sendMu.Lock()
 	defer m.qp.sendMu.Unlock()

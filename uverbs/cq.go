@@ -180,7 +180,7 @@ func (cq *CQ) Close() error {
 	return cq.obj.close()
 }
 
-func (cq *CQ) destroy(end ending) error {
+func (cq *CQ) destroy(end teardown) error {
 	cq.mu.Lock()
 	err := cq.provider.Destroy()
 	if end.survives(err) {

@@ -129,7 +129,7 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 		Check(t, a.post(work.Send{ID: uint64(i), Inline: pattern(uint64(i), 20), To: ah.Dest(b.qp.Number(), qkey)}))
 	}
 	Check(t, ah.Close())
-	if a.pd.RetiringAHs() != 1 {
+	if a.pd.ClosedAHs() != 1 {
 		t.Fatal("the handle was destroyed under its sends")
 	}
 	release()
@@ -142,7 +142,7 @@ func TestClosingAnAHSparesSendsInFlight(t *testing.T) {
 	}
 	a.expect(10, work.KindSend)
 	Check(t, other.Close())
-	if n := a.pd.RetiringAHs(); n != 0 {
+	if n := a.pd.ClosedAHs(); n != 0 {
 		t.Errorf("%d handles have outlived their sends", n)
 	}
 }

@@ -56,7 +56,7 @@ type Device struct {
 }
 
 // Open opens the named device, or with "" the first that has an active port and can be opened.
-// Where there is none to be had, the error matches [ErrNoRDMA].
+// If this process can use no device, the error matches [ErrNoRDMA].
 func Open(deviceName string) (*Device, error) {
 	d, err := openNamed(deviceName)
 	return d, fail("open", name(cmp.Or(deviceName, "a device")), err)
@@ -66,8 +66,8 @@ func openNamed(deviceName string) (*Device, error) {
 	if deviceName == "" {
 		return openFirst(func(d *Device) error { _, err := d.activePort(); return err })
 	}
-	if standIn, ok := sys.FindStandIn(deviceName); ok {
-		return openStandIn(deviceName, standIn)
+	if fake, ok := sys.FindFake(deviceName); ok {
+		return openFake(deviceName, fake)
 	}
 	infos, err := presentDevices()
 	if err != nil {
@@ -77,7 +77,7 @@ func openNamed(deviceName string) (*Device, error) {
 	for i := range infos {
 		if infos[i].Name == deviceName {
 			d, err := open(&infos[i])
-			if err = explainRemoval(&infos[i], err); sys.IsOutOfReach(err) {
+			if err = explainRemoval(&infos[i], err); sys.IsUnavailable(err) {
 				err = sys.NoRDMA(err)
 			}
 			return d, err
@@ -87,8 +87,8 @@ func openNamed(deviceName string) (*Device, error) {
 	return nil, fmt.Errorf("%w; name one of those present: %s", ErrNoDevice, strings.Join(names, ", "))
 }
 
-// explainRemoval replaces the error from opening a device that has gone since it was listed, which
-// may be anything, since its parts go one by one.
+// explainRemoval replaces the error from opening a device that was removed after it was listed.
+// That error may be any errno, because the kernel removes a device's parts one by one.
 func explainRemoval(info *DeviceInfo, err error) error {
 	if err == nil {
 		return nil
@@ -102,32 +102,32 @@ func explainRemoval(info *DeviceInfo, err error) error {
 	return errs.Explain(ErrNoDevice, "%w while it was being opened", ErrRemoved)
 }
 
-// openFirst returns the first device that opens and suits. Otherwise it says what is wrong with each.
-func openFirst(suits func(*Device) error) (*Device, error) {
+// openFirst returns the first device that opens and passes check. Otherwise it says what is wrong with each.
+func openFirst(check func(*Device) error) (*Device, error) {
 	infos, err := presentDevices()
 	if err != nil {
 		return nil, err
 	}
 	var causes []error
 	var lines []string
-	outOfReach := true
+	unavailable := true
 	for i := range infos {
 		d, err := open(&infos[i])
-		outOfReach = outOfReach && sys.IsOutOfReach(err)
+		unavailable = unavailable && sys.IsUnavailable(err)
 		if err == nil {
-			if err = suits(d); err == nil {
+			if err = check(d); err == nil {
 				return d, nil
 			}
 			_ = d.Close() // It holds nothing yet.
 		}
-		if sys.IsShortage(err) { // This may be the device that suits, so no other will do.
+		if sys.IsShortage(err) { // This device might have passed, so do not fall back to another.
 			return nil, fmt.Errorf("%s: %w", infos[i].Name, err)
 		}
 		err = explainRemoval(&infos[i], err)
 		causes = append(causes, err)
 		lines = append(lines, fmt.Sprintf("%s: %v", infos[i].Name, err))
 	}
-	if outOfReach {
+	if unavailable {
 		causes = append(causes, ErrNoRDMA)
 	}
 	return nil, errs.Match(errors.New(strings.Join(lines, ". ")), causes...)
@@ -164,24 +164,24 @@ func open(info *DeviceInfo) (*Device, error) {
 	d, err := start(info, node, driver, gone)
 	switch {
 	case err == nil:
-		_, _ = d.Port(1) // QPs and address handles use this answer, and ask again if there is none.
+		_, _ = d.Port(1) // This fills the cache. If it fails, the port's first user queries it again.
 	case linkloss.Fatal(info.Name, info.index, 1) != nil: // The error looks like a shortage then.
 		err = errFatal
 	}
 	return d, err
 }
 
-func openStandIn(deviceName string, standIn sys.StandIn) (*Device, error) {
-	info := &DeviceInfo{Name: deviceName, DevicePath: deviceName, driver: standIn.Driver, abi: standIn.ABI}
+func openFake(deviceName string, fake sys.Fake) (*Device, error) {
+	info := &DeviceInfo{Name: deviceName, DevicePath: deviceName, driver: fake.Driver, abi: fake.ABI}
 	driver, err := info.provider()
 	if err != nil {
 		return nil, err
 	}
-	kernel, err := standIn.Open()
+	kernel, err := fake.Open()
 	if err != nil {
 		return nil, err
 	}
-	return start(info, sys.NewDevice(kernel, standIn.Driver), driver, neverRemoved{})
+	return start(info, sys.NewDevice(kernel, fake.Driver), driver, neverRemoved{})
 }
 
 // start makes a Device of an open node. It owns node and gone, even if it fails.
@@ -315,7 +315,7 @@ func (d *Device) end(cause error) error {
 	slices.SortFunc(objects, func(a, b *object) int { return cmp.Compare(a.kind, b.kind) })
 	var err error
 	for _, o := range objects {
-		if failure := o.self.destroy(ending{cause: cause, final: true}); failure != nil && err == nil {
+		if failure := o.self.destroy(teardown{cause: cause, final: true}); failure != nil && err == nil {
 			err = fmt.Errorf("%s: %w", o.self, failure)
 		}
 	}

@@ -45,14 +45,14 @@ type DeviceAttr struct {
 	IWARP bool
 }
 
-// Atomicity says against what a device's atomic operations are atomic.
+// Atomicity is the scope within which a device's atomic operations are atomic.
 type Atomicity uint8
 
 // The kinds of atomicity.
 const (
-	AtomicNone   Atomicity = abi.IB_ATOMIC_NONE // it has no atomics
-	AtomicDevice Atomicity = abi.IB_ATOMIC_HCA  // against its own other atomics
-	AtomicGlobal Atomicity = abi.IB_ATOMIC_GLOB // also against processors and other devices
+	AtomicNone   Atomicity = abi.IB_ATOMIC_NONE // the device has no atomics
+	AtomicDevice Atomicity = abi.IB_ATOMIC_HCA  // among the device's own atomics
+	AtomicGlobal Atomicity = abi.IB_ATOMIC_GLOB // among those, and the accesses of CPUs and other devices
 )
 
 func (a Atomicity) String() string {
@@ -104,7 +104,7 @@ const (
 	UC                  // unreliable, connected to one peer; no reads or atomics
 	UD                  // unreliable datagrams of at most one MTU, to any peer
 	// SRD is EFA's reliable datagrams, to any peer, which may arrive and complete out of order. A
-	// message is at most the port's MaxMessageSize, and is received with no room for a GRH. Reads
+	// message is at most the port's MaxMessageSize, and a receive buffer needs no room for a GRH. Reads
 	// and writes name a destination as sends do, and need no InitiatorDepth.
 	SRD
 )

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/errs"
@@ -16,8 +17,8 @@ import (
 	"github.com/goverbs/goverbs/internal/sysfs"
 )
 
-// DeviceInfo describes a device that need not be open. Where /sys is not mounted, it has no PCI
-// address, NUMA node, rates or GIDs.
+// DeviceInfo describes a device that need not be open. If /sys is not mounted, it lacks the PCI
+// address, NUMA node, rates and GIDs.
 type DeviceInfo struct {
 	Name string
 	// Driver is the kernel driver, such as "mlx5" or "rxe".
@@ -108,8 +109,8 @@ func Devices() ([]DeviceInfo, error) {
 	return infos, nil
 }
 
-// listDevices finds what it takes to open each device, through netlink or else sysfs. It leaves
-// the ports out unless asked, because every query of one goes to an adapter's firmware.
+// listDevices finds what is needed to open each device, through netlink or else sysfs. It includes
+// the ports only if asked, because each port query is a command to an adapter's firmware.
 func listDevices(withPorts bool) ([]DeviceInfo, error) {
 	if !sys.Supported {
 		return nil, sys.ErrPlatform
@@ -135,12 +136,7 @@ func listDevices(withPorts bool) ([]DeviceInfo, error) {
 
 // compareNames puts mlx5_2 before mlx5_10.
 func compareNames(a, b string) int {
-	stem := func(s string) string {
-		for len(s) > 0 && s[len(s)-1] >= '0' && s[len(s)-1] <= '9' {
-			s = s[:len(s)-1]
-		}
-		return s
-	}
+	stem := func(s string) string { return strings.TrimRight(s, "0123456789") }
 	return cmp.Or(cmp.Compare(stem(a), stem(b)), cmp.Compare(len(a), len(b)), cmp.Compare(a, b))
 }
 
@@ -192,26 +188,21 @@ func portsByNetlink(conn *nldev.Conn, d *nldev.Device) (ports []PortInfo) {
 	return ports
 }
 
-// askPort asks netlink about one port of a device, if it listed that device.
-func askPort(device *uint32, port int) (nldev.Port, error) {
+// netlinkPort queries a port through netlink, given its device's netlink index or nil.
+func netlinkPort(device *uint32, port int) (nldev.Port, error) {
 	if device == nil {
 		return nldev.Port{}, errors.ErrUnsupported
 	}
-	conn, err := nldev.Dial()
-	if err != nil {
-		return nldev.Port{}, err
-	}
-	defer conn.Close()
-	return conn.Port(*device, port)
+	return nldev.QueryPort(*device, port)
 }
 
-// Counters reads the port's counters afresh, by the kernel's names for them: the standard ones,
-// such as "port_rcv_errors", and the driver's own. One that the device cannot read is left out.
+// Counters returns the port's current counters under the kernel's names: the standard ones, such as
+// "port_rcv_errors", and the driver's own. A counter that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {
 	return readPort(p, "read the counters of", readCounters)
 }
 
-// PKeys reads the port's P_Key table afresh, up to its last entry in use. On InfiniBand each
+// PKeys returns the port's current P_Key table, up to its last entry in use. On InfiniBand each
 // entry, used or not, takes a command to the adapter's firmware.
 func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys of", readPKeys) }
 

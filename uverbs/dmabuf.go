@@ -18,8 +18,8 @@ type DMABuf struct {
 	Offset, Length int
 }
 
-// RegisterDMABuf makes a region of a dma-buf. It has no Bytes, because this process need not be able
-// to reach the memory. If config's IOVA is zero, requests name each byte by its offset in the dma-buf.
+// RegisterDMABuf makes a region of a dma-buf. It has no Bytes, because the memory need not be
+// mapped in this process. If config's IOVA is zero, requests name each byte by its offset in the dma-buf.
 func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
 	if !pd.ok() {
 		return nil, errNotCreated
@@ -29,7 +29,7 @@ func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
 		if err := cmp.Or(bounded("FD", buf.FD, math.MaxInt32), bounded("Offset", buf.Offset, math.MaxInt/2)); err != nil {
 			return err
 		}
-		r, err := pd.describeRegion(uint64(buf.Offset), buf.Length, config)
+		r, err := pd.newRegion(nil, uint64(buf.Offset), buf.Length, config)
 		if err = cmp.Or(err, d.checkAccess(config.Access, regionAccess&^(BindWindows|RemoteFlush|RemoteFlushPersistent))); err != nil {
 			return err
 		}

@@ -1,4 +1,4 @@
-// Package uverbs is RDMA verbs, spoken straight to the kernel.
+// Package uverbs implements RDMA verbs directly on the kernel's interface, with no C library.
 //
 // [Open] a [Device], and create a [PD] and a [CQ] on it. In the PD, allocate an [MR] and create a
 // [QP]. Post receives, then connect the QP, with [QP.Connect] or package rdmacm. Requests and
@@ -6,12 +6,12 @@
 //
 // Everything is safe for concurrent use. Every object has a Close, which can be called twice or
 // on nil, wakes whatever waits on the object, and fails with [ErrInUse] while another object needs it.
-// Only [Device.Close] cascades. An object that is never closed lives as long as its device. A nil or
+// Only [Device.Close] closes other objects too. An object that is never closed lives as long as its device. A nil or
 // zero object refuses every call with [ErrInvalid].
 //
-// In a config, zero selects the usual choice, and [None] selects none where zero cannot. For a
-// queue's sizes and the read depths, [Max] selects as much as the device allows. Anything else
-// beyond a limit is a [*LimitError].
+// In a config, zero selects the default. If that default is not zero, [None] asks for zero. For a
+// queue's sizes and the read depths, [Max] selects as much as the device allows. Any other value
+// beyond a limit gives a [*LimitError].
 //
 // Structs here and in the other packages may gain fields, so name the fields in a literal.
 //

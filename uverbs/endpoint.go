@@ -12,8 +12,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// Endpoint is what one QP must know of another. Peers exchange theirs by any means they like. It
-// marshals to text and to bytes, each with a version, which every later release will read.
+// Endpoint holds what a peer needs to reach a QP. Peers exchange endpoints over any channel, such as TCP.
+// An Endpoint marshals to text and to bytes. Both forms have a version, and every later release will read them.
 type Endpoint struct {
 	Transport Transport
 	QP        work.QPN
@@ -21,14 +21,14 @@ type Endpoint struct {
 	PSN PSN
 	// QKey is the key that datagrams for the QP must carry.
 	QKey work.QKey
-	// GID, LID and GRHOptional are as in an Address. To have a routing header where none is
-	// needed, clear GRHOptional. The two sides of a connection must do so alike.
+	// GID, LID and GRHOptional are as in an Address. To force a routing header, clear
+	// GRHOptional on both sides of the connection.
 	GID         netip.Addr
 	LID         LID
 	GRHOptional bool
 	// MTU is the largest that this side will use, or zero if it is not known.
 	MTU MTU
-	// Depths is what this side will issue and serve, if HasDepths is set.
+	// Depths is how many reads and atomics this side will issue and serve, if HasDepths is set.
 	Depths    negotiation.Offer
 	HasDepths bool
 }
@@ -79,7 +79,7 @@ func (e Endpoint) String() string {
 	return fmt.Sprintf(endpointFormat, e.version(), e.Transport, e.QP, e.PSN, e.QKey, e.LID, e.MTU, reads, gid)
 }
 
-// endpointGID returns the one form that a GID has in an endpoint.
+// endpointGID returns the canonical form of a GID in an endpoint.
 func endpointGID(addr netip.Addr) netip.Addr {
 	if addr = addr.Unmap().WithZone(""); addr.IsUnspecified() {
 		return netip.Addr{}
@@ -97,10 +97,10 @@ func (e Endpoint) MarshalText() ([]byte, error) {
 
 // UnmarshalText reads what MarshalText wrote, ignoring space around it. It refuses more than 160 bytes.
 func (e *Endpoint) UnmarshalText(text []byte) error {
-	return e.adopt(parseEndpoint(text))
+	return e.set(parseEndpoint(text))
 }
 
-func (e *Endpoint) adopt(decoded Endpoint, err error) error {
+func (e *Endpoint) set(decoded Endpoint, err error) error {
 	if err == nil {
 		err = decoded.check()
 	}
@@ -138,7 +138,7 @@ func parseEndpoint(raw []byte) (e Endpoint, err error) {
 	e.GID, _ = netip.ParseAddr(gid)
 	_, readsErr := fmt.Sscanf(reads, "%d/%d", &e.Depths.InitiatorDepth, &e.Depths.ResponderResources)
 	e.HasDepths = readsErr == nil
-	// Whatever was misread above shows when it is written out again.
+	// Any parsing error that was ignored above makes the round trip differ.
 	if err != nil || e.String() != text {
 		return e, errs.Invalid("%q is not of the form %s", text, Endpoint{})
 	}
@@ -170,7 +170,7 @@ func (e Endpoint) MarshalBinary() ([]byte, error) {
 }
 
 // UnmarshalBinary reads what MarshalBinary wrote, and refuses any length but 37 bytes.
-func (e *Endpoint) UnmarshalBinary(b []byte) error { return e.adopt(decodeEndpoint(b)) }
+func (e *Endpoint) UnmarshalBinary(b []byte) error { return e.set(decodeEndpoint(b)) }
 
 func decodeEndpoint(b []byte) (Endpoint, error) {
 	if len(b) > 0 {

@@ -25,8 +25,9 @@ var (
 
 // ErrNoRDMA means that this process can use no RDMA here, so that a program may fall back to TCP:
 // the system is not Linux, the kernel lacks the modules, there is no device, the device's files are
-// missing or forbidden, or no provider drives it. The first call of every package matches it then.
-// A port that is down does not match, nor a wrong name while other devices are present.
+// missing or forbidden, or no provider drives it. The first call to any of these packages
+// then gives an error that matches it.
+// The errors for a port that is down, and for a wrong name while other devices are present, do not.
 var ErrNoRDMA = errs.ErrNoRDMA
 
 // LimitError reports a value beyond what a device or an object allows. It matches [ErrInvalid].
@@ -46,13 +47,13 @@ func (*LimitError) Unwrap() error { return ErrInvalid }
 // bounded checks that a value lies between zero and a limit.
 func bounded(field string, value, limit int) (err error) {
 	if value < 0 || value > limit {
-		err = unbounded(field, value, limit)
+		err = rangeError(field, value, limit)
 	}
 	return
 }
 
-// unbounded is apart so that bounded can be inlined.
-func unbounded(field string, value, limit int) error {
+// rangeError is separate so that bounded can be inlined.
+func rangeError(field string, value, limit int) error {
 	if value < 0 {
 		return errs.Invalid("%s is %d, and must not be negative", field, value)
 	}

@@ -42,11 +42,11 @@ func (qp *QP) HoldAllLocks() (release func()) {
 	}
 }
 
-// RetiringAHs counts the closed address handles that the kernel still has.
-func (pd *PD) RetiringAHs() int {
+// ClosedAHs counts the closed address handles that the kernel still has.
+func (pd *PD) ClosedAHs() int {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
-	return len(pd.retiring)
+	return len(pd.closedAHs)
 }
 
 // oneCommand is a kernel that answers any command by calling run.

@@ -16,8 +16,8 @@ import (
 
 // GID is an entry of a port's GID table: one of the port's own addresses.
 //
-// As the Source in a config, the zero GID leaves the choice to the library. One with only Port and
-// Index set means whatever that entry holds. One with an Addr is refused if its entry has changed.
+// As the Source in a config, the zero GID leaves the choice to the library. A GID with only Port
+// and Index selects whatever that entry holds. A GID with an Addr is refused if its entry has changed.
 type GID struct {
 	Port, Index int
 	// Addr is an IPv4 address if the entry is IPv4-mapped.
@@ -130,11 +130,11 @@ func (d *Device) gidEntry(port, index int) (entry abi.GIDEntry, err error) {
 	return entry, errs.Explain(ErrNoGID, "port %d has no GID at index %d; %s", port, index, choices(gids))
 }
 
-// awaitFirstGID repeats a query until it is answered. An InfiniBand port always has its first GID,
-// but the kernel drops it for a moment whenever it reads the table again (add_modify_gid).
-func awaitFirstGID(layer LinkLayer, answered func() bool) {
-	const pause, mostPauses = time.Millisecond, 200
-	for n := 0; !answered() && layer == InfiniBand && n < mostPauses; n++ {
+// awaitFirstGID repeats a query until it succeeds. An InfiniBand port always has its first GID,
+// but in Linux 6.1 and 6.12, add_modify_gid removes it for a moment whenever the kernel rereads the table.
+func awaitFirstGID(layer LinkLayer, found func() bool) {
+	const pause, maxPauses = time.Millisecond, 200
+	for n := 0; !found() && layer == InfiniBand && n < maxPauses; n++ {
 		time.Sleep(pause)
 	}
 }

@@ -13,9 +13,9 @@ import (
 )
 
 // IPAddrs returns the IP addresses by which the connection manager knows a GID, the best first:
-// routable ones, then IPv4. A link-local one has its zone. On RoCE there is just the GID's own.
-// On InfiniBand and iWARP they are those of the GID's Interface, or if it names none, of each of
-// the port's interfaces that is up. An EFA has none, nor has an InfiniBand port without IPoIB.
+// routable ones, then IPv4. A link-local one has its zone. On RoCE the only address is the GID.
+// On InfiniBand and iWARP they are the addresses of the GID's Interface or, if that is empty, of all
+// the port's interfaces that are up. An EFA has no IP address, nor has an InfiniBand port without IPoIB.
 func (d *Device) IPAddrs(gid GID) ([]netip.Addr, error) {
 	return query(d, "list the IP addresses of", func() ([]netip.Addr, error) { return d.ipAddrs(gid) })
 }
@@ -28,8 +28,8 @@ func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if d.caps.IWARP && gid.Interface == "" { // Linux 6.1 names it only for the port.
-		port, err := askPort(d.index, gid.Port)
+	if d.caps.IWARP && gid.Interface == "" { // In Linux 6.1, config_non_roce_gid_cache records no interface.
+		port, err := netlinkPort(d.index, gid.Port)
 		if err != nil {
 			return nil, fmt.Errorf("find the interface of port %d: %w", gid.Port, err)
 		}
@@ -61,8 +61,9 @@ func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
 // the port's GID (ipoib_parent_init). A P_Key child has its parent's GID, and a bond its active link's.
 const ipoibAddressSize = 20
 
-// ipAliases describes the interfaces of GIDs that are not IP addresses as RoCE would: with an entry
-// for each address of each, at the index of its GID. One that has no address gets an entry with none.
+// ipAliases builds a RoCE-style GID table for InfiniBand or iWARP, whose GIDs are not IP addresses.
+// Each address of a GID's interfaces becomes an entry with that GID's index. An interface that has no
+// address gets one entry with a zero Addr.
 func ipAliases(gids []GID, links []ifaddr.Link, iwarp bool) (aliases []GID) {
 	for _, gid := range gids {
 		raw := gid.Addr.As16()
@@ -86,8 +87,8 @@ func ipAliases(gids []GID, links []ifaddr.Link, iwarp bool) (aliases []GID) {
 	return aliases
 }
 
-// pickByIPoIB chooses among an InfiniBand port's GIDs by the IPoIB interface that the query leads
-// to. It returns the zero GID if there is none.
+// pickByIPoIB chooses among an InfiniBand port's GIDs by the IPoIB interface that fits the
+// query. It returns the zero GID if there is none.
 func pickByIPoIB(gids []GID, q GIDQuery, route router) (GID, error) {
 	if q.Peer.IsLoopback() {
 		q.Peer = netip.Addr{}
@@ -101,14 +102,14 @@ func pickByIPoIB(gids []GID, q GIDQuery, route router) (GID, error) {
 		return GID{}, nil
 	}
 	links, err := ifaddr.Links()
-	if sys.IsShortage(err) { // Where netlink is forbidden, the port is as one without IPoIB.
+	if sys.IsShortage(err) { // If netlink is forbidden, treat the port as having no IPoIB.
 		return GID{}, err
 	}
 	if q.Interface = cmp.Or(q.Interface, q.Addr.Zone()); q.Interface != "" {
 		q.Peer = netip.Addr{} // Every address of an interface has the same GID.
 	}
-	alias, lack := pickGID(ipAliases(gids, links, false), q, mainRoute, route)
-	if lack != "" {
+	alias, missing := pickGID(ipAliases(gids, links, false), q, mainRoute, route)
+	if missing != "" {
 		return GID{}, nil
 	}
 	gid := gids[slices.IndexFunc(gids, func(g GID) bool { return g.Index == alias.Index })]

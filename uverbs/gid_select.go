@@ -18,7 +18,7 @@ type GIDQuery struct {
 	// Port is the port to choose on. Zero means any active one.
 	Port int
 	// Peer selects the GID from which the kernel would route to this address through the port's
-	// own interfaces. A loopback address stands for a peer on this machine.
+	// own interfaces. A loopback address means a peer on this machine.
 	Peer netip.Addr
 	// Addr selects the GID with this local address, which on InfiniBand may be an IPoIB interface's.
 	Addr netip.Addr
@@ -26,15 +26,15 @@ type GIDQuery struct {
 	Interface string
 }
 
-// SelectGID chooses the GID to send from. Among those that fit the query, it prefers this network
-// namespace's, then RoCE v2, then IPv4. It takes a link-local RoCE GID only if the query leads to
+// SelectGID chooses the GID to send from. Among those that fit the query, it prefers a GID of this
+// network namespace, then RoCE v2, then IPv4. It takes a link-local RoCE GID only if the query requires
 // one, because such a GID usually makes connections time out.
 //
-// On InfiniBand, IP addresses and interfaces are those of IPoIB, and the GID's Interface is the one
-// that the query led to. A Peer that none leads to makes no difference, since it needs no IP route.
+// On InfiniBand, IP addresses and interfaces are those of IPoIB, and the result's Interface is the
+// one that fits the query. If no IPoIB interface routes to Peer, Peer is ignored: verbs need no IP route.
 func (d *Device) SelectGID(q GIDQuery) (GID, error) {
 	return query(d, "select a GID on", func() (GID, error) {
-		if q.Peer.IsValid() && q.Port == 0 && d.attr.Ports > 1 { // The route's own port comes before the first.
+		if q.Peer.IsValid() && q.Port == 0 && d.attr.Ports > 1 { // Prefer the port that the kernel routes through.
 			if gid, err := d.selectGID(q, mainRoute); err == nil || sys.IsShortage(err) {
 				return gid, err
 			}
@@ -146,12 +146,12 @@ func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (G
 			return gid, cmp.Or(err, shortage)
 		}
 	}
-	gid, lack := pickGID(all, q, routes, route)
+	gid, missing := pickGID(all, q, routes, route)
 	if shortage != nil {
 		return GID{}, shortage
 	}
-	if lack != "" {
-		return GID{}, errs.Explain(ErrNoGID, "port %d has no GID %s; %s", port, lack, choices(all))
+	if missing != "" {
+		return GID{}, errs.Explain(ErrNoGID, "port %d has no GID %s; %s", port, missing, choices(all))
 	}
 	return gid, nil
 }
@@ -159,8 +159,8 @@ func chooseGID(port int, all []GID, q GIDQuery, routes routeKind, ipoib bool) (G
 // router returns the source address of the route to peer, through an interface unless that is empty.
 type router func(peer netip.Addr, via string) (netip.Addr, error)
 
-// pickGID chooses from one port's GIDs, or says what none of them is.
-func pickGID(all []GID, q GIDQuery, routes routeKind, route router) (gid GID, lack string) {
+// pickGID chooses from one port's GIDs, or else describes the GID that the port is missing.
+func pickGID(all []GID, q GIDQuery, routes routeKind, route router) (gid GID, missing string) {
 	peer, addr := q.Peer.Unmap(), q.Addr.Unmap().WithZone("")
 	gids := slices.DeleteFunc(slices.Clone(all), func(g GID) bool {
 		return addr.IsValid() && g.Addr != addr || q.Interface != "" && g.Interface != q.Interface
@@ -206,16 +206,16 @@ func rank(g GID, wantIPv4 bool) (r int) {
 	if g.Type == GIDInfiniBand {
 		return 0
 	}
-	for _, flaw := range []bool{linkLocal(g), g.Type != GIDRoCEv2, g.Addr.Is4() != wantIPv4} {
+	for _, worse := range []bool{linkLocal(g), g.Type != GIDRoCEv2, g.Addr.Is4() != wantIPv4} {
 		r *= 2
-		if flaw {
+		if worse {
 			r++
 		}
 	}
 	return r
 }
 
-func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid GID, lack string) {
+func routedGID(gids []GID, peer netip.Addr, routes routeKind, route router) (gid GID, missing string) {
 	zone := peer.Zone()
 	peer = peer.WithZone("")
 	vias := []string{zone}
@@ -266,7 +266,7 @@ func (d *Device) gidFor(port int, peer netip.Addr) (GID, error) {
 	return gid, err
 }
 
-// sourceGID resolves a config's Source on a port. With no peer to route to, the port's default serves.
+// sourceGID resolves a config's Source on a port. With no peer to route to, it takes the port's default.
 func (d *Device) sourceGID(port int, given GID, peer netip.Addr) (GID, error) {
 	switch {
 	case given.Port != 0:

@@ -7,8 +7,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// A work.Handle is a slot in a PD's table, below a serial number that is unique in the process.
-// So a handle that is stale, or from another PD, matches nothing.
+// A work.Handle holds a slot of a PD's table in its low bits, and above them a serial number that is
+// unique in the process. So a handle that is stale, or from another PD, matches nothing.
 const (
 	slotBits = 24
 	slotMask = 1<<slotBits - 1

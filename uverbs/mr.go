@@ -45,10 +45,10 @@ type MR struct {
 	// region is replaced whole, so that it can be read with no lock. After Close it points to closed.
 	region atomic.Pointer[region]
 	closed region
-	// bindMu keeps posts from naming it in a binding while it is being destroyed or changed. admitted counts those that have.
+	// bindMu keeps binds to the region from being posted while it is destroyed or changed. admitted counts the posted binds.
 	bindMu   sync.Mutex
 	admitted atomic.Uint64
-	// allocated is the region's share of the count of that name.
+	// allocated is what the region has added to the global allocated.
 	allocated atomic.Int64
 }
 
@@ -64,9 +64,9 @@ type region struct {
 }
 
 // Alloc returns a region of size zeroed bytes. They are ordinary Go memory, so a slice of them
-// that is kept past Close stays valid. A large pool is better mapped outside the heap, where it
-// does not raise the collector's target, and given to Register. If the regions made here would
-// exceed the machine's memory or the cgroup's limit on it, the error matches syscall.ENOMEM.
+// that is kept past Close stays valid. For a large pool, prefer mmap and Register, so that
+// the pool does not raise the garbage collector's target. If the regions that Alloc has made would
+// exceed the machine's memory or the cgroup's limit, the error matches syscall.ENOMEM.
 func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 	if !pd.ok() {
 		return nil, errNotCreated
@@ -86,7 +86,7 @@ func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 		return nil, err
 	}
 	if mr.allocated.Store(int64(size)); mr.region.Load().closed() { // Its device was closed meanwhile.
-		mr.uncount()
+		mr.releaseQuota()
 	}
 	return mr, nil
 }
@@ -94,17 +94,17 @@ func (pd *PD) Alloc(size int, config MRConfig) (*MR, error) {
 // allocated counts the bytes of the open regions that Alloc made.
 var allocated atomic.Int64
 
-func (mr *MR) uncount() { allocated.Add(-mr.allocated.Swap(0)) }
+func (mr *MR) releaseQuota() { allocated.Add(-mr.allocated.Swap(0)) }
 
-// countAllocation adds a region to allocated, unless there cannot be memory for it. Its pages are
-// first touched as they are pinned, and the kernel would then kill the process.
+// countAllocation adds a region to allocated, unless the total would exceed the memory available.
+// Pinning touches each page for the first time, so the OOM killer would end the process.
 func countAllocation(size, alignment int) error {
 	memory, holder := min(sys.PhysicalMemory(), math.MaxInt/4), "the machine has"
 	if err := cmp.Or(bounded("the size", size, int(memory)), bounded("Alignment", alignment, int(memory))); err != nil {
 		return err
 	}
 	total := allocated.Add(int64(size))
-	const step = 1 << 20 // Finding the quota reads several files, so small regions share one look.
+	const step = 1 << 20 // Finding the quota reads several files, so small regions share one check.
 	if total/step != (total-int64(size))/step {
 		if quota := sys.MemoryQuota(); quota < memory {
 			memory, holder = quota, "its cgroup's limit on memory is"
@@ -159,7 +159,7 @@ func hugePages(size, page int) (unit, align int) {
 	return unit, unit
 }
 
-// checkHeapRoom asks the kernel for a large amount first, because the runtime ends the process if it is refused.
+// checkHeapRoom tries a large mapping first, because the runtime ends the process if the heap cannot grow.
 func checkHeapRoom(size int) error {
 	const arena = 64 << 20 // The heap grows by this much at a time.
 	if size < arena {
@@ -180,7 +180,7 @@ func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 	}
 	d, mr := pd.obj.dev, new(MR)
 	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
-		r, err := pd.newRegion(buf, config)
+		r, err := pd.newRegion(buf, sys.Address(buf), len(buf), config)
 		if err != nil {
 			return err
 		}
@@ -198,16 +198,8 @@ func (pd *PD) Register(buf []byte, config MRConfig) (*MR, error) {
 	return mr, nil
 }
 
-func (pd *PD) newRegion(buf []byte, config MRConfig) (*region, error) {
-	r, err := pd.describeRegion(sys.Address(buf), len(buf), config)
-	if err == nil {
-		r.buf = buf
-	}
-	return r, err
-}
-
-// describeRegion checks a config for memory at this address or offset.
-func (pd *PD) describeRegion(start uint64, size int, config MRConfig) (*region, error) {
+// newRegion checks a config for the memory in buf, or with a nil buf for a range of a dma-buf.
+func (pd *PD) newRegion(buf []byte, start uint64, size int, config MRConfig) (*region, error) {
 	d := pd.obj.dev
 	err := cmp.Or(d.checkAccess(config.Access, regionAccess), bounded("the size", size, int(min(d.attr.MaxMRSize, math.MaxInt))))
 	switch {
@@ -218,7 +210,7 @@ func (pd *PD) describeRegion(start uint64, size int, config MRConfig) (*region, 
 	case config.Alignment != 0 || config.HugePages:
 		return nil, errs.Invalid("Alignment and HugePages apply only to Alloc")
 	}
-	r := &region{pd: pd, size: size, iova: config.IOVA, access: config.Access &^ LocalRead}
+	r := &region{pd: pd, buf: buf, size: size, iova: config.IOVA, access: config.Access &^ LocalRead}
 	if config.Access&^RelaxedOrdering == 0 || config.Access&(RemoteWrite|RemoteAtomic) != 0 {
 		r.access |= LocalWrite
 	}
@@ -259,8 +251,8 @@ func (mr *MR) adopt(r *region) {
 }
 
 // Reregister changes the region's PD, memory or access in place, and may change its keys. A nil pd
-// or buf keeps the present one; config describes the region afresh. If it fails, the region is as it was.
-// On an adapter it gives [ErrInUse] for a window, as Close does.
+// or buf keeps the present one, but config replaces the old config whole. If it fails, the region is unchanged.
+// On an adapter it gives [ErrInUse] while a window is bound to the region, as Close does.
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 	if !mr.ok() {
 		return errNotCreated
@@ -290,7 +282,7 @@ func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 }
 
 func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error {
-	r, err := pd.newRegion(buf, config)
+	r, err := pd.newRegion(buf, sys.Address(buf), len(buf), config)
 	if err != nil {
 		return err
 	}
@@ -360,13 +352,13 @@ func (mr *MR) Remote(offset int) work.Remote {
 	return work.Remote{Addr: nowhereAddr, Key: nowhereKey}
 }
 
-// These make up the result that Remote refuses. No process has such an address.
+// Remote returns these for an offset outside the region. No process has such an address.
 const (
 	nowhereAddr = 1<<63 + 1<<62
 	nowhereKey  = math.MaxUint32
 )
 
-// isNowhere reports whether Remote refused this, even if something has been added since.
+// isNowhere reports whether r came from a bad offset, even if the caller has added to its Addr.
 func isNowhere(r work.Remote) bool { return r.Key == nowhereKey && r.Addr>>63 != 0 }
 
 func (mr *MR) ok() bool { return mr != nil && mr.obj.dev != nil }
@@ -378,10 +370,12 @@ func (mr *MR) String() string {
 	return fmt.Sprintf("MR %d", mr.obj.id)
 }
 
-// Close takes the memory back from the device. A request that still names it fails. It gives [ErrInUse]
-// while a window is bound to it, or is about to be. An adapter's window counts as bound until the completion
-// that tells of its revocation has been polled, and after a failed binding until it is closed. On Soft-RoCE,
-// once a QP's CQ has overrun, a region that its peer could write is in use until that QP is closed.
+// Close deregisters the region. A request that still names it fails.
+//
+// Close gives [ErrInUse] while a window is bound to the region, or a bind is pending. On an adapter, a window
+// counts as bound until the completion of its invalidation has been polled or, if a bind failed, until the
+// window is closed. On Soft-RoCE, once a QP's CQ has overrun, every region that its peer could write is in
+// use until that QP is closed.
 func (mr *MR) Close() error {
 	if mr == nil {
 		return nil
@@ -389,13 +383,13 @@ func (mr *MR) Close() error {
 	return mr.obj.close()
 }
 
-// stranded keeps for good the memory of regions that the kernel would not give up.
-var stranded struct {
+// leaked keeps pinned for ever the memory of regions that the kernel failed to deregister.
+var leaked struct {
 	sync.Mutex
 	pins []*runtime.Pinner
 }
 
-func (mr *MR) destroy(end ending) error {
+func (mr *MR) destroy(end teardown) error {
 	if err := mr.excludeBindings(end.final); err != nil {
 		return err
 	}
@@ -404,16 +398,16 @@ func (mr *MR) destroy(end ending) error {
 		mr.closed = *mr.region.Load()
 		mr.closed.size = -1
 		mr.region.Store(&mr.closed)
-		mr.uncount()
+		mr.releaseQuota()
 	}
 	mr.bindMu.Unlock()
 	switch {
-	case err == nil, end.final && errors.Is(err, syscall.EIO): // EIO: the kernel has taken the device away.
+	case err == nil, end.final && errors.Is(err, syscall.EIO): // EIO: the device was removed.
 		mr.pin.Unpin()
 	case end.final:
-		stranded.Lock()
-		stranded.pins = append(stranded.pins, &mr.pin)
-		stranded.Unlock()
+		leaked.Lock()
+		leaked.pins = append(leaked.pins, &mr.pin)
+		leaked.Unlock()
 	default:
 		return mr.obj.dev.explainWindows(err, func(b *binding) bool { return b.mr == mr })
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// MulticastGroup names a multicast group. Joining one on the fabric is package rdmacm's job.
+// MulticastGroup names a multicast group. To join one on the fabric, use package rdmacm.
 type MulticastGroup struct {
 	// GID is the group's GID, which for RoCE v2 is its IP address.
 	GID netip.Addr
@@ -21,8 +21,8 @@ type MulticastGroup struct {
 // MulticastQP is the QP number to which a datagram for a group is sent.
 const MulticastQP work.QPN = max24
 
-// Attach makes a UD QP receive a group's datagrams, until Detach or Close. Attaching it again changes
-// nothing, and must name the same LID.
+// Attach makes a UD QP receive a group's datagrams, until Detach or Close. Attaching the same group again
+// has no effect, but its LID must be the same.
 func (qp *QP) Attach(group MulticastGroup) error {
 	return qp.control("attach a multicast group to", func() error { return qp.setMulticast(group, true) })
 }

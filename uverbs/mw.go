@@ -205,7 +205,7 @@ func (mw *MW) Close() error {
 	return mw.obj.close()
 }
 
-func (mw *MW) destroy(end ending) error {
+func (mw *MW) destroy(end teardown) error {
 	mw.noteClosing()
 	err := mw.kernel.Destroy()
 	if !end.survives(err) {

@@ -33,12 +33,12 @@ const (
 // resource is what each kind of object adds to object.
 type resource interface {
 	fmt.Stringer
-	// destroy destroys the object. If that fails, the object stays usable unless the ending is final.
-	destroy(ending) error
+	// destroy destroys the object. If that fails, the object stays usable unless the teardown is final.
+	destroy(teardown) error
 }
 
-// ending says why an object is being destroyed.
-type ending struct {
+// teardown says why an object is being destroyed.
+type teardown struct {
 	// cause is what later calls on the object fail with.
 	cause error
 	// final is set when the whole device is going.
@@ -46,14 +46,14 @@ type ending struct {
 }
 
 // survives reports whether an object outlives an attempt to destroy it that gave err.
-func (e ending) survives(err error) bool { return err != nil && !e.final }
+func (e teardown) survives(err error) bool { return err != nil && !e.final }
 
-// object is the part of every object that keeps its lifetime.
+// object tracks the lifetime of a PD, CQ, QP or other resource.
 type object struct {
 	dev  *Device
 	self resource
 	kind kind
-	// id is unique within the device for good, and is how the kernel's events name the object.
+	// id is never reused within the device, and is how the kernel's events name the object.
 	id uint64
 
 	// ctl is held by every control operation, and guards ended.
@@ -78,7 +78,7 @@ func (d *Device) create(o *object, self resource, k kind, parents []*object, bui
 		return err
 	}
 	if err := build(); err != nil {
-		o.forget()
+		o.unlink()
 		return explainQuota(err, "hca_object")
 	}
 	d.mu.Lock()
@@ -117,8 +117,8 @@ func (o *object) stopUsing(parent *object) {
 	parent.users--
 }
 
-// forget removes the object from its device and its parents.
-func (o *object) forget() {
+// unlink removes the object from its device and its parents.
+func (o *object) unlink() {
 	o.dev.mu.Lock()
 	defer o.dev.mu.Unlock()
 	for _, p := range o.parents {
@@ -164,16 +164,16 @@ func (o *object) close() error {
 	if !o.setClosing(true) {
 		return fail("close", o.self, o.dev.inUse(func(user *object) bool { return slices.Contains(user.parents, o) }, "close those first"))
 	}
-	if err := o.self.destroy(ending{cause: ErrClosed}); err != nil {
+	if err := o.self.destroy(teardown{cause: ErrClosed}); err != nil {
 		o.setClosing(false)
 		return fail("close", o.self, err)
 	}
 	o.ended = ErrClosed
-	o.forget()
+	o.unlink()
 	return nil
 }
 
-// setClosing bars new users, or admits them again. It fails if there are users already.
+// setClosing refuses new users, or accepts them again. It fails if there are users already.
 func (o *object) setClosing(closing bool) bool {
 	o.dev.mu.Lock()
 	defer o.dev.mu.Unlock()

@@ -18,7 +18,7 @@ type PD struct {
 
 	mu          sync.Mutex
 	datagramQPs map[*QP]struct{}
-	retiring    []retiringAH
+	closedAHs   []closedAH
 }
 
 // NewPD creates a protection domain.
@@ -54,7 +54,7 @@ func (pd *PD) String() string {
 	return fmt.Sprintf("PD %d", pd.obj.id)
 }
 
-// Close destroys the PD, once all that was created in it has been closed.
+// Close destroys the PD. It gives [ErrInUse] until everything in it has been closed.
 func (pd *PD) Close() error {
 	if pd == nil {
 		return nil
@@ -62,8 +62,8 @@ func (pd *PD) Close() error {
 	return pd.obj.close()
 }
 
-func (pd *PD) destroy(end ending) error {
-	err := cmp.Or(pd.reapAHs(), pd.provider.Destroy())
+func (pd *PD) destroy(end teardown) error {
+	err := cmp.Or(pd.destroyClosedAHs(), pd.provider.Destroy())
 	if !end.survives(err) {
 		pd.provider.Release()
 	}

@@ -160,7 +160,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 	}
 	asked := d.now()
 	resp, err := command.QueryPort(d.node, uint8(number))
-	if errors.Is(err, syscall.ENODEV) { // A software device's interface goes just before it does.
+	if errors.Is(err, syscall.ENODEV) { // In Linux 6.12, rxe_query_port and siw_query_port give this just before removal.
 		return PortAttr{}, fmt.Errorf("%w, with its network interface (%w)", ErrRemoved, err)
 	} else if err != nil {
 		return PortAttr{}, fmt.Errorf("query port %d: %w", number, err)
@@ -182,7 +182,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 	return attr, nil
 }
 
-// livePort is port for a caller that needs it to carry data.
+// livePort queries a port, and fails with advice unless it is active.
 func (d *Device) livePort(number int) (PortAttr, error) {
 	p, err := d.port(number)
 	if err != nil || p.State.live() {
@@ -211,7 +211,7 @@ func (d *Device) activePort() (int, error) {
 	return 0, first
 }
 
-// choosePort resolves a config's port, which may be left to its source GID or to the device.
+// choosePort resolves a config's port, which defaults to the source GID's port, or else the first active port.
 func (d *Device) choosePort(port int, source GID) (int, error) {
 	switch {
 	case port != 0 && source.Port != 0 && port != source.Port:

@@ -71,11 +71,12 @@ type QP struct {
 	psn PSN
 	// rnrRetries is what Recover gives an SRD QP.
 	rnrRetries int
-	offer      *Endpoint
-	// guessed is set if the offer's GID was chosen with no peer known, and missed is a peer that it then did not reach.
-	guessed bool
-	missed  netip.Addr
-	groups  map[netip.Addr]LID
+	// local is the QP's endpoint, once its GID and MTU have been chosen.
+	local *Endpoint
+	// sourceGuessed is set if that GID was chosen with no peer known. unroutedPeer is a peer that it then did not route to.
+	sourceGuessed bool
+	unroutedPeer  netip.Addr
+	groups        map[netip.Addr]LID
 
 	stop stopState
 
@@ -88,9 +89,9 @@ type PSN uint32
 // max24 is the largest PSN or QP number.
 const max24 = 1<<24 - 1
 
-// NewQP creates a queue pair in the INIT state, where it takes receives but no peer can reach it.
-// Post receives first, then call Connect, or Activate for a UD or SRD QP. A CQ that was made with no
-// Depth is deepened for it. If the device cannot do that, the error is a [*LimitError].
+// NewQP creates a queue pair in the INIT state, where receives can be posted but no peer can reach it.
+// Post receives first, then call Connect, or Activate for a UD or SRD QP. A CQ that was created with no
+// Depth grows to fit the QP. If the device cannot resize it, the error is a [*LimitError].
 func (pd *PD) NewQP(config QPConfig) (*QP, error) {
 	if !pd.ok() {
 		return nil, errNotCreated
@@ -129,7 +130,7 @@ func (qp *QP) build() error {
 		return err
 	}
 	if err := qp.adopt(size); err != nil {
-		_ = qp.destroy(ending{cause: ErrClosed, final: true})
+		_ = qp.destroy(teardown{cause: ErrClosed, final: true})
 		return err
 	}
 	return nil
@@ -174,7 +175,7 @@ func (qp *QP) checkConfig() (err error) {
 	return c.MTU.check("MTU")
 }
 
-// adopt takes on the provider's new QP, and moves it to INIT.
+// adopt records what the provider granted, attaches the QP to its CQs, and moves it to INIT.
 func (qp *QP) adopt(want abi.QPCap) error {
 	c, got := &qp.granted, qp.provider.Cap()
 	qp.number = work.QPN(qp.provider.Number())
@@ -242,12 +243,9 @@ func (qp *QP) Config() QPConfig {
 	return c
 }
 
-// Negotiation returns what this side brings to the negotiation of read depths.
+// Negotiation returns this side's limits for the negotiation of read depths.
 func (qp *QP) Negotiation() negotiation.Local {
-	if !qp.ok() {
-		return negotiation.Local{}
-	}
-	if !qp.ops.Has(work.Read) || qp.datagram {
+	if !qp.ok() || !qp.ops.Has(work.Read) || qp.datagram {
 		return negotiation.Local{}
 	}
 	attr := &qp.obj.dev.attr
@@ -272,12 +270,13 @@ func (qp *QP) ok() bool { return qp != nil && qp.obj.dev != nil }
 
 func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.Number()) }
 
-// Close destroys the QP. Completions that it has produced stay in its CQs, and requests still
-// outstanding get none; call Drain first to have them all back. Either way their memory is the
-// caller's again once Close has returned nil, though a send that has left may still arrive: see
-// [work.Flushed]. On an adapter, an SRQ's receive that the QP had begun to fill completes as flushed.
-// On Soft-RoCE, a QP that has yet to carry out the binding of a window of type 2 is flushed first,
-// and stays failed even if Close gives [ErrInUse].
+// Close destroys the QP. Completions that it has produced stay in its CQs. Outstanding requests get no
+// completion, so call Drain first if you need one for each. Once Close has returned nil, their buffers
+// may be reused, though a send that was already transmitted may still arrive: see [work.Flushed].
+//
+// On an adapter, an SRQ receive that the QP had begun to fill completes as flushed. On Soft-RoCE, a QP
+// with a pending bind of a type 2 window is first moved to the error state, and stays there even if
+// Close gives [ErrInUse].
 func (qp *QP) Close() error {
 	if qp == nil {
 		return nil
@@ -304,7 +303,7 @@ func (qp *QP) unlockPosts() {
 	qp.sendMu.Unlock()
 }
 
-func (qp *QP) destroy(end ending) error {
+func (qp *QP) destroy(end teardown) error {
 	for gid, lid := range qp.groups {
 		if err := qp.setMulticast(MulticastGroup{gid, lid}, false); end.survives(err) {
 			return err
@@ -335,7 +334,7 @@ func (qp *QP) destroy(end ending) error {
 		qp.pd.mu.Lock()
 		delete(qp.pd.datagramQPs, qp)
 		qp.pd.mu.Unlock()
-		_ = qp.pd.reapAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
+		_ = qp.pd.destroyClosedAHs() // One that fails is kept, and is reported by the next NewAH or by PD.Close.
 	}
 	return err
 }

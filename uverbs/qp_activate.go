@@ -5,8 +5,8 @@ import (
 	"github.com/goverbs/goverbs/internal/ibtime"
 )
 
-// Activate lets a UD or SRD QP send and receive. Where the device lets it be set, an SRD QP retries
-// without limit while its peer has no receive. For fewer, go to RTS by Modify, with AttrRNRRetries.
+// Activate lets a UD or SRD QP send and receive. If the device supports RNR retries, an SRD QP retries
+// without limit while its peer has no receive posted. To set a limit, use Modify with AttrRNRRetries instead.
 func (qp *QP) Activate() error {
 	return qp.control("activate", func() error {
 		switch {
@@ -29,7 +29,7 @@ func (qp *QP) activate(rnrRetries int) error {
 	return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0, 0)
 }
 
-// errNotInit refuses what needs a QP in INIT. It asks for the state, since a QP fails by itself.
+// errNotInit is the error for a call that needs a QP in INIT. It queries the state, since the device may have changed it.
 func (qp *QP) errNotInit(verb string) error {
 	state, err := qp.kernelState()
 	if err != nil {

@@ -20,7 +20,7 @@ type QPState uint8
 // The states of a queue pair.
 const (
 	StateReset QPState = abi.IB_QPS_RESET
-	StateInit  QPState = abi.IB_QPS_INIT // takes receives
+	StateInit  QPState = abi.IB_QPS_INIT // receives can be posted
 	StateRTR   QPState = abi.IB_QPS_RTR  // ready to receive
 	StateRTS   QPState = abi.IB_QPS_RTS  // ready to send
 	StateSQD   QPState = abi.IB_QPS_SQD  // starts no new sends
@@ -69,7 +69,8 @@ type QPAttr struct {
 	// ACKTimeout is how long to wait before sending again, rounded up to 4.096 µs times a power of
 	// two. Zero means for ever.
 	ACKTimeout time.Duration
-	// Retries and RNRRetries run from 0 to 7. Seven RNR retries means no limit, as do seven retries on Soft-RoCE.
+	// Retries and RNRRetries run from 0 to 7. RNRRetries of 7 means no limit.
+	// On Soft-RoCE, so does Retries of 7.
 	Retries, RNRRetries int
 
 	// AltAddress, AltPKeyIndex and AltACKTimeout make up the alternate path.

@@ -26,7 +26,7 @@ type QPConfig struct {
 
 	// SendDepth and RecvDepth are how many requests each queue holds, 64 if zero.
 	SendDepth, RecvDepth int
-	// MaxSendSGE and MaxRecvSGE are the most pieces that a request may have, 1 if zero.
+	// MaxSendSGE and MaxRecvSGE are the most SGEs that a request may have, 1 if zero.
 	MaxSendSGE, MaxRecvSGE int
 	// MaxInline is the most inline data that a request may carry.
 	MaxInline int
@@ -35,19 +35,19 @@ type QPConfig struct {
 	// send queue. Zero means none at all, so that the peer reserves nothing. It is a ceiling, which
 	// connecting may lower: see [QP.ReadDepths].
 	InitiatorDepth int
-	// ResponderResources caps how many of the peer's it will serve. Zero means as many as the peer
-	// asks for, and None means none. Soft-iWARP ignores the cap when it accepts.
+	// ResponderResources caps how many of the peer's reads and atomics this side will serve. Zero means
+	// as many as the peer asks for, and None means none. Soft-iWARP ignores the cap when it accepts.
 	ResponderResources int
 
-	// Port is the local port. Zero means Source's, or else the first active one.
+	// Port is the local port. Zero means the port of Source, or else the first active port.
 	Port int
 	// PKeyIndex selects the partition, from the port's P_Key table.
 	PKeyIndex int
-	// Source is the GID that Endpoint and Connect use. If it is zero, Connect takes the one that
-	// routes to the peer. But Endpoint, if it comes first, knows no peer and takes SelectGID's choice
-	// for the port. Connect gives ErrNoGID if the peer then turns out to be in another network.
+	// Source is the GID that Endpoint and Connect use. If it is zero, Connect takes the GID that
+	// routes to the peer. If Endpoint is called first, it knows no peer and takes SelectGID's choice
+	// for the port. Connect then gives ErrNoGID if the peer turns out to be in another network.
 	Source GID
-	// MTU caps the path MTU that Endpoint offers. Zero means the port's.
+	// MTU caps the path MTU that Endpoint offers. Zero means the port's active MTU.
 	MTU MTU
 	// QKey is the key that datagrams for a UD or SRD QP must carry.
 	QKey work.QKey
@@ -55,7 +55,7 @@ type QPConfig struct {
 
 const defaultQPDepth = 64
 
-// QPLimits is the most that each size in a QPConfig could be, with the others as they are.
+// QPLimits holds the largest value for each size in a QPConfig, if the other sizes stay as given.
 type QPLimits struct {
 	SendDepth, RecvDepth   int
 	MaxSendSGE, MaxRecvSGE int
@@ -188,8 +188,8 @@ func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 	})
 }
 
-// searchLimit returns the largest size up to ceiling that fits. It comes from above, because a
-// size that fits is the dear one to try.
+// searchLimit returns the largest size up to ceiling that fits. It searches from above, because a
+// size that fits creates a QP and so costs more to try.
 func searchLimit(ceiling int, fits func(size int) (bool, error)) (int, error) {
 	low, high := -1, ceiling+1 // low fits and high does not
 	for high-low > 1 {

@@ -21,7 +21,7 @@ type ConnectConfig struct {
 	// if None, and is rounded up to 4.096 µs times a power of two.
 	ACKTimeout time.Duration
 	// Retries is how often this side sends again after ACKTimeout, from 1 to 7, or None. It is 6
-	// if zero, because Soft-RoCE takes 7 to mean no limit, and then never reports a peer that has gone.
+	// if zero, because Soft-RoCE takes 7 to mean no limit (rxe_completer), and then never reports a lost peer.
 	Retries int
 	// RNRRetries is how often this side sends again when the peer has no receive, from 1 to 6.
 	// Zero or 7 means no limit, and None means never.
@@ -34,9 +34,9 @@ type ConnectConfig struct {
 	HopLimit     uint8
 	ServiceLevel uint8
 
-	// PeerMTU stands in for the MTU of an endpoint that has none. It is 1024 if zero.
+	// PeerMTU is used if the peer's Endpoint has no MTU. It is 1024 if zero.
 	PeerMTU MTU
-	// PeerDepths stands in for the depths of an endpoint that has none. If it is nil, the peer is
+	// PeerDepths is used if the peer's Endpoint has no depths. If it is nil, the peer is
 	// taken to issue one read at a time and to serve one, as most C programs do.
 	PeerDepths *negotiation.Offer
 }
@@ -59,25 +59,25 @@ func setting[T int | time.Duration](value, usual T) T {
 // If Connect then finds the peer in another of the port's networks, the next Endpoint has the GID for that.
 func (qp *QP) Endpoint() (e Endpoint, err error) {
 	err = qp.control("describe", func() error {
-		if qp.missed.IsValid() && qp.state == StateInit {
-			qp.offer = nil
+		if qp.unroutedPeer.IsValid() && qp.state == StateInit {
+			qp.local = nil
 		}
-		if e, err = qp.endpoint(qp.missed); err == nil {
-			qp.missed = netip.Addr{}
+		if e, err = qp.endpoint(qp.unroutedPeer); err == nil {
+			qp.unroutedPeer = netip.Addr{}
 		}
 		return err
 	})
 	return e, err
 }
 
-// endpoint settles the QP's GID and MTU the first time, so that Connect uses what the peer was told.
+// endpoint chooses the QP's GID and MTU the first time, so that Connect uses what the peer was told.
 // If the peer is known by then, the GID is the one that routes to it.
 func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	if qp.obj.dev.caps.IWARP {
 		return Endpoint{}, errNeedsManager
 	}
-	if qp.offer != nil {
-		e := *qp.offer
+	if qp.local != nil {
+		e := *qp.local
 		e.QKey = qp.qkey
 		return e, nil
 	}
@@ -96,22 +96,25 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	qp.lockPosts()
 	qp.source = source
 	qp.unlockPosts()
-	qp.guessed = c.Source == GID{} && !peer.IsValid()
-	qp.offer = &Endpoint{
+	qp.sourceGuessed = c.Source == GID{} && !peer.IsValid()
+	qp.local = &Endpoint{
 		Transport: c.Transport, QP: qp.number, PSN: qp.psn, QKey: qp.qkey, GID: source.Addr, LID: port.LID,
-		GRHOptional: takesBarePackets(port.NeedsGRH, source),
+		GRHOptional: grhOptional(port.NeedsGRH, source),
 		MTU:         cmp.Or(c.MTU, port.ActiveMTU), Depths: qp.Negotiation().Request(), HasDepths: true,
 	}
-	return *qp.offer, nil
+	return *qp.local, nil
 }
 
 // Connect connects an RC or UC QP to its peer, which must do the same with this QP's Endpoint.
-// The smaller MTU is used, and the read depths are negotiated. Nothing crosses the network but
-// address resolution, so sends fail after their retries if the peer has not connected by then.
-// The Endpoint must be the peer's own and its newest: with a wrong PSN, the peer's sends and writes
-// may succeed and never arrive. If this QP's Endpoint was taken first and has a GID in another network
-// than the peer's, the error matches [ErrNoGID]: send a new one, and connect again. A nil config
-// means the defaults. On iWARP this and Endpoint give errors.ErrUnsupported: use package rdmacm.
+// The smaller MTU is used, and the read depths are negotiated. A nil config means the defaults.
+//
+// Connect does not contact the peer, except to resolve its address. A send fails if the peer has not
+// connected before its retries run out. Pass the peer's latest Endpoint: with a wrong PSN, the peer's
+// sends and writes may complete successfully and never arrive.
+//
+// If this QP's Endpoint was taken earlier and its GID is not in the peer's network, the error matches
+// [ErrNoGID]. Send the peer a new Endpoint, and connect again. On iWARP, Connect and Endpoint give
+// errors.ErrUnsupported: use package rdmacm.
 func (qp *QP) Connect(peer Endpoint, config *ConnectConfig) error {
 	return qp.control("connect", func() error { return qp.connect(peer, cmp.Or(config, &ConnectConfig{})) })
 }
@@ -131,11 +134,11 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	if err := cmp.Or(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
 		return err
 	}
-	if qp.offer == nil { // A GID that was chosen for this peer alone must not outlive a failure.
+	if qp.local == nil { // A GID that was chosen for this peer alone must not outlive a failure.
 		defer func() {
 			if qp.state == StateInit {
 				qp.lockPosts()
-				qp.offer, qp.source = nil, qp.granted.Source
+				qp.local, qp.source = nil, qp.granted.Source
 				qp.unlockPosts()
 			}
 		}()
@@ -144,7 +147,7 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	if err != nil {
 		return err
 	}
-	if err := qp.checkGuess(endpointGID(peer.GID)); err != nil {
+	if err := qp.checkGuessedSource(endpointGID(peer.GID)); err != nil {
 		return err
 	}
 	if !peer.HasDepths {
@@ -177,14 +180,14 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	return qp.makeReady(&attr, AttrAccess, 0)
 }
 
-// checkGuess fails if the peer has been given a GID in another network than the one that leads to it.
+// checkGuessedSource fails if the peer was sent a GID that is not in the network that routes to the peer.
 // The peer expects packets from that GID, so it is too late to use another.
-func (qp *QP) checkGuess(peer netip.Addr) error {
+func (qp *QP) checkGuessedSource(peer netip.Addr) error {
 	offered := qp.source
-	if !qp.guessed || offered.Type != GIDRoCEv2 || !peer.IsValid() || peer.Is4() != offered.Addr.Is4() || peer == offered.Addr {
+	if !qp.sourceGuessed || offered.Type != GIDRoCEv2 || !peer.IsValid() || peer.Is4() != offered.Addr.Is4() || peer == offered.Addr {
 		return nil
 	}
-	// Where there is no route, or no telling, the kernel has the last word. A peer on this port needs none.
+	// If the route is missing or unknown, leave it to the kernel. A peer on this same port needs no route.
 	routed, err := qp.obj.dev.gidFor(qp.port, peer)
 	if err != nil || routed.Addr == offered.Addr || routed.Addr == peer {
 		return nil
@@ -192,12 +195,12 @@ func (qp *QP) checkGuess(peer netip.Addr) error {
 	if same, err := ifaddr.SameNetwork(offered.Addr, routed.Addr); same || err != nil {
 		return nil
 	}
-	qp.missed = peer
+	qp.unroutedPeer = peer
 	return errs.Explain(ErrNoGID, "its Endpoint was taken before the peer was known and has the GID %s, but the route to %s leaves from %s; "+
 		"send the peer a new Endpoint, which will have that, and connect again, or set QPConfig.Source", offered.Addr, peer, routed.Addr)
 }
 
-// makeReady takes the QP from INIT to RTS, with what each step needs and with extra attributes for each.
+// makeReady takes the QP from INIT to RTS, with each step's required attributes, plus toRTR and toRTS.
 func (qp *QP) makeReady(attr *QPAttr, toRTR, toRTS QPAttrMask) error {
 	has := qp.granted.Transport.attrs()
 	attr.State = StateRTR

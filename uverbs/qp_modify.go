@@ -37,7 +37,7 @@ func (qp *QP) Query() (attr QPAttr, err error) {
 	return attr, err
 }
 
-// kernelState asks for the QP's state, which changes by itself when a request fails.
+// kernelState asks for the QP's state, which the device changes when a request fails.
 func (qp *QP) kernelState() (QPState, error) {
 	resp, err := qp.provider.Query(uint32(AttrState))
 	return QPState(resp.QPState), err
@@ -117,9 +117,9 @@ func (qp *QP) prepare(attr *QPAttr, mask QPAttrMask) (maxLength uint64, err erro
 	case mask&AttrState == 0 || attr.State != StateRTS:
 		return cmp.Or(qp.maxLength, provider.MaxLength), nil
 	}
-	// A datagram is one packet. Soft-RoCE reports success for a longer one, and sends nothing.
+	// A datagram is one packet. A device may report success for a longer one and send nothing, as rxe_requester does.
 	now, err := d.cachedLivePort(port)
-	if errors.Is(err, ErrPortDown) { // Such a port has an MTU all the same.
+	if errors.Is(err, ErrPortDown) { // A port that is down still has an MTU.
 		err = nil
 	}
 	return uint64(now.ActiveMTU), err
@@ -133,7 +133,7 @@ var (
 	errHasSRQ         = errs.Invalid("it takes its receives from an SRQ; post them there")
 )
 
-// record keeps what the data path needs to know of a successful modify.
+// record stores the attributes that the data path needs, after a successful modify.
 func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	if mask&AttrPort != 0 {
 		qp.port = attr.Port
@@ -174,7 +174,7 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	}
 }
 
-// forgetConnection follows a reset, which discards every request.
+// forgetConnection clears the QP's state after a reset, which discards every request.
 func (qp *QP) forgetConnection() {
 	_ = qp.sweepCQs() // A broken CQ is its poller's concern.
 	qp.granted.SendCQ.mu.Lock()
@@ -184,8 +184,8 @@ func (qp *QP) forgetConnection() {
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0
-	qp.psn, qp.offer, qp.source = rand.N[PSN](max24+1), nil, qp.granted.Source
-	qp.missed = netip.Addr{}
+	qp.psn, qp.local, qp.source = rand.N[PSN](max24+1), nil, qp.granted.Source
+	qp.unroutedPeer = netip.Addr{}
 }
 
 func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
@@ -200,7 +200,7 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 	if mask&AttrState != 0 {
 		to = attr.State
 	}
-	if mask&AttrPort != 0 { // A new QP has no other.
+	if mask&AttrPort != 0 { // A new QP has no port yet.
 		number = attr.Port
 	}
 	if from == StateError && qp.state != StateError { // Soft-RoCE fails every QP, even a new one, when its link goes down.

@@ -45,7 +45,7 @@ var transitions = map[[2]QPState]transitionRule{
 	{StateSQE, StateRTS}:    {allows: AttrCurrentState | AttrAccess | AttrQKey},
 }
 
-// checkTransition finds why the kernel refused a modify. It is not asked first, because the kernel is the judge.
+// checkTransition finds why the kernel refused a modify. It never runs first, since a driver may allow more.
 func checkTransition(t Transport, from, to QPState, mask QPAttrMask) error {
 	rule, ok := transitions[[2]QPState{from, to}]
 	if !ok && to != StateReset && (to != StateError || from == StateReset) {

@@ -132,7 +132,7 @@ func (srq *SRQ) Close() error {
 	return srq.obj.close()
 }
 
-func (srq *SRQ) destroy(end ending) error {
+func (srq *SRQ) destroy(end teardown) error {
 	srq.mu.Lock()
 	defer srq.mu.Unlock()
 	err := srq.provider.Destroy()

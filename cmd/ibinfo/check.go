@@ -139,7 +139,7 @@ func checkPort(p *uverbs.PortInfo) []finding {
 	return nil
 }
 
-// foreign reports whether a RoCE GID is known to be of another network namespace, as the host's are in most containers.
+// foreign reports whether a RoCE GID belongs to another network namespace, as the host's GIDs do in most containers.
 func foreign(g uverbs.GID) bool {
 	addrs, err := net.InterfaceAddrs()
 	return err == nil && g.Type != uverbs.GIDInfiniBand && !slices.ContainsFunc(addrs, func(addr net.Addr) bool {

@@ -9,7 +9,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// describe tells what discovery knows, and more if the device opens.
+// describe returns what uverbs.Devices found, and the limits too if the device opens.
 func describe(info *uverbs.DeviceInfo) device {
 	d := device{
 		Name: info.Name, Driver: info.Driver, Type: info.Type.String(), Firmware: info.Firmware,
@@ -38,7 +38,7 @@ func describe(info *uverbs.DeviceInfo) device {
 	return d
 }
 
-// queryLimits returns what it learnt even if it fails.
+// queryLimits returns the limits found so far even if it fails.
 func queryLimits(dev *uverbs.Device) (*limits, error) {
 	a := dev.Attr()
 	l := &limits{

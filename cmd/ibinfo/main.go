@@ -26,7 +26,7 @@ func run(ctx context.Context, args []string, stdout, _ io.Writer) error {
 	flags.Var("d,ib-dev=DEVICE", cli.String(&name), "show or test only this device")
 	flags.Bool("v,verbose", &verbose, "add the limits and the counters")
 	flags.Bool("json", &asJSON, "write everything as JSON")
-	flags.Bool("check", &check, "say what would keep RDMA from working here, and how to mend it")
+	flags.Bool("check", &check, "say what would keep RDMA from working here, and how to fix it")
 	flags.Bool("selftest", &test, "run every operation that each device claims, in loopback with checked data")
 	flags.Var("timeout=TIME", cli.Duration(&timeout, time.Millisecond, time.Hour), "how long --selftest waits for any one thing")
 	operands, err := flags.Parse(args, stdout)

@@ -7,7 +7,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A device is all that can be learnt of one. JSON names are ibv_devinfo's wherever it has one.
+// A device is everything that ibinfo reports about a device. JSON names follow ibv_devinfo's where it has one.
 type device struct {
 	Name        string `json:"name"`
 	Driver      string `json:"driver"`
@@ -27,7 +27,7 @@ type device struct {
 	err error
 }
 
-// limits is what only an open device tells.
+// limits holds the device's attributes that need it open.
 type limits struct {
 	Transports        []string `json:"transports"`
 	MaxInline         *int     `json:"max_inline_data,omitempty"`
@@ -80,7 +80,7 @@ type port struct {
 	info uverbs.PortInfo
 }
 
-// portLimits is what only an open device tells of a port.
+// portLimits holds the port's attributes that need an open device.
 type portLimits struct {
 	ActiveMTU      uverbs.MTU `json:"active_mtu"`
 	MaxMTU         uverbs.MTU `json:"max_mtu"`

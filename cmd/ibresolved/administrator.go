@@ -15,7 +15,7 @@ import (
 // queryTimeout bounds a query's retries, and its wait behind others.
 const queryTimeout = 10 * time.Second
 
-// An administrator is one port's way to its subnet administrator. It opens the
+// An administrator is one port's client of its subnet administrator. It opens the
 // port at the first query, and again after the port has failed.
 type administrator struct {
 	open func() (*sa.Client, error)
@@ -35,7 +35,7 @@ func (a *administrator) path(q query) (mad.PathRecord, error) {
 		defer cancel()
 		path, err = client.Path(ctx, q.record, q.mask)
 	}
-	a.note(client, err)
+	a.recordResult(client, err)
 	return path, err
 }
 
@@ -51,11 +51,11 @@ func (a *administrator) connect() (client *sa.Client, err error) {
 	return a.client, err
 }
 
-// note logs the start and the end of an outage, and drops a broken client.
-func (a *administrator) note(client *sa.Client, err error) {
+// recordResult logs the start and the end of an outage, and drops a broken client.
+func (a *administrator) recordResult(client *sa.Client, err error) {
 	_, refused := errors.AsType[mad.Status](err)
 	failing := err != nil && !refused
-	silent := errors.Is(err, mad.ErrTimeout) || errors.Is(err, context.DeadlineExceeded)
+	timedOut := errors.Is(err, mad.ErrTimeout) || errors.Is(err, context.DeadlineExceeded)
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -67,7 +67,7 @@ func (a *administrator) note(client *sa.Client, err error) {
 	case !failing && a.failing:
 		a.log.Info("the subnet administrator answers again")
 	}
-	if a.failing = failing; failing && !silent {
+	if a.failing = failing; failing && !timedOut {
 		a.disconnect()
 	}
 }

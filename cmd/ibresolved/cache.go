@@ -15,8 +15,8 @@ import (
 // failureLifetime spares the administrator a flood of queries that fail.
 const failureLifetime = time.Second
 
-// These bound what a slow administrator can tie up on one port, so that it
-// takes neither the memory nor the turns of requests whose answers are known.
+// These bound what a slow administrator can tie up on one port, so that
+// requests with cached answers still get memory and a slot in the server.
 const (
 	maxFetches = 1024
 	maxWaiters = 4096

@@ -152,7 +152,7 @@ func serve(ctx context.Context, o options, log *slog.Logger) error {
 	log.Info("serving the kernel's queries")
 	d.watch(ctx, hangups)
 
-	// Whatever is under way is failed, and so goes to the administrator.
+	// Close fails the requests under way, so the kernel asks the administrator itself.
 	closeErr := server.Close()
 	if err := <-served; !errors.Is(err, netlinkls.ErrServerClosed) {
 		return err

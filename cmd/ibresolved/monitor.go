@@ -12,8 +12,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A change is a reason to forget what was learned through a port, although its
-// state and its addresses may be as they were.
+// A change is a reason to forget what was learned through a port, even if its
+// state and its addresses are unchanged.
 type change struct {
 	port  portID // with the number 0, every port of the device
 	cause string
@@ -39,7 +39,7 @@ func openDevice(name string) (eventSource, error) {
 
 // A monitor finds changes. The kernel sends a port's events only to those who
 // open its device, which needs a provider for the driver. Where that fails, the
-// monitor looks for their traces in sysfs.
+// monitor compares snapshots of the port's files in sysfs.
 type monitor struct {
 	events chan change
 
@@ -54,8 +54,8 @@ type monitor struct {
 	ports []mad.Local
 	// ended has a channel for each device that was tried. It is nil if that
 	// failed, and is closed when the device's events end.
-	ended  map[string]chan struct{}
-	traces map[portID]*traces
+	ended     map[string]chan struct{}
+	snapshots map[portID]*snapshot
 }
 
 func newMonitor(open func(string) (eventSource, error), sysfs fs.FS, log *slog.Logger) *monitor {
@@ -72,7 +72,7 @@ func (m *monitor) close() {
 // check subscribes to the events of the ports' devices, and returns what has
 // changed since the last call on ports that have none.
 func (m *monitor) check(ports []mad.Local) (changes []change) {
-	// To open a device is costly, so a failure stands until some port changes.
+	// Opening a device is costly, so a failure is not retried until some port changes.
 	retry := !slices.Equal(ports, m.ports)
 	maps.DeleteFunc(m.ended, func(_ string, ended chan struct{}) bool {
 		select {
@@ -82,8 +82,8 @@ func (m *monitor) check(ports []mad.Local) (changes []change) {
 			return ended == nil && retry
 		}
 	})
-	old := m.traces
-	m.ports, m.traces = ports, map[portID]*traces{}
+	old := m.snapshots
+	m.ports, m.snapshots = ports, map[portID]*snapshot{}
 	for _, p := range ports {
 		if _, tried := m.ended[p.Device]; !tried {
 			m.ended[p.Device] = m.subscribe(p.Device)
@@ -94,11 +94,11 @@ func (m *monitor) check(ports []mad.Local) (changes []change) {
 		id := portID{p.Device, p.Port}
 		t := old[id]
 		if t == nil {
-			t = readTraces(m.sysfs, id)
+			t = newSnapshot(m.sysfs, id)
 		} else if file := t.changed(); file != "" {
 			changes = append(changes, change{id, file})
 		}
-		m.traces[id] = t
+		m.snapshots[id] = t
 	}
 	return changes
 }

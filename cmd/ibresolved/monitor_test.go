@@ -129,7 +129,7 @@ func TestEventsEmptyTheCache(t *testing.T) {
 func TestTracesEmptyTheCache(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const pkeys = 128
-		r, files := startRig(t), slices.Clone(traceFiles)
+		r, files := startRig(t), slices.Clone(watchedFiles)
 		for i := range pkeys {
 			files = append(files, fmt.Sprintf("pkeys/%d", i))
 		}
@@ -145,12 +145,12 @@ func TestTracesEmptyTheCache(t *testing.T) {
 		r.setPorts(nil, twoPorts()...)
 		r.expectLog("cannot get the device's events")
 		r.expectFlush("a quiet minute", set("0", time.Minute))
-		for _, name := range traceFiles {
+		for _, name := range watchedFiles {
 			r.expectFlush(name+" failing", set("", pollInterval, name))
 			r.expectFlush(name+" recovering", set("0", pollInterval, name))
 			r.expectFlush(name, set("1", pollInterval, name), 1)
 		}
-		for _, name := range files[len(traceFiles):] {
+		for _, name := range files[len(watchedFiles):] {
 			r.expectFlush(name, set("1", pkeys/pkeysPerPoll*pollInterval, name), 1)
 		}
 		r.mu.Lock()

@@ -37,17 +37,17 @@ func listPorts() ([]mad.Local, error) {
 // it is repeated only when a port's state has changed.
 func portLister() func() ([]mad.Local, error) {
 	var ports []mad.Local
-	var listedIn string
+	var lastState string
 	return func() ([]mad.Local, error) {
 		state := portStates()
-		if state == listedIn && state != "" {
+		if state == lastState && state != "" {
 			return ports, nil
 		}
 		var err error
 		if ports, err = listPorts(); err != nil {
 			state = ""
 		}
-		listedIn = state
+		lastState = state
 		return ports, err
 	}
 }
@@ -59,7 +59,7 @@ func portStates() string {
 	for _, dir := range dirs {
 		text.WriteString(dir)
 		for _, name := range []string{"state", "lid", "sm_lid", "gids/0"} {
-			value, _ := readAttribute(os.DirFS(dir), name) // To fail is a state too.
+			value, _ := readAttribute(os.DirFS(dir), name) // A failed read compares as "".
 			text.WriteString(value)
 		}
 	}

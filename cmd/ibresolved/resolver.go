@@ -121,8 +121,8 @@ func (r *resolver) ResolveAddr(_ context.Context, req netlinkls.AddrRequest) (ne
 	return gid, nil
 }
 
-// setPorts takes note of the host's ports, and reports whether any changed. One
-// that a change concerns starts afresh even if it looks the same.
+// setPorts records the host's ports, and reports whether any changed. A port
+// that is named in changes gets an empty cache even if it looks the same.
 func (r *resolver) setPorts(locals []mad.Local, changes ...change) (changed bool) {
 	r.mu.Lock()
 	gone := r.ports

@@ -53,7 +53,7 @@ const includes = `
 #include <linux/mlx5/qp.h>
 `
 
-// headers is the folder of a kernel's build system.
+// headers is the directory of a kernel's build system.
 type headers string
 
 func newHeaders(t *testing.T) headers {

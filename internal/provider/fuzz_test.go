@@ -88,7 +88,7 @@ func try(t *testing.T, d driver, lies []lie) *trial {
 		}
 		r.names, r.words = append(r.names, name), append(r.words, len(statement)/4)
 	}}
-	defer sys.AddStandIn(d.name, sys.StandIn{Driver: d.id, ABI: d.abi, Open: func() (sys.Kernel, error) { return r.kernel, nil }})()
+	defer sys.AddFake(d.name, sys.Fake{Driver: d.id, ABI: d.abi, Open: func() (sys.Kernel, error) { return r.kernel, nil }})()
 	if dev, err := uverbs.Open(d.name); r.ok(err) {
 		r.use(dev)
 		if err := dev.Close(); err != nil {

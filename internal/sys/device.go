@@ -1,4 +1,4 @@
-// Package sys is the one way into the kernel: ioctl, write, mmap, and waiting on an fd.
+// Package sys makes the system calls on a uverbs device: ioctl, write, mmap, and waiting on an fd.
 package sys
 
 import (
@@ -15,7 +15,7 @@ var ErrPlatform = NoRDMA(fmt.Errorf("RDMA needs Linux on amd64 or arm64, not %s/
 // ENODATA is the errno for an empty GID table entry. Package syscall lacks it on some systems.
 const ENODATA = syscall.Errno(61)
 
-// Kernel is what stands behind a uverbs device node. Tests supply their own.
+// Kernel is the kernel's side of a uverbs device node. Tests supply their own.
 type Kernel interface {
 	// Ioctl runs one RDMA_VERBS_IOCTL. The addresses in cmd are valid until it returns.
 	Ioctl(cmd []byte) error
@@ -42,7 +42,7 @@ type Device struct {
 	kernel Kernel
 	driver DriverID
 	fd     int
-	// ioctlOnly is set once write has been refused, and for a replaced kernel.
+	// ioctlOnly is set once write has been refused, and for a fake Kernel.
 	ioctlOnly atomic.Bool
 	scratch   atomic.Pointer[Mapping]
 }

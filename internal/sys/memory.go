@@ -7,7 +7,7 @@ import (
 	"unsafe"
 )
 
-// Address returns where b begins. It stays true only for memory that is pinned or outside Go's heap.
+// Address returns where b begins. It stays valid only for memory that is pinned or outside Go's heap.
 func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
 // Mapping is memory shared with a device.
@@ -53,7 +53,7 @@ func UnmapBoth(first, second *Mapping) {
 	}
 }
 
-// Retire lets go of the device's memory while a reader that holds no lock may still look at it.
+// Retire unmaps the device's memory although a lock-free reader may still access the range.
 // The range reads as zeros until m is unreachable, so such a reader must keep m alive.
 func (m *Mapping) Retire() {
 	// If this fails the device's memory stays mapped a little longer, which is just as safe.

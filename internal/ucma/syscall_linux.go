@@ -25,7 +25,7 @@ func openNode() (int, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w; load the module rdma_ucm, or pass the node into the container", err)
 	}
-	if sys.IsOutOfReach(err) {
+	if sys.IsUnavailable(err) {
 		err = sys.NoRDMA(err)
 	}
 	return 0, err

@@ -1,6 +1,10 @@
 package cm
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/goverbs/goverbs/mad/internal/wire"
+)
 
 // A TransportType is the service that a [REQ] asks for.
 type TransportType uint8
@@ -23,7 +27,7 @@ const (
 	SubjectOther
 )
 
-// A Reason is why a [REJ] rejects. String knows them all.
+// A Reason is why a [REJ] rejects. String also names those that have no constant.
 type Reason uint16
 
 // The reasons that applications meet.
@@ -76,8 +80,5 @@ const (
 )
 
 func (s SIDRStatus) String() string {
-	if s > SIDRUnsupportedVersion {
-		return fmt.Sprintf("SIDRStatus(%d)", uint8(s))
-	}
-	return [...]string{"success", "service ID not supported", "rejected by the application", "no QP available", "redirected", "unsupported class version"}[s]
+	return wire.Enum(s, "success", "service ID not supported", "rejected by the application", "no QP available", "redirected", "unsupported class version")
 }

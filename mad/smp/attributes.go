@@ -1,8 +1,6 @@
 package smp
 
 import (
-	"fmt"
-
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
@@ -15,13 +13,6 @@ const (
 	AttrSwitchInfo      mad.AttrID = 0x0012
 	AttrPortInfo        mad.AttrID = 0x0015
 )
-
-func enum[T ~uint8](v T, typeName string, names ...string) string {
-	if int(v) < len(names) && names[v] != "" {
-		return names[v]
-	}
-	return fmt.Sprintf("%s(%d)", typeName, uint8(v))
-}
 
 // NodeInfo identifies a node, and the port by which the query reached it.
 type NodeInfo struct {

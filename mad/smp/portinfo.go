@@ -85,7 +85,7 @@ func (p PortInfo) Link() string {
 // have the codes 1 to 5.
 type VLs uint8
 
-func (v VLs) String() string { return enum(v, "VLs", "", "VL0", "VL0-1", "VL0-3", "VL0-7", "VL0-14") }
+func (v VLs) String() string { return wire.Enum(v, "", "VL0", "VL0-1", "VL0-3", "VL0-7", "VL0-14") }
 
 // Width is a set of link widths.
 type Width uint8

@@ -37,7 +37,7 @@ func takeLarge() bool {
 	limit, limited := sys.MemlockLimit()
 	large.Lock()
 	defer large.Unlock()
-	if limited && large.count >= max(limit/memlockPerLarge, fewestLarge) && sys.MayPassMemlock(limit, 0) {
+	if limited && large.count >= max(limit/memlockPerLarge, fewestLarge) && sys.MayExceedMemlock(limit, 0) {
 		return false
 	}
 	large.count++

@@ -73,7 +73,7 @@ func (k edited) Ioctl(cmd []byte) error {
 
 // install makes a device named after the test, which fails if the device is misused or leaks.
 func install(t testing.TB, k *fakedev.Kernel, as sys.Kernel) {
-	remove := sys.AddStandIn(t.Name(), sys.StandIn{Driver: k.Model.Driver(), ABI: 1, Open: func() (sys.Kernel, error) { return as, nil }})
+	remove := sys.AddFake(t.Name(), sys.Fake{Driver: k.Model.Driver(), ABI: 1, Open: func() (sys.Kernel, error) { return as, nil }})
 	t.Cleanup(func() {
 		remove()
 		if err, live := k.Faults(), k.Live(); err != nil || len(live) > 0 {

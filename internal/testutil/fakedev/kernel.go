@@ -110,7 +110,7 @@ func (k *Kernel) InstallUnwatched(name string) (remove func()) {
 }
 
 func (k *Kernel) install(name string, as sys.Kernel) func() {
-	return sys.AddStandIn(name, sys.StandIn{Driver: k.Model.Driver(), ABI: driverABI, Open: func() (sys.Kernel, error) { return as, nil }})
+	return sys.AddFake(name, sys.Fake{Driver: k.Model.Driver(), ABI: driverABI, Open: func() (sys.Kernel, error) { return as, nil }})
 }
 
 // FailAt returns a Fail hook that gives err to the nth command or mapping, counting from 1, and

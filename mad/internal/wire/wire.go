@@ -22,6 +22,14 @@ import (
 // ClassPortInfoSize is the length of the attribute that every class shares.
 const ClassPortInfoSize = 72
 
+// Enum returns the name at index v, or else a text such as "Selector(7)".
+func Enum[T ~uint8](v T, names ...string) string {
+	if int(v) < len(names) && names[v] != "" {
+		return names[v]
+	}
+	return fmt.Sprintf("%s(%d)", reflect.TypeFor[T]().Name(), uint8(v))
+}
+
 // A Layout is the wire form of a T.
 type Layout[T any] struct {
 	size   int

@@ -42,7 +42,7 @@ func New(model fakedev.EFA, seed uint64) *Adapter {
 
 // Install lets uverbs.Open open the adapter by this name, until remove is called.
 func (a *Adapter) Install(name string) (remove func()) {
-	return sys.AddStandIn(name, sys.StandIn{Driver: a.model.Driver(), ABI: abi.EFA_UVERBS_ABI_VERSION, Open: a.Open})
+	return sys.AddFake(name, sys.Fake{Driver: a.model.Driver(), ABI: abi.EFA_UVERBS_ABI_VERSION, Open: a.Open})
 }
 
 // Open returns the kernel's side of one more open.

@@ -40,7 +40,7 @@ func Install(t testing.TB, name string, model fakedev.MLX5) {
 // start returns a function that reports what went wrong on devices that have been closed.
 func start(name string, model fakedev.MLX5) (remove func() error) {
 	a := &adapter{model: model, qps: map[uint32]*queuePair{}, lastQP: 0x100}
-	removeStandIn := sys.AddStandIn(name, sys.StandIn{Driver: model.Driver(), ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Open: a.open})
+	removeStandIn := sys.AddFake(name, sys.Fake{Driver: model.Driver(), ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, Open: a.open})
 	stop := make(chan struct{})
 	var retrier sync.WaitGroup
 	retrier.Go(func() { a.retry(stop) })

@@ -13,21 +13,21 @@ import (
 func guidText(g uverbs.GUID) string { return fmt.Sprintf("0x%016x", uint64(g)) }
 
 func nodeText(t uverbs.NodeType) string {
-	return word(t, "NodeType", "Channel Adapter", "Switch", "Router")
+	return enumName(t, "NodeType", "Channel Adapter", "Switch", "Router")
 }
 
 func stateText(s uverbs.PortState) string {
-	return word(s, "PortState", "Down", "Initialize", "Armed", "Active")
+	return enumName(s, "PortState", "Down", "Initialize", "Armed", "Active")
 }
 
 func physicalText(s uverbs.PhysicalState) string {
-	return word(s, "PhysicalState", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery", "PhyTest")
+	return enumName(s, "PhysicalState", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery", "PhyTest")
 }
 
-// word names a value that counts from 1.
-func word[T ~uint8](v T, typeName string, words ...string) string {
-	if v == 0 || int(v) > len(words) {
+// enumName names a value that counts from 1.
+func enumName[T ~uint8](v T, typeName string, names ...string) string {
+	if v == 0 || int(v) > len(names) {
 		return fmt.Sprintf("%s(%d)", typeName, uint8(v))
 	}
-	return words[v-1]
+	return names[v-1]
 }
