@@ -3,6 +3,7 @@ package uverbs
 import (
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -28,7 +29,7 @@ func (cq *CQ) pollLocking(dst []work.Completion) (n int, err error) {
 		n, err = cq.takeBacklog(dst)
 	} else {
 		var failed bool
-		if n, failed = providerPoll(cq.provider, dst); failed || cq.tagged > 0 {
+		if n, failed = cq.provider.Poll(provider.Borrow(dst)); failed || cq.tagged > 0 {
 			n = cq.complete(dst[:n], failed)
 		}
 	}
@@ -105,7 +106,7 @@ func (cq *CQ) sweepLocked() {
 	for left := cq.provider.Capacity(); left > 0 && !cq.provider.Empty(); left -= batch {
 		cq.backlog = slices.Grow(cq.backlog, batch)
 		room := cq.backlog[len(cq.backlog):][:batch]
-		n, failed := providerPoll(cq.provider, room)
+		n, failed := cq.provider.Poll(provider.Borrow(room))
 		cq.backlog = cq.backlog[:len(cq.backlog)+cq.complete(room[:n], failed)]
 	}
 	cq.updateSlowPath()

@@ -1,74 +1,157 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/uverbs/work"
+import (
+	"errors"
+	"fmt"
 
-func (qp *QP) postOne(s work.Send) error {
-	_, err := qp.PostSend([]work.Send{s})
-	return err
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
+// is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
+// counted will complete even so. It does not allocate, except for scratch space the first time that
+// a batch changes a window, or has more datagrams than 64 and than any batch before.
+func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
+	if qp == nil {
+		return 0, errNotCreated
+	}
+	qp.sendMu.Lock()
+	if len(requests) == 1 {
+		s, posted := &requests[0], false
+		if r := qp.rules.of(s.Op); r.allowsFields(s) && r.allowsData(s) && qp.allows(r, s.Flags, s.Remote) {
+			if qp.direct == nil {
+				if ah := qp.pd.ahs.get(s.To.AH); qp.directTo == nil || !qp.reaches(ah, s.To) {
+				} else if len(s.SGL) == 1 {
+					posted = qp.directTo.PostOneTo(s.ID, s.Op, s.Flags, s.SGL[0], s.Remote, provider.Dest{AH: ah.provider, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm})
+				} else {
+					posted = qp.directTo.SendInlineTo(s.ID, s.Op, s.Flags, provider.Borrow(s.Inline), provider.Dest{AH: ah.provider, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm})
+				}
+			} else if len(s.SGL) == 1 {
+				posted = qp.direct.PostOne(s.ID, s.Op, s.Flags, s.SGL[0], s.Remote, s.Imm)
+			} else {
+				posted = qp.direct.PostInline(s.ID, s.Op, s.Flags, provider.Borrow(s.Inline), s.Remote, s.Imm)
+			}
+		}
+		if posted {
+			qp.count(s.Flags)
+			qp.sendMu.Unlock()
+			return 1, nil
+		}
+	}
+	n, err = qp.postBatch(requests)
+	qp.sendMu.Unlock()
+	return n, err
 }
 
-// SendOne posts one send.
-func (qp *QP) SendOne(id uint64, sge work.SGE, flags work.Flags) error {
-	return qp.postOne(work.Send{ID: id, SGL: []work.SGE{sge}, Flags: flags})
+// postBatch posts the requests that checkSend allows, but does not ask it if the rules allow them all.
+func (qp *QP) postBatch(requests []work.Send) (int, error) {
+	good, refs, fault := len(requests), qp.refs, error(nil)
+	run, allowed := qp.allowsAll(requests)
+	if !allowed {
+		if !qp.ok() {
+			return 0, errNotCreated
+		} else if qp.noSends != nil {
+			return 0, fail("post a send on", qp, qp.noSends)
+		}
+		good, refs, fault = qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
+	}
+	n, err := qp.provider.PostSend(provider.Borrow(requests[:good]), refs[:min(good, len(refs))])
+	if allowed && n == good && err == nil {
+		qp.posted, qp.unsignaled = qp.posted+uint64(n), run
+		return n, nil
+	}
+	if n < good {
+		qp.undoChanges(requests[:good], refs, n)
+		fault = nil
+	}
+	if refused, ok := errors.AsType[*provider.RefusedError](err); ok {
+		err, fault = nil, refused.Err
+	}
+	for i := range requests[:n] {
+		qp.count(requests[i].Flags)
+	}
+	switch {
+	case err != nil:
+		return n, fail("ring the doorbell of", qp, err)
+	case n == len(requests):
+		return n, nil
+	case fault != nil:
+		return n, fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
+	}
+	return n, &qp.sendFull
 }
 
-// SendInline posts one send of inline data.
-func (qp *QP) SendInline(id uint64, data []byte, flags work.Flags) error {
-	return qp.postOne(work.Send{ID: id, Inline: data, Flags: flags})
+// undoChanges takes back what checkSends noted about windows, for the requests from the nth on.
+func (qp *QP) undoChanges(requests []work.Send, refs []provider.Ref, n int) {
+	for i := len(requests) - 1; i >= n; i-- {
+		if mw := qp.pd.windows.get(requests[i].Binding.Window); mw != nil && requests[i].Op == work.Bind {
+			mw.unclaim(&refs[i].Bind)
+		}
+	}
+	qp.forgetChanges(n)
 }
 
-// WriteOne posts one write.
-func (qp *QP) WriteOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return qp.postOne(work.Send{ID: id, Op: work.Write, SGL: []work.SGE{sge}, Remote: remote, Flags: flags})
+// count records a send that has been posted.
+func (qp *QP) count(flags work.Flags) {
+	qp.posted, qp.unsignaled = qp.posted+1, nextRun(qp.unsignaled, flags)
 }
 
-// WriteInline posts one write of inline data.
-func (qp *QP) WriteInline(id uint64, data []byte, remote work.Remote, flags work.Flags) error {
-	return qp.postOne(work.Send{ID: id, Op: work.Write, Inline: data, Remote: remote, Flags: flags})
+// finishedSends counts the sends that the device is done with. The caller holds sendMu.
+func (qp *QP) finishedSends() uint64 { return qp.posted - uint64(qp.provider.PendingSends()) }
+
+// PostRecv posts receives in order, and returns how many. If that is not all, the error says what
+// stopped the next: ErrQueueFull, or a fault in the request. It does not allocate, or enter the
+// kernel, unless the QP has failed or, on EFA, for a PD's first request with no SGL.
+func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
+	if qp == nil {
+		return 0, errNotCreated
+	}
+	qp.recvMu.Lock()
+	if len(requests) == 1 && len(requests[0].SGL) == 1 && requests[0].SGL[0].Length-1 < qp.maxDirectRecv {
+		if qp.directRecv.RecvOne(requests[0].ID, requests[0].SGL[0]) {
+			qp.recvMu.Unlock()
+			return 1, nil
+		}
+	}
+	if qp.provider == nil {
+		err = errNotCreated
+	} else if qp.noRecvs != nil {
+		err = fail("post a receive on", qp, qp.noRecvs)
+	} else if n = qp.provider.PostRecv(provider.Borrow(requests)); n < len(requests) {
+		err = qp.refuseRecv(&requests[n])
+	}
+	qp.recvMu.Unlock()
+	return n, err
 }
 
-// ReadOne posts one read.
-func (qp *QP) ReadOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return qp.postOne(work.Send{ID: id, Op: work.Read, SGL: []work.SGE{sge}, Remote: remote, Flags: flags})
+func (qp *QP) refuseRecv(r *work.Recv) error {
+	if len(r.SGL) == 0 {
+		if err := qp.keyEmpty(); err != nil {
+			return fail(fmt.Sprintf("post receive %d on", r.ID), qp, err)
+		}
+	}
+	return refusedRecv(qp, r, qp.granted.MaxRecvSGE, &qp.recvFull)
 }
 
-// RecvOne posts one receive.
-func (qp *QP) RecvOne(id uint64, sge work.SGE) error {
-	_, err := qp.PostRecv([]work.Recv{{ID: id, SGL: []work.SGE{sge}}})
-	return err
+// refusedRecv says why a provider stopped at a request.
+func refusedRecv(queue fmt.Stringer, r *work.Recv, maxSGE int, full error) error {
+	if err := checkSGL(r.SGL, maxSGE, provider.MaxLength); err != nil {
+		return fail(fmt.Sprintf("post receive %d on", r.ID), queue, err)
+	}
+	return full
 }
 
-// RecvOne is like [QP.RecvOne].
-func (srq *SRQ) RecvOne(id uint64, sge work.SGE) error {
-	_, err := srq.PostRecv([]work.Recv{{ID: id, SGL: []work.SGE{sge}}})
-	return err
+// queueFullError is made once for each queue, because a full queue is part of normal running.
+type queueFullError struct {
+	op    string
+	queue fmt.Stringer
+	field string
+	depth int
 }
 
-// Sender posts from a UD or SRD QP to one destination.
-type Sender struct {
-	qp *QP
-	to work.Dest
+func (e *queueFullError) Error() string {
+	return fmt.Sprintf("uverbs: %s %s: %v with %d requests; poll for completions first, or raise %s", e.op, e.queue, ErrQueueFull, e.depth, e.field)
 }
 
-// To returns a Sender.
-func (qp *QP) To(dest work.Dest) Sender { return Sender{qp, dest} }
-
-// SendOne is like [QP.SendOne].
-func (s Sender) SendOne(id uint64, sge work.SGE, flags work.Flags) error {
-	return s.qp.postOne(work.Send{ID: id, SGL: []work.SGE{sge}, To: s.to, Flags: flags})
-}
-
-// SendInline is like [QP.SendInline].
-func (s Sender) SendInline(id uint64, data []byte, flags work.Flags) error {
-	return s.qp.postOne(work.Send{ID: id, Inline: data, To: s.to, Flags: flags})
-}
-
-// WriteOne is like [QP.WriteOne].
-func (s Sender) WriteOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return s.qp.postOne(work.Send{ID: id, Op: work.Write, SGL: []work.SGE{sge}, Remote: remote, To: s.to, Flags: flags})
-}
-
-// ReadOne is like [QP.ReadOne].
-func (s Sender) ReadOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return s.qp.postOne(work.Send{ID: id, Op: work.Read, SGL: []work.SGE{sge}, Remote: remote, To: s.to, Flags: flags})
-}
+func (*queueFullError) Unwrap() error { return ErrQueueFull }

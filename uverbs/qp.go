@@ -22,13 +22,19 @@ import (
 type QP struct {
 	// These never change.
 	provider provider.QP
-	pd       *PD
-	number   work.QPN
-	tag      uint64
-	ops      provider.OpSet
-	datagram bool
-	rdma     provider.RDMALimits
-	maxDest  work.QPN
+	// These are the provider again, or nil if it has no such methods for this transport.
+	direct     provider.DirectSender
+	directTo   provider.DirectDatagramSender
+	directRecv provider.DirectReceiver
+	pd         *PD
+	number     work.QPN
+	tag        uint64
+	ops        provider.OpSet
+	datagram   bool
+	rdma       provider.RDMALimits
+	maxDest    work.QPN
+	// badFlags holds the flags that no send may have.
+	badFlags work.Flags
 	// maxRun is the most unsignalled sends that may come in a row.
 	maxRun int
 	// granted is the config as created. Its Source, Port, PKeyIndex and QKey are out of date.
@@ -40,7 +46,8 @@ type QP struct {
 	noSends, noRecvs error
 	depths           negotiation.Agreement
 	maxLength        uint64
-	plainOps         provider.OpSet
+	rules            sendRules
+	maxDirectRecv    uint32
 	port, pkeyIndex  int
 	qkey             work.QKey
 	source           GID
@@ -193,15 +200,12 @@ func (qp *QP) adopt(want abi.QPCap) error {
 	if err := qp.reserve(got); err != nil {
 		return err
 	}
-	if qp.obj.dev.caps.Unsignaled {
-		qp.maxRun = c.SendDepth - 1
-	}
+	qp.initSends()
 	qp.sendFull = queueFullError{"post a send on", qp, "SendDepth", c.SendDepth}
 	qp.recvFull = queueFullError{"post a receive on", qp, "RecvDepth", c.RecvDepth}
 	c.SendCQ.attach(qp)
 	c.RecvCQ.attach(qp)
 	if qp.datagram {
-		qp.refs = make([]provider.Ref, min(c.SendDepth, defaultQPDepth))
 		qp.pd.mu.Lock()
 		qp.pd.datagramQPs[qp] = struct{}{}
 		qp.pd.mu.Unlock()
@@ -321,7 +325,7 @@ func (qp *QP) destroy(end teardown) error {
 		return qp.obj.dev.explainWindows(err, func(b *binding) bool { return b.qp == qp && b.Type == uint8(MWType2) })
 	}
 	qp.noSends, qp.noRecvs, qp.released = end.cause, end.cause, true
-	qp.choosePlainOps()
+	qp.updateSendRules()
 	qp.granted.SendCQ.detach(qp)
 	qp.granted.RecvCQ.detach(qp)
 	qp.noteEnd(end.cause)

@@ -105,7 +105,7 @@ func (qp *QP) postMarker(post func() error) (bool, error) {
 }
 
 func (qp *QP) postSendMarker() error {
-	n, err := providerPostSend(qp.provider, []work.Send{{ID: markerID}}, []provider.Ref{{}})
+	n, err := qp.provider.PostSend([]work.Send{{ID: markerID}}, []provider.Ref{{}})
 	qp.markers.Add(int32(n))
 	qp.posted, qp.unsignaled = qp.posted+uint64(n), 0
 	return err
@@ -113,7 +113,7 @@ func (qp *QP) postSendMarker() error {
 
 func (qp *QP) postRecvMarker() error {
 	if qp.granted.SRQ == nil {
-		qp.markers.Add(int32(providerPostRecv(qp.provider, []work.Recv{{ID: markerID}})))
+		qp.markers.Add(int32(qp.provider.PostRecv([]work.Recv{{ID: markerID}})))
 	}
 	return nil
 }

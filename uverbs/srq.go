@@ -80,7 +80,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 		srq.mu.Unlock()
 		return 0, fail("post a receive on", srq, err)
 	}
-	n := providerPostSRQ(srq.provider, requests)
+	n := srq.provider.PostRecv(provider.Borrow(requests))
 	srq.mu.Unlock()
 	if n < len(requests) {
 		return n, refusedRecv(srq, &requests[n], srq.config.MaxSGE, srq.full)

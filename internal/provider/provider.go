@@ -6,18 +6,7 @@
 //
 // uverbs checks arguments, keeps lifetimes and does the locking. Each send queue, receive queue and
 // CQ has one caller at a time, and none after Release. A provider must guard what its polls share
-// with its posts.
-//
-// The data path is not in these interfaces, because a call through one moves the caller's requests
-// to the heap. The type switches in uverbs/dispatch.go call these methods, which must not allocate:
-//
-//	// QP. It posts as many requests as fit, in order, and rings one doorbell. uverbs has checked
-//	// them. The error is a *RefusedError about requests[n], or else the doorbell's.
-//	PostSend(requests []work.Send, refs []provider.Ref) (n int, err error)
-//	// QP and SRQ. It also stops at a request with too many SGEs, or longer than MaxLength.
-//	PostRecv(requests []work.Recv) (n int)
-//	// CQ. It decodes into dst, and reports whether any completion shows that a QP has failed.
-//	Poll(dst []work.Completion) (n int, failed bool)
+// with its posts. PostSend, PostRecv and Poll must not allocate, or let their slices escape: see Borrow.
 package provider
 
 import (
@@ -132,6 +121,8 @@ type CQ interface {
 	Depth() int
 	// Capacity is the most completions that it can hold, which is more than Depth if it has several rings.
 	Capacity() int
+	// Poll decodes completions into dst, and reports whether any shows that a QP has failed.
+	Poll(dst []work.Completion) (n int, failed bool)
 	Empty() bool
 	// Peek returns nil if the provider has none. It is asked again after Resize.
 	Peek() *Peek
@@ -147,6 +138,8 @@ type CQ interface {
 type SRQ interface {
 	Object
 	Cap() (depth, maxSGE int)
+	// PostRecv is like that of a QP.
+	PostRecv(requests []work.Recv) (n int)
 	SetLimit(uint32) error
 	Limit() (uint32, error)
 }
@@ -182,6 +175,11 @@ type QP interface {
 	Object
 	Number() uint32
 	Cap() abi.QPCap
+	// PostSend posts as many requests as fit, in order, and rings one doorbell. uverbs has checked
+	// them. The error is a *RefusedError about requests[n], or else the doorbell's.
+	PostSend(requests []work.Send, refs []Ref) (n int, err error)
+	// PostRecv does the same. It also stops at a request with too many SGEs, or longer than MaxLength.
+	PostRecv(requests []work.Recv) (n int)
 	Modify(abi.ModifyQP) error
 	Query(mask uint32) (abi.QueryQPResp, error)
 	SetMulticast(gid [16]byte, lid uint16, attached bool) error

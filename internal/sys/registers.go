@@ -1,7 +1,6 @@
 package sys
 
 import (
-	"encoding/binary"
 	"fmt"
 	"unsafe"
 )
@@ -9,10 +8,11 @@ import (
 // Registers is a range of a device's own memory: doorbells, or a queue that lives on the adapter.
 //
 // Go promises neither the width nor the order of a copy, and its atomic stores also read on amd64,
-// so every store is made in assembly. Each method's stores and fences are one assembly function,
+// so stores are made in assembly. Each method's stores and fences are one assembly function,
 // which the runtime cannot interrupt and move to another processor halfway.
 type Registers struct {
 	mapping Mapping
+	base    unsafe.Pointer
 	offset  uint64
 	watcher StoreWatcher
 }
@@ -31,7 +31,7 @@ func (d *Device) MapRegisters(offset uint64, length int) (*Registers, error) {
 		return nil, fmt.Errorf("map %d bytes of the device's memory: %w", length, err)
 	}
 	watcher, _ := d.kernel.(StoreWatcher)
-	return &Registers{Mapping{b}, offset, watcher}, nil
+	return &Registers{Mapping{b}, unsafe.Pointer(unsafe.SliceData(b)), offset, watcher}, nil
 }
 
 // Unmap releases the mapping. Nothing may store to it afterwards.
@@ -40,22 +40,16 @@ func (r *Registers) Unmap() { r.mapping.Unmap() }
 // Len returns the mapping's size.
 func (r *Registers) Len() int { return len(r.mapping.Bytes) }
 
-// Store32 rings an uncached doorbell, after all earlier stores to memory.
-func (r *Registers) Store32(at int, value uint32) {
-	store32(unsafe.Pointer(&r.mapping.Bytes[at : at+4][0]), value)
-	r.reportWord(at, 4, uint64(value))
-}
-
-// Store64 is Store32 for eight bytes, which the device sees as one store.
+// Store64 rings an uncached doorbell, after all earlier stores to memory. The device sees one store.
 func (r *Registers) Store64(at int, value uint64) {
-	store64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
-	r.reportWord(at, 8, value)
+	_ = r.mapping.Bytes[at+7]
+	store64(r, at, value)
 }
 
 // Flush64 is Store64 for a write-combined page: the store does not linger in the processor.
 func (r *Registers) Flush64(at int, value uint64) {
-	flush64(unsafe.Pointer(&r.mapping.Bytes[at : at+8][0]), value)
-	r.reportWord(at, 8, value)
+	_ = r.mapping.Bytes[at+7]
+	flush64(r, at, value)
 }
 
 // BlockSize is the unit of a Burst.
@@ -68,36 +62,13 @@ func (r *Registers) Burst(at int, first, second []byte) {
 	length := len(first) + len(second)
 	burst(unsafe.Pointer(&r.mapping.Bytes[at : at+length][0]),
 		unsafe.SliceData(first), len(first)/BlockSize, unsafe.SliceData(second), len(second)/BlockSize)
-	r.report(at, 8, length)
+	if r.watcher != nil {
+		r.watcher.Stored(r.offset, at, 8, r.mapping.Bytes[at:at+length])
+	}
 }
 
 // BurstBlock is Burst for one block.
 func (r *Registers) BurstBlock(at int, block *[BlockSize]byte) {
-	burstBlock((*[BlockSize]byte)(r.mapping.Bytes[at:]), block)
-	r.report(at, 8, BlockSize)
-}
-
-// reportWord does not read the word back, because a doorbell may be shared and have been stored to again.
-func (r *Registers) reportWord(at, width int, value uint64) {
-	if r.watcher != nil {
-		r.tellWord(at, width, value)
-	}
-}
-
-// tellWord and tell are kept out of line, so that the test for a watcher is inlined.
-//
-//go:noinline
-func (r *Registers) tellWord(at, width int, value uint64) {
-	r.watcher.Stored(r.offset, at, width, binary.LittleEndian.AppendUint64(nil, value)[:width])
-}
-
-func (r *Registers) report(at, width, length int) {
-	if r.watcher != nil {
-		r.tell(at, width, length)
-	}
-}
-
-//go:noinline
-func (r *Registers) tell(at, width, length int) {
-	r.watcher.Stored(r.offset, at, width, r.mapping.Bytes[at:at+length])
+	_ = r.mapping.Bytes[at+BlockSize-1]
+	burstBlock(r, at, block)
 }

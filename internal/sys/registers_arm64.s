@@ -1,31 +1,44 @@
+#include "go_asm.h"
 #include "textflag.h"
+
+// TARGET turns the offset in R0 into an address in the Registers at R2.
+#define TARGET MOVD Registers_base(R2), R3; ADD R3, R0
+
+// REPORT returns, by way of f if there is a watcher.
+#define REPORT(f) MOVD Registers_watcher(R2), R3; CBNZ R3, 2(PC); RET; JMP f(SB)
 
 // A device is in the outer shareable domain, which Go's atomics are not promised to reach.
 #define OSHLD $0x1
 #define OSHST $0x2
 #define ST $0xe
 
-TEXT ·store32(SB), NOSPLIT, $0-12
-	MOVD  register+0(FP), R0
-	MOVWU value+8(FP), R1
+TEXT ·store32(SB), NOSPLIT, $0-20
+	MOVD r+0(FP), R2
+	MOVD at+8(FP), R0
+	TARGET
+	MOVWU value+16(FP), R1
 	DMB   OSHST // The request and its record come before the doorbell.
 	MOVW  R1, (R0)
-	RET
+	REPORT(·report32)
 
-TEXT ·store64(SB), NOSPLIT, $0-16
-	MOVD register+0(FP), R0
-	MOVD value+8(FP), R1
+TEXT ·store64(SB), NOSPLIT, $0-24
+	MOVD r+0(FP), R2
+	MOVD at+8(FP), R0
+	TARGET
+	MOVD value+16(FP), R1
 	DMB  OSHST // The request and its record come before the doorbell.
 	MOVD R1, (R0)
-	RET
+	REPORT(·report64)
 
-TEXT ·flush64(SB), NOSPLIT, $0-16
-	MOVD register+0(FP), R0
-	MOVD value+8(FP), R1
+TEXT ·flush64(SB), NOSPLIT, $0-24
+	MOVD r+0(FP), R2
+	MOVD at+8(FP), R0
+	TARGET
+	MOVD value+16(FP), R1
 	DSB  ST // The request and its record come before the doorbell.
 	MOVD R1, (R0)
 	DSB  ST // The doorbell leaves now, before the unlock lets another processor ring it.
-	RET
+	REPORT(·report64)
 
 // A block is loaded whole and then stored whole. A load between its stores would end the combining
 // of writes, and the block would cross the bus in pieces.
@@ -54,13 +67,15 @@ done:
 	DSB ST // The copy leaves now, before a later doorbell or the unlock.
 	RET
 
-TEXT ·burstBlock(SB), NOSPLIT, $0-16
-	MOVD to+0(FP), R0
-	MOVD from+8(FP), R1
+TEXT ·burstBlock(SB), NOSPLIT, $0-24
+	MOVD r+0(FP), R2
+	MOVD at+8(FP), R0
+	TARGET
+	MOVD from+16(FP), R1
 	DSB  ST // The data, the request and its record come before the copy.
 	COPY_BLOCK
 	DSB ST // The copy leaves now, before a later doorbell or the unlock.
-	RET
+	REPORT(·reportBlock)
 
 // Earlier stores reach a device before later ones.
 TEXT ·ToDevice(SB), NOSPLIT, $0-0

@@ -6,14 +6,16 @@ import "unsafe"
 
 // No device can be opened on this platform, so these are never called.
 
-func store32(unsafe.Pointer, uint32)               {}
-func store64(unsafe.Pointer, uint64)               {}
-func flush64(unsafe.Pointer, uint64)               {}
+func store64(*Registers, int, uint64)              {}
+func flush64(*Registers, int, uint64)              {}
 func burst(unsafe.Pointer, *byte, int, *byte, int) {}
-func burstBlock(_, _ *[BlockSize]byte)             {}
+func burstBlock(*Registers, int, *[BlockSize]byte) {}
 
 // ToDevice does nothing on this platform.
 func ToDevice() {}
 
 // FromDevice does nothing on this platform.
 func FromDevice() {}
+
+// Store32 does nothing on this platform.
+func (*Registers) Store32(int, uint32) {}

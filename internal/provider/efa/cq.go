@@ -184,7 +184,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 func (cq *CQ) decode(entry *cqe, c *work.Completion) bool {
 	e := *entry
 	qp := cq.qps.find(e.qp)
-	var requests *ledger
+	var requests *requestTable
 	switch {
 	case qp == nil || e.head&cqeUnsolicited != 0:
 		return false
@@ -195,17 +195,14 @@ func (cq *CQ) decode(entry *cqe, c *work.Completion) bool {
 	default:
 		return false
 	}
-	r, ok := requests.settle(e.head.request())
-	if !ok {
+	if !requests.complete(e.head.request(), c) {
 		return false
 	}
-	// A literal would be built on the stack, and the copy from there would stall on its narrow stores.
-	*c = work.Completion{}
-	c.ID, c.Kind, c.Length, c.QP = r.id, r.kind, r.length, work.QPN(e.qp)
+	c.QP = work.QPN(e.qp)
 	if code := e.head.code(); code != 0 {
 		c.Status, c.VendorError = statusOf(code), uint32(code)
 	}
-	if r.kind != work.KindRecv {
+	if c.Kind != work.KindRecv {
 		return true
 	}
 	c.Length, c.SourceQP, c.SourceLID = uint32(e.length), work.QPN(e.sourceQP), e.ah

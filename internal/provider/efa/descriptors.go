@@ -41,10 +41,6 @@ const (
 
 type buffer struct{ lengthAndKey, addr uint64 }
 
-func newBuffer(addr uint64, length, key uint32) buffer {
-	return buffer{uint64(length) | uint64(key)<<32, addr}
-}
-
 const (
 	wqeSize     = 64
 	sendBuffers = 2

@@ -89,7 +89,7 @@ func (qp *QP) Destroy() error {
 	return err
 }
 
-// Release lets go of the queues. A poll that has already found the QP touches only its ledgers.
+// Release lets go of the queues. A poll that has already found the QP touches only its request tables.
 func (qp *QP) Release() {
 	qp.device.qps.remove(qp)
 	qp.send.release()
@@ -99,7 +99,7 @@ func (qp *QP) Release() {
 // Modify applies the attributes that cmd's mask names.
 //
 // A reset empties both queues, in two steps. The adapter may complete requests until the kernel has
-// reset it, and the caller polls those afterwards, so their tickets are kept until the next Modify.
+// reset it, and the caller polls those afterwards, so their slots are kept until the next Modify.
 // No request can be posted before that.
 func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	if cmd.AttrMask&abi.IB_QP_RNR_RETRY != 0 && !qp.device.has(abi.EFA_QUERY_DEVICE_CAPS_RNR_RETRY) {
@@ -122,11 +122,11 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 
 // Discarded reports the requests that a reset has left without a completion.
 func (qp *QP) Discarded(report func(id uint64, send bool)) {
-	for _, r := range qp.send.requests.discard() {
-		report(r.id, true)
+	for _, id := range qp.send.requests.discard() {
+		report(id, true)
 	}
-	for _, r := range qp.recv.requests.discard() {
-		report(r.id, false)
+	for _, id := range qp.recv.requests.discard() {
+		report(id, false)
 	}
 }
 
@@ -142,7 +142,7 @@ func (qp *QP) PendingSends() int { return qp.pending(&qp.send.requests) }
 // PendingRecvs does the same for receives.
 func (qp *QP) PendingRecvs() int { return qp.pending(&qp.recv.requests) }
 
-func (qp *QP) pending(requests *ledger) int {
+func (qp *QP) pending(requests *requestTable) int {
 	if qp.wiped {
 		return 0
 	}

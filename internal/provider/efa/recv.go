@@ -10,9 +10,9 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// recvQueue is a ring of descriptors, one for each SGE. It has room for every ticket to take the most.
+// recvQueue is a ring of descriptors, one for each SGE. It has room for every slot to take the most.
 type recvQueue struct {
-	requests ledger
+	requests requestTable
 	ring     []recvDescriptor
 	maxSGE   int
 	produced uint16
@@ -52,13 +52,24 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	q := &qp.recv
 	for requests = requests[:min(len(requests), q.requests.room())]; n < len(requests); n++ {
 		if r := &requests[n]; len(r.SGL) == 1 && r.SGL[0].Length <= provider.MaxLength {
-			q.put(&r.SGL[0], uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv}))|recvFirst|recvLast)
+			q.put(r.SGL[0], uint64(q.requests.add(r.ID, work.KindRecv, 0))|recvFirst|recvLast)
 		} else if !qp.addRecv(r) {
 			break
 		}
 	}
-	q.doorbell.ring(uint32(q.produced))
+	q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
 	return n
+}
+
+// RecvOne implements provider.DirectReceiver.
+func (qp *QP) RecvOne(id uint64, sge work.SGE) bool {
+	q := &qp.recv
+	if q.requests.room() == 0 {
+		return false
+	}
+	q.put(sge, uint64(q.requests.add(id, work.KindRecv, 0))|recvFirst|recvLast)
+	q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
+	return true
 }
 
 // addRecv writes a receive of any number of pieces, unless they are too many or too long.
@@ -73,19 +84,19 @@ func (qp *QP) addRecv(r *work.Recv) bool {
 		}
 		sgl = qp.pd.nothing.Load()[:]
 	}
-	marks := uint64(q.requests.open(request{id: r.ID, kind: work.KindRecv})) | recvFirst
+	marks := uint64(q.requests.add(r.ID, work.KindRecv, 0)) | recvFirst
 	for i := range sgl {
 		if i == len(sgl)-1 {
 			marks |= recvLast
 		}
-		q.put(&sgl[i], marks)
+		q.put(sgl[i], marks)
 		marks = 0
 	}
 	return true
 }
 
 // put writes a descriptor. No message is as long as one's limit, so none can tell that a piece was cut short.
-func (q *recvQueue) put(sge *work.SGE, marks uint64) {
+func (q *recvQueue) put(sge work.SGE, marks uint64) {
 	marks |= uint64(min(sge.Length, math.MaxUint16))<<16 | uint64(sge.Key&keyMask)<<32
 	q.ring[int(q.produced)&(len(q.ring)-1)] = recvDescriptor{sge.Addr, marks}
 	q.produced++

@@ -10,9 +10,9 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// maxFlames is how many QPs get a BlueFlame register. Every two take a UAR, of which all the
+// maxBlueFlameRegs is how many QPs get a BlueFlame register. Every two take a UAR, of which all the
 // processes on an adapter may have only a few hundred between them.
-const maxFlames = 32
+const maxBlueFlameRegs = 32
 
 // largestPage is the largest that Linux has on amd64 or arm64. A UAR page above it is refused.
 const largestPage = 64 << 10
@@ -41,21 +41,21 @@ type doorbells struct {
 	dev *sys.Device
 	// plain is the uncached doorbell. Its UAR also serves every CQ.
 	plain doorbell
-	// flameSize is the size of a BlueFlame register, or zero if there are none.
-	flameSize   int
-	uarsPerPage uint32
+	// blueFlameSize is the size of a BlueFlame register, or zero if there are none.
+	blueFlameSize int
+	uarsPerPage   uint32
 
-	mu     sync.Mutex
-	pages  []uarPage
-	flames int
-	free   []doorbell
+	mu            sync.Mutex
+	pages         []uarPage
+	blueFlameRegs int
+	free          []doorbell
 }
 
 func (ds *doorbells) open(dev *sys.Device, resp *abi.Mlx5AllocUcontextResp) error {
 	ds.dev, ds.uarsPerPage = dev, max(resp.NumUARsPerPage, 1)
 	const largest = (abi.MLX5_ADAPTER_PAGE_SIZE - abi.MLX5_BF_OFFSET) / abi.MLX5_NON_FP_BFREGS_PER_UAR
 	if size := resp.BFRegSize; bits.OnesCount32(size) == 1 && size >= 2*blockSize && size <= largest {
-		ds.flameSize = int(size)
+		ds.blueFlameSize = int(size)
 	}
 	page, err := ds.addPage(abi.MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC)
 	if err != nil {
@@ -101,8 +101,8 @@ func (ds *doorbells) destroy(page sys.Handle) error {
 func (ds *doorbells) get() doorbell {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
-	if len(ds.free) == 0 && ds.flameSize > 0 && ds.flames < maxFlames {
-		ds.addFlames()
+	if len(ds.free) == 0 && ds.blueFlameSize > 0 && ds.blueFlameRegs < maxBlueFlameRegs {
+		ds.addBlueFlameRegs()
 	}
 	if len(ds.free) == 0 {
 		return ds.plain
@@ -112,16 +112,16 @@ func (ds *doorbells) get() doorbell {
 	return bell
 }
 
-func (ds *doorbells) addFlames() {
+func (ds *doorbells) addBlueFlameRegs() {
 	page, err := ds.addPage(abi.MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF)
 	if err != nil {
 		return // An adapter that has run out of UARs still works, a little more slowly.
 	}
 	for uar := range ds.uarsPerPage {
 		for register := range abi.MLX5_NON_FP_BFREGS_PER_UAR {
-			at := int(uar)*abi.MLX5_ADAPTER_PAGE_SIZE + abi.MLX5_BF_OFFSET + register*ds.flameSize
-			ds.free = append(ds.free, doorbell{page: page.Registers, uar: page.first + uar, at: at, half: ds.flameSize / 2})
-			ds.flames++
+			at := int(uar)*abi.MLX5_ADAPTER_PAGE_SIZE + abi.MLX5_BF_OFFSET + register*ds.blueFlameSize
+			ds.free = append(ds.free, doorbell{page: page.Registers, uar: page.first + uar, at: at, half: ds.blueFlameSize / 2})
+			ds.blueFlameRegs++
 		}
 	}
 }

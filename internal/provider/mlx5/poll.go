@@ -57,18 +57,18 @@ func (cq *CQ) decode(c *work.Completion, e *abi.Mlx5CQE, t trailer) bool {
 	case abi.MLX5_CQE_REQ, abi.MLX5_CQE_REQ_ERR:
 		q := &qp.sq
 		posted, done := q.posted.load(), q.done.load()
-		note := q.notes[t.counter()&uint32(len(q.notes)-1)]
-		if qp.sendCQ != cq || note.posted-done-1 >= posted-done {
+		info := q.wqeInfos[t.counter()&uint32(len(q.wqeInfos)-1)]
+		if qp.sendCQ != cq || info.posted-done-1 >= posted-done {
 			return false
 		}
-		q.done.publish(note.posted) // This also frees the unsignalled sends before it.
-		*c = work.Completion{ID: note.id, Kind: note.kind, QP: work.QPN(qp.number)}
+		q.done.publish(info.posted) // This also frees the unsignalled sends before it.
+		*c = work.Completion{ID: info.id, Kind: info.kind, QP: work.QPN(qp.number)}
 		switch {
 		case kind == abi.MLX5_CQE_REQ_ERR:
 			describeFailure(c, e)
-		case note.kind == work.KindRead:
+		case info.kind == work.KindRead:
 			c.Length = be32(e.ByteCnt)
-		case note.kind == work.KindCompareSwap || note.kind == work.KindFetchAdd:
+		case info.kind == work.KindCompareSwap || info.kind == work.KindFetchAdd:
 			c.Length = 8
 		}
 	case abi.MLX5_CQE_RESP_SEND, abi.MLX5_CQE_RESP_SEND_IMM, abi.MLX5_CQE_RESP_SEND_INV, abi.MLX5_CQE_RESP_WR_IMM, abi.MLX5_CQE_RESP_ERR:

@@ -83,7 +83,7 @@ func (qp *QP) layOut(shape *qpShape, qpType uint8, bell doorbell) {
 	qp.sq = sendQueue{
 		ring:   sendRing{unsafe.Pointer(&ring[shape.recvBytes()]), uint32(shape.sendBytes() - 1)},
 		record: qp.memory.record, bell: bell, datagram: qpType == abi.IB_UVERBS_QPT_UD,
-		depth: granted.MaxSendWR, notes: make([]sendNote, shape.blocks),
+		depth: granted.MaxSendWR, wqeInfos: make([]wqeInfo, shape.blocks),
 	}
 }
 

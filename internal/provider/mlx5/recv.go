@@ -31,7 +31,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 		r, index := &requests[n], posted&uint32(len(ids)-1)
 		slot := unsafe.Add(q.ring, index<<(q.shift&31))
 		if isSimple(r.SGL) {
-			putSimple(slot, &r.SGL[0], q.maxSGE)
+			putSimple(slot, r.SGL[0], q.maxSGE)
 		} else if !putScatter(slot, r.SGL, q.maxSGE) {
 			break
 		}
@@ -39,18 +39,36 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 		posted++
 	}
 	if n > 0 {
-		q.posted.publish(posted)
-		toDevice()
-		q.record[recordRecvs] = be32(posted & 0xffff)
+		q.announce(posted)
 	}
 	return n
+}
+
+// RecvOne implements provider.DirectReceiver.
+func (qp *QP) RecvOne(id uint64, sge work.SGE) bool {
+	q := &qp.rq
+	posted, ids := q.posted.load(), q.ids
+	if int(posted-q.done.load()) >= len(ids) {
+		return false
+	}
+	index := posted & uint32(len(ids)-1)
+	putSimple(unsafe.Add(q.ring, index<<(q.shift&31)), sge, q.maxSGE)
+	ids[index] = id
+	q.announce(posted + 1)
+	return true
+}
+
+func (q *recvQueue) announce(posted uint32) {
+	q.posted.publish(posted)
+	toDevice()
+	q.record[recordRecvs] = be32(posted & 0xffff)
 }
 
 // isSimple reports whether a list is the usual one, of one valid piece.
 func isSimple(sgl []work.SGE) bool { return len(sgl) == 1 && sgl[0].Length-1 < provider.MaxLength }
 
 // putSimple is putScatter for such a list, and is small enough to be inlined.
-func putSimple(slot unsafe.Pointer, sge *work.SGE, room int) {
+func putSimple(slot unsafe.Pointer, sge work.SGE, room int) {
 	putSGE(slot, sge)
 	if room > 1 {
 		endList(unsafe.Add(slot, segmentSize))
@@ -69,7 +87,7 @@ func putScatter(slot unsafe.Pointer, sgl []work.SGE, room int) bool {
 	used := 0
 	for i := range sgl {
 		if sgl[i].Length != 0 {
-			putSGE(unsafe.Add(slot, used*segmentSize), &sgl[i])
+			putSGE(unsafe.Add(slot, used*segmentSize), sgl[i])
 			used++
 		}
 	}

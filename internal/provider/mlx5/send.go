@@ -14,21 +14,21 @@ import (
 type sendQueue struct {
 	ring   sendRing
 	record *record
-	// notes has an entry for each block, which is valid if a pending request begins there.
-	notes []sendNote
-	bell  doorbell
+	// wqeInfos has an entry for each block, which is valid if a pending request begins there.
+	wqeInfos []wqeInfo
+	bell     doorbell
 	progress
 	depth uint32
 	qpn   uint32
-	// head counts the blocks posted, and last those before the newest request.
-	head, last uint32
+	// head counts the blocks posted.
+	head uint32
 	// fence is what the next request needs because of the one before.
 	fence    uint8
 	datagram bool
 }
 
-// sendNote is what a completion needs that the adapter does not report.
-type sendNote struct {
+// wqeInfo is what a completion needs that the adapter does not report.
+type wqeInfo struct {
 	id uint64
 	// posted is the queue's count of requests, up to and including this one.
 	posted uint32
@@ -38,7 +38,7 @@ type sendNote struct {
 func (q *sendQueue) forget() {
 	q.progress.forget()
 	q.head = 0
-	clear(q.notes)
+	clear(q.wqeInfos)
 }
 
 // sendRing is addressed by offsets that wrap round, because a request may. No segment does.
@@ -60,18 +60,18 @@ type operation struct {
 	code uint8
 	// kind is the work.Kind of its completion.
 	kind uint8
-	// plain is how many bytes come before its data on a connected QP, or zero if it has more than a remote address.
-	plain uint8
-	_     uint8
+	// header is how many bytes come before its data on a connected QP, or zero if it has more than a remote address.
+	header uint8
+	_      uint8
 }
 
 var operations = [256]operation{
-	work.SendMessage:     {code: abi.MLX5_OPCODE_SEND, kind: uint8(work.KindSend), plain: segmentSize},
-	work.SendImm:         {code: abi.MLX5_OPCODE_SEND_IMM, kind: uint8(work.KindSend), plain: segmentSize},
-	work.SendInvalidate:  {code: abi.MLX5_OPCODE_SEND_INVAL, kind: uint8(work.KindSend), plain: segmentSize},
-	work.Write:           {code: abi.MLX5_OPCODE_RDMA_WRITE, kind: uint8(work.KindWrite), plain: 2 * segmentSize},
-	work.WriteImm:        {code: abi.MLX5_OPCODE_RDMA_WRITE_IMM, kind: uint8(work.KindWrite), plain: 2 * segmentSize},
-	work.Read:            {code: abi.MLX5_OPCODE_RDMA_READ, kind: uint8(work.KindRead), plain: 2 * segmentSize},
+	work.SendMessage:     {code: abi.MLX5_OPCODE_SEND, kind: uint8(work.KindSend), header: segmentSize},
+	work.SendImm:         {code: abi.MLX5_OPCODE_SEND_IMM, kind: uint8(work.KindSend), header: segmentSize},
+	work.SendInvalidate:  {code: abi.MLX5_OPCODE_SEND_INVAL, kind: uint8(work.KindSend)},
+	work.Write:           {code: abi.MLX5_OPCODE_RDMA_WRITE, kind: uint8(work.KindWrite), header: 2 * segmentSize},
+	work.WriteImm:        {code: abi.MLX5_OPCODE_RDMA_WRITE_IMM, kind: uint8(work.KindWrite), header: 2 * segmentSize},
+	work.Read:            {code: abi.MLX5_OPCODE_RDMA_READ, kind: uint8(work.KindRead), header: 2 * segmentSize},
 	work.CompareSwap:     {code: abi.MLX5_OPCODE_ATOMIC_CS, kind: uint8(work.KindCompareSwap)},
 	work.FetchAdd:        {code: abi.MLX5_OPCODE_ATOMIC_FA, kind: uint8(work.KindFetchAdd)},
 	work.Bind:            {code: abi.MLX5_OPCODE_UMR, kind: uint8(work.KindBind)},
@@ -95,155 +95,161 @@ var sendFlags = func() (table [256]uint8) {
 	return table
 }()
 
+// PostOne implements provider.DirectSender.
+func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, imm uint32) bool {
+	q, o := &qp.sq, &operations[op]
+	if q.fence != 0 || q.room() == 0 {
+		return false
+	}
+	block, header := q.ring.at(q.head*blockSize), uint32(o.header)
+	if header > segmentSize {
+		putRemote(block, remote)
+	}
+	putSGE(unsafe.Add(block, header), sge)
+	q.putHeader(block, o.code, header+segmentSize, sendFlags[flags], imm)
+	q.advance(id, o.kind, 1)
+	if at := q.announce(); q.bell.half != 0 {
+		q.bell.page.BurstBlock(at, (*[blockSize]byte)(block))
+	} else {
+		q.bell.page.Store64(at, *(*uint64)(block))
+	}
+	return true
+}
+
+// PostInline implements provider.DirectSender.
+func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, imm uint32) bool {
+	q, o := &qp.sq, &operations[op]
+	start, header := q.head*blockSize, uint32(o.header)
+	length := header + inlineLength(len(data))
+	if q.fence != 0 || q.room() == 0 || !q.ring.fitsWords(start, length, data) {
+		return false
+	}
+	block := q.ring.at(start)
+	if header > segmentSize {
+		putRemote(block, remote)
+	}
+	q.putHeader(block, o.code, length, sendFlags[flags], imm)
+	q.advance(id, o.kind, (length+blockSize-1)/blockSize)
+	putShortInline(unsafe.Add(block, header), data)
+	if length <= blockSize && q.bell.half != 0 {
+		q.bell.page.BurstBlock(q.announce(), (*[blockSize]byte)(block))
+	} else {
+		q.ringDoorbell(start, true)
+	}
+	return true
+}
+
 // PostSend posts as many sends as fit, and rings the doorbell.
 func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	q := &qp.sq
-	posted := q.posted.load()
-	n := min(len(requests), int(q.depth-(posted-q.done.load())))
-	if n <= 0 {
+	requests = requests[:min(len(requests), int(q.room()))]
+	if len(requests) == 0 {
 		return 0, nil
 	}
-	if q.fence != 0 || q.datagram {
-		q.putAll(requests[:n], refs, 0)
-	} else if plain := q.putPlain(requests[:n]); plain < n {
-		q.putAll(requests[:n], refs, plain)
+	var n int
+	var last uint32
+	if q.fence == 0 && !q.datagram {
+		n, last = q.putSimple(requests)
 	}
-	q.posted.publish(posted + uint32(n))
+	for ; n < len(requests); n++ {
+		var ref *provider.Ref
+		if n < len(refs) {
+			ref = &refs[n]
+		}
+		last = q.head * blockSize
+		q.put(&requests[n], ref)
+	}
+	q.ringDoorbell(last, n == 1)
+	return n, nil
+}
+
+func (q *sendQueue) room() uint32 { return q.depth - (q.posted.load() - q.done.load()) }
+
+// announce updates the doorbell record, and returns where to ring.
+func (q *sendQueue) announce() (at int) {
 	toDevice()
 	q.record[recordSends] = be32(q.head & 0xffff)
+	at = q.bell.at
+	q.bell.at ^= q.bell.half
+	return at
+}
 
-	// The doorbell is the beginning of the last request. A lone request that fits goes whole, which
-	// spares the adapter from fetching it.
-	bell, start := &q.bell, q.last*blockSize
-	at, word := bell.at, *(*uint64)(q.ring.at(start))
-	bell.at ^= bell.half
+// ringDoorbell rings with the beginning of the last WQE, which is at this offset. A lone WQE that
+// fits goes whole, by BlueFlame, which spares the adapter from fetching it.
+func (q *sendQueue) ringDoorbell(last uint32, lone bool) {
+	bell, at, word := &q.bell, q.announce(), *(*uint64)(q.ring.at(last))
 	length := int(word>>56) * segmentSize // The word ends with the count of segments.
 	switch {
 	case bell.half == 0:
 		bell.page.Store64(at, word)
-	case n > 1 || length == segmentSize || length > bell.half:
+	case !lone || length == segmentSize || length > bell.half:
 		bell.page.Flush64(at, word)
-	case length <= blockSize:
-		bell.page.BurstBlock(at, (*[blockSize]byte)(q.ring.at(start)))
 	default:
-		first, second := q.ring.span(start, (q.head-q.last)*blockSize)
+		first, second := q.ring.span(last, q.head*blockSize-last)
 		bell.page.Burst(at, first, second)
 	}
-	return n, nil
 }
 
-// PostLone is PostSend for one request on a connected QP, where time matters most. It does nothing
-// and returns false unless the request is one that putPlain writes and can go by BlueFlame.
-func (qp *QP) PostLone(s *work.Send) bool {
-	q, op := &qp.sq, operations[s.Op]
-	posted, length := q.posted.load(), uint32(op.plain)
-	if length == 0 || q.fence != 0 || q.bell.half == 0 || posted-q.done.load() >= q.depth {
-		return false
-	}
-	block := q.ring.at(q.head * blockSize)
-	if data := unsafe.Add(block, length); len(s.SGL) == 1 && s.SGL[0].Length != 0 {
-		putSGE(data, &s.SGL[0])
-		length += segmentSize
-	} else if size := len(s.Inline); size >= 8 && size <= int(blockSize-inlineHeader-length) {
-		from := unsafe.Pointer(unsafe.SliceData(s.Inline))
-		*(*uint64)(data) = uint64(be32(uint32(size)|abi.MLX5_INLINE_SEG)) | uint64(*(*uint32)(from))<<32
-		finishWords(data, from, uint(size))
-		length += (inlineHeader + uint32(size) + segmentSize - 1) &^ (segmentSize - 1)
-	} else {
-		return false
-	}
-	if op.plain > segmentSize {
-		putRemote(block, s.Remote)
-	}
-	q.putHeader(block, op.code, length, sendFlags[s.Flags], s.Imm|uint32(s.Invalidate))
-	q.advance(s.ID, op.kind, 0, 1)
-	q.posted.publish(posted + 1)
-	toDevice()
-	q.record[recordSends] = be32(q.head & 0xffff)
-	at := q.bell.at
-	q.bell.at ^= q.bell.half
-	q.bell.page.BurstBlock(at, (*[blockSize]byte)(block))
-	return true
+// fitsWords reports whether a WQE's inline data suits a copy word by word: it is at least one word,
+// is too short for a call to be quicker, and does not wrap.
+func (r sendRing) fitsWords(start, length uint32, data []byte) bool {
+	return uint(len(data)-8) <= 120 && start&r.mask+length-1 <= r.mask
 }
 
-// finishWords writes all but the first word of an inline segment with at least eight bytes of data.
-// Each store is of a whole aligned word, since the burst would stall on a word that two stores made.
-func finishWords(segment, data unsafe.Pointer, size uint) {
-	at := uint(8)
-	for ; at+8 < size+inlineHeader; at += 8 {
-		*(*uint64)(unsafe.Add(segment, at)) = *(*uint64)(unsafe.Add(data, at-inlineHeader))
-	}
-	last, spare := (*uint64)(unsafe.Add(segment, at)), (inlineHeader-size)%8*8
-	*last = *last&^(^uint64(0)>>spare) | *(*uint64)(unsafe.Add(data, size-8))>>spare
-}
-
-// putPlain writes requests for as long as they are of the usual kind, and returns how many: a send,
-// write or read in one block, with one SGE or a little inline data. It makes no call, so that its
-// values stay in registers.
-func (q *sendQueue) putPlain(requests []work.Send) (n int) {
-	for ; n < len(requests); n++ {
-		s := &requests[n]
-		op := &operations[s.Op]
-		block, length := q.ring.at(q.head*blockSize), uint32(op.plain)
-		if length == 0 {
-			break
-		}
-		if data := unsafe.Add(block, length); len(s.SGL) == 1 && s.SGL[0].Length != 0 {
-			putSGE(data, &s.SGL[0])
-			length += segmentSize
-		} else if size := len(s.Inline); size >= 8 && size <= int(blockSize-inlineHeader-length) {
-			*(*uint32)(data) = be32(uint32(size) | abi.MLX5_INLINE_SEG)
-			copyWords(unsafe.Add(data, inlineHeader), unsafe.Pointer(&s.Inline[0]), size)
-			length += (inlineHeader + uint32(size) + segmentSize - 1) &^ (segmentSize - 1)
-		} else {
-			break
-		}
-		if op.plain > segmentSize {
-			putRemote(block, s.Remote)
-		}
-		q.putHeader(block, op.code, length, sendFlags[s.Flags], s.Imm|uint32(s.Invalidate))
-		q.advance(s.ID, op.kind, n, 1)
-	}
-	return n
-}
-
-// copyWords copies at least eight bytes.
-func copyWords(to, from unsafe.Pointer, size int) {
-	last := size - 8
+// putShortInline writes an inline segment whose data fitsWords.
+func putShortInline(segment unsafe.Pointer, data []byte) {
+	to, from, last := unsafe.Add(segment, inlineHeader), unsafe.Pointer(unsafe.SliceData(data)), len(data)-8
+	*(*uint32)(segment) = be32(uint32(len(data)) | abi.MLX5_INLINE_SEG)
 	for at := 0; at < last; at += 8 {
 		*(*[8]byte)(unsafe.Add(to, at)) = *(*[8]byte)(unsafe.Add(from, at))
 	}
 	*(*[8]byte)(unsafe.Add(to, last)) = *(*[8]byte)(unsafe.Add(from, last))
 }
 
-// putAll writes requests of any kind, from the nth on.
-func (q *sendQueue) putAll(requests []work.Send, refs []provider.Ref, n int) {
+// putSimple writes requests for as long as they are of the usual kind: a send, a write or a read
+// with one SGE or a little inline data. It returns how many, and the offset of the last. It makes no
+// call, so that its values stay in registers.
+func (q *sendQueue) putSimple(requests []work.Send) (n int, last uint32) {
 	for ; n < len(requests); n++ {
-		var ref *provider.Ref
-		if n < len(refs) {
-			ref = &refs[n]
+		s, start := &requests[n], q.head*blockSize
+		o, block := &operations[s.Op], q.ring.at(start)
+		header := uint32(o.header)
+		if header == 0 {
+			break
+		} else if header > segmentSize {
+			putRemote(block, s.Remote)
 		}
-		s := &requests[n]
-		length := q.put(s, ref)
-		q.advance(s.ID, operations[s.Op].kind, n, (length+blockSize-1)/blockSize)
+		if len(s.SGL) == 1 && s.SGL[0].Length != 0 {
+			putSGE(unsafe.Add(block, header), s.SGL[0])
+			q.putHeader(block, o.code, header+segmentSize, sendFlags[s.Flags], s.Imm)
+			q.advance(s.ID, o.kind, 1)
+		} else if length := header + inlineLength(len(s.Inline)); q.ring.fitsWords(start, length, s.Inline) {
+			q.putHeader(block, o.code, length, sendFlags[s.Flags], s.Imm)
+			q.advance(s.ID, o.kind, (length+blockSize-1)/blockSize)
+			putShortInline(unsafe.Add(block, header), s.Inline)
+		} else {
+			break
+		}
+		last = start
 	}
+	return n, last
 }
 
 // putHeader writes an abi.Mlx5CtrlSeg. Its word is the immediate data or a key.
 func (q *sendQueue) putHeader(block unsafe.Pointer, code uint8, length uint32, flags uint8, word uint32) {
-	putWords(block, uint64(q.head&0xffff)<<40|uint64(code)<<32|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
+	putWords(block, uint64(uint16(q.head))<<40|uint64(code)<<32|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
 }
 
-// advance notes the nth request of a post, and moves past it.
-func (q *sendQueue) advance(id uint64, kind uint8, n int, blocks uint32) {
-	head := q.head
-	q.notes[head&uint32(len(q.notes)-1)] = sendNote{id, q.posted.load() + uint32(n) + 1, work.Kind(kind)}
-	q.last, q.head = head, head+blocks
+// advance records the request at the head, and moves past it.
+func (q *sendQueue) advance(id uint64, kind uint8, blocks uint32) {
+	posted := q.posted.load() + 1
+	q.wqeInfos[q.head&uint32(len(q.wqeInfos)-1)] = wqeInfo{id, posted, work.Kind(kind)}
+	q.head += blocks
+	q.posted.publish(posted)
 }
 
-// put writes a request at the head, and returns its length. Bytes that the adapter
-// ignores are left as they were.
-func (q *sendQueue) put(s *work.Send, ref *provider.Ref) (length uint32) {
+// put writes a request of any kind. Bytes that the adapter ignores are left as they were.
+func (q *sendQueue) put(s *work.Send, ref *provider.Ref) {
 	ring, start := q.ring, q.head*blockSize
 	first := ring.at(start) // All that comes before the data is in this block, except in a binding.
 	flags := sendFlags[s.Flags]
@@ -255,7 +261,7 @@ func (q *sendQueue) put(s *work.Send, ref *provider.Ref) (length uint32) {
 	}
 	// These two share a field, and the one that the operation does not use is zero.
 	word := s.Imm | uint32(s.Invalidate)
-	length = segmentSize
+	length := uint32(segmentSize)
 	switch s.Op {
 	case work.SendMessage, work.SendImm, work.SendInvalidate:
 		if q.datagram {
@@ -279,17 +285,18 @@ func (q *sendQueue) put(s *work.Send, ref *provider.Ref) (length uint32) {
 		length = q.putBinding(start, &provider.Bind{Type: abi.IB_MW_TYPE_2})
 	}
 	if len(s.Inline) > 0 {
-		length += ring.putInline(start+length, s.Inline)
+		ring.putInline(start+length, s.Inline)
+		length += inlineLength(len(s.Inline))
 	} else {
-		for i := range s.SGL {
-			if sge := &s.SGL[i]; sge.Length != 0 {
+		for _, sge := range s.SGL {
+			if sge.Length != 0 {
 				putSGE(ring.at(start+length), sge)
 				length += segmentSize
 			}
 		}
 	}
 	q.putHeader(first, operations[s.Op].code, length, flags, word)
-	return length
+	q.advance(s.ID, operations[s.Op].kind, (length+blockSize-1)/blockSize)
 }
 
 // putWords writes a segment as two numbers, which takes fewer swaps and stores than field by field.
@@ -303,17 +310,20 @@ func putRemote(first unsafe.Pointer, remote work.Remote) {
 }
 
 // putSGE writes an SGE that is not empty. Its length has 31 bits, in which zero stands for 2 GiB.
-func putSGE(at unsafe.Pointer, sge *work.SGE) {
+func putSGE(at unsafe.Pointer, sge work.SGE) {
 	putWords(at, uint64(sge.Length&^abi.MLX5_INLINE_SEG)<<32|uint64(sge.Key), sge.Addr)
 }
 
-// putInline returns the length of the segments that it has filled.
-func (r sendRing) putInline(offset uint32, data []byte) uint32 {
+// inlineLength returns the length of the segments that this much inline data fills.
+func inlineLength(size int) uint32 {
+	return (inlineHeader + uint32(size) + segmentSize - 1) &^ (segmentSize - 1)
+}
+
+func (r sendRing) putInline(offset uint32, data []byte) {
 	length := uint32(len(data))
 	*(*uint32)(r.at(offset)) = be32(length | abi.MLX5_INLINE_SEG)
 	first, second := r.span(offset+inlineHeader, length)
 	if n := copy(first, data); n < len(data) {
 		copy(second, data[n:])
 	}
-	return (inlineHeader + length + segmentSize - 1) &^ (segmentSize - 1)
 }

@@ -102,7 +102,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (n int) {
 			}
 		}
 		if sges := srq.link(srq.head, next); isSimple(r.SGL) {
-			putSimple(sges, &r.SGL[0], srq.maxSGE)
+			putSimple(sges, r.SGL[0], srq.maxSGE)
 		} else if !putScatter(sges, r.SGL, srq.maxSGE) {
 			break
 		}

@@ -2,129 +2,12 @@ package uverbs
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"os"
 
 	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
-
-// checkPlain quickly accepts a batch of the commonest requests on a connected QP, and returns the
-// run of unsignalled sends after it. Whatever it does not accept, checkSend judges.
-func (qp *QP) checkPlain(requests []work.Send) (run int, ok bool) {
-	run = qp.unsignaled
-	for i := range requests {
-		s := &requests[i]
-		run = nextRun(run, s.Flags)
-		if !qp.plainOps.Has(s.Op) || s.Flags > knownFlags || run > qp.maxRun || s.To.AH|s.Binding.Window != 0 || !plainFields(s) {
-			return 0, false
-		}
-		if len(s.SGL) == 1 {
-			if uint64(s.SGL[0].Length) > qp.maxLength || len(s.Inline) != 0 {
-				return 0, false
-			}
-		} else if len(s.SGL) != 0 || len(s.Inline) > qp.granted.MaxInline || s.Op == work.Read {
-			return 0, false
-		}
-	}
-	return run, len(requests) > 0
-}
-
-// plainFields reports whether a send, a write or a read has no stray Remote, Imm or Invalidate.
-func plainFields(s *work.Send) bool {
-	return (s.Remote.Key == 0 || s.Op > work.SendInvalidate && s.Remote.Key != nowhereKey) &&
-		(s.Imm == 0 || s.Op == work.SendImm || s.Op == work.WriteImm) &&
-		(s.Invalidate == 0 || s.Op == work.SendInvalidate)
-}
-
-// checkPlainDatagrams is checkPlain for a datagram QP. It leaves each request's address handle in qp.refs.
-func (qp *QP) checkPlainDatagrams(requests []work.Send) (run int, ok bool) {
-	refs, caps := qp.refs, qp.obj.dev.caps
-	if len(requests) > len(refs) || qp.noSends != nil {
-		return 0, false
-	}
-	run = qp.unsignaled
-	for i := range requests {
-		s := &requests[i]
-		run = nextRun(run, s.Flags)
-		if !qp.ops.Has(s.Op) || s.Flags&(^knownFlags|caps.NoFlags) != 0 || run > qp.maxRun || s.Binding.Window != 0 || !plainFields(s) {
-			return 0, false
-		}
-		most := qp.maxLength
-		if s.Op > work.SendInvalidate {
-			if most = qp.rdma.MaxLength; len(s.SGL) != 1 || s.Op > work.Read {
-				return 0, false
-			}
-		}
-		if len(s.SGL) == 1 {
-			if uint64(s.SGL[0].Length) > most || len(s.Inline) != 0 {
-				return 0, false
-			}
-		} else if len(s.SGL) != 0 || len(s.Inline) > qp.granted.MaxInline || uint64(len(s.Inline)) > most {
-			return 0, false
-		}
-		ah := qp.pd.ahs.get(s.To.AH)
-		if ah == nil || ah.address.Port != qp.port || s.To.QP > qp.maxDest {
-			return 0, false
-		}
-		refs[i].AH = ah.provider
-	}
-	return run, len(requests) > 0
-}
-
-// choosePlainOps sets the operations that checkPlain may accept in the QP's present state.
-func (qp *QP) choosePlainOps() {
-	qp.plainOps = 0
-	if qp.noSends == nil && !qp.datagram && qp.obj.dev.caps.NoFlags == 0 {
-		qp.plainOps = qp.ops & payloadOps
-		if qp.depths.InitiatorDepth > 0 {
-			qp.plainOps |= qp.ops & provider.Ops(work.Read)
-		}
-	}
-}
-
-func (qp *QP) postSend(requests []work.Send) (int, error) {
-	if qp.noSends != nil {
-		return 0, fail("post a send on", qp, qp.noSends)
-	}
-	good, refs, fault := qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
-	n, err := providerPostSend(qp.provider, requests[:good], refs)
-	for i := good - 1; i >= n; i-- {
-		if mw := qp.pd.windows.get(requests[i].Binding.Window); mw != nil && requests[i].Op == work.Bind {
-			mw.unclaim(&refs[i].Bind)
-		}
-	}
-	if n < good {
-		qp.forgetChanges(n)
-		fault = nil
-	}
-	if refused, ok := errors.AsType[*provider.RefusedError](err); ok {
-		err, fault = nil, refused.Err
-	}
-	return n, qp.finishSend(requests, n, err, fault)
-}
-
-// finishSend counts the n requests that were posted, and says what stopped the next.
-func (qp *QP) finishSend(requests []work.Send, n int, doorbellErr, fault error) error {
-	qp.posted += uint64(n)
-	for i := range requests[:n] {
-		qp.unsignaled = nextRun(qp.unsignaled, requests[i].Flags)
-	}
-	switch {
-	case doorbellErr != nil:
-		return fail("ring the doorbell of", qp, doorbellErr)
-	case n == len(requests):
-		return nil
-	case fault != nil:
-		return fail(fmt.Sprintf("post %s %d on", requests[n].Op, requests[n].ID), qp, fault)
-	}
-	return &qp.sendFull
-}
-
-// finishedSends counts the sends that the device is done with. The caller holds sendMu.
-func (qp *QP) finishedSends() uint64 { return qp.posted - uint64(qp.provider.PendingSends()) }
 
 // nextRun returns the length of a run of unsignalled sends after one more send.
 func nextRun(run int, flags work.Flags) int {
@@ -156,7 +39,7 @@ func (qp *QP) checkSends(requests []work.Send) (good int, refs []provider.Ref, f
 			break
 		}
 	}
-	return good, refs[:min(good, len(refs))], fault
+	return good, refs, fault
 }
 
 // emptyRefs returns scratch space, which grows to the largest batch that has needed it.
@@ -210,6 +93,7 @@ func (qp *QP) keyEmpty() error {
 const (
 	messageOps provider.OpSet = 1<<work.SendMessage | 1<<work.SendImm | 1<<work.SendInvalidate
 	payloadOps provider.OpSet = messageOps | 1<<work.Write | 1<<work.WriteImm
+	immOps     provider.OpSet = 1<<work.SendImm | 1<<work.WriteImm
 	atomicOps  provider.OpSet = 1<<work.CompareSwap | 1<<work.FetchAdd | 1<<work.AtomicWrite
 	// fetchingOps have a response, and so count against the read depth.
 	fetchingOps provider.OpSet = atomicOps | 1<<work.Read | 1<<work.Flush | 1<<work.FlushPersistent
@@ -219,9 +103,9 @@ const (
 // usually means that Op has been forgotten.
 func strayField(s *work.Send) string {
 	switch {
-	case s.Remote.Key != 0 && s.Op <= work.SendInvalidate:
+	case s.Remote.Key != 0 && messageOps.Has(s.Op):
 		return "Remote"
-	case s.Imm != 0 && s.Op != work.SendImm && s.Op != work.WriteImm:
+	case s.Imm != 0 && !immOps.Has(s.Op):
 		return "Imm"
 	case s.Invalidate != 0 && s.Op != work.SendInvalidate && s.Op != work.LocalInvalidate:
 		return "Invalidate"
@@ -258,39 +142,57 @@ func (qp *QP) checkSend(s *work.Send, run int) error {
 		return errs.Invalid("%d unsignalled sends in a row would fill the queue for good, since only a completion frees it; signal this one", run)
 	case s.To.AH != 0 && !qp.datagram:
 		return errs.Invalid("To is set, but %s sends only to its connected peer", c.Transport)
-	case qp.datagram && !messageOps.Has(s.Op):
-		if len(s.Inline) > 0 {
-			return errs.Invalid("on %s only a send can have Inline data", c.Transport)
-		}
-		return checkSGL(s.SGL, min(c.MaxSendSGE, qp.rdma.MaxSGE), qp.rdma.MaxLength)
-	case !payloadOps.Has(s.Op):
+	case len(s.Inline) > 0 && qp.datagram && !messageOps.Has(s.Op):
+		return errs.Invalid("on %s only a send can have Inline data", c.Transport)
+	case len(s.Inline) > 0 && !payloadOps.Has(s.Op):
+		return errs.Invalid("only a send or a write can have Inline data")
+	case qp.lacksReadDepth(s.Op) && c.InitiatorDepth > 0:
+		return errs.Invalid("the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", c.InitiatorDepth)
+	case qp.lacksReadDepth(s.Op):
+		return errs.Invalid("the read depth is 0; set QPConfig.InitiatorDepth to issue reads and atomics")
+	case !payloadOps.Has(s.Op) && s.Op != work.Read:
 		return qp.checkOtherSend(s)
+	}
+	switch limits := qp.dataLimits(s.Op); {
 	case len(s.Inline) == 0:
-		return checkSGL(s.SGL, c.MaxSendSGE, qp.maxLength)
+		return checkSGL(s.SGL, limits.maxSGE, limits.maxLength)
 	case len(s.SGL) > 0:
 		return errs.Invalid("both SGL and Inline are set")
-	case len(s.Inline) > c.MaxInline:
-		return &LimitError{"the inline data's length", len(s.Inline), c.MaxInline}
-	case uint64(len(s.Inline)) > qp.maxLength:
-		return &LimitError{"the message's length", len(s.Inline), int(qp.maxLength)}
+	case len(s.Inline) > limits.maxInline:
+		return &LimitError{"the inline data's length", len(s.Inline), limits.maxInline}
+	case uint64(len(s.Inline)) > limits.maxLength:
+		return &LimitError{"the message's length", len(s.Inline), int(limits.maxLength)}
 	}
 	return nil
 }
 
-// checkOtherSend checks a request that carries no payload.
+// dataLimits bounds the data of a send, a write or a read.
+type dataLimits struct {
+	maxSGE, maxInline int
+	maxLength         uint64
+}
+
+func (qp *QP) dataLimits(op work.Op) dataLimits {
+	c := &qp.granted
+	switch {
+	case qp.datagram && !messageOps.Has(op):
+		return dataLimits{min(c.MaxSendSGE, qp.rdma.MaxSGE), 0, qp.rdma.MaxLength}
+	case op == work.Read:
+		return dataLimits{min(c.MaxSendSGE, max(qp.obj.dev.attr.MaxReadSGE, 1)), 0, qp.maxLength}
+	}
+	return dataLimits{c.MaxSendSGE, c.MaxInline, qp.maxLength}
+}
+
+// lacksReadDepth reports whether the operation needs a read depth, and the QP has none.
+func (qp *QP) lacksReadDepth(op work.Op) bool {
+	return fetchingOps.Has(op) && !qp.datagram && qp.depths.InitiatorDepth == 0
+}
+
+// checkOtherSend checks a request that is not a send, a write or a read.
 func (qp *QP) checkOtherSend(s *work.Send) error {
 	switch {
-	case len(s.Inline) > 0:
-		return errs.Invalid("only a send or a write can have Inline data")
-	case fetchingOps.Has(s.Op) && qp.depths.InitiatorDepth == 0:
-		if qp.granted.InitiatorDepth > 0 {
-			return errs.Invalid("the read depth is 0, though InitiatorDepth is %d: the peer serves no reads or atomics (see its ResponderResources)", qp.granted.InitiatorDepth)
-		}
-		return errs.Invalid("the read depth is 0; set QPConfig.InitiatorDepth to issue reads and atomics")
 	case atomicOps.Has(s.Op) && s.Remote.Addr%atomicSize != 0:
 		return errs.Invalid("Remote.Addr is %#x, and an atomic needs a multiple of 8", s.Remote.Addr)
-	case s.Op == work.Read:
-		return checkSGL(s.SGL, min(qp.granted.MaxSendSGE, max(qp.obj.dev.attr.MaxReadSGE, 1)), qp.maxLength)
 	case s.Op == work.CompareSwap || s.Op == work.FetchAdd:
 		if len(s.SGL) != 1 || s.SGL[0].Length != atomicSize {
 			return cmp.Or(checkSGL(s.SGL, len(s.SGL), provider.MaxLength), errs.Invalid("SGL must be one piece of 8 bytes, for the old value"))
@@ -301,4 +203,20 @@ func (qp *QP) checkOtherSend(s *work.Send) error {
 		return &LimitError{"FlushLength", int(s.FlushLength), int(qp.maxLength)}
 	}
 	return nil
+}
+
+func checkSGL(sgl []work.SGE, maxSGE int, maxLength uint64) error {
+	if len(sgl) > maxSGE {
+		return &LimitError{"the number of SGEs", len(sgl), maxSGE}
+	}
+	length := provider.Length(sgl)
+	if length <= maxLength {
+		return nil
+	}
+	for i := range sgl {
+		if sgl[i].Length == outOfBounds {
+			return errs.Invalid("SGE %d was sliced outside its region, or from a closed one", i)
+		}
+	}
+	return &LimitError{"the message's length", int(length), int(maxLength)}
 }

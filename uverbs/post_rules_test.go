@@ -1,0 +1,120 @@
+package uverbs
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/provider"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
+	"github.com/goverbs/goverbs/negotiation"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// directSpy notes a request that the rules let through, and declines it.
+type directSpy struct {
+	provider.QP
+	called bool
+	to     provider.Dest
+}
+
+func (d *directSpy) PostOneTo(_ uint64, _ work.Op, _ work.Flags, _ work.SGE, _ work.Remote, to provider.Dest) bool {
+	d.called, d.to = true, to
+	return false
+}
+
+func (d *directSpy) SendInlineTo(id uint64, op work.Op, flags work.Flags, _ []byte, to provider.Dest) bool {
+	return d.PostOneTo(id, op, flags, work.SGE{}, work.Remote{}, to)
+}
+
+func (d *directSpy) PostOne(uint64, work.Op, work.Flags, work.SGE, work.Remote, uint32) bool {
+	d.called = true
+	return false
+}
+
+func (d *directSpy) PostInline(uint64, work.Op, work.Flags, []byte, work.Remote, uint32) bool {
+	d.called = true
+	return false
+}
+
+func (*directSpy) PostSend([]work.Send, []provider.Ref) (int, error) { return 0, nil }
+
+type numberedAH int
+
+func (*numberedAH) Destroy() error { return nil }
+
+func TestTheRulesAcceptNothingThatCheckSendRefuses(t *testing.T) {
+	for _, datagram := range []bool{false, true} {
+		random := rand.New(rand.NewPCG(1, 2))
+		rarely := func(n int) int { return random.IntN(n) * (random.IntN(8) / 7) }
+		pd, handles := &PD{}, []work.Handle{0}
+		for _, port := range []int{1, 1, 1, 1, 2} {
+			handles = append(handles, Must(pd.ahs.add(&AH{address: Address{Port: port}, provider: new(numberedAH(len(handles)))})))
+		}
+		accepted := map[string]int{}
+		for range 60000 {
+			spy, caps := new(directSpy), &provider.Capabilities{Unsignaled: rarely(2) == 0, NoFlags: work.Flags(rarely(4)) << 1}
+			qp := &QP{
+				obj: object{dev: &Device{caps: caps, attr: DeviceAttr{MaxReadSGE: random.IntN(3)}}}, provider: spy, pd: pd, port: 1, maxDest: 9,
+				ops: ^provider.Ops(work.Op(rarely(8)))&^provider.Ops(work.LocalInvalidate) | provider.Ops(work.Op(random.IntN(2))), datagram: datagram,
+				granted:   QPConfig{SendDepth: 3, MaxSendSGE: 1 + random.IntN(2) - rarely(2), MaxInline: 32 * random.IntN(3)},
+				maxLength: uint64(256 - rarely(2)*230), rdma: provider.RDMALimits{MaxSGE: 1 - rarely(2), MaxLength: uint64(250 + random.IntN(10))},
+				depths: negotiation.Agreement{InitiatorDepth: negotiation.Depth(random.IntN(3))}, unsignaled: rarely(3),
+			}
+			if rarely(4) == 3 {
+				qp.noSends = errNotReadyToSend
+			}
+			qp.initSends()
+			qp.updateSendRules()
+			s := work.Send{
+				Op: work.Op(random.IntN(7) + rarely(12)), Flags: work.Flags(random.IntN(8) + rarely(16)), Imm: uint32(rarely(2)),
+				Invalidate: work.RKey(rarely(2)), FlushLength: uint32(rarely(512)), Binding: work.Binding{Window: work.Handle(rarely(2))},
+				Remote: work.Remote{Addr: nowhereAddr, Key: work.RKey(rarely(3) - rarely(2))},
+			}
+			if datagram || rarely(2) == 1 {
+				s.To = work.Dest{AH: handles[random.IntN(len(handles))], QP: work.QPN(random.IntN(11)), QKey: 5}
+			}
+			sge, data := work.SGE{Length: uint32(250 + random.IntN(10) - rarely(2)*260)}, make([]byte, random.IntN(48))
+			if random.IntN(2) == 0 {
+				s.SGL = []work.SGE{sge, sge}[:1+rarely(2)]
+			}
+			if s.SGL == nil || rarely(2) == 1 {
+				s.Inline = data
+			}
+			judge := func(way string, s work.Send, post func()) {
+				spy.called = false
+				if post(); !spy.called {
+					return
+				}
+				accepted[way]++
+				_, refs, err := qp.checkSends([]work.Send{s})
+				if err != nil || qp.noSends != nil || datagram && spy.to != (provider.Dest{AH: refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}) {
+					t.Fatalf("%s accepted %+v for %+v, but checkSends gives %+v and %v", way, s, spy.to, refs, err)
+				}
+			}
+			judge("PostSend", s, func() { _, _ = qp.PostSend([]work.Send{s}) })
+			judge("allowsAll", s, func() {
+				var run int
+				if run, spy.called = qp.allowsAll([]work.Send{s}); spy.called && run != nextRun(qp.unsignaled, s.Flags) {
+					t.Fatalf("%+v after a run of %d makes one of %d", s, qp.unsignaled, run)
+				}
+				if datagram {
+					spy.to = provider.Dest{AH: qp.refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}
+				}
+			})
+			op, flags, remote, to := s.Op%(work.Read+1), s.Flags, s.Remote, s.To
+			judge("postOne", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote}, func() { _ = qp.postOne(0, op, flags, sge, remote) })
+			judge("postInline", work.Send{Op: op, Flags: flags, Inline: data, Remote: remote}, func() { _ = qp.postInline(0, op, flags, data, remote) })
+			judge("postOneTo", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to}, func() { _ = qp.postOneTo(0, op, flags, sge, remote, to) })
+			judge("sendInlineTo", work.Send{Flags: flags, Inline: data, To: to}, func() { _ = qp.sendInlineTo(0, flags, data, to) })
+		}
+		ways := []string{"PostSend", "allowsAll", "postOne", "postInline"}
+		if datagram {
+			ways = append(ways[:2], "postOneTo", "sendInlineTo")
+		}
+		for _, way := range ways {
+			if accepted[way] < 2500 {
+				t.Errorf("datagram %t: %s accepted only %d requests", datagram, way, accepted[way])
+			}
+		}
+	}
+}
