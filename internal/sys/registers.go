@@ -12,7 +12,6 @@ import (
 // which the runtime cannot interrupt and move to another processor halfway.
 type Registers struct {
 	mapping Mapping
-	base    unsafe.Pointer
 	offset  uint64
 	watcher StoreWatcher
 }
@@ -31,7 +30,7 @@ func (d *Device) MapRegisters(offset uint64, length int) (*Registers, error) {
 		return nil, fmt.Errorf("map %d bytes of the device's memory: %w", length, err)
 	}
 	watcher, _ := d.kernel.(StoreWatcher)
-	return &Registers{Mapping{b}, unsafe.Pointer(unsafe.SliceData(b)), offset, watcher}, nil
+	return &Registers{Mapping{b}, offset, watcher}, nil
 }
 
 // Unmap releases the mapping. Nothing may store to it afterwards.
@@ -42,13 +41,13 @@ func (r *Registers) Len() int { return len(r.mapping.Bytes) }
 
 // Store64 rings an uncached doorbell, after all earlier stores to memory. The device sees one store.
 func (r *Registers) Store64(at int, value uint64) {
-	_ = r.mapping.Bytes[at+7]
+	_ = r.mapping.Bytes[at : at+8]
 	store64(r, at, value)
 }
 
 // Flush64 is Store64 for a write-combined page: the store does not linger in the processor.
 func (r *Registers) Flush64(at int, value uint64) {
-	_ = r.mapping.Bytes[at+7]
+	_ = r.mapping.Bytes[at : at+8]
 	flush64(r, at, value)
 }
 
@@ -69,6 +68,6 @@ func (r *Registers) Burst(at int, first, second []byte) {
 
 // BurstBlock is Burst for one block.
 func (r *Registers) BurstBlock(at int, block *[BlockSize]byte) {
-	_ = r.mapping.Bytes[at+BlockSize-1]
+	_ = r.mapping.Bytes[at : at+BlockSize]
 	burstBlock(r, at, block)
 }

@@ -2,7 +2,7 @@
 #include "textflag.h"
 
 // TARGET turns the offset in DI into an address in the Registers at BX.
-#define TARGET ADDQ Registers_base(BX), DI
+#define TARGET ADDQ (Registers_mapping+Mapping_Bytes)(BX), DI
 
 // REPORT returns, by way of f if there is a watcher.
 #define REPORT(f) CMPQ Registers_watcher(BX), $0; JNE 2(PC); RET; JMP f(SB)

@@ -2,7 +2,7 @@
 #include "textflag.h"
 
 // TARGET turns the offset in R0 into an address in the Registers at R2.
-#define TARGET MOVD Registers_base(R2), R3; ADD R3, R0
+#define TARGET MOVD (Registers_mapping+Mapping_Bytes)(R2), R3; ADD R3, R0
 
 // REPORT returns, by way of f if there is a watcher.
 #define REPORT(f) MOVD Registers_watcher(R2), R3; CBNZ R3, 2(PC); RET; JMP f(SB)
