@@ -100,6 +100,25 @@ func TestARefusedQueueGivesBackItsMemory(t *testing.T) {
 	}
 }
 
+func TestARingIsReusedOnlyClearedAndAtItsOwnSize(t *testing.T) {
+	d := openDevice(t, fakedev.New(fakedev.MLX5{}))
+	var last *sys.Mapping
+	for _, step := range []struct {
+		size   int
+		reused bool
+	}{{8192, false}, {8192, true}, {4096, false}, {1 << 20, false}, {1 << 20, false}} {
+		m, err := d.newQueueMemory(step.size)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if (m.ring == last) != step.reused || !bytes.Equal(m.ring.Bytes, make([]byte, step.size)) {
+			t.Errorf("%+v: the ring has the wrong size, contents or origin", step)
+		}
+		last, m.ring.Bytes[step.size-1] = m.ring, 1
+		d.freeQueueMemory(&m)
+	}
+}
+
 // bigPages is a kernel with pages of 64 KiB, on an adapter whose UARs have high numbers.
 type bigPages struct {
 	sys.Kernel

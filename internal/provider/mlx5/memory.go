@@ -24,18 +24,21 @@ func (c *counter) load() uint32 { return atomic.LoadUint32(&c.value) }
 // cacheLine is the largest that any supported processor has.
 const cacheLine = 128
 
-// newRing returns zeroed memory for a queue. The kernel pins most queues for reading only, so each
-// page is written first: what is pinned is then this process's own page, never the shared page of
-// zeros. A fork leaves pinned pages with the parent.
+// newRing returns zeroed memory for a queue.
 func newRing(size int) (*sys.Mapping, error) {
 	ring, err := sys.MapAnonymous(size)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		touch(ring)
 	}
-	for at, page := 0, os.Getpagesize(); at < size; at += page {
+	return ring, err
+}
+
+// touch writes to each page of a zeroed ring. The kernel pins most queues for reading only, and must pin this
+// process's own pages, never the zero page or one shared since a fork. A fork leaves pinned pages with the parent.
+func touch(ring *sys.Mapping) {
+	for at, page := 0, os.Getpagesize(); at < len(ring.Bytes); at += page {
 		ring.Bytes[at] = 0
 	}
-	return ring, nil
 }
 
 // record is a doorbell record: two words that the adapter reads to learn how far a queue has got.
@@ -97,21 +100,29 @@ type queueMemory struct {
 	record *record
 }
 
-func (d *device) newQueueMemory(size int) (queueMemory, error) {
-	ring, err := newRing(size)
-	if err != nil {
-		return queueMemory{}, err
+func (d *device) newQueueMemory(size int) (m queueMemory, err error) {
+	if m.record, err = d.records.get(); err != nil {
+		return m, err
 	}
-	r, err := d.records.get()
-	if err != nil {
-		ring.Unmap()
-		return queueMemory{}, err
+	if m.ring = d.spareRing.Swap(nil); m.ring != nil && len(m.ring.Bytes) == size {
+		touch(m.ring)
+		return m, nil
 	}
-	return queueMemory{ring, r}, nil
+	sys.UnmapBoth(m.ring, nil)
+	if m.ring, err = newRing(size); err != nil {
+		d.records.put(m.record)
+	}
+	return m, err
 }
 
+// freeQueueMemory keeps a small ring for the next queue, which then needs no mmap, page faults or munmap.
 func (d *device) freeQueueMemory(m *queueMemory) {
-	m.ring.Unmap()
+	const maxSpare = 256 << 10
+	if len(m.ring.Bytes) <= maxSpare {
+		clear(m.ring.Bytes)
+		m.ring = d.spareRing.Swap(m.ring)
+	}
+	sys.UnmapBoth(m.ring, nil)
 	d.records.put(m.record)
 	*m = queueMemory{}
 }

@@ -8,6 +8,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -31,6 +32,7 @@ type device struct {
 
 	doorbells doorbells
 	records   records
+	spareRing atomic.Pointer[sys.Mapping]
 	qps       qpTable
 }
 
@@ -114,4 +116,5 @@ func (d *device) NewMW(pd provider.Object, windowType uint8, _ string) (provider
 func (d *device) Release() {
 	d.doorbells.release()
 	d.records.release()
+	sys.UnmapBoth(d.spareRing.Swap(nil), nil)
 }
