@@ -27,7 +27,7 @@ var (
 	declaration  = regexp.MustCompile(`^func (?:\((?:\w+ )?\*?([A-Z]\w*)\) )?([A-Z]\w*)\(.*?(error\)?)? \{`)
 	madTransport = regexp.MustCompile(`^mad\.(Open|NewClient|Port\.|Client\.|Server\.)`)
 	// neverRefused return an error that is a value, or that only a failing machine gives.
-	neverRefused = regexp.MustCompile(`\.(Err|Unwrap|Devices)$|^(uverbs\.(Device|QP|MR|MW|AH)|rdmacm\.\w+|mad\.\w+)\.Close$`)
+	neverRefused = regexp.MustCompile(`\.(Err|Unwrap|Diagnose|Devices)$|^(uverbs\.(Device|QP|MR|MW|AH)|rdmacm\.\w+|mad\.\w+)\.Close$`)
 )
 
 // exports reads from the source which functions and methods there are, and so the outcomes that are wanted.

@@ -28,7 +28,7 @@ var verbsSteps = []step{
 	{4, func(w *walker) { w.newAH(w.domain()) }, "NewAH"},
 	{10, func(w *walker) { w.newQP(w.domain(), nil) }, "NewQP"},
 	{6, func(w *walker) { w.readyQP(nil) }, "QP.Connect Activate QP.Endpoint"},
-	{4, (*walker).queryDevice, "Device.Port GID GIDs SelectGID IPAddrs QPLimits"},
+	{4, (*walker).queryDevice, "Device.Port GID GIDs SelectGID IPAddrs QPLimits Diagnose"},
 	{3, (*walker).nextEvent, "Device.NextEvent"},
 	{2, (*walker).registerDMABuf, "RegisterDMABuf"},
 	{4, (*walker).reregister, "Reregister"},
@@ -348,6 +348,10 @@ func (w *walker) queryDevice() {
 	ask("SelectGID", err)
 	ask("IPAddrs", errorOf(dev.IPAddrs(orBad(w, "GID", mayBe(w, gid, uverbs.GID{Port: 1, Index: 200}), uverbs.GID{}, uverbs.GID{Port: 2}))))
 	ask("QPLimits", errorOf(dev.QPLimits(w.sizes(oneOf(w, uverbs.RC, uverbs.UD)))))
+	if err := dev.Diagnose(mayBe(w, gid, uverbs.GID{}, uverbs.GID{Port: 2}), syscall.ETIMEDOUT); !errors.Is(err, syscall.ETIMEDOUT) {
+		w.fail("Diagnose lost the error that it was given: %v", err)
+	}
+	w.counts.call("uverbs.Device.Diagnose", nil)
 }
 
 func (w *walker) gidQuery() uverbs.GIDQuery {
