@@ -75,7 +75,11 @@ func (cq *CQ) noteFailures(completions []work.Completion) (n int) {
 			if qp.discards(c) {
 				continue
 			}
-			qp.noteFailedRequest(c)
+			if c.Status == work.Flushed {
+				qp.noteStop(errNoReason, nil)
+			} else {
+				qp.noteStop(errRequest, c)
+			}
 		}
 		completions[n] = *c
 		n++

@@ -36,8 +36,11 @@ type Device struct {
 	watches   sync.Map
 	unchecked []*qpWatch
 
-	windows windowsByKey
-	orphans orphans
+	// windows holds each *MW of type 2, by its key without the variant, since a QP of any PD can revoke one.
+	windows sync.Map
+	// hadWindows is set once a window has been created.
+	hadWindows atomic.Bool
+	orphans    orphans
 
 	// life is held for reading by every control operation, and for writing to end the device.
 	life   sync.RWMutex
@@ -166,7 +169,7 @@ func open(info *DeviceInfo) (*Device, error) {
 	case err == nil:
 		_, _ = d.Port(1) // This fills the cache. If it fails, the port's first user queries it again.
 	case linkloss.Fatal(info.Name, info.index, 1) != nil: // The error looks like a shortage then.
-		err = errFatal
+		err = sys.ErrFatal
 	}
 	return d, err
 }
@@ -181,7 +184,7 @@ func openFake(deviceName string, fake sys.Fake) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return start(info, sys.NewDevice(kernel, fake.Driver), driver, neverRemoved{})
+	return start(info, sys.NewDevice(kernel, fake.Driver), driver, neverRemoved)
 }
 
 // start makes a Device of an open node. It owns node and gone, even if it fails.
@@ -198,7 +201,7 @@ func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone remo
 		}
 	}
 	if err != nil {
-		_, _ = node.Close(), gone.Close()
+		_, _ = node.Close(), gone.close()
 		return nil, explainQuota(explainMemlock(err, 0), "hca_handle or hca_object")
 	}
 	d.caps = d.provider.Capabilities()

@@ -27,7 +27,7 @@ type fakeRig struct {
 const fakeDepth = 1024
 
 func newFakeRig(k *rxetest.Kernel) (r fakeRig, err error) {
-	if r.dev, err = start(&DeviceInfo{Name: "fake"}, sys.NewDevice(k, abi.RDMA_DRIVER_RXE), rxe.Driver, neverRemoved{}); err != nil {
+	if r.dev, err = start(&DeviceInfo{Name: "fake"}, sys.NewDevice(k, abi.RDMA_DRIVER_RXE), rxe.Driver, neverRemoved); err != nil {
 		return r, err
 	}
 	pd, err := r.dev.NewPD()

@@ -40,18 +40,6 @@ func (t *handleTable[T]) get(h work.Handle) *T {
 	return nil
 }
 
-// all returns the objects that are in the table.
-func (t *handleTable[T]) all() (values []*T) {
-	if slots := t.slots.Load(); slots != nil {
-		for i := range *slots {
-			if e := (*slots)[i].Load(); e != nil {
-				values = append(values, e.value)
-			}
-		}
-	}
-	return values
-}
-
 func (t *handleTable[T]) add(value *T) (work.Handle, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

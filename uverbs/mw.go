@@ -32,7 +32,7 @@ type MW struct {
 	obj        object
 	pd         *PD
 	kernel     provider.MR
-	firstKey   work.RKey
+	baseKey    work.RKey // any of its keys, without the variant
 	handle     work.Handle
 	windowType MWType
 
@@ -85,12 +85,13 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		if err != nil {
 			return err
 		}
+		d.hadWindows.Store(true)
 		_, key := mw.kernel.Keys()
-		mw.firstKey, mw.key, mw.next.NewKey = work.RKey(key), work.RKey(key), work.RKey(key)
+		mw.baseKey, mw.key, mw.next.NewKey = work.RKey(key)&^keyVariant, work.RKey(key), work.RKey(key)
 		if mw.handle, err = pd.windows.add(mw); err != nil {
 			_ = mw.kernel.Destroy()
 		} else if windowType == MWType2 {
-			d.windows.add(mw)
+			d.windows.Store(mw.baseKey, mw)
 		}
 		return err
 	})
@@ -111,11 +112,10 @@ func (mw *MW) Bind(mr *MR, offset, length int, access Access) (work.Binding, err
 		return work.Binding{}, fail("bind", mw, errs.Invalid("the region is nil, or was not made by a PD"))
 	}
 	r := mr.region.Load()
-	if mw.closed.Load() {
-		return work.Binding{}, fail("bind", mw, ErrClosed)
-	}
 	err := mw.obj.dev.checkAccess(access, remoteAccess)
 	switch {
+	case mw.closed.Load():
+		err = ErrClosed
 	case err != nil:
 	case r.closed():
 		err = fmt.Errorf("%s: %w", mr, ErrClosed)
@@ -211,7 +211,7 @@ func (mw *MW) destroy(end teardown) error {
 	if !end.survives(err) {
 		mw.closed.Store(true)
 		mw.pd.windows.remove(mw.handle)
-		mw.obj.dev.windows.remove(mw)
+		mw.obj.dev.windows.CompareAndDelete(mw.baseKey, mw) // A newer window may have the key.
 	}
 	return err
 }
@@ -220,34 +220,13 @@ const revokeFirst = "revoke or close those windows first"
 
 // explainWindows names the windows for which the kernel has refused to destroy a region or a QP.
 func (d *Device) explainWindows(err error, holds func(*binding) bool) error {
-	if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.EBUSY) {
+	// A window that was in the way may have been closed since.
+	if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.EBUSY) || !d.hadWindows.Load() {
 		return err
 	}
-	var windows []*MW
-	everAny := false // A window that was in the way may have been closed since.
-	d.mu.Lock()
-	for _, o := range d.objects {
-		switch self := o.self.(type) {
-		case *MW:
-			windows = append(windows, self)
-		case *PD:
-			everAny = everAny || self.windows.slots.Load() != nil
-		}
+	holders := d.windowNames(func(mw *MW) bool { return holds(&mw.last) })
+	if holders == nil {
+		holders = d.windowNames(func(mw *MW) bool { return mw.rebound })
 	}
-	d.mu.Unlock()
-	if !everAny {
-		return err
-	}
-	holders, rebound := map[*object]bool{}, map[*object]bool{}
-	for _, mw := range windows {
-		mw.mu.Lock()
-		if rebound[&mw.obj] = mw.rebound; holds(&mw.last) {
-			holders[&mw.obj] = true
-		}
-		mw.mu.Unlock()
-	}
-	if len(holders) == 0 {
-		holders = rebound
-	}
-	return errs.Explain(err, "%w", d.inUse(func(o *object) bool { return holders[o] }, revokeFirst))
+	return errs.Explain(err, "%w", provider.InUse(holders, revokeFirst))
 }

@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"slices"
-	"sync"
 
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -13,37 +12,6 @@ import (
 // that window. This file tracks which regions each window may be bound to.
 
 const keyVariant = provider.KeyVariant
-
-// windowsByKey finds a device's windows of type 2, since a QP of any PD can revoke one.
-type windowsByKey struct {
-	mu      sync.RWMutex
-	windows map[work.RKey]*MW
-}
-
-func (t *windowsByKey) add(mw *MW) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.windows == nil {
-		t.windows = map[work.RKey]*MW{}
-	}
-	t.windows[mw.firstKey&^keyVariant] = mw
-}
-
-// remove spares a newer window that has been given the same key.
-func (t *windowsByKey) remove(mw *MW) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if key := mw.firstKey &^ keyVariant; t.windows[key] == mw {
-		delete(t.windows, key)
-	}
-}
-
-// find returns nil if the key is no open window's.
-func (t *windowsByKey) find(key work.RKey) *MW {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.windows[key&^keyVariant]
-}
 
 // hold is a region that a window may be bound to, with the serial of the newest binding that named it.
 type hold struct {
@@ -89,11 +57,6 @@ func (c windowChange) endBind(next pendingBind) {
 	}
 }
 
-// serialOf finds the newest posted binding that has this key. The caller holds mu.
-func (mw *MW) serialOf(key work.RKey) int64 {
-	return mw.last.serial - int64((mw.last.NewKey-key)&keyVariant)
-}
-
 // endBefore records that no binding older than serial is in force. The caller holds mu.
 func (mw *MW) endBefore(serial int64) {
 	if mw.unordered {
@@ -122,40 +85,23 @@ func (c windowChange) apply(succeeded bool) {
 	}
 }
 
-// unknownWindow stands for the window of a key that names none, so that a post need not allocate.
+// unknownWindow stands for the window of a key that names none. Its revocation may still fail, and be counted.
 var unknownWindow = new(MW)
+
+// revocation returns the change that revoking a key makes.
+func (d *Device) revocation(key work.RKey) windowChange {
+	found, _ := d.windows.Load(key &^ keyVariant)
+	mw, ok := found.(*MW)
+	if !ok {
+		return windowChange{mw: unknownWindow}
+	}
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	// The key is that of the newest posted binding with this variant.
+	return windowChange{mw: mw, serial: mw.last.serial - int64((mw.last.NewKey-key)&keyVariant) + 1}
+}
 
 // noteRevocation records a LocalInvalidate at this index of the batch that is being posted.
 func (qp *QP) noteRevocation(index int, key work.RKey) {
-	if mw := qp.obj.dev.windows.find(key); mw != nil {
-		mw.mu.Lock()
-		next := mw.serialOf(key) + 1
-		mw.mu.Unlock()
-		qp.noteChange(index, windowChange{mw: mw, serial: next})
-	} else { // It counts among the failures, if it fails.
-		qp.noteChange(index, windowChange{mw: unknownWindow})
-	}
-}
-
-// revoked reports whether the binding has been carried out and revoked, though it has yet to complete.
-func (c windowChange) revoked() bool {
-	c.mw.mu.Lock()
-	defer c.mw.mu.Unlock()
-	return c.mw.windowType == MWType2 && c.serial < c.mw.oldest
-}
-
-// checkNotBound fails if a window may be bound to the region, by the changes that have been applied.
-func (mr *MR) checkNotBound() error {
-	d, holders := mr.obj.dev, map[*object]bool{}
-	for _, mw := range mr.region.Load().pd.windows.all() {
-		mw.mu.Lock()
-		if slices.ContainsFunc(mw.holds, func(h hold) bool { return h.mr == mr }) {
-			holders[&mw.obj] = true
-		}
-		mw.mu.Unlock()
-	}
-	if len(holders) == 0 {
-		return nil
-	}
-	return d.inUse(func(o *object) bool { return holders[o] }, revokeFirst+"; a revocation counts once its completion has been polled")
+	qp.noteChange(index, qp.obj.dev.revocation(key))
 }

@@ -37,16 +37,9 @@ func (d *Device) isOrphaned(key work.RKey) bool {
 	if len(o.windows) == 0 {
 		return false
 	}
-	changing := map[*MW]bool{}
-	for _, qp := range d.connectedQPs() {
-		qp.sendMu.Lock()
-		for _, c := range qp.pendingChanges() {
-			changing[c.mw] = true
-		}
-		qp.sendMu.Unlock()
-	}
-	o.windows = slices.DeleteFunc(o.windows, func(mw *MW) bool { return !changing[mw] })
-	return slices.ContainsFunc(o.windows, func(mw *MW) bool { return mw.firstKey&^keyVariant == key&^keyVariant })
+	changing := d.changingWindows(func(windowChange) bool { return true })
+	o.windows = slices.DeleteFunc(o.windows, func(mw *MW) bool { _, ok := changing[mw]; return !ok })
+	return slices.ContainsFunc(o.windows, func(mw *MW) bool { return mw.baseKey == key&^keyVariant })
 }
 
 // newKey creates a window or a region, and another in its place if it has an orphan's key.

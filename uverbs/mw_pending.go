@@ -1,11 +1,11 @@
 package uverbs
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/provider"
 )
 
 // A window changes some time after the post that asks for it. This file keeps the changes that are
@@ -101,7 +101,7 @@ func (mr *MR) excludeBindings(final bool) error {
 	for {
 		admitted := mr.admitted.Load()
 		if admitted > 0 && !final {
-			if err := cmp.Or(mr.checkNotBinding(), mr.checkNotBound()); err != nil {
+			if err := mr.checkNoWindows(); err != nil {
 				return err
 			}
 		}
@@ -113,31 +113,59 @@ func (mr *MR) excludeBindings(final bool) error {
 	}
 }
 
-func (mr *MR) checkNotBinding() error {
-	d, holders := mr.obj.dev, map[*object]bool{}
-	for _, qp := range d.connectedQPs() {
+// checkNoWindows fails if a window is about to be bound to the region, or is known to be.
+func (mr *MR) checkNoWindows() error {
+	d := mr.obj.dev
+	binding := d.changingWindows(func(c windowChange) bool { return c.mr == mr })
+	// A binding may have been carried out and revoked by the peer, though it has yet to complete.
+	holders := d.windowNames(func(mw *MW) bool {
+		serial, ok := binding[mw]
+		return ok && (mw.windowType == MWType1 || serial >= mw.oldest)
+	})
+	if holders != nil {
+		return provider.InUse(holders, "a binding has yet to complete; "+revokeFirst)
+	}
+	holders = d.windowNames(func(mw *MW) bool { return slices.ContainsFunc(mw.holds, func(h hold) bool { return h.mr == mr }) })
+	if holders != nil {
+		return provider.InUse(holders, revokeFirst+"; a revocation counts once its completion has been polled")
+	}
+	return nil
+}
+
+// changingWindows returns the windows that have a pending change which matches, with the newest one's serial.
+func (d *Device) changingWindows(match func(windowChange) bool) map[*MW]int64 {
+	windows := map[*MW]int64{}
+	for _, qp := range openObjects[*QP](d) {
 		qp.sendMu.Lock()
 		for _, c := range qp.pendingChanges() {
-			if c.mr == mr && !c.mw.closed.Load() && !c.revoked() {
-				holders[&c.mw.obj] = true
+			if match(c) {
+				windows[c.mw] = max(windows[c.mw], c.serial)
 			}
 		}
 		qp.sendMu.Unlock()
 	}
-	if len(holders) == 0 {
-		return nil
-	}
-	return d.inUse(func(o *object) bool { return holders[o] }, "a binding has yet to complete; "+revokeFirst)
+	return windows
 }
 
-// connectedQPs lists the QPs of the connected transports, in any state.
-func (d *Device) connectedQPs() (qps []*QP) {
+// windowNames names the open windows that match. It calls match with the window's mu held.
+func (d *Device) windowNames(match func(*MW) bool) (names []string) {
+	for _, mw := range openObjects[*MW](d) {
+		mw.mu.Lock()
+		if !mw.closed.Load() && match(mw) {
+			names = append(names, mw.String())
+		}
+		mw.mu.Unlock()
+	}
+	return names
+}
+
+func openObjects[T resource](d *Device) (all []T) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, o := range d.objects {
-		if qp, ok := o.self.(*QP); ok && !qp.datagram {
-			qps = append(qps, qp)
+		if self, ok := o.self.(T); ok {
+			all = append(all, self)
 		}
 	}
-	return qps
+	return all
 }

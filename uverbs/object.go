@@ -10,9 +10,9 @@ import (
 )
 
 // Locks are taken in this order: Device.life, object.ctl, PD.mu or orphans.mu, QP.sendMu, QP.recvMu, then any
-// one of CQ.mu, SRQ.mu, MW.mu, windowsByKey.mu and Device.mu; CQ.mu may follow SRQ.mu, windowsByKey.mu and
-// MW.mu CQ.mu, and MR.bindMu MW.mu. On an adapter, the data path takes only its own queue's lock, unless a
-// window is bound or revoked.
+// one of CQ.mu, SRQ.mu, MW.mu and Device.mu. CQ.mu may follow SRQ.mu, MW.mu may follow CQ.mu, and MR.bindMu
+// may follow MW.mu. On an adapter, the data path takes only its own queue's lock, unless a window is bound
+// or revoked.
 
 // errNotCreated is what the methods of a nil or zero object return. Each type's ok method tells them apart.
 var errNotCreated = errs.Invalid("uverbs: the object is nil, or was not made by Open or by a method of a Device or a PD")
@@ -162,7 +162,7 @@ func (o *object) close() error {
 	}
 	defer o.unlock()
 	if !o.setClosing(true) {
-		return fail("close", o.self, o.dev.inUse(func(user *object) bool { return slices.Contains(user.parents, o) }, "close those first"))
+		return fail("close", o.self, provider.InUse(o.userNames(), "close those first"))
 	}
 	if err := o.self.destroy(teardown{cause: ErrClosed}); err != nil {
 		o.setClosing(false)
@@ -184,18 +184,14 @@ func (o *object) setClosing(closing bool) bool {
 	return true
 }
 
-// inUse returns an ErrInUse that names the first few objects for which uses is true.
-func (d *Device) inUse(uses func(*object) bool, advice string) error {
-	var users []string
-	d.mu.Lock()
-	for _, o := range d.objects {
-		if uses(o) {
-			users = append(users, o.self.String())
+// userNames names the objects that have this one as a parent.
+func (o *object) userNames() (names []string) {
+	o.dev.mu.Lock()
+	defer o.dev.mu.Unlock()
+	for _, user := range o.dev.objects {
+		if slices.Contains(user.parents, o) {
+			names = append(names, user.self.String())
 		}
 	}
-	d.mu.Unlock()
-	if len(users) == 0 {
-		users = []string{"an object that is being created or closed"}
-	}
-	return provider.InUse(users, advice)
+	return names
 }

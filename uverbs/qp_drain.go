@@ -54,9 +54,9 @@ func (qp *QP) awaitFlush(ctx context.Context, op string) error {
 	// The markers go one at a time into CQs that have just been swept, so that they overrun none.
 	markerSeen := func() (bool, error) { return qp.markers.Load() <= 0, nil }
 	steps := []func() (bool, error){
-		func() (bool, error) { return qp.postMarker(qp.postSendMarker) },
+		func() (bool, error) { return qp.postMarker(true) },
 		markerSeen,
-		func() (bool, error) { return qp.postMarker(qp.postRecvMarker) },
+		func() (bool, error) { return qp.postMarker(false) },
 		markerSeen,
 		func() (bool, error) { return qp.granted.SRQ == nil || qp.lastWQE.Load(), nil },
 		func() (bool, error) { return true, nil }, // one more sweep
@@ -90,8 +90,8 @@ func (qp *QP) awaitFlush(ctx context.Context, op string) error {
 	return nil
 }
 
-// postMarker calls post if the device has flushed all that it will by itself, and reports whether it has.
-func (qp *QP) postMarker(post func() error) (bool, error) {
+// postMarker posts a send or a receive if the device has flushed all that it will by itself, and reports whether it has.
+func (qp *QP) postMarker(send bool) (flushed bool, err error) {
 	qp.lockPosts()
 	defer qp.unlockPosts()
 	// An adapter keeps the slots of unsignalled sends until a later completion, such as the marker's.
@@ -101,21 +101,15 @@ func (qp *QP) postMarker(post func() error) (bool, error) {
 	if err := qp.sweepCQs(); err != nil {
 		return false, err
 	}
-	return true, post()
-}
-
-func (qp *QP) postSendMarker() error {
-	n, err := qp.provider.PostSend([]work.Send{{ID: markerID}}, []provider.Ref{{}})
-	qp.markers.Add(int32(n))
-	qp.posted, qp.unsignaled = qp.posted+uint64(n), 0
-	return err
-}
-
-func (qp *QP) postRecvMarker() error {
-	if qp.granted.SRQ == nil {
-		qp.markers.Add(int32(qp.provider.PostRecv([]work.Recv{{ID: markerID}})))
+	n := 0
+	if send {
+		n, err = qp.provider.PostSend([]work.Send{{ID: markerID}}, []provider.Ref{{}})
+		qp.posted, qp.unsignaled = qp.posted+uint64(n), 0
+	} else if qp.granted.SRQ == nil {
+		n = qp.provider.PostRecv([]work.Recv{{ID: markerID}})
 	}
-	return nil
+	qp.markers.Add(int32(n))
+	return true, err
 }
 
 // sweepCQs moves what the QP's CQs hold to their backlogs, and fails if either is broken.

@@ -164,7 +164,7 @@ func (qp *QP) record(attr *QPAttr, mask QPAttrMask) {
 	case StateInit, StateRTR:
 		qp.noSends = errNotReadyToSend
 	case StateError:
-		qp.noteStop(errQPMoved, false)
+		qp.noteStop(errQPMoved, nil)
 		if qp.obj.dev.caps.NoFlush {
 			qp.noSends, qp.noRecvs = errNoFlush, errNoFlush
 		}

@@ -16,13 +16,7 @@ func (o *qpOwner) Fail() error {
 	return qp.modify(&QPAttr{State: StateError}, AttrState)
 }
 
-func (o *qpOwner) Revoked(key work.RKey) {
-	if mw := o.obj.dev.windows.find(key); mw != nil {
-		mw.mu.Lock()
-		defer mw.mu.Unlock()
-		mw.endBefore(mw.serialOf(key) + 1)
-	}
-}
+func (o *qpOwner) Revoked(key work.RKey) { o.obj.dev.revocation(key).apply(true) }
 
 // Flushed puts the completion behind all that the device has written.
 func (o *qpOwner) Flushed(id uint64, send bool) {

@@ -77,40 +77,23 @@ func (w *qpWatch) notify(cause error) {
 	}
 }
 
-// noteStop keeps the first cause. One that the device gave also replaces errNoReason.
-func (qp *QP) noteStop(cause error, fromDevice bool) {
+// noteStop records why an RC QP has stopped, and the request if that is errRequest. The first cause stays,
+// but one that the device gave replaces errNoReason.
+func (qp *QP) noteStop(cause error, request *work.Completion) {
 	if qp.granted.Transport != RC {
 		return
 	}
 	s := &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.accepts(fromDevice) {
-		s.set(cause)
-	}
-}
-
-func (s *stopState) accepts(fromDevice bool) bool {
-	return s.cause == nil || fromDevice && s.cause == errNoReason //nolint:errorlint // It is never wrapped here.
-}
-
-func (s *stopState) set(cause error) {
-	if s.cause = cause; s.watch != nil {
-		s.watch.notify(cause)
-	}
-}
-
-func (qp *QP) noteFailedRequest(c *work.Completion) {
-	if c.Status == work.Flushed {
-		qp.noteStop(errNoReason, false)
+	if s.cause != nil && (s.cause != errNoReason || cause == errNoReason || errors.Is(cause, ErrClosed)) { //nolint:errorlint // It is never wrapped here.
 		return
 	}
-	s := &qp.stop
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if qp.granted.Transport == RC && s.accepts(true) {
-		s.request = *c
-		s.set(errRequest)
+	if request != nil {
+		s.request = *request
+	}
+	if s.cause = cause; s.watch != nil {
+		s.watch.notify(cause)
 	}
 }
 
@@ -125,7 +108,7 @@ func (qp *QP) noteFailureEvent(event EventType) {
 		}
 	}
 	_ = qp.sweepCQs() // A completion says more. A broken CQ is its poller's concern.
-	qp.noteStop(fmt.Errorf("the device reported: %s", event), true)
+	qp.noteStop(fmt.Errorf("the device reported: %s", event), nil)
 }
 
 // noteEnd records that the QP has been destroyed.
@@ -133,12 +116,12 @@ func (qp *QP) noteEnd(cause error) {
 	if errors.Is(cause, ErrClosed) {
 		cause = errQPClosed
 	}
-	qp.noteStop(cause, errors.Is(cause, ErrRemoved))
+	qp.noteStop(cause, nil)
 }
 
 // forgetStop ends the watch of a QP that has been reset, and forgets why the QP stopped.
 func (qp *QP) forgetStop() {
-	qp.noteStop(errQPMoved, false)
+	qp.noteStop(errQPMoved, nil)
 	s := &qp.stop
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -163,7 +146,7 @@ func (w *qpWatch) Check() error {
 		_ = qp.sweepCQs()
 	} else if state, err := qp.kernelState(); err == nil && state == StateError {
 		_ = qp.sweepCQs()
-		qp.noteStop(errNoReason, false)
+		qp.noteStop(errNoReason, nil)
 	}
 	return w.Err()
 }

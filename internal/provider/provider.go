@@ -259,7 +259,9 @@ func (e *BrokenError) Unwrap() error { return e.Err }
 // InUse returns an ErrInUse that names the first few of the objects in the way, and says what to do.
 func InUse(holders []string, advice string) error {
 	const shown = 4
-	if slices.Sort(holders); len(holders) > shown {
+	if slices.Sort(holders); len(holders) == 0 {
+		holders = []string{"an object that is being created or closed"}
+	} else if len(holders) > shown {
 		holders = append(holders[:shown], fmt.Sprintf("and %d more", len(holders)-shown))
 	}
 	return fmt.Errorf("%w by %s; %s", errs.ErrInUse, strings.Join(holders, ", "), advice)

@@ -20,7 +20,6 @@ type CQ struct {
 	command.CQ
 	dev        *device
 	userHandle uint64
-	overrun    bool // guarded by dev.mu
 }
 
 // cqRing stays mapped for as long as its peek is reachable.

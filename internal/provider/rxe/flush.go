@@ -1,7 +1,6 @@
 package rxe
 
 import (
-	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -11,21 +10,6 @@ import (
 // Receives have no doorbell, so the driver flushes them only as rxe_qp_error runs (Linux 6.1 and 6.12).
 // A receive that is posted after its QP has failed waits until the QP is moved to the error state
 // again. This file makes that move.
-
-// flushState is the part of a receive queue that PostRecv looks at to see whether a flush may be due.
-type flushState struct {
-	// failed is set while the QP is thought to be in the error state.
-	failed atomic.Bool
-	// scheduled is set while the QP is in its device's toCheck, and always for an SRQ.
-	scheduled atomic.Bool
-	qp        *QP
-}
-
-// mayNeedFlush reports whether a post that began at this index found the QP failed, or the queue empty.
-// It is asked after the post has been published, since the queue may have run dry in between.
-func (q *recvQueue) mayNeedFlush(first uint32) bool {
-	return q.failed.Load() || !q.scheduled.Load() && atomic.LoadUint32(&q.head.ConsumerIndex) == first
-}
 
 // scheduleFlushCheck follows a post to a QP that has failed, or to an empty queue. A QP that fails with
 // no request outstanding gives no sign, so the next Tick must ask the driver about the second kind.

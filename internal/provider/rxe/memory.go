@@ -48,14 +48,14 @@ func (r *region) Destroy() error {
 // completion of a write with immediate data overruns its CQ, do_complete in rxe_resp.c skips the
 // cleanup that would drop the reference.
 func (r *region) checkNotHeld() error {
-	if !r.dev.overrun.Load() || r.spec.Access&(abi.IB_UVERBS_ACCESS_REMOTE_WRITE|abi.IB_UVERBS_ACCESS_MW_BIND) == 0 {
-		return nil
-	}
 	r.dev.mu.RLock()
 	defer r.dev.mu.RUnlock()
+	if len(r.dev.overrun) == 0 || r.spec.Access&(abi.IB_UVERBS_ACCESS_REMOTE_WRITE|abi.IB_UVERBS_ACCESS_MW_BIND) == 0 {
+		return nil
+	}
 	var holders []string
 	for number, qp := range r.dev.qps {
-		if c := &qp.spec.Command; c.PD == r.spec.PD && c.Type != abi.IB_UVERBS_QPT_UD && qp.spec.RecvCQ.(*CQ).overrun {
+		if c := &qp.spec.Command; c.PD == r.spec.PD && c.Type != abi.IB_UVERBS_QPT_UD && r.dev.overrun[qp.spec.RecvCQ.(*CQ).userHandle] {
 			holders = append(holders, fmt.Sprintf("QP %d", number))
 		}
 	}
@@ -67,16 +67,10 @@ func (r *region) checkNotHeld() error {
 
 // Event notes a CQ that has overrun.
 func (d *device) Event(e abi.AsyncEventDesc) {
-	if e.EventType != abi.IB_EVENT_CQ_ERR {
-		return
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, qp := range d.qps {
-		if cq := qp.spec.RecvCQ.(*CQ); cq.userHandle == e.Element {
-			cq.overrun = true
-			d.overrun.Store(true)
-		}
+	if e.EventType == abi.IB_EVENT_CQ_ERR {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.overrun[e.Element] = true
 	}
 }
 
@@ -95,27 +89,23 @@ func (d *device) NewMW(pd provider.Object, windowType uint8, name string) (provi
 		return mw, err
 	}
 	w := &window{MR: mw, dev: d, name: name}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.windows[work.RKey(mw.RKey)&^provider.KeyVariant] = w
+	d.windows.Store(work.RKey(mw.RKey)&^provider.KeyVariant, w)
 	return w, nil
 }
 
 func (w *window) Destroy() error {
 	err := w.MR.Destroy()
-	w.dev.mu.Lock()
-	defer w.dev.mu.Unlock()
-	if key := work.RKey(w.RKey) &^ provider.KeyVariant; err == nil && w.dev.windows[key] == w { // A newer window may have the key.
-		delete(w.dev.windows, key)
+	if err == nil {
+		w.dev.windows.CompareAndDelete(work.RKey(w.RKey)&^provider.KeyVariant, w) // A newer window may have the key.
 	}
 	return err
 }
 
 // window returns the open window of type 2 that a key belongs to, or nil.
 func (d *device) window(key work.RKey) *window {
-	d.mu.RLock()
-	defer d.mu.RUnlock()
-	return d.windows[key&^provider.KeyVariant]
+	found, _ := d.windows.Load(key &^ provider.KeyVariant)
+	w, _ := found.(*window)
+	return w
 }
 
 // trackWindow records a Bind or a LocalInvalidate, and allows one LocalInvalidate for each binding. In

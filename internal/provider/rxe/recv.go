@@ -21,7 +21,10 @@ const (
 type recvQueue struct {
 	ring
 	maxSGE int
-	flushState
+	// failed is set while the QP is thought to be in the error state. scheduled is set while the QP is in
+	// its device's toCheck, and always for an SRQ, which has no qp.
+	failed, scheduled atomic.Bool
+	qp                *QP
 }
 
 func (q *recvQueue) init(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE int, makeRoom func()) (err error) {
@@ -41,27 +44,25 @@ func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
 	pending := (index - atomic.LoadUint32(&head.ConsumerIndex)) & q.mask
 	for room := int(q.depth) - int(pending); n < len(requests) && n < room; n++ {
 		request, slot := &requests[n], q.slot(index)
-		if len(request.SGL) != 1 {
-			return q.postScattered(requests, n, first)
-		}
-		sge := request.SGL[0]
-		if sge.Length > provider.MaxLength {
+		if len(request.SGL) != 1 || request.SGL[0].Length > provider.MaxLength {
+			n, index = q.putScattered(requests, n, index)
 			break
 		}
+		sge := request.SGL[0]
 		*(*work.SGE)(unsafe.Add(slot, recvHeadSize)) = sge
 		putRecv(slot, request.ID, sge.Length, 1)
 		index++
 	}
 	atomic.StoreUint32(&head.ProducerIndex, index&q.mask)
-	if q.mayNeedFlush(first) {
+	// This is read after publishing, or the queue could have run dry in between.
+	if q.failed.Load() || !q.scheduled.Load() && atomic.LoadUint32(&head.ConsumerIndex) == first {
 		q.qp.scheduleFlushCheck()
 	}
 	return n
 }
 
-// postScattered carries PostRecv on from request n, for any number of SGEs. The first request went to this index.
-func (q *recvQueue) postScattered(requests []work.Recv, n int, first uint32) int {
-	index := first + uint32(n)
+// putScattered carries PostRecv on from request n, at this index, for any number of SGEs.
+func (q *recvQueue) putScattered(requests []work.Recv, n int, index uint32) (int, uint32) {
 	for room := q.room(len(requests)); n < room && len(requests[n].SGL) <= q.maxSGE; n++ {
 		request, slot := &requests[n], q.slot(index)
 		length := putSGL(slot, recvHeadSize, request.SGL)
@@ -71,11 +72,7 @@ func (q *recvQueue) postScattered(requests []work.Recv, n int, first uint32) int
 		putRecv(slot, request.ID, uint32(length), uint32(len(request.SGL)))
 		index++
 	}
-	q.publish(index)
-	if q.mayNeedFlush(first) {
-		q.qp.scheduleFlushCheck()
-	}
-	return n
+	return n, index
 }
 
 func putRecv(slot unsafe.Pointer, id uint64, length, sges uint32) {
@@ -127,4 +124,4 @@ func (srq *SRQ) SetLimit(limit uint32) error {
 }
 
 // Release unmaps the ring.
-func (srq *SRQ) Release() { srq.unmap() }
+func (srq *SRQ) Release() { sys.UnmapBoth(srq.mapping, nil) }

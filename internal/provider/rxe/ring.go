@@ -44,13 +44,6 @@ func mapRing(dev *sys.Device, info abi.RxeMmapInfo, depth uint32, slotSize uintp
 	return r, nil
 }
 
-func (r *ring) unmap() {
-	if r.mapping != nil {
-		r.mapping.Unmap()
-	}
-	*r = ring{}
-}
-
 // slot returns the slot at an index, which need not be masked.
 func (r *ring) slot(index uint32) unsafe.Pointer {
 	return unsafe.Add(unsafe.Pointer(r.head), ringHeadSize+uintptr(index&r.mask)<<(r.shift&31))

@@ -25,16 +25,17 @@ type device struct {
 	// toCheck lists the QPs that the next Tick is to check, linked by nextToCheck.
 	toCheck atomic.Pointer[QP]
 
+	// windows holds each *window, by its key without the variant.
+	windows sync.Map
+
 	mu  sync.RWMutex
 	qps map[work.QPN]*QP
-	// windows holds those of type 2, by their key without its variant.
-	windows map[work.RKey]*window
-	// overrun is set once a CQ has overrun.
-	overrun atomic.Bool
+	// overrun holds the user handle of each CQ that has overrun.
+	overrun map[uint64]bool
 }
 
 func open(dev *sys.Device) (provider.Context, error) {
-	d := &device{qps: map[work.QPN]*QP{}, windows: map[work.RKey]*window{}}
+	d := &device{qps: map[work.QPN]*QP{}, overrun: map[uint64]bool{}}
 	// No function of the driver raises an event for a QP that fails, in Linux 6.1 or 6.12.
 	d.Dev, d.Caps = dev, provider.Capabilities{Unsignaled: true, NoQPEvents: true, ExtraCompletions: extraCompletions}
 	if err := d.Open(command.Driver{}); err != nil {

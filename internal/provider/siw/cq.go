@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -51,7 +52,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 }
 
 // Resize is refused.
-func (*CQ) Resize(uint32) error { return lacks("way to resize a CQ") }
+func (*CQ) Resize(uint32) error { return errs.Unsupported("Soft-iWARP has no way to resize a CQ") }
 
 // Release lets go of the ring.
 func (cq *CQ) Release() {

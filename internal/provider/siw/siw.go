@@ -2,11 +2,9 @@
 package siw
 
 import (
-	"errors"
-	"fmt"
-
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -47,9 +45,9 @@ func (d *device) QPLimits(uint8, abi.QPCap) abi.QPCap {
 func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
 	switch {
 	case spec.DMABuf != nil:
-		return nil, lacks("dma-buf regions")
+		return nil, errs.Unsupported("Soft-iWARP has no dma-buf regions")
 	case spec.IOVA != spec.Start: // In Linux 6.1 and 6.12, siw_reg_user_mr would accept it and ignore it.
-		return nil, lacks("choice of IOVA; leave it zero")
+		return nil, errs.Unsupported("Soft-iWARP has no choice of IOVA; leave it zero")
 	}
 	var cmd abi.SIWRegMR
 	var resp abi.SIWRegMRResp
@@ -57,13 +55,9 @@ func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
 }
 
 func (*device) NewMW(provider.Object, uint8, string) (provider.MR, error) {
-	return nil, lacks("windows")
+	return nil, errs.Unsupported("Soft-iWARP has no windows")
 }
 
 func (*device) NewAH(provider.Object, abi.AHAttr, uint8) (provider.AH, error) {
-	return nil, lacks("address handles")
-}
-
-func lacks(what string) error {
-	return fmt.Errorf("%w: Soft-iWARP has no %s", errors.ErrUnsupported, what)
+	return nil, errs.Unsupported("Soft-iWARP has no address handles")
 }
