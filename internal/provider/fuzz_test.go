@@ -21,8 +21,8 @@ type driver struct {
 	name string
 	id   sys.DriverID
 	abi  uint64
-	// ledger means that the provider keeps the requests' IDs, so no entry can make it invent one.
-	ledger bool
+	// keepsIDs means that the provider keeps the requests' IDs, so no entry can make it invent one.
+	keepsIDs bool
 	// completions is how many an honest kernel gives.
 	completions int
 }
@@ -265,7 +265,7 @@ func (r *trial) poll(cq *uverbs.CQ) {
 			return
 		}
 		for _, c := range completions[:n] {
-			if r.ledger && !r.posted[c.ID] {
+			if r.keepsIDs && !r.posted[c.ID] {
 				r.Errorf("%+v is for no outstanding request", c)
 			}
 			r.posted[c.ID] = false
