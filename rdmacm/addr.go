@@ -51,6 +51,17 @@ func (a Addr) native() bool { return a.GID.IsValid() }
 
 func (a Addr) host() netip.Addr { return cmp.Or(a.GID, a.IP).Unmap() }
 
+// port returns the port of an IP address, or the one in a native address's service ID.
+func (a Addr) port() uint16 { return a.Port | uint16(a.ServiceID) }
+
+// interfaceAddr returns the IP address that some interface must have for a to be usable, if there is one.
+func (a Addr) interfaceAddr() netip.Addr {
+	if a.native() || a.isLocalHost() {
+		return netip.Addr{}
+	}
+	return a.IP.Unmap()
+}
+
 func (a Addr) sameFamily(b Addr) bool {
 	return a.native() == b.native() && (a.native() || a.host().Is4() == b.host().Is4())
 }
@@ -125,16 +136,16 @@ func addrOf(raw *abi.SockaddrStorage) Addr {
 	return Addr{}
 }
 
-// longestAddress has room for any name that DNS allows, and a port.
-const longestAddress = 512
+// maxAddressLength has room for any name that DNS allows, and a port.
+const maxAddressLength = 512
 
 // lookup returns the addresses that "host:port" stands for. An empty host is the wildcard.
 func lookup(ctx context.Context, address string) ([]Addr, error) {
 	if !sys.Supported {
 		return nil, sys.ErrPlatform
 	}
-	if len(address) > longestAddress {
-		return nil, errs.Invalid("the address has %d bytes, and may have %d", len(address), longestAddress)
+	if len(address) > maxAddressLength {
+		return nil, errs.Invalid("the address has %d bytes, and may have %d", len(address), maxAddressLength)
 	}
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {

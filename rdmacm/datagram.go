@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"sync"
 	"syscall"
 
@@ -30,16 +31,19 @@ func serviceOf(e *ucma.Event) Service {
 	return Service{Address: addressOf(&e.Address), QP: work.QPN(e.QP), QKey: work.QKey(e.QKey), PrivateData: e.PrivateData}
 }
 
-// Lookup asks the UD listener at the end of the route which QP serves its port. data goes with
-// the question: up to 180 bytes, or to a native address 216, of which the first must be zero. If
+// Lookup asks the UD listener at the end of the route which QP serves its port. The request
+// carries data: up to 180 bytes, or 216 to a native address, in which case the first must be zero. If
 // the peer refuses, the error is a [*RejectError].
 func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
-	r = r.made()
-	service, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Service, error) {
+	if !r.ok() {
+		return nil, errNoEndpoint
+	}
+	e := r.e
+	service, err := use(ctx, e, uverbs.UD, func() (*Service, error) {
 		if e.link.Remote.host().IsMulticast() {
 			return nil, errs.Invalid("a multicast group has no listener to ask; use Join")
 		}
-		if err := cmp.Or(e.checkDatagrams(), e.checkData(request, data)); err != nil {
+		if err := e.checkData(request, data); err != nil {
 			return nil, err
 		}
 		if err := e.id.Connect(abi.UCMConnParam{}, data, false); err != nil {
@@ -49,32 +53,28 @@ func (r *Route) Lookup(ctx context.Context, data []byte) (*Service, error) {
 		if err != nil {
 			return nil, err
 		}
-		return new(serviceOf(answer)), e.id.Close()
+		return new(serviceOf(&answer)), e.id.Close()
 	})
-	return service, fail("look up", r.Remote.String(), err)
+	return service, fail("look up", r.Remote, err)
 }
 
-func (e *endpoint) checkDatagrams() error {
-	if e.iwarp {
-		return errs.Unsupported("%s is an iWARP device, and has no datagrams", e.link.Device)
-	}
-	return nil
-}
-
-// Answer meets a UD listener's request with the QP that serves it, and up to 136 bytes of data.
+// Answer replies to a UD listener's request with the QP that serves it, and up to 136 bytes of data.
 // The QP is not changed, and can serve any number of peers; activate it and post receives first.
 func (r *Request) Answer(qp *uverbs.QP, data []byte) error {
-	r = r.made()
-	_, err := use(context.Background(), r.once, uverbs.UD, func(_ context.Context, e *endpoint) (*struct{}, error) {
+	if !r.ok() {
+		return errNoEndpoint
+	}
+	e := r.e
+	_, err := use(context.Background(), e, uverbs.UD, func() (*struct{}, error) {
 		if err := cmp.Or(e.checkQP(qp), e.checkData(reply, data)); err != nil {
 			return nil, err
 		}
-		if err := e.id.Accept(abi.UCMConnParam{QPNum: uint32(qp.Number())}, data); err != nil {
+		if err := e.id.Accept(abi.UCMConnParam{QPNum: uint32(qp.Number())}, data, false); err != nil {
 			return nil, err
 		}
 		return nil, e.id.Close()
 	})
-	return fail("answer", r.Remote.String(), err)
+	return fail("answer", r.Remote, err)
 }
 
 // JoinConfig describes a membership of a multicast group.
@@ -88,22 +88,26 @@ type Membership struct {
 	Service
 
 	id     *ucma.ID
-	name   string
+	group  netip.Addr
 	detach func()
-	ending ending
+	ended  latch
 }
+
+var errNoMembership = errs.Invalid("rdmacm: the Membership is nil, or was not made by Join")
+
+func (m *Membership) ok() bool { return m != nil && m.id != nil }
 
 // errNotSupported is the kernel's ENOTSUPP, which was never meant to reach user space.
 const errNotSupported = syscall.Errno(524)
 
-// Join joins the multicast group that the route was resolved to, and attaches a UD QP to it until its
-// last membership of that group ends. A nil config means the defaults.
+// Join joins the multicast group that the route was resolved to, and attaches a UD QP to it. The QP stays
+// attached until its last membership of that group ends. A nil config means the defaults.
 func (r *Route) Join(ctx context.Context, qp *uverbs.QP, config *JoinConfig) (*Membership, error) {
-	r = r.made()
-	m, err := use(ctx, r.once, uverbs.UD, func(ctx context.Context, e *endpoint) (*Membership, error) {
-		return e.join(ctx, qp, cmp.Or(config, &JoinConfig{}))
-	})
-	return m, fail("join", r.Remote.host().String(), err)
+	if !r.ok() {
+		return nil, errNoEndpoint
+	}
+	m, err := use(ctx, r.e, uverbs.UD, func() (*Membership, error) { return r.e.join(ctx, qp, cmp.Or(config, &JoinConfig{})) })
+	return m, fail("join", r.Remote.host(), err)
 }
 
 func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Membership, error) {
@@ -111,24 +115,21 @@ func (e *endpoint) join(ctx context.Context, qp *uverbs.QP, c *JoinConfig) (*Mem
 		return nil, errs.Invalid("it is not a multicast address")
 	}
 	sockaddr, err := e.link.Remote.sockaddr()
-	if err = cmp.Or(err, e.checkDatagrams(), e.checkQP(qp)); err != nil {
+	if err = cmp.Or(err, e.checkQP(qp)); err != nil {
 		return nil, err
 	}
-	e.id.Follow(qp.PD().Device())
+	e.id.WatchDevice(qp.PD().Device())
 	switch err := e.id.Join(sockaddr, c.SendOnly); {
 	case errors.Is(err, errNotSupported):
 		return nil, errs.Unsupported("on RoCE v2 the kernel joins only IPv4 groups (%w)", err)
 	case err != nil:
 		return nil, err
 	}
-	joined, err := await(ctx, e.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
+	joined, err := awaitPeer(ctx, e.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
 	if err != nil {
 		return nil, err
 	}
-	m := &Membership{
-		Service: serviceOf(joined), id: e.id, name: e.link.Remote.host().String(),
-		detach: func() {}, ending: ending{done: make(chan struct{})},
-	}
+	m := &Membership{Service: serviceOf(&joined), id: e.id, group: e.link.Remote.host()}
 	if !c.SendOnly {
 		a := attachment{qp, uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}}
 		if err := a.hold(); err != nil {
@@ -173,25 +174,35 @@ func (a attachment) release() {
 func (m *Membership) watch() {
 	var err error
 	for err == nil {
-		_, err = await(context.Background(), m.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN)
+		_, err = await(context.Background(), m.id, abi.RDMA_CM_EVENT_MULTICAST_JOIN, 0)
 	}
-	m.end(blame(m.id, err))
+	m.end(diagnose(m.id, err))
 }
 
-func (m *Membership) end(cause error) { m.ending.end(fail("membership of", m.name, cause), m.detach) }
+func (m *Membership) end(cause error) { m.ended.set(fail("membership of", m.group, cause), m.detach) }
 
 // Done returns a channel that is closed once the membership has been closed or lost. InfiniBand
 // loses memberships when the subnet manager changes; close this one and join again.
-func (m *Membership) Done() <-chan struct{} { return m.made().ending.done }
+func (m *Membership) Done() <-chan struct{} {
+	if !m.ok() {
+		return closedChan()
+	}
+	return m.ended.done()
+}
 
 // Err returns nil until Done is closed, and then why.
-func (m *Membership) Err() error { return m.made().ending.err() }
+func (m *Membership) Err() error {
+	if !m.ok() {
+		return errNoMembership
+	}
+	return m.ended.err()
+}
 
 // Close detaches the QP and leaves the group.
 func (m *Membership) Close() error {
-	if m.made() == unmadeMembership {
+	if !m.ok() {
 		return nil
 	}
 	m.end(uverbs.ErrClosed)
-	return fail("leave", m.name, m.id.Close())
+	return fail("leave", m.group, m.id.Close())
 }

@@ -13,64 +13,42 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// listingLife is how long one listing of the devices serves, and so how late a new name may be
+// deviceCacheTTL is how long a list of the devices is reused, and so how late a new name may be
 // noticed. Nothing else in it can go stale, because the kernel does not reuse an index.
-const listingLife = 100 * time.Millisecond
+const deviceCacheTTL = 100 * time.Millisecond
 
-// listing is shared by a burst of connections, each of which would spend more on it than on all
-// its commands.
-var listing struct {
+// deviceCache spares a burst of connections from each listing the devices, which would cost more than
+// all their other commands.
+var deviceCache struct {
 	sync.Mutex
 	devices []nldev.Device
 	taken   time.Time
 }
 
 func deviceAt(index uint32) (nldev.Device, error) {
-	listing.Lock()
-	defer listing.Unlock()
+	deviceCache.Lock()
+	defer deviceCache.Unlock()
 	wanted := func(d nldev.Device) bool { return d.Index == index }
-	if time.Since(listing.taken) >= listingLife || !slices.ContainsFunc(listing.devices, wanted) {
+	if time.Since(deviceCache.taken) >= deviceCacheTTL || !slices.ContainsFunc(deviceCache.devices, wanted) {
 		began := time.Now()
-		devices, err := listDevices()
+		devices, err := nldev.List()
 		if err != nil {
 			return nldev.Device{}, err
 		}
-		listing.devices, listing.taken = devices, began
+		deviceCache.devices, deviceCache.taken = devices, began
 	}
-	if i := slices.IndexFunc(listing.devices, wanted); i >= 0 {
-		return listing.devices[i], nil
+	if i := slices.IndexFunc(deviceCache.devices, wanted); i >= 0 {
+		return deviceCache.devices[i], nil
 	}
 	return nldev.Device{}, uverbs.ErrRemoved
 }
 
-func listDevices() ([]nldev.Device, error) {
-	conn, err := nldev.Dial()
+// checkCMDevices fails if the connection manager supports none of the devices (cma_supported). It would
+// then find no route, and a listener would get no request.
+func checkCMDevices() error {
+	devices, err := nldev.List()
 	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	return conn.Devices()
-}
-
-func askPort(index uint32, number int) (port nldev.Port, err error) {
-	err = kernel.Do(func() error {
-		conn, err := nldev.Dial()
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		port, err = conn.Port(index, number)
-		return err
-	})
-	return port, err
-}
-
-// checkSomeManaged fails if the connection manager has no device to serve, so that it would find no
-// route, or would listen in vain. It passes over some kinds (cma_supported).
-func checkSomeManaged() error {
-	devices, err := listDevices()
-	if err != nil {
-		return nil // Whatever stops this is the connection manager's to report.
+		return nil // The connection manager will report the cause.
 	}
 	var names []string
 	for _, d := range devices {

@@ -11,7 +11,7 @@
 // multicast group.
 //
 // Everything is safe for concurrent use, and every Close can be called twice. The whole process
-// shares two file descriptors, and nothing that one listener or connection leaves unread holds up
-// another. On Soft-RoCE, the removal of an address that is in use can hold them all up for 2 s. Errors
+// shares two file descriptors. Events that one listener or connection leaves unread do not delay any
+// other. On Soft-RoCE, the removal of an address that is in use can delay them all for 2 s. Errors
 // match those of package uverbs, such as uverbs.ErrClosed and uverbs.ErrRemoved, and the kernel's errno.
 package rdmacm

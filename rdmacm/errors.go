@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -48,11 +49,11 @@ func (e *RejectError) Error() string {
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 
 // fail names the operation and the address in an error.
-func fail(op, subject string, err error) error {
+func fail[S string | Addr | netip.Addr](op string, subject S, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("rdmacm: %s %s: %w", op, subject, err)
+	return fmt.Errorf("rdmacm: %s %v: %w", op, subject, err)
 }
 
 // advise adds advice to an error that matches cause.
@@ -63,8 +64,9 @@ func advise(err, cause error, advice string) error {
 	return err
 }
 
-// withdrawn explains the bare EINVAL, or on iWARP ECONNRESET, that is all the kernel says of a handshake that the peer has left.
-func withdrawn(err error) error {
+// explainAbort explains the bare EINVAL, or on iWARP ECONNRESET, which is all that the kernel reports
+// when the peer has left a handshake.
+func explainAbort(err error) error {
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ECONNRESET) {
 		return errs.Explain(syscall.ECONNABORTED, "the peer gave up or exited during the handshake (%w)", err)
 	}
@@ -75,7 +77,7 @@ var lookupReasons = map[cm.SIDRStatus]cm.Reason{
 	cm.SIDRUnsupported: cm.ReasonInvalidServiceID, cm.SIDRRejected: cm.ReasonConsumer, cm.SIDRNoQP: cm.ReasonNoQP,
 }
 
-// eventError says what an event means to one who was waiting for another.
+// eventError turns an event other than the expected one into an error.
 func eventError(e *ucma.Event) error {
 	errno := syscall.Errno(-int64(e.Status))
 	switch {

@@ -1,6 +1,7 @@
 package rdmacm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,14 +19,14 @@ import (
 // On iWARP the driver carries out the handshake, and itself moves the QP to RTS.
 
 // iwarpPrivateData leaves room for the four bytes of read depths that go before the data.
-// Soft-iWARP adds the two lengths in eight bits.
+// In Linux 6.1 and 6.12, siw_send_mpareqrep adds the two lengths in eight bits.
 const iwarpPrivateData = ucma.MaxPrivateData - 4
 
 var errPortTaken = errors.New("on iWARP the local port must be free for TCP too")
 
 func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params, c RouteConfig) (*Conn, error) {
 	offer := qp.Negotiation().Request().ForIWARP()
-	wire, data := p.wire(qp, offer), slices.Clone(p.PrivateData)
+	wire, data := p.connParam(qp, offer), slices.Clone(p.PrivateData)
 	send := func(id *ucma.ID) error {
 		switch err := id.Connect(wire, data, true); {
 		case errors.Is(err, syscall.ECONNREFUSED):
@@ -36,8 +37,8 @@ func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params, c
 			return err
 		}
 	}
-	established, agreed, err := shakeIWARP(qp, offer, func() (*ucma.Event, error) {
-		// The kernel chose the port with no regard to TCP. A clash sends nothing, and leaves the QP untouched.
+	established, agreed, err := handshakeIWARP(qp, offer, func() (*ucma.Event, error) {
+		// The kernel chose the port without checking TCP's. A clash sends nothing, and leaves the QP untouched.
 		for try := 1; ; try++ {
 			event, err := e.establish(ctx, send)
 			if !errors.Is(err, errPortTaken) || c.Source.Port != 0 || try == portTries || localLoss(e.id) != nil {
@@ -57,9 +58,9 @@ func (e *endpoint) connectIWARP(ctx context.Context, qp *uverbs.QP, p *Params, c
 func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r *Request) (*Conn, error) {
 	answer, _ := qp.Negotiation().Reply(r.depths)
 	answer = answer.ForIWARP()
-	wire, data := p.wire(qp, answer), slices.Clone(p.PrivateData)
-	established, agreed, err := shakeIWARP(qp, answer, func() (*ucma.Event, error) {
-		return e.establish(ctx, func(id *ucma.ID) error { return withdrawn(id.Accept(wire, data)) })
+	wire, data := p.connParam(qp, answer), slices.Clone(p.PrivateData)
+	established, agreed, err := handshakeIWARP(qp, answer, func() (*ucma.Event, error) {
+		return e.establish(ctx, func(id *ucma.ID) error { return explainAbort(id.Accept(wire, data, true)) })
 	})
 	if err != nil {
 		return nil, err
@@ -67,15 +68,15 @@ func (e *endpoint) acceptIWARP(ctx context.Context, qp *uverbs.QP, p *Params, r 
 	return newConn(e, qp, agreed, r.PrivateData, established), nil
 }
 
-// shakeIWARP opens the QP to what the offer allows, sends that, and tells the QP the outcome.
-func shakeIWARP(qp *uverbs.QP, offer negotiation.Offer, establish func() (*ucma.Event, error),
+// handshakeIWARP sets the QP's access flags for the offer, calls establish, and records the agreed depths in the QP.
+func handshakeIWARP(qp *uverbs.QP, offer negotiation.Offer, establish func() (*ucma.Event, error),
 ) (established *ucma.Event, agreed negotiation.Agreement, err error) {
 	allowed := access(qp, negotiation.Agreement{ResponderResources: offer.ResponderResources})
 	if err := modify(qp, uverbs.QPAttr{Access: allowed}, uverbs.AttrAccess); err != nil {
 		return nil, agreed, err
 	}
 	if established, err = establish(); err == nil {
-		// The depths are read from the QP, because drivers differ in whose the event gives, if any.
+		// The depths are read from the QP, because drivers differ in which side's depths the event has, if any.
 		err = kernel.Do(func() error {
 			attr, err := qp.Query()
 			if err != nil {
@@ -87,42 +88,45 @@ func shakeIWARP(qp *uverbs.QP, offer negotiation.Offer, establish func() (*ucma.
 		})
 	}
 	if err != nil {
-		halt(qp)
+		moveToError(qp)
 	}
 	return established, agreed, err
 }
 
-// establish sends a request or a reply, and waits for the outcome. The kernel can neither abandon
-// a handshake nor close its ID, so if ctx ends first the ID is taken, and closed after the outcome.
+// establish sends a request or a reply, and waits for the outcome. During an iWARP handshake the kernel can
+// neither abandon it nor destroy the ID (destroy_cm_id). So if the caller stops waiting, establish takes
+// the ID from the endpoint, and closes it after the outcome.
 func (e *endpoint) establish(ctx context.Context, send func(*ucma.ID) error) (*ucma.Event, error) {
 	var (
-		event *ucma.Event
+		event ucma.Event
 		err   error
 	)
-	id, sent, outcome := e.id, make(chan struct{}), make(chan struct{})
+	id, sent, outcome, abandoned := e.id, make(chan struct{}), make(chan struct{}), make(chan struct{})
 	go func() {
 		err = send(id)
 		close(sent)
 		if err == nil {
-			event, err = await(context.WithoutCancel(ctx), id, abi.RDMA_CM_EVENT_ESTABLISHED)
+			event, err = await(context.Background(), id, abi.RDMA_CM_EVENT_ESTABLISHED, 0)
 		}
 		select {
 		case outcome <- struct{}{}:
-		case <-ctx.Done():
-			_ = id.Close() // Nobody is left to tell.
+		case <-abandoned:
+			_ = id.Close() // There is nobody to tell.
 		}
 	}()
 	select {
 	case <-outcome:
-		return event, err
+		return &event, err
 	case <-ctx.Done():
+	case <-time.After(answerTimeout(ctx)):
 	}
-	// The command names the QP by a number, which the caller may soon free for another's use.
-	// One that takes longer than this is waiting for TCP, and holds the QP.
+	close(abandoned)
+	// The command names the QP by its number, which may be reused once the caller closes the QP. A command
+	// that takes longer than this is waiting for TCP, and already holds a reference to the QP.
 	select {
 	case <-sent:
 	case <-time.After(100 * time.Millisecond):
 	}
 	e.id = nil
-	return nil, ctx.Err()
+	return nil, cmp.Or(ctx.Err(), errNoAnswer())
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Link says between which addresses, and through what, a route, a request or a connection runs.
+// Link gives the addresses, device and path of a route, a request or a connection.
 // Changing it has no effect.
 type Link struct {
 	Local, Remote Addr
@@ -34,15 +34,19 @@ type Link struct {
 	Path mad.PathRecord
 }
 
-// endpoint is a kernel ID that has been given a device.
+// An endpoint is a kernel ID that has been given a device. A route or a request holds one, for the
+// single call that uses it.
 type endpoint struct {
 	id          *ucma.ID
 	link        Link
 	transport   uverbs.Transport
 	iwarp, roce bool
+
+	used    atomic.Bool
+	cleanup runtime.Cleanup
 }
 
-// kernel limits the calls that do not go through an ID.
+// kernel limits the blocking calls that do not go through an ID.
 var kernel = ucma.NewLimiter()
 
 // newID returns an ID for addresses of like's family.
@@ -58,13 +62,13 @@ func newID(like Addr, transport uverbs.Transport) (*ucma.ID, error) {
 	default:
 		space = abi.RDMA_PS_TCP
 	}
-	return ucma.New(space, transport == uverbs.UD)
+	return ucma.New(space, transport == uverbs.UD, awaitGIDRemoval)
 }
 
-// closeIfFailed also gives the error its true cause, which only the ID can tell.
+// closeIfFailed closes id, which may be nil, if *err is set. First it diagnoses the error, which needs the ID.
 func closeIfFailed(id *ucma.ID, err *error) {
 	if *err != nil && id != nil {
-		*err = blame(id, *err)
+		*err = diagnose(id, *err)
 		_ = id.Close() // The first failure is the one to report.
 	}
 }
@@ -86,7 +90,7 @@ func bind(id *ucma.ID, local Addr) error {
 		err = id.Bind(sockaddr)
 	}
 	if err == nil {
-		id.DependOn(local.assigned())
+		id.WatchAddress(local.interfaceAddr())
 	}
 	if errors.Is(err, syscall.EADDRNOTAVAIL) && (local.host().IsUnspecified() || local.host().IsLoopback()) {
 		return errs.Explain(err, "%w", syscall.EADDRINUSE) // Nothing else can be wrong with what the kernel takes for a wildcard.
@@ -96,8 +100,8 @@ func bind(id *ucma.ID, local Addr) error {
 	return advise(err, syscall.EACCES, "a port below 1024 needs CAP_NET_BIND_SERVICE")
 }
 
-// describe asks the kernel where the ID has ended up.
-func (e *endpoint) describe() error {
+// query fills in the link from the ID's addresses, device and path.
+func (e *endpoint) query() error {
 	found, err := e.id.Addresses()
 	if err != nil {
 		return err
@@ -112,12 +116,12 @@ func (e *endpoint) describe() error {
 	}
 	e.link.Device, e.iwarp, e.roce = device.Name, device.NodeType == abi.RDMA_NODE_RNIC, device.Protocol == "roce"
 	if e.roce {
-		e.id.DependOn(e.link.Local.assigned())
-	} else { // InfiniBand has no more use for the address, and TCP carries on if it comes back.
-		e.id.DependOn(netip.Addr{})
+		e.id.WatchAddress(e.link.Local.interfaceAddr())
+	} else { // InfiniBand no longer needs the address, and iWARP's TCP carries on if the address comes back.
+		e.id.WatchAddress(netip.Addr{})
 	}
 	if e.iwarp || e.roce {
-		e.link.PKey = defaultPKey // The kernel reads it from where only IPoIB keeps one.
+		e.link.PKey = defaultPKey // ucma_query_addr reads it from the broadcast address, where only IPoIB keeps one.
 	}
 	if e.iwarp && e.transport == uverbs.UD {
 		return errs.Unsupported("the route uses %s, and iWARP has no datagrams", device.Name)
@@ -126,14 +130,14 @@ func (e *endpoint) describe() error {
 	}
 	attr, err := e.id.QPAttr(abi.IB_QPS_INIT)
 	if err != nil {
-		return advise(withdrawn(err), syscall.ENOENT, fmt.Sprintf("port %d of %s lacks P_Key %#04x", e.link.Port, e.link.Device, uint16(e.link.PKey)))
+		return advise(explainAbort(err), syscall.ENOENT, fmt.Sprintf("port %d of %s lacks P_Key %#04x", e.link.Port, e.link.Device, uint16(e.link.PKey)))
 	}
 	e.link.PKeyIndex = int(attr.PKeyIndex)
-	record, err := e.id.Path()
-	if record == nil {
+	record, ok, err := e.id.Path()
+	if !ok {
 		return err
 	}
-	return e.link.Path.UnmarshalBinary(record)
+	return e.link.Path.UnmarshalBinary(record[:])
 }
 
 // checkQP refuses a QP that cannot use the endpoint.
@@ -186,47 +190,36 @@ func (e *endpoint) checkData(m message, data []byte) error {
 	return nil
 }
 
-// once holds the endpoint of a route or a request, for the one call that uses it up.
-type once struct {
-	endpoint atomic.Pointer[endpoint]
-	cleanup  runtime.Cleanup
+// closeWhenDropped makes the collector close the ID of an endpoint that is never used.
+func (e *endpoint) closeWhenDropped() *endpoint {
+	e.cleanup = runtime.AddCleanup(e, func(id *ucma.ID) { go func() { _ = id.Close() }() }, e.id)
+	return e
 }
 
-func newOnce(e *endpoint) *once {
-	o := new(once)
-	o.endpoint.Store(e)
-	o.cleanup = runtime.AddCleanup(o, func(id *ucma.ID) { go func() { _ = id.Close() }() }, e.id)
-	return o
-}
+var errNoEndpoint = errs.Invalid("rdmacm: a route must come from Resolve, and a request from Next")
 
-var errUsed = errs.Explain(uverbs.ErrClosed, "a route or a request can be used only once")
-
-// take hands over the endpoint, whose ID the caller must close.
-func (o *once) take() (*endpoint, error) {
-	if o == nil {
-		return nil, errs.Invalid("a route must come from Resolve, and a request from Next")
+// claim succeeds once, and then the caller must close the ID.
+func (e *endpoint) claim() error {
+	if e.used.Swap(true) {
+		return errs.Explain(uverbs.ErrClosed, "a route or a request can be used only once")
 	}
-	e := o.endpoint.Swap(nil)
-	if e == nil {
-		return nil, errUsed
-	}
-	o.cleanup.Stop()
-	runtime.KeepAlive(o)
-	return e, nil
+	e.cleanup.Stop()
+	runtime.KeepAlive(e)
+	return nil
 }
 
-// use takes the endpoint for an operation of one transport, and closes it if that fails.
-func use[T any](ctx context.Context, o *once, transport uverbs.Transport, op func(context.Context, *endpoint) (*T, error)) (result *T, err error) {
-	e, err := o.take()
-	if err != nil {
+// use claims the endpoint for an operation of one transport, and closes the ID if that fails.
+func use[T any](ctx context.Context, e *endpoint, transport uverbs.Transport, op func() (*T, error)) (result *T, err error) {
+	if err := e.claim(); err != nil {
 		return nil, err
 	}
-	defer func() { closeIfFailed(e.id, &err) }() // op may replace the ID, or take it.
 	if e.transport != transport {
-		return nil, errs.Invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
+		err = errs.Invalid("this needs a config whose Transport is %s, not %s", transport, e.transport)
+	} else if err = cmp.Or(ctx.Err(), e.id.Err()); err == nil {
+		result, err = op() // It may replace the ID, or take it.
 	}
-	if err := cmp.Or(ctx.Err(), e.id.Err()); err != nil {
+	if closeIfFailed(e.id, &err); err != nil {
 		return nil, err
 	}
-	return bounded(ctx, func(ctx context.Context) (*T, error) { return op(ctx, e) })
+	return result, nil
 }

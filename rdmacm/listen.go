@@ -2,7 +2,6 @@ package rdmacm
 
 import (
 	"cmp"
-	"container/list"
 	"context"
 	"errors"
 	"math"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/negotiation"
@@ -33,22 +33,26 @@ const defaultBacklog = 1024
 // Listener takes requests. It goes on doing so after the process has dropped its privileges, as
 // long as that can still open /dev/infiniband/rdma_cm.
 //
-// One on a single address waits while that is gone, and follows it to another device, as when a bond
-// fails over.
+// A listener on a single address waits while that address is gone, and follows it to another device, as
+// when a bond fails over.
 type Listener struct {
 	addr   Addr
 	config ListenConfig
 	// bound changes with mu held.
 	bound atomic.Pointer[binding]
-	// looked is when the port was last asked about, and changed when the network last changed.
-	looked, changed atomic.Pointer[time.Time]
-	reviews         *time.Timer
+	// checked is when the device was last checked for a fatal error, and changed when the network last changed.
+	checked, changed atomic.Pointer[time.Time]
+	rebindTimer      *time.Timer
 
 	mu    sync.Mutex
 	ended error
-	// deferred holds the *ucma.Event of each request that a shortage kept Next from taking.
-	deferred list.List
+	// deferred holds the requests that a shortage kept Next from taking.
+	deferred []ucma.Event
 }
+
+var errNoListener = errs.Invalid("rdmacm: the Listener is nil, or was not made by Listen")
+
+func (l *Listener) ok() bool { return l != nil && l.bound.Load() != nil }
 
 // Listen listens on "host:port". An empty host or "::" means every address of every device, and
 // "0.0.0.0" every IPv4 one. Port 0 lets the kernel choose. A nil config means the defaults.
@@ -65,7 +69,7 @@ func Listen(address string, config *ListenConfig) (*Listener, error) {
 // ListenAddr is Listen for an Addr.
 func ListenAddr(local Addr, config *ListenConfig) (*Listener, error) {
 	l, err := listen(local, config)
-	return l, fail("listen on", local.String(), err)
+	return l, fail("listen on", local, err)
 }
 
 func listen(local Addr, config *ListenConfig) (*Listener, error) {
@@ -73,7 +77,7 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	if l.config.Backlog < 0 {
 		return nil, errs.Invalid("Backlog is %d, and must not be negative", l.config.Backlog)
 	}
-	err := checkSomeManaged()
+	err := checkCMDevices()
 	if err == nil && local.host().IsLoopback() {
 		err = checkLoopback(local, l.config.Transport)
 	}
@@ -82,9 +86,9 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.looked.Store(new(time.Now()))
-	l.reviews = time.AfterFunc(math.MaxInt64, l.review)
-	l.reviews.Stop()
+	l.checked.Store(new(time.Now()))
+	l.rebindTimer = time.AfterFunc(math.MaxInt64, l.checkBinding)
+	l.rebindTimer.Stop()
 	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
 	var b *binding
 	for range portTries {
@@ -99,20 +103,20 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	return l, nil
 }
 
-// open gives "::" an ID for each family. One ID for both would do, but that on iWARP the
-// kernel drops its IPv4 requests.
+// open gives "::" an ID for each family. With one ID for both, the kernel would drop
+// IPv4 requests on iWARP.
 func (l *Listener) open(local Addr) (_ *binding, _ Addr, err error) {
 	id, err := newID(local, l.config.Transport)
 	if err != nil {
 		return nil, local, err
 	}
 	defer closeIfFailed(id, &err)
-	if local.assigned().IsValid() {
-		id.Outlast(l.networkChanged)
+	if local.interfaceAddr().IsValid() {
+		id.WatchNetwork(l.networkChanged)
 	}
 	ip := local.IP.Unmap()
-	if ip.Is6() && local.meansThisMachine() {
-		if err := id.OwnFamily(); err != nil { // whatever net.ipv6.bindv6only says
+	if ip.Is6() && local.isLocalHost() {
+		if err := id.SetAFOnly(); err != nil { // whatever net.ipv6.bindv6only says
 			return nil, local, err
 		}
 	}
@@ -124,16 +128,15 @@ func (l *Listener) open(local Addr) (_ *binding, _ Addr, err error) {
 		return nil, local, err
 	}
 	local = addrOf(&bound.SrcAddr)
-	at, err := placeOf(&bound)
-	switch {
-	case at.device != "" && hadFatalError(at.index, at.port): // The kernel would listen all the same.
-		err = errFatal
-	case err == nil && ip == netip.IPv6Unspecified():
+	at, err := locationOf(&bound)
+	if at.device != "" { // The kernel would listen even after a fatal error.
+		err = at.fatalError()
+	} else if err == nil && ip == netip.IPv6Unspecified() {
 		ipv4 := Addr{IP: netip.IPv4Unspecified(), Port: local.Port}
-		var twin *ucma.ID
-		if twin, err = newID(ipv4, l.config.Transport); err == nil {
-			id.Absorb(twin)
-			err = l.config.listen(twin, ipv4)
+		var child *ucma.ID
+		if child, err = newID(ipv4, l.config.Transport); err == nil {
+			id.Adopt(child)
+			err = l.config.listen(child, ipv4)
 		}
 	}
 	return &binding{id, at}, local, err
@@ -147,158 +150,160 @@ func (c *ListenConfig) listen(id *ucma.ID, local Addr) error {
 }
 
 // Addr returns the listener's address, with the port that the kernel chose.
-func (l *Listener) Addr() Addr { return l.made().addr }
+func (l *Listener) Addr() Addr {
+	if !l.ok() {
+		return Addr{}
+	}
+	return l.addr
+}
 
 // Device returns the name of the device that has the listener's address, so that a server can make
 // its PD and SRQ before the first request. It is empty for a wildcard or a loopback address, whose
 // requests may come through any device. It changes if the address moves, and is empty meanwhile.
 func (l *Listener) Device() string {
-	if l.made() == unmadeListener {
+	if !l.ok() {
 		return ""
 	}
 	return l.bound.Load().device
 }
 
-// Err returns nil while the listener goes on, and then why it has ended: uverbs.ErrClosed after Close,
-// or uverbs.ErrRemoved if the one device that has its address, unless that is a bond's, was removed
-// or had a fatal error. It must be closed even then.
+// Err returns nil while the listener is working, and then why it has ended: uverbs.ErrClosed after Close,
+// or uverbs.ErrRemoved if the device that has its address was removed or had a fatal error. A listener on
+// a bond's address survives that. Close the listener even after it has ended.
 func (l *Listener) Err() error {
-	if l.made() == unmadeListener {
-		return errUnmadeListener
+	if !l.ok() {
+		return errNoListener
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return fail("wait for a request on", l.addr.String(), l.cause())
+	return fail("wait for a request on", l.addr, l.cause())
 }
 
 // Next waits for a request. Several goroutines may wait, and each request goes to one. Requests
 // whose senders have given up are skipped. After an error the listener goes on, unless [Listener.Err]
-// says otherwise. If it was for want of files or memory, the request waits for the next call.
+// says otherwise. If the process was out of files or memory, the request is kept for the next call.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
-	if l.made() == unmadeListener {
-		return nil, errUnmadeListener
+	if !l.ok() {
+		return nil, errNoListener
 	}
 	for {
 		event, err := l.nextEvent(ctx)
 		if err != nil && ctx.Err() != nil {
-			return nil, fail("wait for a request on", l.addr.String(), err)
+			return nil, fail("wait for a request on", l.addr, err)
 		} else if err != nil {
 			if err := l.Err(); err != nil {
 				return nil, err
 			}
 		} else if event.Type == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
 			if r, err := l.take(event); r != nil || err != nil {
-				return r, fail("take a request on", l.addr.String(), err)
+				return r, fail("take a request on", l.addr, err)
 			}
 		}
 	}
 }
 
-// take returns nothing for a request that is to be skipped.
-func (l *Listener) take(event *ucma.Event) (*Request, error) {
+// take returns nil, nil for a request that is to be skipped.
+func (l *Listener) take(event ucma.Event) (*Request, error) {
 	e := &endpoint{id: event.Request, transport: l.config.Transport}
-	err := e.describe()
+	err := e.query()
 	if sys.IsShortage(err) && l.putBack(event) {
 		return nil, err
 	}
 	if err == nil && l.addr.host().IsLoopback() && !e.fromThisMachine() {
-		_, _ = e.id.Reject([]byte("the listener serves only its own machine")), e.id.Close() // Either refuses.
+		_, _ = e.id.Reject([]byte("the listener serves only its own machine")), e.id.Close() // Close rejects if Reject has failed.
 		return nil, nil
 	}
 	if err == nil {
-		depths := depthsOf(event)
-		return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, once: newOnce(e)}, nil
+		depths := depthsOf(&event)
+		return &Request{Link: e.link, PrivateData: event.PrivateData, Depths: depths, depths: depths, e: e.closeWhenDropped()}, nil
 	}
-	if closeIfFailed(e.id, &err); errors.Is(err, syscall.ECONNABORTED) || ucma.IsLocalLoss(err) {
+	if closeIfFailed(e.id, &err); errors.Is(err, syscall.ECONNABORTED) || linkloss.Is(err) {
 		return nil, nil
 	}
 	return nil, err
 }
 
-func (l *Listener) putBack(event *ucma.Event) bool {
+func (l *Listener) putBack(event ucma.Event) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ended == nil {
-		l.deferred.PushBack(event)
+		l.deferred = append(l.deferred, event)
 	}
 	return l.ended == nil
 }
 
-// popDeferred needs mu.
-func (l *Listener) popDeferred() *ucma.Event {
-	return l.deferred.Remove(l.deferred.Front()).(*ucma.Event)
-}
-
-// nextEvent looks out for a fatal error, of which the kernel tells only those who have the device open.
-func (l *Listener) nextEvent(ctx context.Context) (*ucma.Event, error) {
+// nextEvent also checks the device for a fatal error, for which the connection manager sends no event.
+func (l *Listener) nextEvent(ctx context.Context) (e ucma.Event, err error) {
 	l.mu.Lock()
-	if l.deferred.Len() > 0 && ctx.Err() == nil {
+	if len(l.deferred) > 0 && ctx.Err() == nil {
 		defer l.mu.Unlock()
-		return l.popDeferred(), nil
+		e, l.deferred = l.deferred[0], l.deferred[1:]
+		return e, nil
 	}
 	b := l.bound.Load()
 	l.mu.Unlock()
-	next := func(ctx context.Context) (*ucma.Event, error) {
-		e, err := b.id.Next(ctx)
-		return &e, err
-	}
 	if b.device == "" {
-		return next(ctx)
+		return b.id.Next(ctx, 0)
 	}
-	// look asks about the port, unless some caller has lately. A loss wakes them all.
-	look := func() error {
-		last, now := l.looked.Load(), time.Now()
-		if now.Sub(*last) >= portCheckInterval && l.looked.CompareAndSwap(last, &now) && hadFatalError(b.index, b.port) {
-			b.id.Lose(errFatal)
+	for {
+		// One caller checks for all, and a fatal error wakes them all.
+		if last := l.checked.Load(); time.Since(*last) >= portCheckInterval && l.checked.CompareAndSwap(last, new(time.Now())) {
+			if err := b.fatalError(); err != nil {
+				b.id.DeviceRemoved(err)
+			}
 		}
-		return nil
+		if e, err = b.id.Next(ctx, portCheckInterval); !errors.Is(err, ucma.ErrNoEvent) {
+			return e, err
+		}
 	}
-	_ = look() // The context may end before the first check.
-	return checking(ctx, next, look)
 }
 
 // Close stops listening, rejects the requests that Next has not returned, and wakes its callers.
 // Other requests, and connections, are not affected.
 func (l *Listener) Close() error {
-	if l.made() == unmadeListener {
+	if !l.ok() {
 		return nil
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.bound.Load().id.Close()
-	for l.deferred.Len() > 0 {
-		err = cmp.Or(err, l.popDeferred().Request.Close())
+	for _, e := range l.deferred {
+		err = cmp.Or(err, e.Request.Close())
 	}
-	l.ended = uverbs.ErrClosed
-	l.reviews.Stop()
-	return fail("close the listener on", l.addr.String(), err)
+	l.deferred, l.ended = nil, uverbs.ErrClosed
+	l.rebindTimer.Stop()
+	return fail("close the listener on", l.addr, err)
 }
 
-// Request is a peer's request. It must be met with one call to Accept, Answer or Reject, which uses
-// it up whether or not it succeeds.
+// Request is a peer's request. Make exactly one call to Accept, Answer or Reject. The request is
+// finished after that call, whether or not it succeeds.
 type Request struct {
 	Link
 	// PrivateData is what the peer sent, padded with zeros except on iWARP.
 	PrivateData []byte
-	// Depths is what the peer will issue and serve, in its own words. Accept needs no help with it.
+	// Depths is the read depths that the peer offers, from its point of view. Accept negotiates them itself.
 	Depths negotiation.Offer
 
 	depths negotiation.Offer
-	once   *once
+	e      *endpoint
 }
+
+func (r *Request) ok() bool { return r != nil && r.e != nil }
 
 // Reject refuses the request, with up to 148 bytes of data for the peer (136 for a lookup, 251 on
 // iWARP). If there are more, it refuses without them and returns a [*uverbs.LimitError].
 func (r *Request) Reject(data []byte) error {
-	r = r.made()
-	e, err := r.once.take()
+	if !r.ok() {
+		return errNoEndpoint
+	}
+	e, err := r.e, r.e.claim()
 	if err == nil {
 		if err = e.checkData(rejection, data); err == nil {
-			if err = e.id.Reject(data); errors.Is(withdrawn(err), syscall.ECONNABORTED) {
+			if err = e.id.Reject(data); errors.Is(explainAbort(err), syscall.ECONNABORTED) {
 				err = nil // The peer has given up already.
 			}
 		}
 		err = cmp.Or(err, e.id.Close())
 	}
-	return fail("reject", r.Remote.String(), err)
+	return fail("reject", r.Remote, err)
 }

@@ -9,21 +9,22 @@ import (
 
 	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
+	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// The kernel has no path to a loopback address, and on InfiniBand and RoCE takes a listener on one
-// for a wildcard. So a route to this machine goes from one of a device's addresses to itself, and
-// such a listener takes only the requests that have come that way.
+// The kernel has no path to a loopback address. On InfiniBand and RoCE it treats a listener on one as
+// a wildcard (cma_any_addr). So a route to this machine goes from one of a device's addresses to itself,
+// and such a listener accepts only the requests that have come that way.
 
-func (a Addr) meansThisMachine() bool {
+func (a Addr) isLocalHost() bool {
 	ip := a.IP.Unmap()
 	return !a.native() && (ip.IsUnspecified() || ip.IsLoopback())
 }
 
-// resolveOwn is resolve for a wildcard or a loopback address. It leaves in c the Source that it used.
-func resolveOwn(ctx context.Context, remote Addr, c *RouteConfig) (*endpoint, error) {
+// resolveLocal is resolve for a wildcard or a loopback address. It leaves in c the Source that it used.
+func resolveLocal(ctx context.Context, remote Addr, c *RouteConfig) (*endpoint, error) {
 	ip, source := remote.IP.Unmap(), c.Source.IP.Unmap()
 	if ip == netip.IPv6Unspecified() && source.Is4() {
 		ip = netip.IPv4Unspecified()
@@ -41,8 +42,8 @@ func resolveOwn(ctx context.Context, remote Addr, c *RouteConfig) (*endpoint, er
 	}
 	defer id.Close()
 	choices := []netip.Addr{source}
-	if !source.IsValid() || c.Source.meansThisMachine() {
-		if choices, err = ownAddrs(); err != nil {
+	if !source.IsValid() || c.Source.isLocalHost() {
+		if choices, err = localAddrs(); err != nil {
 			return nil, err
 		}
 	}
@@ -63,9 +64,9 @@ func resolveOwn(ctx context.Context, remote Addr, c *RouteConfig) (*endpoint, er
 	return nil, cmp.Or(ctx.Err(), err, errs.Explain(syscall.ENODEV, "it is reached through an RDMA device's own address, and no interface that is up has one of that family"))
 }
 
-// ownAddrs lists the addresses at which the machine can reach itself, best first. An iWARP device's
+// localAddrs lists the addresses at which the machine can reach itself, best first. An iWARP device's
 // are last, since they lead to no loopback listener.
-func ownAddrs() ([]netip.Addr, error) {
+func localAddrs() ([]netip.Addr, error) {
 	links, err := ifaddr.Links()
 	if err != nil {
 		return nil, err
@@ -102,19 +103,19 @@ func checkLoopback(local Addr, transport uverbs.Transport) error {
 	} else if local.native() {
 		return nil
 	}
-	e, err := resolveOwn(context.Background(), local, &RouteConfig{Transport: transport})
+	e, err := resolveLocal(context.Background(), local, &RouteConfig{Transport: transport})
 	if err != nil {
 		return err
 	}
-	_ = e.id.Close() // It has served.
+	_ = e.id.Close() // It was only a test.
 	if e.iwarp {
 		return errs.Explain(syscall.ENODEV, "iWARP cannot reach a listener on a loopback address; use an IP address of the device's interface")
 	}
 	return nil
 }
 
-// fromThisMachine reports whether a request's connection would stay within its port. The peer writes
-// both ends of the path, so the far end is held against what the kernel knows of this one.
+// fromThisMachine reports whether a request's connection would stay within its port. The peer supplies
+// both ends of the path, so the far end is compared with the kernel's own record of this port.
 func (e *endpoint) fromThisMachine() bool {
 	local := e.link.Local.host().WithZone("")
 	switch {
@@ -129,6 +130,7 @@ func (e *endpoint) fromThisMachine() bool {
 	if err != nil {
 		return false
 	}
-	port, err := askPort(found.IBDevIndex, e.link.Port)
+	var port nldev.Port
+	err = kernel.Do(func() (err error) { port, err = nldev.QueryPort(found.IBDevIndex, e.link.Port); return err })
 	return err == nil && uint32(e.link.Path.DLID) == port.LID
 }

@@ -24,13 +24,13 @@ type Params struct {
 	MinRNRTimer time.Duration
 	// ACKTimeout is how long this side's QP waits before sending again. It is rounded up to
 	// 4.096 µs times a power of two. Zero takes it from the path, and uverbs.None means for ever.
-	// On RoCE, Connect also puts it in the path, unless that was supplied, so the peer's QP gets
-	// it too, lengthened by this device's own delay in acknowledging.
+	// On RoCE, unless RouteConfig.Path is set, Connect's value also applies to the peer's QP,
+	// lengthened by this device's own delay in acknowledging.
 	ACKTimeout time.Duration
 	// Retries is how often a QP sends again after ACKTimeout, from 1 to 7, or uverbs.None.
-	// Connect's programs both QPs, and is 6 if zero. Accept's, if not zero, overrides that for its
-	// own QP alone. Soft-RoCE takes 7 to mean no limit, and then never reports a peer that has gone,
-	// so a QP gets 7 only if its own side asks for it.
+	// The value given to Connect applies to both QPs, and is 6 if zero, but the accepting side lowers
+	// 7 to 6. A value given to Accept changes only that side's QP. Soft-RoCE takes 7 to mean no
+	// limit, and then never reports a peer that has gone.
 	Retries int
 	// PeerRNRRetries is how often the peer sends again when no receive is posted here, from 1 to 6.
 	// Zero or 7 means no limit, and uverbs.None means never.
@@ -61,8 +61,8 @@ func retries(n int) uint8 { return uint8(max(cmp.Or(n, ibtime.MaxRetries), 0)) }
 
 func (p *Params) ackCode() uint8 { return ibtime.ACKCode(max(p.ACKTimeout, 0)) }
 
-// wire returns what goes into a request or a reply.
-func (p *Params) wire(qp *uverbs.QP, offer negotiation.Offer) abi.UCMConnParam {
+// connParam returns what goes into a request or a reply.
+func (p *Params) connParam(qp *uverbs.QP, offer negotiation.Offer) abi.UCMConnParam {
 	w := abi.UCMConnParam{
 		QPNum: uint32(qp.Number()), InitiatorDepth: uint8(offer.InitiatorDepth), ResponderResources: uint8(offer.ResponderResources),
 		RetryCount: retries(cmp.Or(p.Retries, ibtime.DefaultRetries)), RNRRetryCount: retries(p.PeerRNRRetries),

@@ -16,7 +16,7 @@ func TestWaitersShareALookAtTheirPort(t *testing.T) {
 			t.Helper()
 			looks := 0
 			for range 1000 {
-				if well := latelyWell(port, func() error { looks++; return state }); well != wantWell {
+				if well := recentlyActive(port, func() error { looks++; return state }); well != wantWell {
 					t.Fatalf("with %v, the port is well: %v", state, well)
 				}
 			}

@@ -13,19 +13,19 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// The kernel never touches a QP of user space. It only says which attributes each step needs.
+// The connection manager never modifies a user's QP. It only says which attributes each transition needs.
 
 func modify(qp *uverbs.QP, attr uverbs.QPAttr, mask uverbs.QPAttrMask) error {
 	return kernel.Do(func() error { return qp.Modify(attr, mask) })
 }
 
-// halt flushes a QP's requests, and cuts it off from its peer.
-func halt(qp *uverbs.QP) {
-	// This fails only if the QP is closed, reset or on a dead device, and so is halted already.
+// moveToError flushes a QP's requests, and cuts it off from its peer.
+func moveToError(qp *uverbs.QP) {
+	// This fails only if the QP is closed, reset or on a dead device, and so has stopped already.
 	_ = modify(qp, uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 }
 
-// checkHandshake finds what would fail later, before the peer has been troubled.
+// checkHandshake finds what would fail later, before anything is sent to the peer.
 func (e *endpoint) checkHandshake(m message, qp *uverbs.QP, p *Params) error {
 	if err := cmp.Or(e.checkQP(qp), p.check(), e.checkData(m, p.PrivateData)); err != nil {
 		return err
@@ -37,13 +37,13 @@ func (e *endpoint) checkHandshake(m message, qp *uverbs.QP, p *Params) error {
 }
 
 func checkState(qp *uverbs.QP) error {
-	advice := map[uverbs.QPState]string{uverbs.StateError: "; call Recover, or make a new QP"}
 	return kernel.Do(func() error {
 		attr, err := qp.Query()
-		if err == nil && attr.State != uverbs.StateInit {
-			return errs.Explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT%s", qp, attr.State, advice[attr.State])
+		if err != nil || attr.State == uverbs.StateInit {
+			return err
 		}
-		return err
+		advice := map[uverbs.QPState]string{uverbs.StateError: "; call Recover, or make a new QP"}[attr.State]
+		return errs.Explain(uverbs.ErrState, "%s is in %s, and can be connected only from INIT%s", qp, attr.State, advice)
 	})
 }
 
@@ -61,16 +61,16 @@ func access(qp *uverbs.QP, agreed negotiation.Agreement) uverbs.Access {
 	return a
 }
 
-// ready takes a QP from INIT to RTS in two calls, on InfiniBand or RoCE. The kernel's depths and
-// access flags are the peer's wishes, unchecked, and its RNR timer is the longest, so all are replaced.
-func (e *endpoint) ready(qp *uverbs.QP, agreed negotiation.Agreement, p *Params) error {
+// moveToRTS takes a QP from INIT to RTS, on InfiniBand or RoCE. It replaces some of the kernel's attributes:
+// the read depths and access flags, which are the peer's, unchecked, and the RNR timer, which is the longest.
+func (e *endpoint) moveToRTS(qp *uverbs.QP, agreed negotiation.Agreement, p *Params) error {
 	rtr, err := e.id.QPAttr(abi.IB_QPS_RTR)
 	if err != nil {
-		return withdrawn(err)
+		return explainAbort(err)
 	}
 	rts, err := e.id.QPAttr(abi.IB_QPS_RTS)
 	if err != nil {
-		return withdrawn(err)
+		return explainAbort(err)
 	}
 	attr := uverbs.QPAttr{
 		State: uverbs.StateRTR, Access: access(qp, agreed), PKeyIndex: e.link.PKeyIndex,
@@ -90,7 +90,7 @@ func (e *endpoint) ready(qp *uverbs.QP, agreed negotiation.Agreement, p *Params)
 	}
 	attr.State = uverbs.StateRTS
 	if err = modify(qp, attr, uverbs.QPAttrMask(rts.QPAttrMask)); err != nil {
-		halt(qp)
+		moveToError(qp)
 	}
 	return err
 }

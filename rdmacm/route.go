@@ -10,6 +10,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/errs"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/uverbs"
@@ -35,13 +36,15 @@ type RouteConfig struct {
 
 const defaultResolveTimeout = 2 * time.Second
 
-// Route is the way to a peer. One call to Connect, Lookup or Join uses it up, whether or not that
-// succeeds. If there will be none, call Close.
+// Route is a resolved path to a peer. It serves for one call to Connect, Lookup or Join, whether or not
+// that succeeds. If there will be no such call, call Close.
 type Route struct {
 	Link
 	config RouteConfig
-	once   *once
+	e      *endpoint
 }
+
+func (r *Route) ok() bool { return r != nil && r.e != nil }
 
 // Resolve finds the device, port and path that reach "host:port". Of a name's addresses, it takes
 // the first that an RDMA device reaches. A nil config means the defaults.
@@ -56,7 +59,7 @@ func Resolve(ctx context.Context, address string, config *RouteConfig) (*Route, 
 // ResolveAddr is Resolve for an Addr.
 func ResolveAddr(ctx context.Context, remote Addr, config *RouteConfig) (*Route, error) {
 	route, err := newRoute(ctx, remote, config)
-	return route, fail("resolve", remote.String(), err)
+	return route, fail("resolve", remote, err)
 }
 
 func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, error) {
@@ -65,27 +68,26 @@ func newRoute(ctx context.Context, remote Addr, config *RouteConfig) (*Route, er
 		e   *endpoint
 		err error
 	)
-	if remote.meansThisMachine() {
-		e, err = resolveOwn(ctx, remote, &c)
+	if remote.isLocalHost() {
+		e, err = resolveLocal(ctx, remote, &c)
 	} else {
 		e, err = resolve(ctx, remote, &c, nil)
 	}
 	if err != nil {
-		if ctx.Err() == nil && !errors.Is(err, uverbs.ErrInvalid) && !ucma.IsLocalLoss(err) {
-			err = cmp.Or(checkSomeManaged(), err)
+		if ctx.Err() == nil && !errors.Is(err, uverbs.ErrInvalid) && !linkloss.Is(err) {
+			err = cmp.Or(checkCMDevices(), err)
 		}
 		return nil, err
 	}
-	return &Route{Link: e.link, config: c, once: newOnce(e)}, nil
+	return &Route{Link: e.link, config: c, e: e.closeWhenDropped()}, nil
 }
 
 // Close gives up a route that has not been used. It does nothing to one that has, so it can be deferred.
 func (r *Route) Close() error {
-	r = r.made()
-	if e, err := r.once.take(); err == nil {
-		return fail("close the route to", r.Remote.String(), e.id.Close())
+	if !r.ok() || r.e.claim() != nil {
+		return nil
 	}
-	return nil
+	return fail("close the route to", r.Remote, r.e.id.Close())
 }
 
 func (c *RouteConfig) check(remote Addr) error {
@@ -104,7 +106,7 @@ func (c *RouteConfig) check(remote Addr) error {
 	return nil
 }
 
-// resolve makes an ID and takes it as far as the path. ackTimeout, if not nil, is a timer code.
+// resolve makes an ID, and resolves its address and its route. ackTimeout, if not nil, is a timer code.
 func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8) (_ *endpoint, err error) {
 	sockaddr, err := remote.sockaddr()
 	if err = cmp.Or(err, c.check(remote), ctx.Err()); err != nil {
@@ -132,29 +134,29 @@ func resolve(ctx context.Context, remote Addr, c *RouteConfig, ackTimeout *uint8
 	}
 
 	timeout := cmp.Or(c.Timeout, defaultResolveTimeout)
-	if err := findNeighbour(ctx, id, sockaddr, timeout); err != nil {
+	if err := resolveNeighbor(ctx, id, sockaddr, timeout); err != nil {
 		err = advise(err, syscall.ENODEV, "the route to it uses an interface with no RDMA device; see rdma link, or set Source")
 		return nil, advise(err, syscall.ETIMEDOUT, fmt.Sprintf("its hardware address was not found within %v; check that it is up", timeout))
 	}
 	e := &endpoint{id: id, transport: c.Transport}
 	if !remote.host().IsMulticast() { // A group's path comes with joining it.
-		if err := e.findPath(ctx, c.Path, timeout); err != nil {
+		if err := e.resolveRoute(ctx, c.Path, timeout); err != nil {
 			return nil, err
 		}
 	}
-	if err := e.describe(); err != nil {
+	if err := e.query(); err != nil {
 		return nil, err
 	}
-	// With a Path the kernel takes a path that leads nowhere. Soft-RoCE would fail to send
-	// on it, and then make no more connections for anyone.
+	// The kernel does not check that a given Path leads anywhere. In Linux 6.1 and 6.12, a MAD sent on one
+	// with no route fails in rxe_prepare, and Soft-RoCE then makes no more connections for anyone.
 	if peer := e.link.Remote.host().WithZone(""); e.roce && c.Path != nil && !peer.IsMulticast() && c.Path.DGID.Unmap().WithZone("") != peer {
 		return nil, errs.Invalid("Path.DGID is %v, and on RoCE must be the peer's address, %v", c.Path.DGID, peer)
 	}
 	return e, nil
 }
 
-// resolveAgain replaces the endpoint with a new one between the same addresses, though from another
-// port if that was the kernel's choice.
+// resolveAgain gives the endpoint a new ID between the same addresses. The local port changes if the
+// kernel chose it.
 func (e *endpoint) resolveAgain(ctx context.Context, c RouteConfig, ackTimeout *uint8) error {
 	if err := e.id.Close(); err != nil {
 		return err
@@ -167,36 +169,34 @@ func (e *endpoint) resolveAgain(ctx context.Context, c RouteConfig, ackTimeout *
 		return err
 	}
 	before := e.link
-	if *e = *again; e.link.Device != before.Device || e.link.Port != before.Port {
+	if e.id, e.link = again.id, again.link; e.link.Device != before.Device || e.link.Port != before.Port {
 		return errs.Explain(syscall.ENETRESET, "the route has moved to port %d of %s; resolve it again", e.link.Port, e.link.Device)
 	}
 	return nil
 }
 
-// findNeighbour asks in short turns. The kernel overlooks an ARP reply that comes before it has begun
-// to wait, and then looks again only when its time is up. Nor does it ask again once ARP has given up.
-func findNeighbour(ctx context.Context, id *ucma.ID, sockaddr []byte, timeout time.Duration) error {
+// resolveNeighbor makes several short attempts. In Linux 6.1 and 6.12, rdma_resolve_ip sends the ARP request
+// before it queues its own, so a quick reply is noticed only at the timeout. Nor does it ask again once
+// ARP has given up.
+func resolveNeighbor(ctx context.Context, id *ucma.ID, sockaddr []byte, timeout time.Duration) error {
 	const first, longest = 4 * time.Millisecond, 500 * time.Millisecond
-	checks := time.Tick(portCheckInterval)
-	for turn, left := first, timeout; ; turn = min(2*turn, longest) {
-		err := id.ResolveAddr(sockaddr, min(turn, left))
+	for attempt, waited := first, time.Duration(0); ; attempt = min(2*attempt, longest) {
+		err := id.ResolveAddr(sockaddr, min(attempt, timeout-waited))
 		if err == nil {
-			_, err = await(ctx, id, abi.RDMA_CM_EVENT_ADDR_RESOLVED)
+			_, err = await(ctx, id, abi.RDMA_CM_EVENT_ADDR_RESOLVED, 0)
 		}
-		if left -= turn; left <= 0 || !errors.Is(err, syscall.ETIMEDOUT) {
+		if waited += attempt; waited >= timeout || !errors.Is(err, syscall.ETIMEDOUT) {
 			return err
 		}
-		select {
-		case <-checks:
+		if waited%portCheckInterval < attempt {
 			if err := portDown(id); err != nil {
 				return err
 			}
-		default:
 		}
 	}
 }
 
-func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout time.Duration) (err error) {
+func (e *endpoint) resolveRoute(ctx context.Context, given *mad.PathRecord, timeout time.Duration) (err error) {
 	if given == nil {
 		err = e.id.ResolveRoute(timeout)
 	} else {
@@ -207,7 +207,7 @@ func (e *endpoint) findPath(ctx context.Context, given *mad.PathRecord, timeout 
 		err = e.id.SetPath(record)
 	}
 	if err == nil {
-		_, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ROUTE_RESOLVED)
+		_, err = await(ctx, e.id, abi.RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
 	}
 	if err != nil {
 		err = advise(err, syscall.ENODEV, "on RoCE rdma_cm has no path to a native address; use an IP address of the device's interface")

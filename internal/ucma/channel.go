@@ -1,35 +1,45 @@
 // Package ucma speaks to the kernel's connection manager. All of a process's IDs share one file,
-// which is open while there are any, and one goroutine that sorts its events into a queue for each.
-// A socket and a goroutine beside them watch for the loss of the IDs' addresses.
+// which is open while there are any, and one goroutine that sorts its events into a queue for each ID.
+// A netlink socket and a second goroutine watch for the removal of the IDs' addresses.
 package ucma
 
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"sync"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
-	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Locks are taken in this order: ID.busy, a Limiter, channel.gate, the address watcher's, table, ID.mu.
+// Locks are taken in this order: ID.busy, a Limiter, channel.gate, channel.reading, the address
+// watcher's, table, ID.mu.
 var (
-	// table guards shared, lastUID, followed and every channel's ids.
+	// table guards shared, lastUID and every channel's maps and counts.
 	table   sync.Mutex
 	shared  *channel
 	lastUID uint64
 )
 
+// A channel is the kernel's event channel: an open file and the IDs on it.
 type channel struct {
 	ids map[uint64]*ID
-	// addresses watches for the loss of addresses, and losses counts its reports under the table's lock.
+	// addresses watches for the removal of addresses, and losses counts its reports.
 	addresses *ifaddr.Watcher
 	losses    uint64
-	// outlasting is the IDs that outlast their addresses, with what to call when the network changes.
-	outlasting map[*ID]func()
+	// onLoss is the function that New was given.
+	onLoss func(netip.Addr)
+	// networkWatchers has what WatchNetwork was given for each ID.
+	networkWatchers map[*ID]func()
+	// devices has those on which a goroutine is waiting, until done is closed.
+	devices map[Device]bool
+	done    chan struct{}
 
+	// reading is held from reading an event until it is queued, which keeps events in order.
+	reading sync.Mutex
 	// gate is held for reading by every command, and for writing to change what follows.
 	gate sync.RWMutex
 	file *file
@@ -38,8 +48,8 @@ type channel struct {
 	ended  error
 }
 
-// enroll makes an ID, which the kernel does not know yet, on the shared channel.
-func enroll(datagram bool) (*ID, error) {
+// allocate adds an ID to the shared channel. The kernel does not know the ID yet.
+func allocate(datagram bool, onLoss func(netip.Addr)) (*ID, error) {
 	table.Lock()
 	defer table.Unlock()
 	if shared == nil {
@@ -47,8 +57,8 @@ func enroll(datagram bool) (*ID, error) {
 		if err != nil {
 			return nil, err
 		}
-		c := &channel{ids: map[uint64]*ID{}, outlasting: map[*ID]func(){}, file: f}
-		if c.addresses, err = ifaddr.Watch(c.endStranded, c.announce); err != nil {
+		c := &channel{ids: map[uint64]*ID{}, networkWatchers: map[*ID]func(){}, devices: map[Device]bool{}, done: make(chan struct{}), onLoss: onLoss, file: f}
+		if c.addresses, err = ifaddr.Watch(c.addressesLost, c.networkChanged); err != nil {
 			_ = f.Close() // It holds nothing yet.
 			return nil, err
 		}
@@ -58,11 +68,12 @@ func enroll(datagram bool) (*ID, error) {
 	return shared.add(datagram), nil
 }
 
-// add needs the table's lock. The kernel reuses its numbers at once, so events are sorted by uid,
-// which is never reused and never zero.
+// add makes an ID. The kernel reuses its numbers at once, so events are sorted by uid, which is
+// never reused and never zero. The caller holds table.
 func (c *channel) add(datagram bool) *ID {
 	lastUID++
-	id := &ID{channel: c, uid: lastUID, losses: c.losses, datagram: datagram, wake: make(chan struct{}, 1), ended: make(chan struct{})}
+	id := &ID{channel: c, uid: lastUID, losses: c.losses, datagram: datagram}
+	id.queue = id.first[:0]
 	c.ids[id.uid] = id
 	return id
 }
@@ -71,8 +82,7 @@ func (c *channel) add(datagram bool) *ID {
 func (c *channel) remove(id *ID) {
 	table.Lock()
 	delete(c.ids, id.uid)
-	delete(c.outlasting, id)
-	id.unfollow()
+	delete(c.networkWatchers, id)
 	last := len(c.ids) == 0
 	if last && shared == c {
 		shared = nil
@@ -81,7 +91,7 @@ func (c *channel) remove(id *ID) {
 	if last {
 		c.gate.Lock()
 		defer c.gate.Unlock()
-		c.end(uverbs.ErrClosed)
+		c.end(errs.ErrClosed)
 	}
 }
 
@@ -93,6 +103,7 @@ func (c *channel) end(cause error) {
 	c.ended = cause
 	_, _ = c.file.Close(), c.addresses.Close() // The kernel's release cannot fail.
 	c.thread.stop()
+	close(c.done)
 	table.Lock()
 	defer table.Unlock()
 	if shared == c {
@@ -120,36 +131,47 @@ func (c *channel) run(command func(*file) error) error {
 	return errStale
 }
 
-// read delivers the events of one file, until that is closed.
+// readEvent moves one event from the kernel to its ID's queue. It returns the new ID of a request for
+// which there is no room. It never waits for the gate, because closing the file holds the gate and
+// waits for the reader.
+func (c *channel) readEvent() (overflow *ID, err error) {
+	if !c.gate.TryRLock() {
+		return nil, errGateHeld
+	}
+	defer c.gate.RUnlock()
+	if c.ended != nil {
+		return nil, c.ended
+	}
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	var raw abi.UCMEventResp
+	if err := c.file.nextEvent(&raw); err != nil {
+		return nil, err
+	}
+	return c.deliver(&raw), nil
+}
+
+var errGateHeld = errors.New("the file is being replaced or closed")
+
+// read delivers events until f is closed.
 func (c *channel) read(f *file) {
 	var (
-		unwanted *ID
+		overflow *ID
 		err      error
 	)
-	// drain goes back to the poller when the file is empty. Whatever needs to wait for the gate is
-	// left to the loop below, because closing the file holds the gate and waits for drain.
 	drain := func(uintptr) bool {
-		for unwanted == nil && err == nil && c.gate.TryRLock() {
-			var raw abi.UCMEventResp
-			if err = f.nextEvent(&raw); err == nil {
-				unwanted = c.deliver(&raw)
-			}
-			c.gate.RUnlock()
+		for overflow, err = nil, nil; overflow == nil && err == nil; {
+			overflow, err = c.readEvent()
 		}
-		if errors.Is(err, syscall.EAGAIN) {
-			err = nil
-			return false
-		}
-		return true
+		return !errors.Is(err, syscall.EAGAIN)
 	}
-	for err == nil {
+	for err == nil || errors.Is(err, errGateHeld) {
 		if failure := f.Wait(context.Background(), drain); failure != nil {
 			err = failure
 		}
-		// Refusing here, and not in a goroutine, bounds what a flood of requests can cost.
-		unwanted.turnAway()
-		unwanted = nil
-		if c.outlived(f) {
+		// Rejecting here, and not in a goroutine, bounds what a flood of requests can cost.
+		overflow.rejectOverflow()
+		if c.replaced(f) {
 			return
 		}
 	}
@@ -164,15 +186,15 @@ func (c *channel) read(f *file) {
 	}
 }
 
-// outlived reports whether a file has been replaced or closed.
-func (c *channel) outlived(f *file) bool {
+// replaced reports whether a file has been replaced or closed.
+func (c *channel) replaced(f *file) bool {
 	c.gate.RLock()
 	defer c.gate.RUnlock()
 	return c.file != f || c.ended != nil
 }
 
 // deliver queues an event. It returns the new ID of a request for which there is no room.
-func (c *channel) deliver(raw *abi.UCMEventResp) (unwanted *ID) {
+func (c *channel) deliver(raw *abi.UCMEventResp) (overflow *ID) {
 	table.Lock()
 	defer table.Unlock()
 	id := c.ids[raw.UID]
@@ -196,11 +218,8 @@ type Limiter chan struct{}
 // NewLimiter returns a Limiter for a few threads.
 func NewLimiter() Limiter { return make(Limiter, 4) }
 
-// Do calls f when there is room, which the nil Limiter always has.
+// Do calls f when there is room.
 func (l Limiter) Do(f func() error) error {
-	if l == nil {
-		return f()
-	}
 	l <- struct{}{}
 	defer func() { <-l }()
 	return f()

@@ -17,7 +17,7 @@ func milliseconds(d time.Duration) uint32 {
 
 func (id *ID) setOption(level, name uint32, value []byte) error {
 	cmd := abi.UCMSetOption{ID: id.number, Level: level, OptName: name, OptLen: uint32(len(value))}
-	return id.do(abi.RDMA_USER_CM_CMD_SET_OPTION, abi.Bytes(&cmd), &cmd.OptVal, value)
+	return id.do(abi.RDMA_USER_CM_CMD_SET_OPTION, 0, abi.Bytes(&cmd), &cmd.OptVal, value)
 }
 
 // SetTOS must come before ResolveRoute.
@@ -35,8 +35,8 @@ func (id *ID) ReuseAddr() error {
 	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_REUSEADDR, binary.NativeEndian.AppendUint32(nil, 1))
 }
 
-// OwnFamily makes a wildcard take requests of its own address family only. It must come before Bind.
-func (id *ID) OwnFamily() error {
+// SetAFOnly makes a wildcard take requests of its own address family only. It must come before Bind.
+func (id *ID) SetAFOnly() error {
 	return id.setOption(abi.RDMA_OPTION_ID, abi.RDMA_OPTION_ID_AFONLY, binary.NativeEndian.AppendUint32(nil, 1))
 }
 
@@ -51,46 +51,44 @@ func (id *ID) SetPath(record []byte) error {
 func (id *ID) Bind(addr []byte) error {
 	cmd := abi.UCMBind{ID: id.number}
 	cmd.AddrSize = uint16(copy(cmd.Addr[:], addr))
-	return id.do(abi.RDMA_USER_CM_CMD_BIND, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_BIND, 0, abi.Bytes(&cmd), nil, nil)
 }
 
 // ResolveAddr starts to find the device that reaches a sockaddr.
 func (id *ID) ResolveAddr(addr []byte, timeout time.Duration) error {
 	cmd := abi.UCMResolveAddr{ID: id.number, TimeoutMS: milliseconds(timeout)}
 	cmd.DstSize = uint16(copy(cmd.DstAddr[:], addr))
-	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ADDR, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ADDR, 0, abi.Bytes(&cmd), nil, nil)
 }
 
 // ResolveRoute starts to find the path.
 func (id *ID) ResolveRoute(timeout time.Duration) error {
 	cmd := abi.UCMResolveRoute{ID: id.number, TimeoutMS: milliseconds(timeout)}
-	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ROUTE, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ROUTE, quick, abi.Bytes(&cmd), nil, nil)
 }
 
 // Addresses returns the ID's two addresses, its device and its port.
 func (id *ID) Addresses() (resp abi.UCMQueryAddrResp, err error) {
 	cmd := abi.UCMQuery{ID: id.number, Option: abi.RDMA_USER_CM_QUERY_ADDR}
-	err = id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	err = id.do(abi.RDMA_USER_CM_CMD_QUERY, quick, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
 	return resp, err
 }
 
-// Path returns the record of the primary path, or nil if there is none.
-func (id *ID) Path() ([]byte, error) {
+// Path returns the record of the primary path, and whether there is one.
+func (id *ID) Path() (record [len(abi.PathRecData{}.PathRec)]byte, ok bool, err error) {
 	var resp struct {
 		abi.UCMQueryPathResp
 		first abi.PathRecData
 	}
 	cmd := abi.UCMQuery{ID: id.number, Option: abi.RDMA_USER_CM_QUERY_PATH}
-	if err := id.do(abi.RDMA_USER_CM_CMD_QUERY, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp)); err != nil || resp.NumPaths == 0 {
-		return nil, err
-	}
-	return resp.first.PathRec[:], nil
+	err = id.do(abi.RDMA_USER_CM_CMD_QUERY, quick, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	return resp.first.PathRec, err == nil && resp.NumPaths > 0, err
 }
 
 // QPAttr returns the attributes with which a QP should enter a state.
 func (id *ID) QPAttr(state uint32) (resp abi.UCMQPAttr, err error) {
 	cmd := abi.UCMInitQPAttr{ID: id.number, QPState: state}
-	err = id.do(abi.RDMA_USER_CM_CMD_INIT_QP_ATTR, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+	err = id.do(abi.RDMA_USER_CM_CMD_INIT_QP_ATTR, quick, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
 	return resp, err
 }
 
@@ -101,7 +99,7 @@ func (id *ID) Listen(backlog int) error {
 	id.mu.Unlock()
 	// The kernel's own backlog holds only what has not been read yet. Ask for its largest.
 	cmd := abi.UCMListen{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_LISTEN, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_LISTEN, 0, abi.Bytes(&cmd), nil, nil)
 }
 
 func withData(p abi.UCMConnParam, data []byte) abi.UCMConnParam {
@@ -109,40 +107,44 @@ func withData(p abi.UCMConnParam, data []byte) abi.UCMConnParam {
 	return p
 }
 
-// Connect sends a request. If it may block, as Soft-iWARP's does until TCP has connected, it
-// takes no other command's turn.
-func (id *ID) Connect(p abi.UCMConnParam, data []byte, mayBlock bool) error {
-	limit := commands
-	if mayBlock {
-		limit = nil
+// Connect sends a request. On InfiniBand and RoCE the kernel only queues a MAD, while on iWARP
+// the driver may wait until TCP has connected.
+func (id *ID) Connect(p abi.UCMConnParam, data []byte, iwarp bool) error {
+	how := transmits | quick
+	if iwarp {
+		how = transmits | waitsForTCP
 	}
 	cmd := abi.UCMConnect{ID: id.number, ConnParam: withData(p, data)}
-	return id.doWithin(limit, abi.RDMA_USER_CM_CMD_CONNECT, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_CONNECT, how, abi.Bytes(&cmd), nil, nil)
 }
 
 // Accept replies to a request. The request's ID gets no events until then.
-func (id *ID) Accept(p abi.UCMConnParam, data []byte) error {
+func (id *ID) Accept(p abi.UCMConnParam, data []byte, iwarp bool) error {
+	how := transmits | quick
+	if iwarp {
+		how = transmits
+	}
 	cmd := abi.UCMAccept{UID: id.uid, ID: id.number, ConnParam: withData(p, data)}
-	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, how, abi.Bytes(&cmd), nil, nil)
 }
 
-// Confirm accepts a reply.
+// Confirm accepts a reply, by sending the RTU. iWARP has no such step.
 func (id *ID) Confirm() error {
 	cmd := abi.UCMAccept{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, transmits|quick, abi.Bytes(&cmd), nil, nil)
 }
 
 // Reject refuses a request or a reply.
 func (id *ID) Reject(data []byte) error {
 	cmd := abi.UCMReject{ID: id.number}
 	cmd.PrivateDataLen = uint8(copy(cmd.PrivateData[:MaxPrivateData], data))
-	return id.do(abi.RDMA_USER_CM_CMD_REJECT, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_REJECT, transmits, abi.Bytes(&cmd), nil, nil)
 }
 
 // Disconnect starts a disconnection, or answers the peer's.
 func (id *ID) Disconnect() error {
 	cmd := abi.UCMDisconnect{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_DISCONNECT, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_DISCONNECT, transmits, abi.Bytes(&cmd), nil, nil)
 }
 
 // Join starts to join the group at a sockaddr. Close leaves it.
@@ -152,5 +154,5 @@ func (id *ID) Join(group []byte, sendOnly bool) error {
 		cmd.JoinFlags = abi.RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER
 	}
 	cmd.AddrSize = uint16(copy(cmd.Addr[:], group))
-	return id.do(abi.RDMA_USER_CM_CMD_JOIN_MCAST, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMCreateIDResp)))
+	return id.do(abi.RDMA_USER_CM_CMD_JOIN_MCAST, 0, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMCreateIDResp)))
 }

@@ -11,16 +11,16 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 )
 
-// The kernel takes commands only under the very credentials that opened the file. Threads share
-// theirs until a call such as setuid, after which each has its own. From then on one locked thread
-// opens a new file, takes over the IDs, and runs every command.
+// ucma_write takes commands only under the very credentials that opened the file. Threads share
+// theirs until a call such as setuid, after which each has its own. From then on, one locked thread
+// opens a new file, migrates the IDs to it, and runs every command.
 
 var errStale = fmt.Errorf("the process's credentials keep changing: %w", syscall.EACCES)
 
 // maxRenewals is far more than the few calls with which a process drops its privileges.
 const maxRenewals = 32
 
-// thread is a goroutine locked to its thread. The nil thread runs things where it is called.
+// thread is a goroutine locked to its thread. The nil thread runs a function on the caller's.
 type thread chan func()
 
 func startThread() thread {
@@ -66,7 +66,7 @@ func (c *channel) renew(stale *file) {
 		var f *file
 		if f, err = openFile(c.thread); err == nil {
 			old, c.file = append(old, c.file), f
-			err = c.takeOver(old)
+			err = c.migrate(old)
 		}
 	}
 	for _, f := range old {
@@ -79,8 +79,8 @@ func (c *channel) renew(stale *file) {
 	go c.read(c.file)
 }
 
-// takeOver moves everything from the old files to the current one.
-func (c *channel) takeOver(old []*file) error {
+// migrate moves all IDs and events from the old files to the current one.
+func (c *channel) migrate(old []*file) error {
 	table.Lock()
 	ids := slices.Collect(maps.Values(c.ids))
 	table.Unlock()
@@ -88,7 +88,7 @@ func (c *channel) takeOver(old []*file) error {
 		if !id.exists {
 			continue
 		}
-		switch err := c.file.adopt(id.number, old); {
+		switch err := c.file.migrateID(id.number, old); {
 		case errors.Is(err, syscall.ENXIO):
 			// An ID whose device has gone cannot move. It ends with its file, and so does its event.
 			id.exists = false
@@ -97,7 +97,7 @@ func (c *channel) takeOver(old []*file) error {
 			return err
 		}
 	}
-	// A listener's unread requests have moved with it, but their IDs have not.
+	// A listener's unread requests have moved with it, but their IDs have not (ucma_migrate_id).
 	for {
 		var raw abi.UCMEventResp
 		err := c.file.nextEvent(&raw)
@@ -108,13 +108,13 @@ func (c *channel) takeOver(old []*file) error {
 			return err
 		}
 		if raw.Event == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
-			if err = c.file.adopt(raw.ID, old); errors.Is(err, syscall.ENXIO) {
+			if err = c.file.migrateID(raw.ID, old); errors.Is(err, syscall.ENXIO) {
 				continue
 			}
 		}
 		// Even if the ID has not moved, it is recorded, so that the next attempt finds it.
-		if unwanted := c.deliver(&raw); unwanted != nil {
-			go unwanted.turnAway()
+		if overflow := c.deliver(&raw); overflow != nil {
+			go overflow.rejectOverflow()
 		}
 		if err != nil {
 			return err
@@ -122,11 +122,11 @@ func (c *channel) takeOver(old []*file) error {
 	}
 }
 
-// adopt moves an ID from whichever old file has it. If none has, it is here already.
-func (f *file) adopt(number uint32, old []*file) error {
+// migrateID moves an ID from whichever old file has it. If none has, it is here already.
+func (f *file) migrateID(number uint32, old []*file) error {
 	for _, from := range old {
 		cmd := abi.UCMMigrateID{ID: number, FD: uint32(from.fd)}
-		err := f.send(abi.RDMA_USER_CM_CMD_MIGRATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMMigrateResp)))
+		err := f.send(abi.RDMA_USER_CM_CMD_MIGRATE_ID, 0, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMMigrateResp)))
 		if !errors.Is(err, syscall.EINVAL) {
 			return err
 		}

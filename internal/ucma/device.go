@@ -4,65 +4,53 @@ import (
 	"errors"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // An adapter that has had a fatal error stays registered until its driver recovers it, which may be
-// never. The kernel tells only those who have it open, and the connection manager says nothing.
+// never. The kernel tells only those who have the device open; the connection manager sends no event.
 
-// following is the IDs that follow one device. The table's lock guards it.
-type following struct {
-	ids map[*ID]bool
-	// none is closed when the last has gone.
-	none chan struct{}
+// Device is an open *uverbs.Device.
+type Device interface {
+	Done() <-chan struct{}
+	Err() error
 }
 
-var followed = map[*uverbs.Device]following{}
-
-// Follow makes the ID end as on a removal once an open device has ended so. Call it at most once,
-// and before Close. All of a device's followers share one goroutine.
-func (id *ID) Follow(dev *uverbs.Device) {
+// WatchDevice makes the ID end if the device is removed or has a fatal error. Call it at most once,
+// and before Close. All the IDs that watch one device share one goroutine.
+func (id *ID) WatchDevice(dev Device) {
 	table.Lock()
 	defer table.Unlock()
-	f, ok := followed[dev]
-	if !ok {
-		f = following{map[*ID]bool{}, make(chan struct{})}
-		followed[dev] = f
-		go f.await(dev)
+	if c := id.channel; !c.devices[dev] {
+		c.devices[dev] = true
+		go c.awaitRemoval(dev)
 	}
-	f.ids[id], id.device = true, dev
-	id.loseIfRemoved() // The goroutine may have been and gone.
+	id.device = dev
+	id.checkDevice()
 }
 
-// unfollow needs the table's lock.
-func (id *ID) unfollow() {
-	if f, ok := followed[id.device]; ok {
-		if delete(f.ids, id); len(f.ids) == 0 {
-			delete(followed, id.device)
-			close(f.none)
-		}
-	}
-}
-
-func (f following) await(dev *uverbs.Device) {
+func (c *channel) awaitRemoval(dev Device) {
 	select {
-	case <-f.none:
+	case <-c.done:
 	case <-dev.Done():
 		table.Lock()
 		defer table.Unlock()
-		for id := range f.ids {
-			id.loseIfRemoved()
+		delete(c.devices, dev)
+		for _, id := range c.ids {
+			if id.device == dev {
+				id.checkDevice()
+			}
 		}
 	}
 }
 
-func (id *ID) loseIfRemoved() {
-	if cause := id.device.Err(); errors.Is(cause, uverbs.ErrRemoved) {
-		id.Lose(cause)
+func (id *ID) checkDevice() {
+	if cause := id.device.Err(); errors.Is(cause, errs.ErrRemoved) {
+		id.DeviceRemoved(cause)
 	}
 }
 
-// Lose gives the ID the event of its device's removal, with a cause that matches uverbs.ErrRemoved.
-func (id *ID) Lose(cause error) {
+// DeviceRemoved queues the event of a device's removal, with a cause that matches ErrRemoved.
+func (id *ID) DeviceRemoved(cause error) {
 	id.push(Event{Type: abi.RDMA_CM_EVENT_DEVICE_REMOVAL, Cause: cause})
 }

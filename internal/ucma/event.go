@@ -19,12 +19,12 @@ type Event struct {
 	Address  abi.AHAttr
 	// Request is the new ID of a connection request. Whoever takes the event must close it.
 	Request *ID
-	// Cause says more of a removal that did not come from the kernel.
+	// Cause is the reason that DeviceRemoved was given.
 	Cause error
 }
 
-// decodeEvent needs to be told which arm of the union the kernel has filled in. An event has
-// a fixed size, with room for the longest private data that it can claim, 255 bytes.
+// decodeEvent decodes the arm of the union that datagram selects. An event has room for the longest
+// private data that it can claim, 255 bytes.
 func decodeEvent(raw *abi.UCMEventResp, datagram bool) Event {
 	e := Event{Type: raw.Event, Status: raw.Status}
 	if datagram {

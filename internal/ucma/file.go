@@ -32,49 +32,53 @@ func openFile(t thread) (*file, error) {
 	return f, nil
 }
 
-// brief reports whether a command only allocates or copies. It then waits for no device, peer or
-// work queue, and for no lock that is held across such a wait except its own ID's, which ID.busy
-// has made sure is free. So it can keep its processor, and needs no turn at a Limiter.
-func brief(op uint32) bool {
-	switch op {
-	case abi.RDMA_USER_CM_CMD_CREATE_ID, abi.RDMA_USER_CM_CMD_GET_EVENT, abi.RDMA_USER_CM_CMD_QUERY, abi.RDMA_USER_CM_CMD_INIT_QP_ATTR:
-		return true
-	}
-	return false
-}
+// A mode says how a command is run.
+type mode uint8
+
+const (
+	// quick marks a command that waits for no device, peer or work queue, and for no lock that is held
+	// across such a wait, except its own ID's, which ID.busy has made sure is free. The goroutine keeps
+	// its processor. Other commands wait for a place in a Limiter.
+	quick mode = 1 << iota
+	// waitsForTCP marks a command that may block for long, and so takes no place in the Limiter.
+	waitsForTCP
+	// transmits marks a command that sends a message to the peer. See New.
+	transmits
+)
 
 // scratch holds a copy of a command and of what it points to, so that the kernel never sees the
-// address of a stack, which may move.
-type scratch struct {
-	command, buf []byte
-	pin          runtime.Pinner
-}
+// address of a stack, which may move. buf is pinned.
+type scratch struct{ command, buf []byte }
 
-var scratches = sync.Pool{New: func() any { return new(scratch) }}
+var scratches = sync.Pool{New: func() any {
+	const largestResponse = 512
+	s, pin := &scratch{buf: make([]byte, largestResponse)}, new(runtime.Pinner)
+	pin.Pin(&s.buf[0])
+	runtime.AddCleanup(s, (*runtime.Pinner).Unpin, pin)
+	return s
+}}
 
 // send writes one command. If pointer is not nil, it is the field of body that is to point at buf,
 // which the kernel may read or fill in.
-func (f *file) send(op uint32, body []byte, pointer *uint64, buf []byte) (err error) {
+func (f *file) send(op uint32, how mode, body []byte, pointer *uint64, buf []byte) (err error) {
 	s := scratches.Get().(*scratch)
-	defer scratches.Put(s)
 	if pointer != nil {
-		s.buf = append(s.buf[:0], buf...)
-		s.pin.Pin(&s.buf[0])
-		defer s.pin.Unpin()
+		copy(s.buf[:len(buf)], buf)
 		*pointer = sys.Address(s.buf)
 	}
 	header := abi.UCMCmdHdr{Cmd: op, In: uint16(len(body)), Out: uint16(len(buf))}
 	s.command = append(append(s.command[:0], abi.Bytes(&header)...), body...)
 	if f.thread == nil {
-		err = write(f.fd, op, s.command) // This spares the closure.
+		err = write(f.fd, how, s.command) // This saves allocating the closure.
 	} else {
-		err = f.thread.run(func() error { return write(f.fd, op, s.command) })
+		err = f.thread.run(func() error { return write(f.fd, how, s.command) })
 	}
 	copy(buf, s.buf)
+	scratches.Put(s)
 	return err
 }
 
 func (f *file) nextEvent(raw *abi.UCMEventResp) error {
 	var cmd abi.UCMGetEvent
-	return f.send(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(raw))
+	return f.send(abi.RDMA_USER_CM_CMD_GET_EVENT, quick, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(raw))
 }

@@ -8,9 +8,10 @@ import (
 	"net/netip"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // ID is the connection manager's counterpart of a socket. It is safe for concurrent use.
@@ -18,14 +19,12 @@ type ID struct {
 	channel  *channel
 	uid      uint64
 	datagram bool
-	// owner takes this ID's events, and twin is the reverse. Both are guarded by the table's lock.
-	owner, twin *ID
-	// local is the address without which the ID ends, and losses the channel's count when the ID
-	// was made. The table's lock guards them too.
+	// table guards this group. owner receives this ID's events, and child is the reverse link.
+	owner, child *ID
+	// local and device are what the ID watches. losses is the channel's count when the ID was made.
 	local  netip.Addr
+	device Device
 	losses uint64
-	// device is what the ID follows, under the same lock.
-	device *uverbs.Device
 
 	// busy is held by every command, so that none can use a number that Close has given back.
 	busy   sync.Mutex
@@ -37,19 +36,23 @@ type ID struct {
 
 	mu      sync.Mutex
 	queue   []Event
+	first   [1]Event // the queue's storage, which is enough for a handshake
 	backlog int
 	cause   error
-	wake    chan struct{}
-	ended   chan struct{}
-	// idle is the handler that Watch was given, while no goroutine is running it.
-	idle func(Event, error)
+	// wake is made by the first caller of Next that has to wait.
+	wake chan struct{}
+	// handler is the function that Watch was given, while no goroutine is running it.
+	handler func(Event, error)
 }
 
 var commands = NewLimiter()
 
 // New creates an ID in a port space, for an RC or a UD QP.
-func New(portSpace uint16, datagram bool) (*ID, error) {
-	id, err := enroll(datagram)
+//
+// onLoss must be the same in every call. It is called when an address that some ID watches has been
+// removed. A command that sends a message first waits for onLoss to return for every removal so far.
+func New(portSpace uint16, datagram bool, onLoss func(netip.Addr)) (*ID, error) {
+	id, err := allocate(datagram, onLoss)
 	if err != nil {
 		return nil, err
 	}
@@ -59,7 +62,7 @@ func New(portSpace uint16, datagram bool) (*ID, error) {
 	}
 	err = id.channel.run(func(f *file) error {
 		var resp abi.UCMCreateIDResp
-		err := f.send(abi.RDMA_USER_CM_CMD_CREATE_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
+		err := f.send(abi.RDMA_USER_CM_CMD_CREATE_ID, quick, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(&resp))
 		id.number, id.exists = resp.ID, err == nil
 		return err
 	})
@@ -70,40 +73,35 @@ func New(portSpace uint16, datagram bool) (*ID, error) {
 	return id, nil
 }
 
-// Absorb makes the events of another new ID arrive at this one, and Close close both.
-func (id *ID) Absorb(twin *ID) {
+// Adopt makes the events of another new ID arrive at this one. Close then closes both.
+func (id *ID) Adopt(child *ID) {
 	table.Lock()
 	defer table.Unlock()
-	id.twin, twin.owner = twin, id
+	id.child, child.owner = child, id
 }
 
 // do sends a command about the ID. pointer and buf are as for file.send.
-func (id *ID) do(op uint32, body []byte, pointer *uint64, buf []byte) error {
-	if brief(op) {
-		return id.doWithin(nil, op, body, pointer, buf)
-	}
-	return id.doWithin(commands, op, body, pointer, buf)
-}
-
-func (id *ID) doWithin(limit Limiter, op uint32, body []byte, pointer *uint64, buf []byte) error {
+func (id *ID) do(op uint32, how mode, body []byte, pointer *uint64, buf []byte) error {
 	id.busy.Lock()
 	defer id.busy.Unlock()
 	if id.closed {
-		return uverbs.ErrClosed
+		return errs.ErrClosed
 	}
-	if sendsMessage(op) {
+	if how&transmits != 0 {
 		id.channel.addresses.CatchUp()
 	}
-	err := limit.Do(func() error {
-		return id.channel.run(func(f *file) error {
-			if !id.exists {
-				return syscall.ENXIO
-			}
-			return f.send(op, body, pointer, buf)
-		})
+	if how&(quick|waitsForTCP) == 0 {
+		commands <- struct{}{}
+		defer func() { <-commands }()
+	}
+	err := id.channel.run(func(f *file) error {
+		if !id.exists {
+			return syscall.ENXIO
+		}
+		return f.send(op, how, body, pointer, buf)
 	})
 	if errors.Is(err, syscall.ENXIO) {
-		return fmt.Errorf("%w (%w)", uverbs.ErrRemoved, err)
+		return fmt.Errorf("%w (%w)", errs.ErrRemoved, err)
 	}
 	return err
 }
@@ -114,20 +112,24 @@ func (id *ID) push(e Event) bool {
 	room := id.cause == nil && (e.Request == nil || len(id.queue) < id.backlog)
 	if room {
 		id.queue = append(id.queue, e)
-		id.signal()
-		id.rouse()
+		id.notify()
 	}
 	id.mu.Unlock()
 	if e.Type == abi.RDMA_CM_EVENT_DEVICE_REMOVAL {
-		id.end(cmp.Or(e.Cause, uverbs.ErrRemoved))
+		id.end(cmp.Or(e.Cause, errs.ErrRemoved))
 	}
 	return room
 }
 
-func (id *ID) signal() {
+// notify wakes one caller of Next, or starts the ID's handler if it is idle. The caller holds id.mu.
+func (id *ID) notify() {
 	select {
 	case id.wake <- struct{}{}:
 	default:
+	}
+	if id.handler != nil {
+		go id.runHandler(id.handler)
+		id.handler = nil
 	}
 }
 
@@ -137,13 +139,12 @@ func (id *ID) end(cause error) {
 	defer id.mu.Unlock()
 	if id.cause == nil {
 		id.cause = cause
-		close(id.ended)
-		id.rouse()
+		id.notify()
 	}
 }
 
-// Err says why no more events will come, or is nil while they may. It knows of any address that
-// has been removed by now.
+// Err says why no more events will come, or is nil while they may. It takes account of every address
+// that has been removed so far.
 func (id *ID) Err() error {
 	id.channel.addresses.CatchUp()
 	id.mu.Lock()
@@ -151,71 +152,93 @@ func (id *ID) Err() error {
 	return id.cause
 }
 
-// Next waits for the ID's next event. Each goes to one caller. After the last, the error says why
-// there will be no more.
-func (id *ID) Next(ctx context.Context) (Event, error) {
-	for ctx.Err() == nil {
+// ErrNoEvent is the error of a Next whose timeout has passed.
+var ErrNoEvent = errors.New("no event has come")
+
+// Next waits for the ID's next event, for at most timeout unless that is zero. Each event goes to one
+// caller. After the last event, the error says why there will be no more.
+func (id *ID) Next(ctx context.Context, timeout time.Duration) (Event, error) {
+	var expired <-chan time.Time
+	// The kernel often has the event already. Reading it here saves a switch to the channel's
+	// goroutine and back. The limit keeps other IDs' events from holding the caller.
+	for reads := 4; ctx.Err() == nil; reads-- {
 		id.mu.Lock()
 		e, ok, cause := id.pop()
+		if reads == 0 && id.wake == nil {
+			id.wake = make(chan struct{}, 1)
+		}
 		id.mu.Unlock()
 		if ok || cause != nil {
 			return e, cause
 		}
+		if reads > 0 {
+			overflow, err := id.channel.readEvent()
+			if overflow.rejectOverflow(); err != nil { // The channel's goroutine deals with a failure.
+				reads = 1
+			}
+			continue
+		}
+		if expired == nil && timeout > 0 {
+			timer := time.NewTimer(timeout)
+			defer timer.Stop()
+			expired = timer.C
+		}
 		select {
 		case <-id.wake:
-		case <-id.ended:
 		case <-ctx.Done():
+		case <-expired:
+			return Event{}, ErrNoEvent
 		}
 	}
-	id.signal() // This waiter may have taken the wake-up for an event that it leaves to another.
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	id.notify() // This caller may have taken the wake-up for an event that it leaves to another.
 	return Event{}, ctx.Err()
 }
 
-// Watch takes the place of Next. It gives handle each event in turn, and at last the reason why
-// there will be no more, on a goroutine that exists only while there is something to give.
+// Watch takes the place of Next. It calls handle with each event in turn, and finally with the reason
+// why there will be no more. A goroutine exists only while there is a call to make.
 func (id *ID) Watch(handle func(Event, error)) {
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	if id.idle = handle; len(id.queue) > 0 || id.cause != nil {
-		id.rouse()
+	if id.handler = handle; len(id.queue) > 0 || id.cause != nil {
+		id.notify()
 	}
 }
 
-// rouse needs mu.
-func (id *ID) rouse() {
-	if id.idle != nil {
-		go id.feed(id.idle)
-		id.idle = nil
-	}
-}
-
-func (id *ID) feed(handle func(Event, error)) {
-	for {
+func (id *ID) runHandler(handle func(Event, error)) {
+	for ok := true; ok; {
+		var (
+			e     Event
+			cause error
+		)
 		id.mu.Lock()
-		e, ok, cause := id.pop()
-		if !ok && cause == nil {
-			id.idle = handle
+		if e, ok, cause = id.pop(); !ok && cause == nil {
+			id.handler = handle
 		}
 		id.mu.Unlock()
 		if ok || cause != nil {
 			handle(e, cause)
 		}
-		if !ok {
-			return
-		}
 	}
 }
 
-// pop needs mu.
+// pop takes the oldest event, and passes the wake-up on if another caller of Next has something to
+// return. The caller holds id.mu.
 func (id *ID) pop() (e Event, ok bool, cause error) {
+	if ok = len(id.queue) > 0; ok {
+		e, id.queue[0] = id.queue[0], Event{}
+		id.queue = id.queue[1:]
+	} else {
+		cause = id.cause
+	}
 	if len(id.queue) == 0 {
-		return Event{}, false, id.cause
+		id.queue = id.first[:0]
 	}
-	e, id.queue[0] = id.queue[0], Event{}
-	if id.queue = id.queue[1:]; len(id.queue) > 0 {
-		id.signal()
+	if len(id.queue) > 0 || id.cause != nil {
+		id.notify()
 	}
-	return e, true, nil
+	return e, ok, cause
 }
 
 // Close destroys the ID and the requests in its queue, and wakes its waiters. The kernel tells the
@@ -229,11 +252,8 @@ func (id *ID) Close() error {
 	id.closed = true
 	id.mu.Lock()
 	unread := id.queue
-	if id.cause == nil {
-		close(id.ended)
-	}
-	id.queue, id.cause = nil, uverbs.ErrClosed
-	id.rouse()
+	id.queue, id.cause = nil, errs.ErrClosed
+	id.notify()
 	id.mu.Unlock()
 
 	id.channel.addresses.CatchUp() // Destroying an ID sends a message too.
@@ -245,7 +265,7 @@ func (id *ID) Close() error {
 				return nil
 			}
 			cmd := abi.UCMDestroyID{ID: id.number}
-			err := f.send(abi.RDMA_USER_CM_CMD_DESTROY_ID, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMDestroyIDResp)))
+			err := f.send(abi.RDMA_USER_CM_CMD_DESTROY_ID, 0, abi.Bytes(&cmd), &cmd.Response, abi.Bytes(new(abi.UCMDestroyIDResp)))
 			if !errors.Is(err, errStale) {
 				id.exists, refused = false, err
 			}
@@ -253,10 +273,10 @@ func (id *ID) Close() error {
 		})
 	})
 	table.Lock()
-	twin := id.twin
+	child := id.child
 	table.Unlock()
-	if twin != nil {
-		refused = errors.Join(refused, twin.Close())
+	if child != nil {
+		refused = errors.Join(refused, child.Close())
 	}
 	for _, e := range unread {
 		if e.Request != nil {
@@ -267,11 +287,11 @@ func (id *ID) Close() error {
 	return refused
 }
 
-// BacklogFull is what turnAway tells the peer.
+// BacklogFull is the private data with which rejectOverflow rejects.
 const BacklogFull = "the listener's backlog is full, or it has closed"
 
-// turnAway rejects a request that no listener has room for. id may be nil.
-func (id *ID) turnAway() {
+// rejectOverflow rejects a request that no listener has room for. id may be nil.
+func (id *ID) rejectOverflow() {
 	if id != nil {
 		// Nobody could act on a failure, and Close rejects too.
 		_ = id.Reject([]byte(BacklogFull))

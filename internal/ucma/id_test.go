@@ -6,9 +6,10 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // fuse is a context that is cancelled once it has been looked at a number of times.
@@ -26,16 +27,16 @@ func (f *fuse) Err() error {
 }
 
 func TestCancelledWaiterLeavesTheEventToAnother(t *testing.T) {
-	for looks := range 4 {
+	for looks := range 6 {
 		synctest.Test(t, func(t *testing.T) {
-			id := (&channel{ids: map[uint64]*ID{}}).add(false)
+			id := (&channel{ids: map[uint64]*ID{}, ended: errs.ErrClosed}).add(false)
 			first := &fuse{left: looks}
 			first.Context, first.cancel = context.WithCancel(t.Context())
 			defer first.cancel()
 			taken := make(chan Event, 2)
 			for _, ctx := range []context.Context{first, t.Context()} {
 				go func() {
-					if e, err := id.Next(ctx); err == nil {
+					if e, err := id.Next(ctx, 0); err == nil {
 						taken <- e
 					}
 				}()
@@ -51,7 +52,7 @@ func TestCancelledWaiterLeavesTheEventToAnother(t *testing.T) {
 
 func TestWatchGivesEveryEventInOrder(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		id := (&channel{ids: map[uint64]*ID{}}).add(false)
+		id := (&channel{ids: map[uint64]*ID{}, ended: errs.ErrClosed}).add(false)
 		var (
 			seen   []int32
 			causes []error
@@ -72,10 +73,35 @@ func TestWatchGivesEveryEventInOrder(t *testing.T) {
 		id.push(Event{Status: 3}) // while it is idle
 		synctest.Wait()
 		id.push(Event{Type: abi.RDMA_CM_EVENT_DEVICE_REMOVAL, Status: 4})
-		id.end(uverbs.ErrClosed)
+		id.end(errs.ErrClosed)
 		synctest.Wait()
-		if !slices.Equal(seen, []int32{1, 2, 3, 4}) || len(causes) != 1 || !errors.Is(causes[0], uverbs.ErrRemoved) {
+		if !slices.Equal(seen, []int32{1, 2, 3, 4}) || len(causes) != 1 || !errors.Is(causes[0], errs.ErrRemoved) {
 			t.Errorf("the handler got %v, and then %v", seen, causes)
+		}
+	})
+}
+
+func TestEveryWaiterHearsOfTheEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		id := (&channel{ids: map[uint64]*ID{}, ended: errs.ErrClosed}).add(false)
+		if _, err := id.Next(t.Context(), time.Second); !errors.Is(err, ErrNoEvent) {
+			t.Errorf("with no event, got %v", err)
+		}
+		results := make(chan error, 5)
+		for range cap(results) {
+			go func() {
+				_, err := id.Next(t.Context(), 0)
+				results <- err
+			}()
+		}
+		synctest.Wait()
+		id.DeviceRemoved(errs.ErrRemoved)
+		got := map[error]int{}
+		for range cap(results) {
+			got[<-results]++
+		}
+		if got[nil] != 1 || got[errs.ErrRemoved] != cap(results)-1 {
+			t.Errorf("the waiters got %v", got)
 		}
 	})
 }

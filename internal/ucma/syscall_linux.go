@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -31,40 +30,37 @@ func openNode() (int, error) {
 	return 0, err
 }
 
-// holdSignals keeps signals from the calling thread, which must be locked, until release is called.
+// blockSignals keeps signals from the calling thread, which must be locked, until release is called.
 // It lets through the real-time ones, by which a change of credentials reaches every thread.
-func holdSignals() (release func()) {
+func blockSignals() (release func()) {
 	var held, before unix.Sigset_t
 	held.Val[0] = 1<<31 - 1
 	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &held, &before) // Both fail only on a bad argument.
 	return func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }
 }
 
-func write(fd int, op uint32, command []byte) error {
-	if brief(op) {
-		switch _, _, errno := unix.RawSyscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&command[0])), uintptr(len(command))); errno {
-		case 0:
-			return nil
-		case unix.EACCES: // A brief command has no reason of its own for this.
-			return errStale
-		default:
-			return errno
-		}
-	}
-	// Credentials belong to a thread, so the probe must run where the command did.
+func write(fd int, how mode, command []byte) error {
+	// Credentials belong to a thread, so the probe below must run where the command did.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if op == abi.RDMA_USER_CM_CMD_CONNECT {
-		// Any signal, and the runtime sends its own, makes Soft-iWARP drop its new TCP connection and
-		// start again. A connection dropped that early can destroy a Soft-iWARP peer's listener.
-		defer holdSignals()()
+	if how&waitsForTCP != 0 {
+		// In Linux 6.1 and 6.12, any signal, and the runtime sends its own, makes siw_connect drop its new TCP
+		// connection and start again. A connection dropped that early can destroy a Soft-iWARP peer's listener.
+		defer blockSignals()()
 	}
-	_, err := unix.Write(fd, command)
-	if errors.Is(err, unix.EACCES) {
-		// A command has its own reasons for EACCES, but a runt is refused for only one.
+	var errno unix.Errno
+	if how&quick != 0 {
+		_, _, errno = unix.RawSyscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&command[0])), uintptr(len(command)))
+	} else {
+		_, _, errno = unix.Syscall(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(&command[0])), uintptr(len(command)))
+	}
+	switch errno {
+	case 0:
+		return nil
+	case unix.EACCES: // A command may have its own reason for this, but a one-byte write has only one.
 		if _, probe := unix.Write(fd, command[:1]); errors.Is(probe, unix.EACCES) {
 			return errStale
 		}
 	}
-	return err
+	return errno
 }

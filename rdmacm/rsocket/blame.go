@@ -7,7 +7,7 @@ import (
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/ifaddr"
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -20,7 +20,7 @@ func (c *stream) blame(sign error) error {
 	}
 	errno := syscall.ECONNRESET
 	switch told := c.cm.Err(); {
-	case ucma.IsLocalLoss(told) && !errors.Is(told, uverbs.ErrPortDown): // That one gets an errno below.
+	case linkloss.Is(told) && !errors.Is(told, uverbs.ErrPortDown): // That one gets an errno below.
 		return told
 	case errors.Is(told, rdmacm.ErrDisconnected):
 		return sign

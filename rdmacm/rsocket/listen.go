@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/errs"
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/linkloss"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -198,7 +198,7 @@ func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
 	}()
 	cm, err := acceptRequest(request, ctx, q.qp, q.params(&l.config))
 	if err != nil {
-		if ctx.Err() != nil || peerLeft(err, q.iwarp) || ucma.IsLocalLoss(err) {
+		if ctx.Err() != nil || peerLeft(err, q.iwarp) || linkloss.Is(err) {
 			err = nil
 		}
 		return nil, cmp.Or(err, q.abandon(ctx))
@@ -221,7 +221,7 @@ func (l *acceptor) makeRoom(request *rdmacm.Request) (*queues, error) {
 	reason := "the server could not set up the connection"
 	if passes(err) {
 		reason = noRoom
-	} else if ctx.Err() != nil || ucma.IsLocalLoss(err) || errors.Is(err, uverbs.ErrNoDevice) {
+	} else if ctx.Err() != nil || linkloss.Is(err) || errors.Is(err, uverbs.ErrNoDevice) {
 		err = nil
 	}
 	_ = request.Reject([]byte(reason))
