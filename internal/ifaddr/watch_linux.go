@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -66,7 +67,7 @@ func watch(changed func(Test), notified func(), list func() ([]assignment, error
 func (w *Watcher) CatchUp() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for !w.closed {
+	for !w.closed && (w.stale || w.pending()) {
 		datagram, err := w.conn.Receive()
 		switch {
 		case errors.Is(err, unix.ENOBUFS): // The kernel now drops notifications, with no further error, until the queue is empty.
@@ -84,6 +85,14 @@ func (w *Watcher) CatchUp() {
 		}
 		w.notified()
 	}
+}
+
+// pending reports whether the socket has a notification or an error. It is much cheaper than a
+// Receive that finds nothing, and every step of a handshake calls CatchUp.
+func (w *Watcher) pending() bool {
+	poll, now := unix.PollFd{Fd: int32(w.conn.FD), Events: unix.POLLIN}, unix.Timespec{}
+	n, _, _ := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&poll)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return n != 0
 }
 
 // resync lists the addresses and reports those that are missing. Listing can fail under the same

@@ -15,6 +15,7 @@ import (
 	"reflect"
 	"strings"
 	"sync"
+	"unsafe"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -38,7 +39,9 @@ type Layout[T any] struct {
 
 type field struct {
 	name          string
-	index         []int
+	typ           reflect.Type
+	kind          reflect.Kind
+	at            uintptr // the offset in the Go struct
 	offset, width int
 }
 
@@ -67,7 +70,7 @@ func flatten(t reflect.Type, parent field) []field {
 	var fields []field
 	for i := range t.NumField() {
 		sf := t.Field(i)
-		f := field{name: parent.name + "." + sf.Name, index: append(append([]int(nil), parent.index...), i)}
+		f := field{name: parent.name + "." + sf.Name, typ: sf.Type, kind: sf.Type.Kind(), at: parent.at + sf.Offset}
 		_, err := fmt.Sscanf(sf.Tag.Get("wire"), "%d,%d", &f.offset, &f.width)
 		if err != nil || f.offset < 0 || f.width <= 0 || f.offset+f.width > parent.width {
 			panic("wire: " + f.name + " has a bad tag")
@@ -85,7 +88,7 @@ func flatten(t reflect.Type, parent field) []field {
 	return fields
 }
 
-func (f field) holds(t reflect.Type) bool {
+func (f *field) holds(t reflect.Type) bool {
 	aligned := f.offset%8 == 0 && f.width%8 == 0
 	switch t.Kind() {
 	case reflect.Bool:
@@ -101,10 +104,10 @@ func (f field) holds(t reflect.Type) bool {
 	}
 }
 
-func (f field) bytes(b []byte) []byte { return b[f.offset/8:][:f.width/8] }
+func (f *field) bytes(b []byte) []byte { return b[f.offset/8:][:f.width/8] }
 
 // put ORs n into the field, working up from its low end a byte at a time.
-func (f field) put(b []byte, n uint64) {
+func (f *field) put(b []byte, n uint64) {
 	for end := f.offset + f.width; end > f.offset; {
 		shift := -end & 7
 		b[(end-1)/8] |= byte(n << shift)
@@ -113,23 +116,23 @@ func (f field) put(b []byte, n uint64) {
 	}
 }
 
-func (f field) get(b []byte) uint64 {
+func (f *field) get(b []byte) uint64 {
+	end := f.offset + f.width
+	b = b[f.offset>>3 : (end+7)>>3]
 	var n uint64
-	for bit, end := f.offset, f.offset+f.width; bit < end; {
-		take := min(8-bit%8, end-bit)
-		n = n<<take | uint64(b[bit/8]<<(bit%8)>>(8-take))
-		bit += take
+	for _, c := range b[:len(b)-1] {
+		n = n<<8 | uint64(c)
 	}
-	return n
+	spare := -end & 7
+	return (n<<(8-spare) | uint64(b[len(b)-1]>>spare)) & (1<<f.width - 1)
 }
 
 // Marshal encodes v. A value too large for its field is an error. The zero
 // netip.Addr is the all-zero GID, and an IPv4 address is mapped into IPv6.
 func (l Layout[T]) Marshal(v *T) ([]byte, error) {
 	b := make([]byte, l.size)
-	root := reflect.ValueOf(v).Elem()
 	for _, f := range l.fields() {
-		switch fv := root.FieldByIndex(f.index); fv.Kind() {
+		switch fv := reflect.NewAt(f.typ, unsafe.Add(unsafe.Pointer(v), f.at)).Elem(); f.kind {
 		case reflect.Bool:
 			if fv.Bool() {
 				f.put(b, 1)
@@ -157,28 +160,34 @@ func (l Layout[T]) Marshal(v *T) ([]byte, error) {
 	return b, nil
 }
 
-// Unmarshal decodes b, which must be exactly the layout's size, into v.
+// Unmarshal decodes b, which must be exactly the layout's size, into v. It stores
+// without reflection, because every rdma_cm connection decodes a path record.
 func (l Layout[T]) Unmarshal(b []byte, v *T) error {
-	root := reflect.ValueOf(v).Elem()
 	if len(b) != l.size {
-		return fmt.Errorf("%s has %d bytes, want %d", root.Type().Name(), len(b), l.size)
+		return fmt.Errorf("%s has %d bytes, want %d", reflect.TypeFor[T]().Name(), len(b), l.size)
 	}
-	for _, f := range l.fields() {
-		switch fv := root.FieldByIndex(f.index); fv.Kind() {
-		case reflect.Bool:
-			fv.SetBool(f.get(b) != 0)
+	fields := l.fields()
+	for i := range fields {
+		f := &fields[i]
+		switch p := unsafe.Add(unsafe.Pointer(v), f.at); f.kind {
+		case reflect.Bool, reflect.Uint8:
+			*(*uint8)(p) = uint8(f.get(b))
+		case reflect.Uint16:
+			*(*uint16)(p) = uint16(f.get(b))
+		case reflect.Uint32:
+			*(*uint32)(p) = uint32(f.get(b))
+		case reflect.Uint64:
+			*(*uint64)(p) = f.get(b)
 		case reflect.Array:
-			copy(fv.Bytes(), f.bytes(b))
+			copy(unsafe.Slice((*byte)(p), f.width/8), f.bytes(b))
 		case reflect.String:
 			text, _, _ := bytes.Cut(f.bytes(b), []byte{0})
-			fv.SetString(string(text))
+			*(*string)(p) = string(text)
 		case reflect.Struct:
-			addr, _ := reflect.TypeAssert[*netip.Addr](fv.Addr())
+			addr := (*netip.Addr)(p)
 			if *addr = netip.AddrFrom16([16]byte(f.bytes(b))); *addr == netip.IPv6Unspecified() {
 				*addr = netip.Addr{}
 			}
-		default:
-			fv.SetUint(f.get(b))
 		}
 	}
 	return nil
