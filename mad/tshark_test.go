@@ -205,8 +205,6 @@ func sent(t *testing.T, query func(*mad.Client) error) (req *mad.Message) {
 	return req
 }
 
-func errOf[T any](_ T, err error) error { return err }
-
 // answer returns the response to req that has an attribute at an offset.
 func answer(req *mad.Message, offset int, attribute encoding.BinaryMarshaler) *mad.Message {
 	return req.Reply(slices.Concat(req.Data[:offset], Must(attribute.MarshalBinary())))
@@ -217,7 +215,7 @@ func saDatagrams(t *testing.T, seed uint64) []datagram {
 	path, node, member, info := *fill[mad.PathRecord](seed), *fill[sa.NodeRecord](seed), *fill[sa.MCMemberRecord](seed), *fill[mad.ClassPortInfo](seed)
 	pathValues := values("pathrecord.", path, "ServiceID=- QoSClass=-")
 	getPath := sent(t, func(c *mad.Client) error {
-		return errOf(sa.NewClient(c).Path(ctx, path, sa.PathDGID|sa.PathSGID|sa.PathMTU))
+		return ErrOf(sa.NewClient(c).Path(ctx, path, sa.PathDGID|sa.PathSGID|sa.PathMTU))
 	})
 	segment := answer(getPath, sa.HeaderSize, path)
 	segment.Data = append(segment.Data, make([]byte, 220-len(segment.Data))...)
@@ -228,16 +226,16 @@ func saDatagrams(t *testing.T, seed uint64) []datagram {
 			"rmpp.rmppversion": "1", "rmpp.rmpptype": "1", "rmpp.rmppflags": "3", "rmpp.segmentnumber": "1", "rmpp.payloadlength": text(segment.RMPP.Length),
 		}},
 		{
-			sent(t, func(c *mad.Client) error { return errOf(sa.NewClient(c).Nodes(ctx, node, sa.NodePortGUID)) }),
+			sent(t, func(c *mad.Client) error { return ErrOf(sa.NewClient(c).Nodes(ctx, node, sa.NodePortGUID)) }),
 			merge(values("nodeinfo.", node.NodeInfo, ""), values("nodedescription.", node.NodeDescription, ""),
 				map[string]string{"sa.lid": text(node.LID), "sa.componentmask": "256"}),
 		},
 		{
-			sent(t, func(c *mad.Client) error { return errOf(sa.NewClient(c).MCMember(ctx, member, sa.MCMemberMGID)) }),
+			sent(t, func(c *mad.Client) error { return ErrOf(sa.NewClient(c).MCMember(ctx, member, sa.MCMemberMGID)) }),
 			values("mcmemberrecord.", member, ""),
 		},
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(sa.NewClient(c).ClassPortInfo(ctx)) }), sa.HeaderSize, info),
+			answer(sent(t, func(c *mad.Client) error { return ErrOf(sa.NewClient(c).ClassPortInfo(ctx)) }), sa.HeaderSize, info),
 			values("classportinfo.", info, "TrapHL=-"),
 		},
 	}
@@ -250,7 +248,7 @@ func smpDatagrams(t *testing.T, seed uint64) []datagram {
 	var path [64]byte
 	copy(path[1:], route.Ports)
 	directed := sent(t, func(c *mad.Client) error {
-		return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeInfo(ctx, route))
+		return ErrOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeInfo(ctx, route))
 	})
 	return []datagram{
 		{directed, map[string]string{
@@ -260,19 +258,19 @@ func smpDatagrams(t *testing.T, seed uint64) []datagram {
 		{answer(directed, 40, node), merge(values("nodeinfo.", node, ""), map[string]string{"smpdirected.smpstatus": "32768"})},
 		{
 			answer(sent(t, func(c *mad.Client) error {
-				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeDescription(ctx, byLID))
+				return ErrOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).NodeDescription(ctx, byLID))
 			}), 40, name),
 			merge(values("nodedescription.", name, ""), map[string]string{"smplid.mkey": text(mkey)}),
 		},
 		{
 			answer(sent(t, func(c *mad.Client) error {
-				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).SwitchInfo(ctx, byLID))
+				return ErrOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).SwitchInfo(ctx, byLID))
 			}), 40, sw),
 			values("switchinfo.", sw, "EnhancedPort0=enhancedportzero MulticastFDBTop=-"),
 		},
 		{
 			answer(sent(t, func(c *mad.Client) error {
-				return errOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).PortInfo(ctx, byLID, 5))
+				return ErrOf(smp.NewClient(c, &smp.ClientConfig{MKey: mkey}).PortInfo(ctx, byLID, 5))
 			}), 40, port),
 			values("portinfo.", port, `GIDPrefix=guid MulticastPKeyTrapSuppression=- CapabilityMask2=-
 				LinkSpeedExtActive=- LinkSpeedExtSupported=- LinkSpeedExtEnabled=-`),
@@ -284,11 +282,11 @@ func perfDatagrams(t *testing.T, seed uint64) []datagram {
 	ctx, plain, extended := t.Context(), *fill[perf.PortCounters](seed), *fill[perf.PortCountersExtended](seed)
 	return []datagram{
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(perf.NewClient(c).PortCounters(ctx, somewhere, 1)) }), 40, plain),
+			answer(sent(t, func(c *mad.Client) error { return ErrOf(perf.NewClient(c).PortCounters(ctx, somewhere, 1)) }), 40, plain),
 			values("portcounters.", plain, "CounterSelect2=- QP1Dropped=- PortXmitWait=-"),
 		},
 		{
-			answer(sent(t, func(c *mad.Client) error { return errOf(perf.NewClient(c).PortCountersExtended(ctx, somewhere, 1)) }), 40, extended),
+			answer(sent(t, func(c *mad.Client) error { return ErrOf(perf.NewClient(c).PortCountersExtended(ctx, somewhere, 1)) }), 40, extended),
 			values("portcounters_ext.", extended, "CounterSelect2=- Errors=-"),
 		},
 	}

@@ -22,9 +22,9 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
-// patience is shorter than the timeout that these tests give the kernel, so
+// hangTimeout is shorter than the timeout that these tests give the kernel, so
 // whatever ends within it was ended by a reply.
-const patience = time.Minute
+const hangTimeout = time.Minute
 
 func listenOnFakePort(t *testing.T) *Conn {
 	rdmatest.LoadModule(t, "fakeib")
@@ -71,7 +71,7 @@ func queriesToAdministrator(t *testing.T) string {
 }
 
 func route(t *testing.T, service uint64) (mad.PathRecord, error) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	defer cancel()
 	r, err := rdmacm.ResolveAddr(ctx, rdmacm.Addr{GID: peerGID, ServiceID: service}, &rdmacm.RouteConfig{Source: rdmacm.Addr{GID: localGID}})
 	if ctx.Err() != nil {
@@ -91,7 +91,7 @@ func TestKernelTakesTheManagementPath(t *testing.T) {
 		RateSelector: mad.Exactly, Rate: mad.Rate200Gbps, PacketLifeTimeSelector: mad.Exactly, PacketLifeTime: 17, Preference: 3,
 	}
 	requests := make(chan PathRequest, 1)
-	serveKernel(t, &Server{Timeout: patience, Paths: PathResolverFunc(func(_ context.Context, r PathRequest) ([]Path, error) {
+	serveKernel(t, &Server{Timeout: hangTimeout, Paths: PathResolverFunc(func(_ context.Context, r PathRequest) ([]Path, error) {
 		requests <- r
 		set := sixPaths()
 		set.Primary.Management = &want
@@ -117,7 +117,7 @@ func TestKernelTakesTheManagementPath(t *testing.T) {
 func TestKernelOnAnAdapter(t *testing.T) {
 	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
 	const known, unknown = 7471, 7472
-	serveKernel(t, &Server{Timeout: patience, Paths: PathResolverFunc(func(_ context.Context, r PathRequest) ([]Path, error) {
+	serveKernel(t, &Server{Timeout: hangTimeout, Paths: PathResolverFunc(func(_ context.Context, r PathRequest) ([]Path, error) {
 		if r.Device != a.Device || uint16(r.ServiceID) != known {
 			return nil, errors.New("no such path")
 		}
@@ -126,7 +126,7 @@ func TestKernelOnAnAdapter(t *testing.T) {
 		return set.For(r.Use)
 	})}, listenPatiently(t))
 	for port, want := range map[uint16]mad.PathRecord{known: {SL: 5, MTU: mad.MTU1024}, unknown: {MTU: mad.MTU4096}} {
-		r, err := rdmacm.ResolveAddr(t.Context(), rdmacm.Addr{IP: b.Addr, Port: port}, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}, Timeout: patience})
+		r, err := rdmacm.ResolveAddr(t.Context(), rdmacm.Addr{IP: b.Addr, Port: port}, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}, Timeout: hangTimeout})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -142,7 +142,7 @@ func TestKernelAsksForAnAddress(t *testing.T) {
 	link := rdmatest.Run(t, "cat", "/sys/class/net/fib0/ifindex")
 	addrs, paths := make(chan AddrRequest, 10), make(chan PathRequest, 1)
 	serveKernel(t, &Server{
-		Timeout: patience,
+		Timeout: hangTimeout,
 		Addrs: AddrResolverFunc(func(_ context.Context, r AddrRequest) (netip.Addr, error) {
 			addrs <- r
 			return peerGID, nil
@@ -199,7 +199,7 @@ func TestKernelSocketIgnoresAProcess(t *testing.T) {
 	var calls atomic.Int32
 	open := make(chan struct{})
 	close(open)
-	log := serveKernel(t, &Server{Timeout: patience, Paths: gated(open, &calls)}, c)
+	log := serveKernel(t, &Server{Timeout: hangTimeout, Paths: gated(open, &calls)}, c)
 
 	id, err := c.socket.(*netlinkSocket).nl.GetPid()
 	if err != nil {
@@ -241,7 +241,7 @@ func TestKernelOverrunsTheSocket(t *testing.T) {
 	if err := <-results; err == nil {
 		t.Fatal("a request was answered with nobody serving")
 	}
-	log := serveKernel(t, &Server{Timeout: patience, Paths: answerSix}, c)
+	log := serveKernel(t, &Server{Timeout: hangTimeout, Paths: answerSix}, c)
 	answered := 0
 	for range requests - 1 {
 		if <-results == nil {
@@ -296,7 +296,7 @@ func TestCloseFailsUnreadRequests(t *testing.T) {
 		result <- err
 	}()
 	queue := []unix.PollFd{{Fd: int32(socket.nl.GetFd()), Events: unix.POLLIN}}
-	for start := time.Now(); queue[0].Revents == 0 && time.Since(start) < patience; {
+	for start := time.Now(); queue[0].Revents == 0 && time.Since(start) < hangTimeout; {
 		_, _ = unix.Poll(queue, 100) // A signal may interrupt it.
 	}
 	if err := c.Close(); err != nil || queue[0].Revents == 0 {

@@ -71,12 +71,12 @@ func TestBetweenTwoDevices(t *testing.T) {
 		t.Error("the write or the read moved the wrong bytes")
 	}
 	Check(t, client.conn.Disconnect(ctx))
-	wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 
 	from, to := newSide(t, a.Device), newSide(t, b.Device)
 	serving, ln := to.datagramQP(t, 1), listen(t, at(b.Addr, 0), &rdmacm.ListenConfig{Transport: uverbs.UD})
 	route := resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: a.Addr}})
-	answered := background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, nil) })
+	answered := rdmatest.Background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, nil) })
 	Check(t, next(ctx, t, ln).Answer(serving, nil))
 	service, err := answered()
 	Check(t, err)
@@ -114,7 +114,7 @@ func TestConnectionOutlivesItsIPoIBAddress(t *testing.T) {
 	Check(t, ln.Err())
 	say(ctx, t, client, server, "ping")
 	Check(t, client.conn.Disconnect(ctx))
-	wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 }
 
 func TestNativeAddress(t *testing.T) {
@@ -142,10 +142,10 @@ func TestNativeAddress(t *testing.T) {
 	question := bytes.Repeat([]byte{7}, 216)
 	ln, route := serve(uverbs.UD)
 	_, err := route().Lookup(ctx, question)
-	wantError(t, err, uverbs.ErrInvalid, "must begin with a zero byte")
+	WantError(t, err, uverbs.ErrInvalid, "must begin with a zero byte")
 	question[0] = 0
 	asking := route()
-	answered := background(func() (*rdmacm.Service, error) { return asking.Lookup(ctx, question) })
+	answered := rdmatest.Background(func() (*rdmacm.Service, error) { return asking.Lookup(ctx, question) })
 	req := next(ctx, t, ln)
 	if req.Device != b.Device || req.Local != ln.Addr() || !bytes.Equal(req.PrivateData, question) {
 		t.Errorf("the request is %+v", req)
@@ -162,12 +162,12 @@ func TestNativeAddress(t *testing.T) {
 	say(ctx, t, client, server, "ping")
 
 	_, err = rdmacm.ListenAddr(rdmacm.Addr{GID: to.GID, ServiceID: 1 << 40}, nil)
-	wantError(t, err, uverbs.ErrInvalid, "ServiceID")
+	WantError(t, err, uverbs.ErrInvalid, "ServiceID")
 
 	shut()
 	defer open()
 	_, err = rdmacm.ResolveAddr(ctx, ln.Addr(), &rdmacm.RouteConfig{Source: from, Timeout: 100 * time.Millisecond})
-	wantError(t, err, syscall.ETIMEDOUT, "find the path", "subnet manager")
+	WantError(t, err, syscall.ETIMEDOUT, "find the path", "subnet manager")
 }
 
 // Each side creates a QP and modifies it three times. The client also asks for its state first.

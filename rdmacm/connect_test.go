@@ -112,12 +112,12 @@ func TestDisconnect(t *testing.T) {
 				Check(t, first.conn.Disconnect(ctx)) // The other application does nothing to answer.
 				wantEvent(ctx, t, first.conn, rdmacm.EventDisconnected)
 			}
-			wantError(t, ended(ctx, t, first.conn), uverbs.ErrClosed, "this side")
-			wantError(t, ended(ctx, t, second.conn), rdmacm.ErrDisconnected, second.conn.Remote.String())
+			WantError(t, ended(ctx, t, first.conn), uverbs.ErrClosed, "this side")
+			WantError(t, ended(ctx, t, second.conn), rdmacm.ErrDisconnected, second.conn.Remote.String())
 			for _, e := range []*end{first, second} {
 				wantState(t, e.qp, uverbs.StateError)
 				c := e.next(ctx, t)
-				wantError(t, c.Err(), work.Flushed)
+				WantError(t, c.Err(), work.Flushed)
 			}
 			wantEvent(ctx, t, second.conn, rdmacm.EventDisconnected)
 			Check(t, second.conn.Disconnect(ctx))
@@ -129,7 +129,7 @@ func TestDisconnect(t *testing.T) {
 			for err = nil; err == nil; {
 				_, err = first.conn.NextEvent(ctx)
 			}
-			wantError(t, err, uverbs.ErrClosed)
+			WantError(t, err, uverbs.ErrClosed)
 		})
 	}
 }
@@ -145,7 +145,7 @@ func wantEvent(ctx context.Context, t *testing.T, conn *rdmacm.Conn, want rdmacm
 
 func wantRejection(t *testing.T, err error, reason cm.Reason, words ...string) *rdmacm.RejectError {
 	t.Helper()
-	wantError(t, err, syscall.ECONNREFUSED, words...)
+	WantError(t, err, syscall.ECONNREFUSED, words...)
 	rejection, ok := errors.AsType[*rdmacm.RejectError](err)
 	if !ok || rejection.Reason != reason {
 		t.Fatalf("got %v, want a rejection for %s", err, reason)
@@ -166,9 +166,9 @@ func TestReject(t *testing.T) {
 	if !bytes.Equal(rejection.PrivateData, padded("wrong password", 148)) {
 		t.Errorf("the data is %q", rejection.PrivateData)
 	}
-	wantError(t, req.Reject(nil), uverbs.ErrClosed, "only once")
+	WantError(t, req.Reject(nil), uverbs.ErrClosed, "only once")
 	_, err = route.Connect(ctx, qp, nil)
-	wantError(t, err, uverbs.ErrClosed, "only once")
+	WantError(t, err, uverbs.ErrClosed, "only once")
 
 	// The same QP can try again.
 	connected = connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), qp, nil)
@@ -202,7 +202,7 @@ func TestSourceAddressAndTOS(t *testing.T) {
 
 	resolve(ctx, t, ln.Addr().String(), config)
 	_, err := rdmacm.Resolve(ctx, ln.Addr().String(), &rdmacm.RouteConfig{Source: source})
-	wantError(t, err, syscall.EADDRINUSE)
+	WantError(t, err, syscall.EADDRINUSE)
 }
 
 func TestListenAgain(t *testing.T) {
@@ -210,16 +210,16 @@ func TestListenAgain(t *testing.T) {
 	ln := listen(t, ":0", nil)
 	address := at(ipv4, ln.Addr().Port)
 	_, err := rdmacm.ListenAddr(ln.Addr(), nil)
-	wantError(t, err, syscall.EADDRINUSE)
+	WantError(t, err, syscall.EADDRINUSE)
 	_, err = rdmacm.Listen("192.0.2.77:0", nil)
-	wantError(t, err, syscall.EADDRNOTAVAIL, "192.0.2.77 is this machine's")
+	WantError(t, err, syscall.EADDRNOTAVAIL, "192.0.2.77 is this machine's")
 	listen(t, address, &rdmacm.ListenConfig{Transport: uverbs.UD})
 
 	client, server := &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, address, nil), ln, client, server)
 	Check(t, ln.Close())
 	_, err = ln.Next(ctx)
-	wantError(t, err, uverbs.ErrClosed)
+	WantError(t, err, uverbs.ErrClosed)
 	listen(t, address, nil)
 	say(ctx, t, client, server, "still here")
 }

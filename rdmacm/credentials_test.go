@@ -57,7 +57,7 @@ func TestEverythingSurvivesChangesOfCredentials(t *testing.T) {
 		case <-servers[i].conn.Done():
 		case <-ctx.Done():
 		}
-		wantError(t, servers[i].conn.Err(), rdmacm.ErrDisconnected)
+		WantError(t, servers[i].conn.Err(), rdmacm.ErrDisconnected)
 		Check(t, client.conn.Close())
 		Check(t, servers[i].conn.Close())
 	}
@@ -70,7 +70,7 @@ func TestFailureToSurviveAChangeOfCredentials(t *testing.T) {
 	}
 	const node = "/dev/infiniband/rdma_cm"
 	ln := listen(t, at(ipv4, 0), nil)
-	waiting := background(func() (*rdmacm.Request, error) { return ln.Next(ctx) })
+	waiting := rdmatest.Background(func() (*rdmacm.Request, error) { return ln.Next(ctx) })
 	// If the reader's first look for events met the change, Listen would start afresh, and miss only the node.
 	eventually(t, "the reader waits", func() bool { return rdmatest.Parked("ucma.(*channel).read(") > 0 })
 	func() {
@@ -78,10 +78,10 @@ func TestFailureToSurviveAChangeOfCredentials(t *testing.T) {
 		defer func() { Check(t, os.Rename(node+".hidden", node)) }()
 		Check(t, syscall.Setgroups([]int{1000}))
 		_, err := rdmacm.Listen(at(ipv4, 0), nil)
-		wantError(t, err, fs.ErrNotExist, "credentials changed", node)
+		WantError(t, err, fs.ErrNotExist, "credentials changed", node)
 	}()
 	_, err := waiting()
-	wantError(t, err, fs.ErrNotExist, "credentials changed", node)
+	WantError(t, err, fs.ErrNotExist, "credentials changed", node)
 
 	// With the node back, the process starts afresh.
 	client, server := &end{}, &end{}

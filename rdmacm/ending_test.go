@@ -48,21 +48,21 @@ func TestConnEndsWithItsQP(t *testing.T) {
 			t.Fatalf("the read gave %v", c.Err())
 		}
 		err := ended(ctx, t, client.conn)
-		wantError(t, err, rdmacm.ErrQPFailed, "remote access error")
+		WantError(t, err, rdmacm.ErrQPFailed, "remote access error")
 		if failed, ok := errors.AsType[*work.Error](err); !ok || failed.Status != work.RemoteAccess || failed.QP != client.qp.Number() {
 			t.Errorf("%v does not hold the read's error", err)
 		}
 		if err = ended(ctx, t, server.conn); softRoCE || !errors.Is(err, rdmacm.ErrDisconnected) { // An adapter's event may come second.
-			wantError(t, err, rdmacm.ErrQPFailed)
+			WantError(t, err, rdmacm.ErrQPFailed)
 		}
 		Check(t, errors.Join(client.conn.Disconnect(ctx), server.conn.Disconnect(ctx)))
 	})
 	t.Run("the completion is never polled", func(t *testing.T) {
 		client, server := connect(t)
 		status := writeWithWrongKey(t, client, server)
-		wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
-		wantError(t, ended(ctx, t, client.conn), rdmacm.ErrQPFailed)
-		wantError(t, client.conn.Err(), status)
+		WantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
+		WantError(t, ended(ctx, t, client.conn), rdmacm.ErrQPFailed)
+		WantError(t, client.conn.Err(), status)
 		if c := client.next(ctx, t); c.Status != status {
 			t.Errorf("the program's own poll gave %v", c.Err())
 		}
@@ -72,9 +72,9 @@ func TestConnEndsWithItsQP(t *testing.T) {
 		rdmacm.IgnoreQP(client.qp)
 		readTooFar(t, client, server)
 		if softRoCE {
-			wantError(t, ended(ctx, t, server.conn), rdmacm.ErrQPFailed, "no reason")
+			WantError(t, ended(ctx, t, server.conn), rdmacm.ErrQPFailed, "no reason")
 		} else {
-			wantError(t, ended(ctx, t, server.conn), rdmacm.ErrQPFailed, "access violation by the peer")
+			WantError(t, ended(ctx, t, server.conn), rdmacm.ErrQPFailed, "access violation by the peer")
 		}
 	})
 	for name, stop := range map[string]func(*uverbs.QP) error{
@@ -85,8 +85,8 @@ func TestConnEndsWithItsQP(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			client, server := connect(t)
 			Check(t, stop(client.qp))
-			wantError(t, ended(ctx, t, client.conn), uverbs.ErrClosed, name, "its QP")
-			wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
+			WantError(t, ended(ctx, t, client.conn), uverbs.ErrClosed, name, "its QP")
+			WantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 		})
 	}
 	t.Run("recovered", func(t *testing.T) {
@@ -95,7 +95,7 @@ func TestConnEndsWithItsQP(t *testing.T) {
 		client.next(ctx, t)
 		_, err := client.qp.Recover(ctx)
 		Check(t, errors.Join(err, client.conn.Close()))
-		wantError(t, client.conn.Err(), status)
+		WantError(t, client.conn.Err(), status)
 		wantState(t, client.qp, uverbs.StateInit)
 	})
 }
@@ -104,21 +104,21 @@ func (t iwarp) failedQP() {
 	client, server := t.end(uverbs.QPConfig{InitiatorDepth: 1}), t.end(uverbs.QPConfig{})
 	t.join(client, server)
 	readTooFar(t, client, server)
-	wantError(t, ended(t.ctx, t, client.conn), rdmacm.ErrDisconnected)
-	wantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(t.ctx, t, client.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
 
 	// Soft-iWARP ends the connection before it completes the request (siw_qp_sq_process), so
 	// the cause is sometimes too late to be named.
 	for range 20 {
 		client, server = t.pair()
 		status := writeWithWrongKey(t, client, server)
-		wantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
+		WantError(t, ended(t.ctx, t, server.conn), rdmacm.ErrDisconnected)
 		err := ended(t.ctx, t, client.conn)
 		if errors.Is(err, rdmacm.ErrQPFailed) {
-			wantError(t, err, status)
+			WantError(t, err, status)
 			return
 		}
-		wantError(t, err, rdmacm.ErrDisconnected)
+		WantError(t, err, rdmacm.ErrDisconnected)
 	}
 	t.Error("no connection named its failed request")
 }
@@ -140,7 +140,7 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 	}
 	closedClient, closedServer, failed, reused := clients[0], clients[1], clients[2], clients[3]
 	shut()
-	waiting := background(func() (e rdmacm.Event, err error) {
+	waiting := rdmatest.Background(func() (e rdmacm.Event, err error) {
 		for err == nil {
 			e, err = closedClient.conn.NextEvent(ctx)
 		}
@@ -148,10 +148,10 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 	})
 	Check(t, errors.Join(closedClient.conn.Close(), closedClient.dev.Close(), closedServer.conn.Close(), reused.conn.Close()))
 	_, err := waiting()
-	wantError(t, err, uverbs.ErrClosed)
-	wantError(t, closedClient.conn.Disconnect(ctx), uverbs.ErrClosed)
+	WantError(t, err, uverbs.ErrClosed)
+	WantError(t, closedClient.conn.Disconnect(ctx), uverbs.ErrClosed)
 	send(t, failed.qp, work.Send{Op: work.Write})
-	wantError(t, ended(ctx, t, failed.conn), work.RetriesExceeded)
+	WantError(t, ended(ctx, t, failed.conn), work.RetriesExceeded)
 	Check(t, failed.conn.Close())
 	for _, server := range servers {
 		Check(t, server.conn.Err())
@@ -164,7 +164,7 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 	Check(t, err)
 	ln := listen(t, at(b.Addr, 0), nil)
 	connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Source: reused.conn.Local}), reused.qp, nil)
-	served := background(func() (*rdmacm.Conn, error) {
+	served := rdmatest.Background(func() (*rdmacm.Conn, error) {
 		request, err := ln.Next(ctx)
 		if err != nil {
 			return nil, err
@@ -176,7 +176,7 @@ func TestPeerIsToldAfterAnOutage(t *testing.T) {
 	Check(t, errors.Join(closing(served()), conn.Close()))
 
 	for _, server := range servers {
-		wantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
+		WantError(t, ended(ctx, t, server.conn), rdmacm.ErrDisconnected)
 	}
 }
 
@@ -206,10 +206,10 @@ func TestNoWaitForThePeerIsEndless(t *testing.T) {
 		closing(route.Connect(endless, client.side.qp(t, uverbs.QPConfig{}), nil)),
 		closing(request.Accept(endless, server.side.qp(t, uverbs.QPConfig{}), nil)),
 	} {
-		wantError(t, err, syscall.ETIMEDOUT, "did not answer within 50ms")
+		WantError(t, err, syscall.ETIMEDOUT, "did not answer within 50ms")
 	}
 	giveUp() // A call with a deadline of its own is still waiting.
-	wantError(t, closing(connected()), context.Canceled)
+	WantError(t, closing(connected()), context.Canceled)
 
 	// Nor are their IDs kept for ever.
 	Check(t, errors.Join(client.conn.Close(), server.conn.Close(), ln.Close()))
@@ -220,6 +220,6 @@ func (t iwarp) silentPeer() {
 	rdmacm.SetAnswerLimit(t, 50*time.Millisecond)
 	address, accept := t.tcpPeer()
 	err := closing(t.route(address).Connect(t.Context(), t.qp(), nil))
-	wantError(t, err, syscall.ETIMEDOUT, "did not answer within 50ms")
+	WantError(t, err, syscall.ETIMEDOUT, "did not answer within 50ms")
 	Check(t, accept().Close())
 }

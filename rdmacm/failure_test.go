@@ -52,25 +52,25 @@ func TestUnreachablePeers(t *testing.T) {
 
 	// The guest has no network card, and no default route.
 	_, err = rdmacm.Resolve(ctx, "198.18.9.1:9", nil)
-	wantError(t, err, syscall.ENETUNREACH, "resolve 198.18.9.1:9")
+	WantError(t, err, syscall.ENETUNREACH, "resolve 198.18.9.1:9")
 	rdmatest.Run(t, "sh", "-c", "ip link add plain up type dummy && ip addr add 198.18.9.2/24 dev plain")
 	t.Cleanup(func() { rdmatest.Run(t, "ip", "link", "del", "plain") })
 	_, err = rdmacm.Resolve(ctx, "198.18.9.1:9", nil)
-	wantError(t, err, syscall.ENODEV, "no RDMA device")
+	WantError(t, err, syscall.ENODEV, "no RDMA device")
 
 	absent := at(a.Addr.Next().Next(), 9)
 	_, err = rdmacm.Resolve(ctx, absent, &rdmacm.RouteConfig{Timeout: 50 * time.Millisecond})
-	wantError(t, err, syscall.ETIMEDOUT, "within 50ms")
+	WantError(t, err, syscall.ETIMEDOUT, "within 50ms")
 	_, err = rdmacm.Resolve(brief(ctx, t), absent, &rdmacm.RouteConfig{Timeout: time.Hour})
-	wantError(t, err, context.DeadlineExceeded)
+	WantError(t, err, context.DeadlineExceeded)
 
 	route, lookup := toB(uverbs.RC), toB(uverbs.UD)
 	shut()
 	defer open()
 	_, err = route.Connect(brief(ctx, t), qp, nil)
-	wantError(t, err, context.DeadlineExceeded, "connect to "+at(b.Addr, 9))
+	WantError(t, err, context.DeadlineExceeded, "connect to "+at(b.Addr, 9))
 	_, err = lookup.Lookup(brief(ctx, t), nil)
-	wantError(t, err, context.DeadlineExceeded)
+	WantError(t, err, context.DeadlineExceeded)
 	wantState(t, qp, uverbs.StateInit)
 	wantIDs(t, 1)
 }
@@ -114,7 +114,7 @@ func everyStep(ctx context.Context, t *testing.T, name string, atLeast int, op f
 	for n := 0; ; n++ {
 		f := newFuse(ctx, t, n)
 		if err := op(f); err != nil {
-			wantError(t, err, context.Canceled, "rdmacm: ")
+			WantError(t, err, context.Canceled, "rdmacm: ")
 			continue
 		}
 		places := 0
@@ -146,7 +146,7 @@ func TestCancelAtEveryStep(t *testing.T) {
 	}
 	everyStep(ctx, t, "Resolve and Connect", places, func(step context.Context) error {
 		ln, qp := listen(t, at(ipv4, 0), nil), s.qp(t, uverbs.QPConfig{})
-		served := background(func() (*rdmacm.Conn, error) {
+		served := rdmatest.Background(func() (*rdmacm.Conn, error) {
 			req, err := ln.Next(ctx)
 			if err != nil {
 				return nil, err
@@ -205,7 +205,7 @@ func TestAPathToAnotherAddressIsRefused(t *testing.T) {
 		Check(t, resolve(ctx, t, remote, &rdmacm.RouteConfig{Path: &route.Path}).Close())
 		for _, route.Path.DGID = range []netip.Addr{{}, netip.IPv6Unspecified(), netip.IPv6Loopback(), netip.MustParseAddr("2001:db8:5::1")} {
 			_, err := rdmacm.Resolve(ctx, remote, &rdmacm.RouteConfig{Path: &route.Path})
-			wantError(t, err, uverbs.ErrInvalid, "Path.DGID")
+			WantError(t, err, uverbs.ErrInvalid, "Path.DGID")
 		}
 		Check(t, route.Close())
 	}
@@ -215,7 +215,7 @@ func TestLookupOfAGroupIsRefused(t *testing.T) {
 	ctx := start(t)
 	route := resolve(ctx, t, "239.1.2.3:0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ipv4}})
 	_, err := route.Lookup(ctx, nil)
-	wantError(t, err, uverbs.ErrInvalid, "use Join")
+	WantError(t, err, uverbs.ErrInvalid, "use Join")
 }
 
 func TestCancelDisconnect(t *testing.T) {
@@ -227,11 +227,11 @@ func TestCancelDisconnect(t *testing.T) {
 	across(ctx, t, a, b, client, server)
 	shut()
 	defer open()
-	wantError(t, client.conn.Disconnect(brief(ctx, t)), context.DeadlineExceeded)
+	WantError(t, client.conn.Disconnect(brief(ctx, t)), context.DeadlineExceeded)
 	wantState(t, client.qp, uverbs.StateError)
 	wantEvent(ctx, t, client.conn, rdmacm.EventResponse)
 	_, err := client.conn.NextEvent(brief(ctx, t))
-	wantError(t, err, context.DeadlineExceeded)
+	WantError(t, err, context.DeadlineExceeded)
 }
 
 func wantLimit(t *testing.T, err error, value, limit int) {
@@ -290,9 +290,9 @@ func TestUnsuitableQPs(t *testing.T) {
 		{failed, uverbs.ErrState, "only from INIT; call Recover"},
 		{busy, uverbs.ErrState, "is in RTS"},
 	} {
-		wantError(t, closing(resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, c.qp, nil)), c.want, c.words)
+		WantError(t, closing(resolve(ctx, t, ln.Addr().String(), nil).Connect(ctx, c.qp, nil)), c.want, c.words)
 		connected := connecting(ctx, resolve(ctx, t, ln.Addr().String(), nil), good, nil)
-		wantError(t, closing(next(ctx, t, ln).Accept(ctx, c.qp, nil)), c.want, c.words)
+		WantError(t, closing(next(ctx, t, ln).Accept(ctx, c.qp, nil)), c.want, c.words)
 		_ = wantRejection(t, closing(connected()), cm.ReasonConsumer)
 	}
 	wantState(t, busy, uverbs.StateRTS)
@@ -308,14 +308,14 @@ func TestPeerKilled(t *testing.T) {
 		Check(t, p.Process.Signal(syscall.SIGSTOP))
 		var status syscall.WaitStatus
 		for _, err := syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil); err != nil; _, err = syscall.Wait4(p.Process.Pid, &status, syscall.WUNTRACED, nil) {
-			wantError(t, err, syscall.EINTR)
+			WantError(t, err, syscall.EINTR)
 		}
 	}
 	// The kernel may or may not have heard of it by the time that it is asked.
 	wantGone := func(t *testing.T, err error) {
 		t.Helper()
 		if !errors.Is(err, syscall.ECONNREFUSED) {
-			wantError(t, err, syscall.ECONNABORTED, "gave up or exited")
+			WantError(t, err, syscall.ECONNABORTED, "gave up or exited")
 		}
 	}
 
@@ -330,7 +330,7 @@ func TestPeerKilled(t *testing.T) {
 		p, qp := peer(ctx, t, client), s.qp(t, uverbs.QPConfig{})
 		req := next(ctx, t, ln)
 		stop(p)
-		accepted := background(func() (*rdmacm.Conn, error) { return req.Accept(ctx, qp, nil) })
+		accepted := rdmatest.Background(func() (*rdmacm.Conn, error) { return req.Accept(ctx, qp, nil) })
 		eventually(t, "the QP is ready", func() bool { return query(t, qp).State == uverbs.StateRTS })
 		p.kill()
 		wantGone(t, closing(accepted()))
@@ -353,7 +353,7 @@ func TestPeerKilled(t *testing.T) {
 		Check(t, err)
 		defer conn.Close()
 		p.kill()
-		wantError(t, ended(ctx, t, conn), rdmacm.ErrDisconnected)
+		WantError(t, ended(ctx, t, conn), rdmacm.ErrDisconnected)
 	})
 	wantIDs(t, 1)
 }
@@ -365,23 +365,23 @@ func TestDeviceRemoval(t *testing.T) {
 	client, server := &end{}, &end{}
 	across(ctx, t, a, b, client, server)
 	bound, wildcard := listen(t, at(b.Addr, 0), nil), listen(t, ":0", nil)
-	waiting := background(func() (*rdmacm.Request, error) { return bound.Next(ctx) })
+	waiting := rdmatest.Background(func() (*rdmacm.Request, error) { return bound.Next(ctx) })
 	qp := server.side.qp(t, uverbs.QPConfig{})
 	route := resolve(ctx, t, at(a.Addr, 9), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: b.Addr}})
 	member := joinGroup(ctx, t, b.Addr, server.datagramQP(t, 0), nil)
 
 	// This returns only once everything has let go of the device, and the test closes nothing.
 	remove()
-	wantError(t, ended(ctx, t, server.conn), uverbs.ErrRemoved)
+	WantError(t, ended(ctx, t, server.conn), uverbs.ErrRemoved)
 	wantEvent(ctx, t, server.conn, rdmacm.EventEstablished)
 	wantEvent(ctx, t, server.conn, rdmacm.EventDeviceRemoved)
 	<-member.Done()
-	wantError(t, member.Err(), uverbs.ErrRemoved)
+	WantError(t, member.Err(), uverbs.ErrRemoved)
 	_, err := waiting()
-	wantError(t, err, uverbs.ErrRemoved)
+	WantError(t, err, uverbs.ErrRemoved)
 	_, err = bound.Next(ctx)
-	wantError(t, err, uverbs.ErrRemoved)
-	wantError(t, closing(route.Connect(ctx, qp, nil)), uverbs.ErrRemoved)
+	WantError(t, err, uverbs.ErrRemoved)
+	WantError(t, closing(route.Connect(ctx, qp, nil)), uverbs.ErrRemoved)
 
 	client, server = &end{}, &end{}
 	join(ctx, t, resolve(ctx, t, at(ipv4, wildcard.Addr().Port), nil), wildcard, client, server)

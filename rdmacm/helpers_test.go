@@ -40,28 +40,11 @@ func maxDepth() negotiation.Depth {
 	return 16
 }
 
-const patience = 5 * time.Minute
-
-// wantError checks that err matches target and contains each of the words.
-func wantError(t testing.TB, err, target error, words ...string) {
-	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got error %v, want %v", err, target)
-	}
-	for _, w := range words {
-		if !strings.Contains(err.Error(), w) {
-			t.Errorf("error %q lacks %q", err, w)
-		}
-	}
-}
+const hangTimeout = 5 * time.Minute
 
 func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
+	rdmatest.Eventually(t, hangTimeout, what, done)
 }
 
 // soon waits until there is nothing to complain of, but not for so long that the kernel would give up on a peer.
@@ -96,7 +79,7 @@ func start(t *testing.T) context.Context {
 			return !strings.Contains(stacks, "goverbs/internal/ucma.") && !strings.Contains(stacks, "goverbs/rdmacm.")
 		})
 	})
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -207,22 +190,8 @@ func next(ctx context.Context, t testing.TB, ln *rdmacm.Listener) *rdmacm.Reques
 	return req
 }
 
-// background runs f, and returns a function that waits for its results.
-func background[T any](f func() (T, error)) func() (T, error) {
-	var (
-		wg     sync.WaitGroup
-		result T
-		err    error
-	)
-	wg.Go(func() { result, err = f() })
-	return func() (T, error) {
-		wg.Wait()
-		return result, err
-	}
-}
-
 func connecting(ctx context.Context, route *rdmacm.Route, qp *uverbs.QP, p *rdmacm.Params) func() (*rdmacm.Conn, error) {
-	return background(func() (*rdmacm.Conn, error) { return route.Connect(ctx, qp, p) })
+	return rdmatest.Background(func() (*rdmacm.Conn, error) { return route.Connect(ctx, qp, p) })
 }
 
 // end is one end of a connection.

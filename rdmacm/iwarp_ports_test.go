@@ -48,6 +48,6 @@ func (t iwarp) portsThatTCPHas() {
 		route = resolve(t.ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: t.Addr, Port: ownPort + uint16(i)}})
 		c.take(route.Local, route.Remote)
 		_, err := route.Connect(t.ctx, t.qp(), nil)
-		wantError(t, err, c.errno, "TCP")
+		WantError(t, err, c.errno, "TCP")
 	}
 }

@@ -159,7 +159,7 @@ func (t iwarp) tcpPeer() (string, func() net.Conn) {
 func (t iwarp) keep(c net.Conn, err error) net.Conn {
 	Check(t, err)
 	t.Cleanup(func() { c.Close() })
-	Check(t, c.SetDeadline(time.Now().Add(patience)))
+	Check(t, c.SetDeadline(time.Now().Add(hangTimeout)))
 	return c
 }
 
@@ -265,7 +265,7 @@ func (t iwarp) refusals() {
 		}
 		wantState(t, qp, uverbs.StateError)
 		_, err = t.route(ln.Addr().String()).Connect(t.ctx, qp, nil)
-		wantError(t, err, uverbs.ErrState)
+		WantError(t, err, uverbs.ErrState)
 	}
 
 	// A client that has gone by the time of the answer.
@@ -277,7 +277,7 @@ func (t iwarp) refusals() {
 		_, err := io.ReadAll(client) // The kernel closes its end too.
 		if Check(t, err); accept {
 			_, err = req.Accept(t.ctx, t.qp(), nil)
-			wantError(t, err, syscall.ECONNABORTED, "gave up")
+			WantError(t, err, syscall.ECONNABORTED, "gave up")
 		} else {
 			Check(t, req.Reject(nil))
 		}
@@ -289,17 +289,17 @@ func (t iwarp) refusals() {
 
 	address, accept := t.tcpPeer()
 	_, err = rdmacm.Listen(address, nil)
-	wantError(t, err, syscall.EADDRINUSE, "TCP")
+	WantError(t, err, syscall.EADDRINUSE, "TCP")
 	connected := connecting(t.ctx, t.route(address), t.qp(), nil)
 	// Only the frame's key is wrong, because Soft-iWARP crashes the kernel if its length is.
 	server := accept()
 	t.wantFrame(server, newFrame("Req", 128, 0, 0), "")
 	Check(t, binary.Write(server, binary.BigEndian, newFrame("Req", 0, 0, 0)))
 	_, err = connected()
-	wantError(t, err, syscall.EINVAL, "does not speak iWARP")
+	WantError(t, err, syscall.EINVAL, "does not speak iWARP")
 
 	_, err = rdmacm.Resolve(t.ctx, address, datagrams)
-	wantError(t, err, errors.ErrUnsupported, "iWARP")
+	WantError(t, err, errors.ErrUnsupported, "iWARP")
 }
 
 func (t iwarp) endings() {
@@ -320,7 +320,7 @@ func (t iwarp) endings() {
 			send(t, leaver.qp, work.Send{Inline: []byte("last words")})
 			leaver.complete(t.ctx, t, 1)
 			Check(t, finish(leaver))
-			wantError(t, ended(t.ctx, t, other.conn), rdmacm.ErrDisconnected)
+			WantError(t, ended(t.ctx, t, other.conn), rdmacm.ErrDisconnected)
 			_ = ended(t.ctx, t, leaver.conn)
 			wantState(t, other.qp, uverbs.StateError)
 			got, err := other.qp.Drain(t.ctx)
@@ -346,7 +346,7 @@ func (t iwarp) cancelling() {
 		t.wantFrame(server, newFrame("Req", 128, 0, 0), "")
 		cancel()
 		_, err := connected()
-		wantError(t, err, context.Canceled)
+		WantError(t, err, context.Canceled)
 		if c := s.next(t.ctx, t); c.Status != work.Flushed {
 			t.Errorf("the receive came back as %+v", c)
 		}
@@ -374,7 +374,7 @@ func (t iwarp) cancelling() {
 	})
 	cancel()
 	_, err = cancelled()
-	wantError(t, err, context.Canceled)
+	WantError(t, err, context.Canceled)
 	Check(t, full.Close())
 	eventually(t, "the abandoned IDs are closed", func() bool { return len(managerFiles(t)) == 0 })
 }
@@ -388,7 +388,7 @@ func (t iwarp) peers() {
 	e, p := t.meet("rdma_server -s "+t.Addr.String(), true)
 	send(t, e.qp, work.Send{Inline: make([]byte, 16)})
 	e.receive(t.ctx, t.T, 1, 16)
-	wantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
 	p.succeeds(t, "rdma_server: end 0")
 
 	e, p = t.meet("rdma_client -s "+rdmatest.SIWAddr6, false)
@@ -397,14 +397,14 @@ func (t iwarp) peers() {
 	}
 	e.receive(t.ctx, t.T, 1, 16)
 	send(t, e.qp, work.Send{Inline: make([]byte, 16)})
-	wantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
 	p.succeeds(t, "rdma_client: end 0")
 }
 
 func (t iwarp) peerKilled() {
 	e, p := t.meet("rdma_server -s "+t.Addr.String(), true)
 	p.kill()
-	wantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(t.ctx, t, e.conn), rdmacm.ErrDisconnected)
 	if c := e.next(t.ctx, t); c.Status != work.Flushed {
 		t.Errorf("the receive came back as %+v", c)
 	}
@@ -413,17 +413,17 @@ func (t iwarp) peerKilled() {
 func (t iwarp) removal() {
 	client, server := t.pair()
 	ln := t.listen()
-	waiting := background(func() (*rdmacm.Request, error) { return ln.Next(t.ctx) })
+	waiting := rdmatest.Background(func() (*rdmacm.Request, error) { return ln.Next(t.ctx) })
 	// This returns only once every user has let go of the device.
 	Check(t, exec.CommandContext(t.ctx, "rdma", "link", "delete", t.Device).Run())
 	_, err := waiting()
-	wantError(t, err, uverbs.ErrRemoved)
+	WantError(t, err, uverbs.ErrRemoved)
 	for _, e := range []*end{client, server} {
 		// Whichever end is told first disconnects the other.
 		if err := ended(t.ctx, t, e.conn); !errors.Is(err, uverbs.ErrRemoved) {
-			wantError(t, err, rdmacm.ErrDisconnected)
+			WantError(t, err, rdmacm.ErrDisconnected)
 		}
 		<-e.dev.Done()
-		wantError(t, e.dev.Err(), uverbs.ErrRemoved)
+		WantError(t, e.dev.Err(), uverbs.ErrRemoved)
 	}
 }

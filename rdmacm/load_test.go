@@ -30,20 +30,6 @@ func entries(t *testing.T, dir string) int {
 	return len(list)
 }
 
-// all runs f for each number below n, all at once.
-func all(t *testing.T, n int, f func(i int) error) {
-	t.Helper()
-	var wg sync.WaitGroup
-	errs := make([]error, n)
-	for i := range n {
-		wg.Go(func() { errs[i] = f(i) })
-	}
-	wg.Wait()
-	for _, err := range errs {
-		Check(t, err)
-	}
-}
-
 func TestManyConnections(t *testing.T) {
 	rdmatest.Slow(t)
 	ctx := start(t)
@@ -62,7 +48,7 @@ func TestManyConnections(t *testing.T) {
 		far.post(t, servers[i].qp, 1)
 	}
 	began := time.Now()
-	all(t, 2*n, func(i int) error {
+	rdmatest.Concurrently(t, 2*n, func(i int) error {
 		if i%2 == 0 {
 			req, err := ln.Next(ctx)
 			if err == nil {
@@ -71,7 +57,7 @@ func TestManyConnections(t *testing.T) {
 			}
 			return err
 		}
-		route, err := rdmacm.Resolve(ctx, ln.Addr().String(), &rdmacm.RouteConfig{Timeout: patience})
+		route, err := rdmacm.Resolve(ctx, ln.Addr().String(), &rdmacm.RouteConfig{Timeout: hangTimeout})
 		if err == nil {
 			client := &clients[i/2]
 			client.conn, err = route.Connect(ctx, client.qp, &rdmacm.Params{PrivateData: binary.BigEndian.AppendUint16(nil, uint16(i/2))})
@@ -93,7 +79,7 @@ func TestManyConnections(t *testing.T) {
 	}
 	near.complete(ctx, t, n)
 
-	all(t, n, func(i int) error {
+	rdmatest.Concurrently(t, n, func(i int) error {
 		err := clients[i].conn.Disconnect(ctx)
 		if <-servers[i].conn.Done(); !errors.Is(servers[i].conn.Err(), rdmacm.ErrDisconnected) {
 			return servers[i].conn.Err()
@@ -153,7 +139,7 @@ func TestAbandonedRequestIsSkipped(t *testing.T) {
 	connected := connecting(impatient, resolve(ctx, t, ln.Addr().String(), nil), s.qp(t, uverbs.QPConfig{}), nil)
 	eventually(t, "the request arrives", func() bool { return strings.Count(kernelIDs(t), "CONNECT") == 2 })
 	cancel()
-	wantError(t, closing(connected()), context.Canceled)
+	WantError(t, closing(connected()), context.Canceled)
 	pair(ctx, t, &end{}, &end{}) // By now the withdrawal has been through the same queue.
 	client := &end{params: &rdmacm.Params{PrivateData: []byte("second")}}
 	if req := join(ctx, t, resolve(ctx, t, ln.Addr().String(), nil), ln, client, &end{}); !bytes.HasPrefix(req.PrivateData, []byte("second")) {

@@ -42,10 +42,10 @@ func TestLoopbackListener(t *testing.T) {
 
 	listen(t, at(netip.IPv6Loopback(), ln.Addr().Port), nil)
 	_, err := rdmacm.ListenAddr(ln.Addr(), nil)
-	wantError(t, err, syscall.EADDRINUSE)
+	WantError(t, err, syscall.EADDRINUSE)
 	_, err = rdmacm.Listen("127.0.0.1:0", &rdmacm.ListenConfig{Transport: uverbs.UD})
-	wantError(t, err, errors.ErrUnsupported, "cannot be kept to this machine")
+	WantError(t, err, errors.ErrUnsupported, "cannot be kept to this machine")
 
 	Check(t, errors.Join(ln.Err(), ln.Close()))
-	wantError(t, ln.Err(), uverbs.ErrClosed)
+	WantError(t, ln.Err(), uverbs.ErrClosed)
 }

@@ -82,7 +82,7 @@ func TestRdmaServer(t *testing.T) {
 	e, p := meet(ctx, t, "rdma_server -s "+ipv4.String(), true, 1)
 	send(t, e.qp, work.Send{Inline: make([]byte, 16)})
 	e.receive(ctx, t, 1, 16)
-	wantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
 	p.succeeds(t, "rdma_server: end 0")
 }
 
@@ -95,7 +95,7 @@ func TestRdmaClient(t *testing.T) {
 	}
 	e.receive(ctx, t, 1, 16)
 	send(t, e.qp, work.Send{Inline: make([]byte, 16)})
-	wantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
+	WantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
 	p.succeeds(t, "rdma_client: end 0")
 }
 
@@ -120,7 +120,7 @@ func TestUcmatose(t *testing.T) {
 		e, p := meet(ctx, t, "ucmatose -b "+ipv4.String(), true, messages)
 		e.receive(ctx, t, messages, messageSize)
 		e.burst(t, e.qp, work.Send{})
-		wantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
+		WantError(t, ended(ctx, t, e.conn), rdmacm.ErrDisconnected)
 		p.succeeds(t, "data transfers complete", "return status 0")
 	})
 	t.Run("client", func(t *testing.T) {
@@ -185,7 +185,7 @@ func TestLookup(t *testing.T) {
 	qp, ln := s.datagramQP(t, 1), listen(t, ":0", &rdmacm.ListenConfig{Transport: uverbs.UD})
 	lookup := func(port uint16, data []byte) func() (*rdmacm.Service, error) {
 		route := resolve(ctx, t, at(ipv6, port), datagrams)
-		return background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, data) })
+		return rdmatest.Background(func() (*rdmacm.Service, error) { return route.Lookup(ctx, data) })
 	}
 	port := ln.Addr().Port
 
@@ -203,7 +203,7 @@ func TestLookup(t *testing.T) {
 	s.receive(ctx, t, 1, work.GRHSize+2)
 
 	answered = lookup(port, nil)
-	wantError(t, next(ctx, t, ln).Answer(s.qp(t, uverbs.QPConfig{Transport: uverbs.UD}), nil), uverbs.ErrInvalid, "DatagramQKey")
+	WantError(t, next(ctx, t, ln).Answer(s.qp(t, uverbs.QPConfig{Transport: uverbs.UD}), nil), uverbs.ErrInvalid, "DatagramQKey")
 	_, err = answered()
 	_ = wantRejection(t, err, cm.ReasonConsumer)
 
@@ -217,7 +217,7 @@ func TestLookup(t *testing.T) {
 	_, err = lookup(9, nil)()
 	_ = wantRejection(t, err, cm.ReasonInvalidServiceID, "nothing listens")
 	_, err = resolve(ctx, t, at(ipv6, port), nil).Lookup(ctx, nil)
-	wantError(t, err, uverbs.ErrInvalid, "Transport is UD, not RC")
+	WantError(t, err, uverbs.ErrInvalid, "Transport is UD, not RC")
 }
 
 const group = "239.1.2.3"
@@ -268,8 +268,8 @@ func TestMckey(t *testing.T) {
 	}
 	Check(t, m.Close())
 	<-m.Done()
-	wantError(t, m.Err(), uverbs.ErrClosed)
-	wantError(t, qp.Detach(uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}), uverbs.ErrInvalid, "not attached")
+	WantError(t, m.Err(), uverbs.ErrClosed)
+	WantError(t, qp.Detach(uverbs.MulticastGroup{GID: m.Address.GID, LID: m.Address.LID}), uverbs.ErrInvalid, "not attached")
 	eventually(t, "the interface leaves the group", func() bool { return !joined() })
 
 	m = joinGroup(ctx, t, ipv4, qp, &rdmacm.JoinConfig{SendOnly: true})
@@ -287,10 +287,10 @@ func TestJoinErrors(t *testing.T) {
 	qp := newSide(t, local.Device).datagramQP(t, 0)
 	if !infiniBand {
 		_, err := resolve(ctx, t, "[ff0e::1]:0", &rdmacm.RouteConfig{Transport: uverbs.UD, Source: rdmacm.Addr{IP: ipv6}}).Join(ctx, qp, nil)
-		wantError(t, err, errors.ErrUnsupported, "only IPv4")
+		WantError(t, err, errors.ErrUnsupported, "only IPv4")
 	}
 	_, err := resolve(ctx, t, at(ipv4, 0), datagrams).Join(ctx, qp, nil)
-	wantError(t, err, uverbs.ErrInvalid, "not a multicast address")
+	WantError(t, err, uverbs.ErrInvalid, "not a multicast address")
 }
 
 func TestFaultyReplyIsRejected(t *testing.T) {

@@ -160,6 +160,6 @@ func TestListenerThatCannotReopen(t *testing.T) {
 	ctx := start(t)
 	p := spawnRole(ctx, t, "jailed", t.TempDir())
 	qp := newSide(t, local.Device).qp(t, uverbs.QPConfig{})
-	wantError(t, closing(resolve(ctx, t, at(ipv4, 700), nil).Connect(ctx, qp, nil)), syscall.ECONNREFUSED)
+	WantError(t, closing(resolve(ctx, t, at(ipv4, 700), nil).Connect(ctx, qp, nil)), syscall.ECONNREFUSED)
 	p.succeeds(t, "credentials changed", "open /dev/infiniband/rdma_cm")
 }

@@ -27,13 +27,13 @@ func TestAFlushedReceiveHasItsReason(t *testing.T) {
 		client, server := &end{}, &end{}
 		pair(ctx, t, client, server)
 		client.post(t, client.qp, 1)
-		closed := background(func() (bool, error) { return true, server.conn.Close() })
+		closed := rdmatest.Background(func() (bool, error) { return true, server.conn.Close() })
 		var flushed [1]work.Completion
 		_, err := client.cq.Wait(ctx, flushed[:])
 		reason := client.conn.Err()
 		Check(t, err)
-		wantError(t, flushed[0].Err(), work.Flushed)
-		wantError(t, reason, rdmacm.ErrDisconnected)
+		WantError(t, flushed[0].Err(), work.Flushed)
+		WantError(t, reason, rdmacm.ErrDisconnected)
 		_, err = closed()
 		Check(t, err)
 	}

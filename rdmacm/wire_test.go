@@ -44,7 +44,7 @@ func newTap(t *testing.T, link string) tap {
 	file := os.NewFile(uintptr(fd), link)
 	t.Cleanup(func() { file.Close() })
 	Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16([]byte{0x08, 0x00}), Ifindex: iface.Index}))
-	Check(t, file.SetReadDeadline(time.Now().Add(patience)))
+	Check(t, file.SetReadDeadline(time.Now().Add(hangTimeout)))
 	return tap{file}
 }
 

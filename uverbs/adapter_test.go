@@ -57,7 +57,7 @@ func TestDataArrivesWhateverTheRequestsShape(t *testing.T) {
 			s.Imm = random.Uint32()
 		}
 		if receives {
-			Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: ^id, SGL: b.scatter(random, 0, length+1, config.MaxRecvSGE)}})))
+			Check(t, ErrOf(b.qp.PostRecv([]work.Recv{{ID: ^id, SGL: b.scatter(random, 0, length+1, config.MaxRecvSGE)}})))
 		}
 		if c := a.do(s, kinds[s.Op]); s.Op == work.Read && int(c.Length) != length {
 			t.Fatalf("%+v gave %+v", s, c)

@@ -101,7 +101,7 @@ func TestRoutingHeaderOnlyWhereNeeded(t *testing.T) {
 	if got := Must(pd.NewAH(uverbs.Address{GID: group, LID: 0xc001, GRHOptional: true})).Address(); got.GID != group {
 		t.Errorf("a multicast group's address became %+v", got)
 	}
-	wantError(t, errOf(pd.NewAH(uverbs.Address{LID: 0xc001})), uverbs.ErrInvalid, "0xc001", "GID")
+	wantError(t, ErrOf(pd.NewAH(uverbs.Address{LID: 0xc001})), uverbs.ErrInvalid, "0xc001", "GID")
 }
 
 func TestPortThatRequiresARoutingHeader(t *testing.T) {
@@ -116,7 +116,7 @@ func TestPortThatRequiresARoutingHeader(t *testing.T) {
 		t.Fatal("only the second port should need a header")
 	}
 	checkHeaders(t, near, far, true, nil)
-	wantError(t, errOf(Must(far.NewPD()).NewAH(uverbs.Address{LID: 2})), uverbs.ErrInvalid, "by GID")
+	wantError(t, ErrOf(Must(far.NewPD()).NewAH(uverbs.Address{LID: 2})), uverbs.ErrInvalid, "by GID")
 }
 
 func TestAddressesFollowTheSubnetManager(t *testing.T) {
@@ -154,8 +154,8 @@ func TestAddressesFollowTheLink(t *testing.T) {
 
 	adapter.Down()
 	awaitPortEvent(t, dev, uverbs.EventPortDown)
-	wantError(t, errOf(endpoint()), uverbs.ErrPortDown)
-	wantError(t, errOf(pd.NewAH(old.Address())), uverbs.ErrPortDown)
+	wantError(t, ErrOf(endpoint()), uverbs.ErrPortDown)
+	wantError(t, ErrOf(pd.NewAH(old.Address())), uverbs.ErrPortDown)
 	adapter.Up()
 	Must(pd.NewAH(Must(endpoint()).Address()))
 
@@ -203,13 +203,13 @@ func TestPeerOnAnotherPortOfThisMachine(t *testing.T) {
 	if got := Must(pd.NewAH(uverbs.Address{GID: far.Addr})).Address().Source; got.Addr != near.Addr || got.Type != uverbs.GIDRoCEv2 {
 		t.Errorf("%s is reached from %v", far.Addr, got)
 	}
-	wantError(t, errOf(pd.NewAH(uverbs.Address{GID: far.Addr6})), uverbs.ErrNoGID, "another interface of this machine", "use IPv4")
+	wantError(t, ErrOf(pd.NewAH(uverbs.Address{GID: far.Addr6})), uverbs.ErrNoGID, "another interface of this machine", "use IPv4")
 }
 
 func TestUnreachableEFA(t *testing.T) {
 	pd := Must(open(t, rdmatest.NeedDevice(t, rdmatest.EFA).Device).NewPD())
 	for _, gid := range []string{"fe80::99", "198.51.100.1"} {
-		wantError(t, errOf(pd.NewAH(uverbs.Address{GID: netip.MustParseAddr(gid)})), syscall.EINVAL, "cannot reach "+gid, "availability zone")
+		wantError(t, ErrOf(pd.NewAH(uverbs.Address{GID: netip.MustParseAddr(gid)})), syscall.EINVAL, "cannot reach "+gid, "availability zone")
 	}
 }
 

@@ -97,7 +97,7 @@ func TestThePortsMTUFollowsItsLink(t *testing.T) {
 	if got := Must(newSide(t, small, uverbs.QPConfig{}).qp.Endpoint()).MTU; got != 1024 {
 		t.Errorf("a port on a link of 1500 offers an MTU of %d", got)
 	}
-	wantLimit(t, errOf(newSide(t, small, uverbs.QPConfig{MTU: 2048}).qp.Endpoint()), "MTU", 2048, 1024)
+	wantLimit(t, ErrOf(newSide(t, small, uverbs.QPConfig{MTU: 2048}).qp.Endpoint()), "MTU", 2048, 1024)
 }
 
 func TestConnectOptionsReadBack(t *testing.T) {
@@ -290,13 +290,13 @@ func TestAcrossALink(t *testing.T) {
 	a.do(work.Send{Op: work.Read, SGL: a.sgl(0, 100000), Remote: b.mr.Remote(0)}, work.KindRead)
 	a.wantBytes(0, want)
 
-	wantError(t, errOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: b.cq})), uverbs.ErrInvalid, "another Device", y.Device)
+	wantError(t, ErrOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: b.cq})), uverbs.ErrInvalid, "another Device", y.Device)
 	if !onRoCE() {
 		return
 	}
 	// Nobody answers ARP for this address.
 	absent := uverbs.Endpoint{GID: netip.MustParseAddr("198.51.100.77")}
-	for _, err := range []error{errOf(a.pd.NewAH(absent.Address())), newSide(t, a.dev, uverbs.QPConfig{}).qp.Connect(absent, nil)} {
+	for _, err := range []error{ErrOf(a.pd.NewAH(absent.Address())), newSide(t, a.dev, uverbs.QPConfig{}).qp.Connect(absent, nil)} {
 		wantError(t, err, nil, "198.51.100.77", "did not resolve", x.Addr.String())
 	}
 }

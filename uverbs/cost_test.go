@@ -113,7 +113,7 @@ func TestSeparateQueuesShareNoLock(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	other := Must(a.pd.NewQP(uverbs.QPConfig{Transport: reliable(a.dev), SendCQ: Must(a.dev.NewCQ(uverbs.CQConfig{}))}))
 	release := other.HoldAllLocks()
-	giveUp := time.AfterFunc(patience, release)
+	giveUp := time.AfterFunc(hangTimeout, release)
 	for round := range uint64(20) {
 		exchange(a, b, round, 100)
 	}

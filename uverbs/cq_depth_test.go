@@ -111,7 +111,7 @@ func TestADefaultCQLosesNothing(t *testing.T) {
 	t.Run("with one deep QP, and a waiter that came before it", func(t *testing.T) {
 		c := newCrowd(t)
 		first, before := make(chan error, 1), c.cq.Depth()
-		go func() { first <- errOf(c.cq.Wait(c.ctx, make([]work.Completion, 1))) }()
+		go func() { first <- ErrOf(c.cq.Wait(c.ctx, make([]work.Completion, 1))) }()
 		if !onEFA() { // That may have no events.
 			eventually(t, "the waiter is parked", func() bool { return rdmatest.Parked("(*CQ).park") > 0 })
 		}

@@ -47,7 +47,7 @@ func TestDatagramsAndReplies(t *testing.T) {
 	for _, address := range addressesOf(b) {
 		if near != far && onRoCE() && address.GID.Is6() {
 			// The kernel routes this host's IPv6 addresses by loopback, and would send to the near port's own MAC.
-			wantError(t, errOf(a.pd.NewAH(address)), uverbs.ErrNoGID, address.GID.String())
+			wantError(t, ErrOf(a.pd.NewAH(address)), uverbs.ErrNoGID, address.GID.String())
 			continue
 		}
 		ah := Must(a.pd.NewAH(address))
@@ -79,10 +79,10 @@ func TestDatagramsAndReplies(t *testing.T) {
 			a.expect(2, work.KindRecv)
 			a.wantBytes(work.GRHSize, []byte("reply"))
 			if routed {
-				wantError(t, errOf(b.qp.ReplyAddress(&c, make([]byte, 40))), uverbs.ErrInvalid, "routing header")
+				wantError(t, ErrOf(b.qp.ReplyAddress(&c, make([]byte, 40))), uverbs.ErrInvalid, "routing header")
 			}
 			if routed && near == far {
-				wantError(t, errOf(a.qp.ReplyAddress(&c, b.mr.Bytes())), uverbs.ErrInvalid, "not of a datagram")
+				wantError(t, ErrOf(a.qp.ReplyAddress(&c, b.mr.Bytes())), uverbs.ErrInvalid, "not of a datagram")
 			}
 		}
 	}

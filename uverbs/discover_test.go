@@ -82,8 +82,8 @@ func TestCounters(t *testing.T) {
 		eventually(t, "the counters show the message", func() bool { return Must(port.Counters())["rdma_recvs"] > before["rdma_recvs"] })
 	}
 	port.Device = "gone"
-	wantError(t, errOf(port.Counters()), uverbs.ErrNoDevice, "gone")
-	wantError(t, errOf(port.PKeys()), uverbs.ErrNoDevice, "gone")
+	wantError(t, ErrOf(port.Counters()), uverbs.ErrNoDevice, "gone")
+	wantError(t, ErrOf(port.PKeys()), uverbs.ErrNoDevice, "gone")
 }
 
 // fewestCommands returns how many commands f gives an adapter's firmware. The drivers have their own
@@ -130,7 +130,7 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	defer port.Close()
 	Check(t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x1405}))
 	received := make(chan error, 1)
-	go func() { received <- errOf(port.Receive(deadline(t))) }()
+	go func() { received <- ErrOf(port.Receive(deadline(t))) }()
 	defer func() { wantError(t, <-received, uverbs.ErrRemoved, "fatal error") }()
 	adapter.Fatal()
 	eventually(t, "the driver has noticed", func() bool { return dev.Err() != nil })
@@ -146,8 +146,8 @@ func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	for _, q := range []uverbs.GIDQuery{{}, {Peer: healthy.Addr}, {Addr: healthy.Addr}} {
 		wantOpenFor(t, q, healthy.Device)
 	}
-	wantError(t, errOf(uverbs.Open(broken.Device)), uverbs.ErrRemoved, broken.Device, "kernel's log")
-	wantError(t, errOf(Must(uverbs.DevicesWithoutNetlink())[0].Open()), uverbs.ErrRemoved, "kernel's log")
+	wantError(t, ErrOf(uverbs.Open(broken.Device)), uverbs.ErrRemoved, broken.Device, "kernel's log")
+	wantError(t, ErrOf(Must(uverbs.DevicesWithoutNetlink())[0].Open()), uverbs.ErrRemoved, "kernel's log")
 }
 
 func TestDeviceWithNoProvider(t *testing.T) {
@@ -158,8 +158,8 @@ func TestDeviceWithNoProvider(t *testing.T) {
 		p.LID != 2 || p.Rate != 10e9 || p.GIDs[0].Type != uverbs.GIDInfiniBand || Must(p.PKeys())[0] != 0xffff {
 		t.Errorf("got %+v", info)
 	}
-	wantError(t, errOf(uverbs.Open("fakeib0")), errors.ErrUnsupported, "no provider", "rxe")
-	wantError(t, errOf(uverbs.Open("mlx5_9")), uverbs.ErrNoDevice, "mlx5_9", "fakeib0, rxe0")
+	wantError(t, ErrOf(uverbs.Open("fakeib0")), errors.ErrUnsupported, "no provider", "rxe")
+	wantError(t, ErrOf(uverbs.Open("mlx5_9")), uverbs.ErrNoDevice, "mlx5_9", "fakeib0, rxe0")
 	if got := open(t, "").Name(); got != "rxe0" {
 		t.Errorf("opened %s", got)
 	}
@@ -204,11 +204,11 @@ func TestSelectGID(t *testing.T) {
 			t.Errorf("%+v chose %v, want %s", test.query, got, test.want)
 		}
 	}
-	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Addr: addr4})), uverbs.ErrNoGID, "192.0.2.1", "203.0.113.129")
-	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Interface: "rdma0"})), uverbs.ErrNoGID, "rdma0")
-	wantError(t, errOf(dev.SelectGID(uverbs.GIDQuery{Peer: ip("2001:db8:9::9")})), uverbs.ErrNoGID, "2001:db8:9::9", "unreachable")
+	wantError(t, ErrOf(dev.SelectGID(uverbs.GIDQuery{Addr: addr4})), uverbs.ErrNoGID, "192.0.2.1", "203.0.113.129")
+	wantError(t, ErrOf(dev.SelectGID(uverbs.GIDQuery{Interface: "rdma0"})), uverbs.ErrNoGID, "rdma0")
+	wantError(t, ErrOf(dev.SelectGID(uverbs.GIDQuery{Peer: ip("2001:db8:9::9")})), uverbs.ErrNoGID, "2001:db8:9::9", "unreachable")
 	for _, index := range []int{-1, 77, 5000} {
-		wantError(t, errOf(dev.GID(1, index)), uverbs.ErrNoGID, fmt.Sprint("index ", index), "203.0.113.1")
+		wantError(t, ErrOf(dev.GID(1, index)), uverbs.ErrNoGID, fmt.Sprint("index ", index), "203.0.113.1")
 	}
 
 	for peer, want := range map[string]string{"203.0.113.200": "two", "192.0.2.9": "rxe0", "2001:db8:2::9": "two", "127.0.0.1": "rxe0"} {
@@ -244,19 +244,19 @@ func TestStaleAndMissingGIDs(t *testing.T) {
 	Must(endpoint(uverbs.GID{}))
 
 	rdmatest.Run(t, "ip", "addr", "delete", "203.0.113.1/24", "dev", "moving")
-	eventually(t, "the GID has gone", func() bool { return errOf(dev.GID(1, old.Index)) != nil })
+	eventually(t, "the GID has gone", func() bool { return ErrOf(dev.GID(1, old.Index)) != nil })
 	// Only the link-local GID is left, and it is not taken in silence.
-	wantError(t, errOf(endpoint(uverbs.GID{})), uverbs.ErrNoGID, "routable", "fe80::")
+	wantError(t, ErrOf(endpoint(uverbs.GID{})), uverbs.ErrNoGID, "routable", "fe80::")
 
 	rdmatest.Run(t, "ip", "addr", "add", "203.0.113.2/24", "dev", "moving")
-	eventually(t, "the entry is reused", func() bool { return errOf(dev.GID(1, old.Index)) == nil })
-	wantError(t, errOf(endpoint(old)), uverbs.ErrNoGID, "203.0.113.1", "has become 203.0.113.2")
+	eventually(t, "the entry is reused", func() bool { return ErrOf(dev.GID(1, old.Index)) == nil })
+	wantError(t, ErrOf(endpoint(old)), uverbs.ErrNoGID, "203.0.113.1", "has become 203.0.113.2")
 	if got := Must(endpoint(uverbs.GID{})).GID; got != netip.MustParseAddr("203.0.113.2") {
 		t.Errorf("the default GID is %s", got)
 	}
 
 	rdmatest.Run(t, "ip", "link", "set", "moving", "down")
-	wantError(t, errOf(endpoint(uverbs.GID{})), uverbs.ErrPortDown, "port 1 is down", "ip link set")
+	wantError(t, ErrOf(endpoint(uverbs.GID{})), uverbs.ErrPortDown, "port 1 is down", "ip link set")
 }
 
 func TestManyGIDs(t *testing.T) {

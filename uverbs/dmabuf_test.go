@@ -65,9 +65,9 @@ func TestDMABufRefusals(t *testing.T) {
 		return
 	}
 	Check(t, err)
-	wantError(t, errOf(register(file.Fd(), 4096, 4097)), syscall.EINVAL, "Offset+Length")
-	wantError(t, errOf(register(os.Stderr.Fd(), 0, 1)), syscall.EINVAL, "open dma-buf")
-	wantError(t, errOf(register(9999, 0, 1)), syscall.EBADF, "open dma-buf")
+	wantError(t, ErrOf(register(file.Fd(), 4096, 4097)), syscall.EINVAL, "Offset+Length")
+	wantError(t, ErrOf(register(os.Stderr.Fd(), 0, 1)), syscall.EINVAL, "open dma-buf")
+	wantError(t, ErrOf(register(9999, 0, 1)), syscall.EBADF, "open dma-buf")
 	a.fill(1, 0, 8)
 	wantError(t, a.outcome(work.Send{Op: work.Write, SGL: a.sgl(0, 8), Remote: mr.Remote(4092)}), work.RemoteAccess)
 	if !bytes.Equal(memory[4096:], make([]byte, 4096)) {

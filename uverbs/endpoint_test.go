@@ -72,7 +72,7 @@ func TestMalformedEndpoints(t *testing.T) {
 	}
 	wantError(t, e.UnmarshalBinary(append(binary, 0)), uverbs.ErrInvalid, "38 bytes")
 	wantError(t, e.UnmarshalBinary([]byte{3}), uverbs.ErrInvalid, "version 3")
-	wantError(t, errOf(uverbs.Endpoint{MTU: 1 << 16}.MarshalBinary()), uverbs.ErrInvalid, "MTU")
+	wantError(t, ErrOf(uverbs.Endpoint{MTU: 1 << 16}.MarshalBinary()), uverbs.ErrInvalid, "MTU")
 	if e != good.endpoint {
 		t.Error("a failure changed the endpoint")
 	}

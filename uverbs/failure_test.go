@@ -176,9 +176,9 @@ func TestCQOverrun(t *testing.T) {
 		a.expect(uint64(i), work.KindWrite)
 	}
 	var c [1]work.Completion
-	wantError(t, errOf(a.cq.Poll(c[:])), uverbs.ErrOverrun, a.cq.String(), "deeper CQ")
-	wantError(t, errOf(a.cq.Wait(a.ctx, c[:])), uverbs.ErrOverrun)
-	wantError(t, errOf(a.qp.Drain(a.ctx)), uverbs.ErrOverrun)
+	wantError(t, ErrOf(a.cq.Poll(c[:])), uverbs.ErrOverrun, a.cq.String(), "deeper CQ")
+	wantError(t, ErrOf(a.cq.Wait(a.ctx, c[:])), uverbs.ErrOverrun)
+	wantError(t, ErrOf(a.qp.Drain(a.ctx)), uverbs.ErrOverrun)
 	Check(t, a.qp.Close())
 	Check(t, a.cq.Close())
 }
@@ -222,14 +222,14 @@ func TestRefusedPosts(t *testing.T) {
 	if wantLimit(t, err, "SGEs", 2, 1); n != 1 {
 		t.Errorf("posted %d receives, want 1", n)
 	}
-	wantError(t, errOf(a.qp.PostRecv([]work.Recv{{SGL: a.sgl(regionSize, 1)}})), uverbs.ErrInvalid, "outside its region")
-	wantError(t, errOf(a.cq.Wait(a.ctx, nil)), uverbs.ErrInvalid, "no room")
+	wantError(t, ErrOf(a.qp.PostRecv([]work.Recv{{SGL: a.sgl(regionSize, 1)}})), uverbs.ErrInvalid, "outside its region")
+	wantError(t, ErrOf(a.cq.Wait(a.ctx, nil)), uverbs.ErrInvalid, "no room")
 	exchange(a, b, 1, 100) // None of that has harmed the QP.
 
 	idle := newSide(t, a.dev, uverbs.QPConfig{})
 	wantError(t, idle.post(work.Send{}), uverbs.ErrState, "connect it first")
 	Check(t, idle.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
-	wantError(t, errOf(idle.qp.PostRecv([]work.Recv{{}})), uverbs.ErrState, "RESET")
+	wantError(t, ErrOf(idle.qp.PostRecv([]work.Recv{{}})), uverbs.ErrState, "RESET")
 }
 
 func TestFullQueues(t *testing.T) {

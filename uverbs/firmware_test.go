@@ -23,9 +23,9 @@ func TestAFatalErrorEndsTheDevice(t *testing.T) {
 	<-a.dev.Done()
 	wantError(t, a.dev.Err(), uverbs.ErrRemoved, "fatal error", "kernel's log")
 	wantError(t, a.post(work.Send{}), uverbs.ErrRemoved)
-	wantError(t, errOf(b.qp.PostRecv([]work.Recv{{}})), uverbs.ErrRemoved)
-	wantError(t, errOf(a.qp.Recover(a.ctx)), uverbs.ErrRemoved)
-	wantError(t, errOf(uverbs.Open(a.dev.Name())), uverbs.ErrRemoved, "fatal error")
+	wantError(t, ErrOf(b.qp.PostRecv([]work.Recv{{}})), uverbs.ErrRemoved)
+	wantError(t, ErrOf(a.qp.Recover(a.ctx)), uverbs.ErrRemoved)
+	wantError(t, ErrOf(uverbs.Open(a.dev.Name())), uverbs.ErrRemoved, "fatal error")
 	var last uverbs.Event
 	for {
 		e, err := a.dev.NextEvent(a.ctx)
@@ -69,10 +69,10 @@ func TestAdviceWhenTheFirmwareRunsOut(t *testing.T) {
 	s := newSide(t, open(t, end.Device), uverbs.QPConfig{})
 	address, errno := s.address(), syscall.EAGAIN
 	calls := map[string]func() error{
-		"Open":  func() error { return errOf(uverbs.Open(end.Device)) },
-		"NewPD": func() error { return errOf(s.dev.NewPD()) },
-		"NewCQ": func() error { return errOf(s.dev.NewCQ(uverbs.CQConfig{})) },
-		"NewQP": func() error { return errOf(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, Transport: uverbs.UD})) },
+		"Open":  func() error { return ErrOf(uverbs.Open(end.Device)) },
+		"NewPD": func() error { return ErrOf(s.dev.NewPD()) },
+		"NewCQ": func() error { return ErrOf(s.dev.NewCQ(uverbs.CQConfig{})) },
+		"NewQP": func() error { return ErrOf(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, Transport: uverbs.UD})) },
 		"Alloc": func() error { // mlx5 serves regions from a cache of keys, while that lasts.
 			for range 1000 {
 				if _, err := s.pd.Alloc(1, uverbs.MRConfig{}); err != nil {
@@ -84,11 +84,11 @@ func TestAdviceWhenTheFirmwareRunsOut(t *testing.T) {
 	}
 	if onEFA() {
 		errno = syscall.ENOMEM
-		calls["NewAH"] = func() error { return errOf(s.pd.NewAH(address)) }
-		calls["an empty receive"] = func() error { return errOf(s.qp.PostRecv([]work.Recv{{}})) }
+		calls["NewAH"] = func() error { return ErrOf(s.pd.NewAH(address)) }
+		calls["an empty receive"] = func() error { return ErrOf(s.qp.PostRecv([]work.Recv{{}})) }
 	} else {
-		calls["NewMW"] = func() error { return errOf(s.pd.NewMW(uverbs.MWType1)) }
-		calls["NewSRQ"] = func() error { return errOf(s.pd.NewSRQ(uverbs.SRQConfig{})) }
+		calls["NewMW"] = func() error { return ErrOf(s.pd.NewMW(uverbs.MWType1)) }
+		calls["NewSRQ"] = func() error { return ErrOf(s.pd.NewSRQ(uverbs.SRQConfig{})) }
 	}
 	adapter.Exhaust()
 	for name, call := range calls {
@@ -106,7 +106,7 @@ func TestRequestsWithNoSGL(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{InitiatorDepth: 1}, nil)
 	a.do(work.Send{Op: work.Read, Remote: b.mr.Remote(0)}, work.KindRead)
 	a.do(work.Send{Op: work.Write, Remote: b.mr.Remote(0)}, work.KindWrite)
-	Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1}, {ID: 2}})))
+	Check(t, ErrOf(b.qp.PostRecv([]work.Recv{{ID: 1}, {ID: 2}})))
 	a.do(work.Send{}, work.KindSend)
 	b.expect(1, work.KindRecv)
 	a.do(work.Send{Op: work.WriteImm, Imm: 7, Remote: b.mr.Remote(0)}, work.KindWrite)
@@ -114,7 +114,7 @@ func TestRequestsWithNoSGL(t *testing.T) {
 		t.Errorf("got %+v", c)
 	}
 	s := newSide(t, a.dev, uverbs.QPConfig{}) // What EFA registers for them goes with the PD.
-	Check(t, errOf(s.qp.PostRecv([]work.Recv{{}})))
+	Check(t, ErrOf(s.qp.PostRecv([]work.Recv{{}})))
 	Check(t, errors.Join(s.qp.Close(), s.mr.Close(), s.pd.Close()))
 }
 

@@ -75,8 +75,8 @@ func TestIPAddrs(t *testing.T) {
 	if !slices.Equal(got, want) {
 		t.Errorf("%v has the addresses %v, want %v", gid, got, want)
 	}
-	wantError(t, errOf(dev.IPAddrs(uverbs.GID{})), uverbs.ErrInvalid, "no Port")
-	wantError(t, errOf(dev.IPAddrs(uverbs.GID{Port: 1, Index: 7})), uverbs.ErrNoGID, "index 7")
+	wantError(t, ErrOf(dev.IPAddrs(uverbs.GID{})), uverbs.ErrInvalid, "no Port")
+	wantError(t, ErrOf(dev.IPAddrs(uverbs.GID{Port: 1, Index: 7})), uverbs.ErrNoGID, "index 7")
 }
 
 func TestIPAddrsOfIWARP(t *testing.T) {

@@ -50,15 +50,15 @@ func (e *everything) wantEnded(cause error) {
 	e.t.Helper()
 	var c [1]work.Completion
 	for _, err := range []error{
-		e.post(work.Send{}), errOf(e.qp.PostRecv([]work.Recv{{}})),
-		errOf(e.cq.Poll(c[:])), errOf(e.cq.Wait(e.ctx, c[:])), e.cq.Resize(8),
-		errOf(e.qp.Query()), errOf(e.qp.Endpoint()), errOf(e.qp.Drain(e.ctx)), e.qp.Modify(uverbs.QPAttr{}, uverbs.AttrState),
-		e.mr.Reregister(nil, nil, uverbs.MRConfig{}), errOf(e.pd.Alloc(8, uverbs.MRConfig{})), errOf(e.pd.NewQP(uverbs.QPConfig{SendCQ: e.cq})),
+		e.post(work.Send{}), ErrOf(e.qp.PostRecv([]work.Recv{{}})),
+		ErrOf(e.cq.Poll(c[:])), ErrOf(e.cq.Wait(e.ctx, c[:])), e.cq.Resize(8),
+		ErrOf(e.qp.Query()), ErrOf(e.qp.Endpoint()), ErrOf(e.qp.Drain(e.ctx)), e.qp.Modify(uverbs.QPAttr{}, uverbs.AttrState),
+		e.mr.Reregister(nil, nil, uverbs.MRConfig{}), ErrOf(e.pd.Alloc(8, uverbs.MRConfig{})), ErrOf(e.pd.NewQP(uverbs.QPConfig{SendCQ: e.cq})),
 	} {
 		wantError(e.t, err, cause)
 	}
 	if e.srq != nil {
-		wantError(e.t, errOf(e.srq.PostRecv([]work.Recv{{}})), cause)
+		wantError(e.t, ErrOf(e.srq.PostRecv([]work.Recv{{}})), cause)
 		wantError(e.t, e.srq.SetLimit(1), cause)
 	}
 	for _, closer := range e.closers() {
@@ -87,10 +87,10 @@ func TestDeviceCloseCascades(t *testing.T) {
 	noLeaks(t)
 	e := newEverything(t, openSubject(t))
 	waiter, events := park(e.side), make(chan error)
-	go func() { events <- errOf(e.dev.NextEvent(e.ctx)) }()
+	go func() { events <- ErrOf(e.dev.NextEvent(e.ctx)) }()
 	Check(t, e.dev.Close())
 	<-e.dev.Done()
-	for _, err := range []error{<-waiter, <-events, e.dev.Err(), errOf(e.dev.NewPD()), errOf(e.dev.Port(1))} {
+	for _, err := range []error{<-waiter, <-events, e.dev.Err(), ErrOf(e.dev.NewPD()), ErrOf(e.dev.Port(1))} {
 		wantError(t, err, uverbs.ErrClosed)
 	}
 	e.wantEnded(uverbs.ErrClosed)
@@ -183,7 +183,7 @@ func TestOneForbiddenDeviceHidesNoOther(t *testing.T) {
 		return
 	}
 	Check(t, syscall.Setuid(65534))
-	wantError(t, errOf(uverbs.Open(first)), fs.ErrPermission, device(t, first).DevicePath, "udev")
+	wantError(t, ErrOf(uverbs.Open(first)), fs.ErrPermission, device(t, first).DevicePath, "udev")
 	if got := open(t, "").Name(); got != second {
 		t.Errorf("opened %s", got)
 	}
@@ -253,7 +253,7 @@ func TestOutOfFileDescriptors(t *testing.T) {
 			return err
 		}
 		defer dev.Close()
-		return errOf(dev.NewCQ(uverbs.CQConfig{}))
+		return ErrOf(dev.NewCQ(uverbs.CQConfig{}))
 	}
 	failures := 0
 	for err := attempt(3); err != nil; err = attempt(uint64(3 + failures)) {

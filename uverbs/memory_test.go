@@ -49,16 +49,16 @@ func TestRegisterOwnMemory(t *testing.T) {
 	}
 
 	Check(t, syscall.Mprotect(mapped, syscall.PROT_READ))
-	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{})), syscall.EFAULT, "read-only")
-	wantError(t, errOf(b.pd.Register(nil, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
-	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{HugePages: true})), uverbs.ErrInvalid, "only to Alloc")
-	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{IOVA: 0x1008})), uverbs.ErrInvalid, "8 bytes into a page")
-	wantError(t, errOf(b.pd.Register(mapped, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid, "0x40")
-	wantError(t, errOf(b.pd.Alloc(0, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
-	wantError(t, errOf(b.pd.Alloc(-1, uverbs.MRConfig{})), uverbs.ErrInvalid, "negative")
-	wantError(t, errOf(b.pd.Alloc(uverbs.Max, uverbs.MRConfig{})), uverbs.ErrInvalid, "above the limit")
-	wantError(t, errOf(b.pd.Alloc(int(sys.PhysicalMemory())-4096, uverbs.MRConfig{})), syscall.ENOMEM)
-	wantError(t, errOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
+	wantError(t, ErrOf(b.pd.Register(mapped, uverbs.MRConfig{})), syscall.EFAULT, "read-only")
+	wantError(t, ErrOf(b.pd.Register(nil, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
+	wantError(t, ErrOf(b.pd.Register(mapped, uverbs.MRConfig{HugePages: true})), uverbs.ErrInvalid, "only to Alloc")
+	wantError(t, ErrOf(b.pd.Register(mapped, uverbs.MRConfig{IOVA: 0x1008})), uverbs.ErrInvalid, "8 bytes into a page")
+	wantError(t, ErrOf(b.pd.Register(mapped, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid, "0x40")
+	wantError(t, ErrOf(b.pd.Alloc(0, uverbs.MRConfig{})), uverbs.ErrInvalid, "empty")
+	wantError(t, ErrOf(b.pd.Alloc(-1, uverbs.MRConfig{})), uverbs.ErrInvalid, "negative")
+	wantError(t, ErrOf(b.pd.Alloc(uverbs.Max, uverbs.MRConfig{})), uverbs.ErrInvalid, "above the limit")
+	wantError(t, ErrOf(b.pd.Alloc(int(sys.PhysicalMemory())-4096, uverbs.MRConfig{})), syscall.ENOMEM)
+	wantError(t, ErrOf(b.pd.Alloc(1, uverbs.MRConfig{Alignment: 3})), uverbs.ErrInvalid, "power of two")
 }
 
 func TestRegionsThatOnlyTogetherExceedMemoryAreRefused(t *testing.T) {
@@ -71,9 +71,9 @@ func TestRegionsThatOnlyTogetherExceedMemoryAreRefused(t *testing.T) {
 	before := uverbs.Allocated.Add(others)
 	defer uverbs.Allocated.Add(-others)
 	first := Must(pd.Alloc(size, uverbs.MRConfig{}))
-	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{})), syscall.ENOMEM, "the machine has")
+	wantError(t, ErrOf(pd.Alloc(size, uverbs.MRConfig{})), syscall.ENOMEM, "the machine has")
 	Check(t, first.Close())
-	wantError(t, errOf(pd.Alloc(size, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid)
+	wantError(t, ErrOf(pd.Alloc(size, uverbs.MRConfig{Access: 1 << 6})), uverbs.ErrInvalid)
 	Must(pd.Alloc(size, uverbs.MRConfig{}))
 	Check(t, dev.Close())
 	if now := uverbs.Allocated.Load(); now != before {
@@ -186,7 +186,7 @@ func TestMemlockError(t *testing.T) {
 		errno syscall.Errno
 	}{{65536, syscall.ENOMEM}, {0, syscall.EPERM}} {
 		Check(t, syscall.Setrlimit(rlimitMemlock, &syscall.Rlimit{Cur: test.limit, Max: test.limit}))
-		wantError(t, errOf(pd.Alloc(1<<20, uverbs.MRConfig{})), test.errno, "1048576", fmt.Sprintf("RLIMIT_MEMLOCK is %d ", test.limit), "ulimit -l")
+		wantError(t, ErrOf(pd.Alloc(1<<20, uverbs.MRConfig{})), test.errno, "1048576", fmt.Sprintf("RLIMIT_MEMLOCK is %d ", test.limit), "ulimit -l")
 	}
 }
 

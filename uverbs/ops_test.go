@@ -102,7 +102,7 @@ func TestScatterGather(t *testing.T) {
 			copy(a.mr.Bytes()[99:], want[5000:5001])
 			gather = append(gather[:1], a.mr.Slice(99, 3000))
 		}
-		Check(t, errOf(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(50000, 7), b.mr.Slice(0, 6000), b.mr.Slice(30000, 4000)}}})))
+		Check(t, ErrOf(b.qp.PostRecv([]work.Recv{{ID: 1, SGL: []work.SGE{b.mr.Slice(50000, 7), b.mr.Slice(0, 6000), b.mr.Slice(30000, 4000)}}})))
 		a.do(work.Send{SGL: gather}, work.KindSend)
 		if c := b.expect(1, work.KindRecv); c.Length != 8000 {
 			t.Errorf("received %d bytes, want 8000", c.Length)
@@ -182,7 +182,7 @@ func TestAtomicWriteAndFlush(t *testing.T) {
 			t.Error("the write before the flush has not landed")
 		}
 	}
-	wantError(t, errOf(b.pd.Alloc(4096, uverbs.MRConfig{Access: uverbs.RemoteFlushPersistent})), nil, "persistent memory")
+	wantError(t, ErrOf(b.pd.Alloc(4096, uverbs.MRConfig{Access: uverbs.RemoteFlushPersistent})), nil, "persistent memory")
 	wantError(t, a.outcome(work.Send{Op: work.FlushPersistent, FlushLength: 8, Remote: flushable.Remote(0)}), work.RemoteAccess)
 }
 
@@ -245,7 +245,7 @@ func TestRingsWrapWithBatches(t *testing.T) {
 				sends[i].Inline, sends[i].SGL = nil, a.sgl(i*32, 32)
 			}
 		}
-		Check(t, errOf(b.qp.PostRecv(recvs)))
+		Check(t, ErrOf(b.qp.PostRecv(recvs)))
 		Check(t, a.post(sends...))
 		for i, s := range sends {
 			a.expect(s.ID, work.KindSend)
@@ -302,7 +302,7 @@ func TestSizeLimits(t *testing.T) {
 	}
 	qp := func(c uverbs.QPConfig) error {
 		c.SendCQ, c.Transport = s.cq, cmp.Or(c.Transport, transport)
-		return errOf(s.pd.NewQP(c))
+		return ErrOf(s.pd.NewQP(c))
 	}
 	wantLimit(t, qp(uverbs.QPConfig{SendDepth: limits.SendDepth + 1}), "SendDepth", limits.SendDepth+1, limits.SendDepth)
 	wantLimit(t, qp(uverbs.QPConfig{RecvDepth: limits.RecvDepth + 1}), "RecvDepth", limits.RecvDepth+1, limits.RecvDepth)
@@ -310,21 +310,21 @@ func TestSizeLimits(t *testing.T) {
 	wantLimit(t, qp(uverbs.QPConfig{MaxRecvSGE: 33}), "MaxRecvSGE", 33, recvSGE)
 	pkeys := Must(s.dev.Port(1)).PKeyTableSize
 	wantLimit(t, qp(uverbs.QPConfig{PKeyIndex: pkeys}), "PKeyIndex", pkeys, pkeys-1)
-	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Depth: attr.MaxCQDepth + 1})), "Depth", attr.MaxCQDepth+1, attr.MaxCQDepth)
-	wantLimit(t, errOf(s.dev.NewCQ(uverbs.CQConfig{Vector: 1000})), "Vector", 1000, attr.CompletionVectors-1)
+	wantLimit(t, ErrOf(s.dev.NewCQ(uverbs.CQConfig{Depth: attr.MaxCQDepth + 1})), "Depth", attr.MaxCQDepth+1, attr.MaxCQDepth)
+	wantLimit(t, ErrOf(s.dev.NewCQ(uverbs.CQConfig{Vector: 1000})), "Vector", 1000, attr.CompletionVectors-1)
 	wantError(t, qp(uverbs.QPConfig{SendDepth: -5}), uverbs.ErrInvalid, "SendDepth", "-5")
 	wantError(t, qp(uverbs.QPConfig{MaxInline: -5}), uverbs.ErrInvalid, "MaxInline", "-5")
 	wantError(t, qp(uverbs.QPConfig{Port: 2}), uverbs.ErrInvalid, "port 2")
 	wantError(t, qp(uverbs.QPConfig{MTU: 1500}), uverbs.ErrInvalid, "1500")
 	wantError(t, qp(uverbs.QPConfig{Transport: uverbs.UD, InitiatorDepth: 1}), uverbs.ErrInvalid, "UD has no reads")
 	wantError(t, qp(uverbs.QPConfig{Transport: 9}), errors.ErrUnsupported, byDevice("RC, UC, UD", "RC, UC, UD", "UD, SRD"))
-	wantError(t, errOf(s.pd.NewQP(uverbs.QPConfig{})), uverbs.ErrInvalid, "SendCQ")
+	wantError(t, ErrOf(s.pd.NewQP(uverbs.QPConfig{})), uverbs.ErrInvalid, "SendCQ")
 	if onEFA() {
 		return
 	}
 	srqSGE := byDevice(27, 31, 0)
-	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: srqSGE + 1})), "MaxSGE", srqSGE+1, srqSGE)
-	wantLimit(t, errOf(s.pd.NewSRQ(uverbs.SRQConfig{Depth: attr.MaxSRQDepth + 1})), "Depth", attr.MaxSRQDepth+1, attr.MaxSRQDepth)
+	wantLimit(t, ErrOf(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: srqSGE + 1})), "MaxSGE", srqSGE+1, srqSGE)
+	wantLimit(t, ErrOf(s.pd.NewSRQ(uverbs.SRQConfig{Depth: attr.MaxSRQDepth + 1})), "Depth", attr.MaxSRQDepth+1, attr.MaxSRQDepth)
 	if got := Must(s.pd.NewSRQ(uverbs.SRQConfig{MaxSGE: uverbs.Max})).Config().MaxSGE; got != srqSGE {
 		t.Errorf("Max was granted an SRQ with %d SGEs", got)
 	}

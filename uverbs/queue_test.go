@@ -28,7 +28,7 @@ func newServer(t *testing.T, slots int) *server {
 	s := &server{side: newSide(t, openSubject(t), uverbs.QPConfig{})}
 	s.srq = Must(s.pd.NewSRQ(uverbs.SRQConfig{Depth: slots}))
 	for i := range slots {
-		Check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
+		Check(t, ErrOf(s.srq.PostRecv([]work.Recv{{ID: uint64(i), SGL: s.sgl(i*slotSize, slotSize)}})))
 	}
 	return s
 }
@@ -53,7 +53,7 @@ func TestSRQ(t *testing.T) {
 		if onSIW(t) { // There a send completes once TCP has it, but a read is answered after it has landed.
 			client.do(work.Send{Op: work.Read, SGL: client.sgl(0, 1), Remote: s.mr.Remote(0)}, work.KindRead)
 		}
-		wantError(t, errOf(qp.PostRecv([]work.Recv{{}})), uverbs.ErrInvalid, "SRQ")
+		wantError(t, ErrOf(qp.PostRecv([]work.Recv{{}})), uverbs.ErrInvalid, "SRQ")
 		wantError(t, s.srq.Close(), uverbs.ErrInUse, qp.String())
 		if i%2 == 0 { // Its completion keeps its tag, although the QP's number is now free.
 			Check(t, qp.Close())
@@ -77,7 +77,7 @@ func TestSRQ(t *testing.T) {
 		t.Errorf("%d more receives fitted in an SRQ of %d that held 2", n, depth)
 	}
 	wantLimit(t, s.srq.SetLimit(depth+1), "limit", depth+1, depth)
-	wantError(t, errOf(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, RecvDepth: 4})), uverbs.ErrInvalid, "RecvDepth")
+	wantError(t, ErrOf(s.pd.NewQP(uverbs.QPConfig{SendCQ: s.cq, SRQ: s.srq, RecvDepth: 4})), uverbs.ErrInvalid, "RecvDepth")
 }
 
 func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
@@ -89,7 +89,7 @@ func TestDrainWithAnSRQAndASharedCQ(t *testing.T) {
 		client.do(work.Send{Inline: pattern(uint64(i), slotSize)}, work.KindSend)
 	}
 	// The client has no receives, so these stay outstanding.
-	Check(t, errOf(drained.PostSend([]work.Send{{ID: 50}, {ID: 51, Flags: work.Unsignaled}})))
+	Check(t, ErrOf(drained.PostSend([]work.Send{{ID: 50}, {ID: 51, Flags: work.Unsignaled}})))
 
 	got := Must(drained.Drain(s.ctx))
 	if len(got) != 3 || got[0].ID != 1 || got[0].Err() != nil || got[0].Tag != 1 ||
@@ -116,7 +116,7 @@ func TestDrainWithAHalfFilledSRQReceive(t *testing.T) {
 	client, qp := s.accept(1)
 	client.do(work.Send{}, work.KindSend)
 	s.expect(0, work.KindRecv)
-	Check(t, errOf(s.srq.PostRecv([]work.Recv{{ID: 1, SGL: s.sgl(0, 8192)}})))
+	Check(t, ErrOf(s.srq.PostRecv([]work.Recv{{ID: 1, SGL: s.sgl(0, 8192)}})))
 	// The message runs off its region after the first packet.
 	sge := client.mr.Slice(regionSize-4096, 4096)
 	sge.Length *= 2
@@ -180,7 +180,7 @@ func TestAPollerCannotStrandAWaiter(t *testing.T) {
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	var taken atomic.Int32
 	go func() {
-		for c := make([]work.Completion, 1); errOf(a.cq.Wait(a.ctx, c)) == nil; {
+		for c := make([]work.Completion, 1); ErrOf(a.cq.Wait(a.ctx, c)) == nil; {
 			taken.Add(1)
 		}
 	}()
@@ -231,8 +231,8 @@ func TestDrainBesideAWaiter(t *testing.T) {
 			Check(t, qp.Connect(Must(qp.Endpoint()), nil))
 		}
 		for i := uint64(0); i < each; i += 2 {
-			Check(t, errOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
-			Check(t, errOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))
+			Check(t, ErrOf(qp.PostRecv([]work.Recv{{ID: round*each + i, SGL: s.sgl(0, 20000)}})))
+			Check(t, ErrOf(qp.PostSend([]work.Send{{ID: round*each + i + 1, SGL: s.sgl(0, 20000)}})))
 		}
 		note(Must(qp.Drain(s.ctx)))
 		Check(t, qp.Close())
@@ -319,8 +319,8 @@ func TestWaitObeysItsContext(t *testing.T) {
 	first := park(b)
 	ctx, cancel := context.WithTimeout(b.ctx, 10*time.Millisecond)
 	defer cancel()
-	wantError(t, errOf(b.cq.Wait(ctx, c[:])), context.DeadlineExceeded)
-	wantError(t, errOf(a.dev.NextEvent(ctx)), context.DeadlineExceeded)
+	wantError(t, ErrOf(b.cq.Wait(ctx, c[:])), context.DeadlineExceeded)
+	wantError(t, ErrOf(a.dev.NextEvent(ctx)), context.DeadlineExceeded)
 	b.recv(1, 0, 0)
 	a.do(work.Send{}, work.KindSend)
 	Check(t, <-first)

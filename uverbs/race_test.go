@@ -46,21 +46,21 @@ func TestCloseRacesWithEverything(t *testing.T) {
 		sgl, address := s.sgl(0, 100), s.address()
 		uses := []func(c []work.Completion) error{
 			func([]work.Completion) error { return s.post(work.Send{SGL: sgl}) },
-			func([]work.Completion) error { return errOf(s.qp.PostRecv([]work.Recv{{SGL: sgl}})) },
-			func([]work.Completion) error { return errOf(srq.PostRecv([]work.Recv{{SGL: sgl}})) },
-			func(c []work.Completion) error { return errOf(s.cq.Poll(c)) },
-			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
-			func(c []work.Completion) error { return errOf(s.cq.Wait(s.ctx, c)) },
+			func([]work.Completion) error { return ErrOf(s.qp.PostRecv([]work.Recv{{SGL: sgl}})) },
+			func([]work.Completion) error { return ErrOf(srq.PostRecv([]work.Recv{{SGL: sgl}})) },
+			func(c []work.Completion) error { return ErrOf(s.cq.Poll(c)) },
+			func(c []work.Completion) error { return ErrOf(s.cq.Wait(s.ctx, c)) },
+			func(c []work.Completion) error { return ErrOf(s.cq.Wait(s.ctx, c)) },
 			func([]work.Completion) error {
 				ah, err := s.pd.NewAH(address)
 				if err != nil {
 					return err
 				}
-				return errors.Join(errOf(ud.PostSend([]work.Send{{To: ah.Dest(ud.Number(), 0)}})), ah.Close())
+				return errors.Join(ErrOf(ud.PostSend([]work.Send{{To: ah.Dest(ud.Number(), 0)}})), ah.Close())
 			},
 			[]func([]work.Completion) error{
-				func([]work.Completion) error { return errOf(s.qp.Query()) },
-				func([]work.Completion) error { return errOf(s.qp.Drain(s.ctx)) },
+				func([]work.Completion) error { return ErrOf(s.qp.Query()) },
+				func([]work.Completion) error { return ErrOf(s.qp.Drain(s.ctx)) },
 				func([]work.Completion) error { return s.cq.Resize(8000) },
 			}[round%3],
 		}

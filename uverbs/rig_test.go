@@ -22,23 +22,16 @@ import (
 const (
 	everyAccess = uverbs.LocalWrite | uverbs.RemoteWrite | uverbs.RemoteRead | uverbs.RemoteAtomic | uverbs.BindWindows
 	regionSize  = 256 << 10
-	// patience only turns a hang into a failure. No test depends on being faster than it.
-	patience = 60 * time.Second
+	// hangTimeout only turns a hang into a failure. No test depends on being faster than it.
+	hangTimeout = 60 * time.Second
 )
 
-// wantError checks that err matches cause, is one line, and says each of the words.
+// wantError is WantError for an error that must also be one line.
 func wantError(t testing.TB, err, cause error, words ...string) {
 	t.Helper()
-	if err == nil || cause != nil && !errors.Is(err, cause) {
-		t.Fatalf("got error %v, want one that matches %q", err, cause)
-	}
+	WantError(t, err, cause, words...)
 	if strings.Contains(err.Error(), "\n") {
 		t.Errorf("the error is not one line: %q", err)
-	}
-	for _, word := range words {
-		if !strings.Contains(err.Error(), word) {
-			t.Errorf("the error does not say %q: %v", word, err)
-		}
 	}
 }
 
@@ -50,21 +43,15 @@ func wantLimit(t testing.TB, err error, field string, value, limit int) {
 	}
 }
 
-func errOf[T any](_ T, err error) error { return err }
-
 func deadline(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), hangTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }
 
-func eventually(t testing.TB, what string, holds func() bool) {
+func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for start := time.Now(); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Since(start) > patience {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
+	rdmatest.Eventually(t, hangTimeout, what, done)
 }
 
 func open(t testing.TB, name string) *uverbs.Device {
@@ -253,20 +240,20 @@ func (s *side) sgl(offset, length int) []work.SGE { return []work.SGE{s.mr.Slice
 
 func (s *side) recv(id uint64, offset, length int) {
 	s.t.Helper()
-	Check(s.t, errOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
+	Check(s.t, ErrOf(s.qp.PostRecv([]work.Recv{{ID: id, SGL: s.sgl(offset, length)}})))
 }
 
 func (s *side) post(requests ...work.Send) error {
 	for i := range requests {
 		requests[i].To = cmp.Or(requests[i].To, s.to)
 	}
-	return errOf(s.qp.PostSend(requests))
+	return ErrOf(s.qp.PostSend(requests))
 }
 
 func (s *side) next() work.Completion {
 	s.t.Helper()
 	var c [1]work.Completion
-	Check(s.t, errOf(s.cq.Wait(s.ctx, c[:])))
+	Check(s.t, ErrOf(s.cq.Wait(s.ctx, c[:])))
 	return c[0]
 }
 
@@ -374,7 +361,7 @@ func park(s *side) <-chan error {
 	s.t.Helper()
 	parked := func() int { return rdmatest.Parked("(*CQ).park") }
 	before, result := parked(), make(chan error, 1)
-	go func() { result <- errOf(s.cq.Wait(s.ctx, make([]work.Completion, 1))) }()
+	go func() { result <- ErrOf(s.cq.Wait(s.ctx, make([]work.Completion, 1))) }()
 	eventually(s.t, "the waiter is parked", func() bool { return parked() > before })
 	return result
 }

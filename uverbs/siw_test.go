@@ -56,15 +56,15 @@ func testSIWRefusals(t *testing.T) {
 		err  error
 		says string
 	}{
-		{errOf(idle.qp.Endpoint()), "rdmacm"},
+		{ErrOf(idle.qp.Endpoint()), "rdmacm"},
 		{idle.qp.Connect(uverbs.Endpoint{}, nil), "rdmacm"},
 		{moveTo(idle, uverbs.StateRTR), "rdmacm"},
 		{moveTo(idle, uverbs.StateRTS), "rdmacm"},
 		{moveTo(a, uverbs.StateReset), "new QP"},
 		{moveTo(a, uverbs.StateSQD), "new QP"},
-		{errOf(a.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: a.cq})), "RC"},
-		{errOf(a.pd.Alloc(8, uverbs.MRConfig{IOVA: uverbs.ZeroIOVA})), "IOVA"},
-		{errOf(a.pd.NewMW(uverbs.MWType2)), "windows"},
+		{ErrOf(a.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: a.cq})), "RC"},
+		{ErrOf(a.pd.Alloc(8, uverbs.MRConfig{IOVA: uverbs.ZeroIOVA})), "IOVA"},
+		{ErrOf(a.pd.NewMW(uverbs.MWType2)), "windows"},
 		{a.mr.Reregister(nil, nil, uverbs.MRConfig{}), "re-register"},
 		{a.cq.Resize(1000), "resize"},
 		{a.post(work.Send{Op: work.SendImm}), "immediate"},
@@ -73,12 +73,12 @@ func testSIWRefusals(t *testing.T) {
 	} {
 		wantError(t, refusal.err, errors.ErrUnsupported, refusal.says)
 	}
-	wantError(t, errOf(a.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("198.18.0.1")})), nil)
+	wantError(t, ErrOf(a.pd.NewAH(uverbs.Address{GID: netip.MustParseAddr("198.18.0.1")})), nil)
 	wantError(t, idle.qp.Modify(uverbs.QPAttr{}, uverbs.AttrRetries), uverbs.ErrInvalid, "iWARP", "Retries")
 	wantError(t, idle.post(work.Send{}), uverbs.ErrState, "connect it first")
-	wantLimit(t, errOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq, MaxSendSGE: 7})), "MaxSendSGE", 7, 6)
-	wantLimit(t, errOf(idle.qp.PostRecv([]work.Recv{{SGL: make([]work.SGE, 2)}})), "SGEs", 2, 1)
-	wantError(t, errOf(idle.qp.PostRecv([]work.Recv{{SGL: idle.sgl(regionSize, 1)}})), uverbs.ErrInvalid, "outside its region")
+	wantLimit(t, ErrOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq, MaxSendSGE: 7})), "MaxSendSGE", 7, 6)
+	wantLimit(t, ErrOf(idle.qp.PostRecv([]work.Recv{{SGL: make([]work.SGE, 2)}})), "SGEs", 2, 1)
+	wantError(t, ErrOf(idle.qp.PostRecv([]work.Recv{{SGL: idle.sgl(regionSize, 1)}})), uverbs.ErrInvalid, "outside its region")
 	n, err := idle.qp.PostRecv(make([]work.Recv, 9))
 	if wantError(t, err, uverbs.ErrQueueFull, "RecvDepth"); n != 3 || idle.qp.Config().RecvDepth != 3 {
 		t.Errorf("posted %d receives on a QP with %+v", n, idle.qp.Config())
@@ -137,7 +137,7 @@ func testSIWLateRequests(t *testing.T) {
 		}
 	}
 	first, second := park(a), make(chan error, 1)
-	go func() { second <- errOf(a.cq.Wait(a.ctx, make([]work.Completion, 1))) }()
+	go func() { second <- ErrOf(a.cq.Wait(a.ctx, make([]work.Completion, 1))) }()
 	Check(t, a.post(work.Send{}, work.Send{}))
 	Check(t, errors.Join(<-first, <-second))
 	a.wantEmpty()

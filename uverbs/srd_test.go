@@ -162,10 +162,10 @@ func TestEFALeavesOut(t *testing.T) {
 	rdmatest.NeedDevice(t, rdmatest.EFA)
 	a, b := pair(t, uverbs.QPConfig{}, nil)
 	for says, err := range map[string]error{
-		"UD, SRD":       errOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq})),
-		"receive queue": errOf(a.pd.NewSRQ(uverbs.SRQConfig{})),
-		"windows":       errOf(a.pd.NewMW(uverbs.MWType2)),
-		"RemoteAtomic":  errOf(a.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteAtomic})),
+		"UD, SRD":       ErrOf(a.pd.NewQP(uverbs.QPConfig{SendCQ: a.cq})),
+		"receive queue": ErrOf(a.pd.NewSRQ(uverbs.SRQConfig{})),
+		"windows":       ErrOf(a.pd.NewMW(uverbs.MWType2)),
+		"RemoteAtomic":  ErrOf(a.pd.Alloc(8, uverbs.MRConfig{Access: uverbs.RemoteAtomic})),
 		"fetch-and-add": a.post(work.Send{Op: work.FetchAdd}),
 		"unsignalled":   a.post(work.Send{Flags: work.Unsignaled}),
 		"Fence":         a.post(work.Send{Flags: work.Fence}),
@@ -173,7 +173,7 @@ func TestEFALeavesOut(t *testing.T) {
 		"multicast":     a.qp.Attach(someGroup()),
 		"resize":        a.cq.Resize(1000),
 		"re-register":   a.mr.Reregister(nil, nil, uverbs.MRConfig{}),
-		"flush":         errOf(a.qp.Drain(a.ctx)),
+		"flush":         ErrOf(a.qp.Drain(a.ctx)),
 	} {
 		wantError(t, err, errors.ErrUnsupported, says)
 	}

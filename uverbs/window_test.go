@@ -150,13 +150,13 @@ func TestRefusedBindings(t *testing.T) {
 	rdmatest.NeedRC(t)
 	a, b := pair(t, uverbs.QPConfig{SendDepth: 1}, &uverbs.ConnectConfig{MinRNRTimer: 10 * time.Millisecond})
 	mw := Must(b.pd.NewMW(uverbs.MWType1))
-	wantError(t, errOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
-	wantError(t, errOf(mw.Bind(nil, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "nil")
-	wantError(t, errOf(mw.Bind(a.mr, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "another PD")
-	wantError(t, errOf(mw.Bind(b.mr, regionSize, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "not a part")
-	wantError(t, errOf(mw.Bind(b.mr, 0, 1, uverbs.BindWindows)), uverbs.ErrInvalid, "BindWindows")
-	wantError(t, errOf(mw.Bind(Must(b.pd.Alloc(8, uverbs.MRConfig{})), 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "without BindWindows")
-	wantError(t, errOf(Must(b.pd.NewMW(uverbs.MWType2)).Unbind()), uverbs.ErrInvalid, "LocalInvalidate")
+	wantError(t, ErrOf(b.pd.NewMW(3)), uverbs.ErrInvalid, "MWType1")
+	wantError(t, ErrOf(mw.Bind(nil, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "nil")
+	wantError(t, ErrOf(mw.Bind(a.mr, 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "another PD")
+	wantError(t, ErrOf(mw.Bind(b.mr, regionSize, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "not a part")
+	wantError(t, ErrOf(mw.Bind(b.mr, 0, 1, uverbs.BindWindows)), uverbs.ErrInvalid, "BindWindows")
+	wantError(t, ErrOf(mw.Bind(Must(b.pd.Alloc(8, uverbs.MRConfig{})), 0, 1, uverbs.RemoteRead)), uverbs.ErrInvalid, "without BindWindows")
+	wantError(t, ErrOf(Must(b.pd.NewMW(uverbs.MWType2)).Unbind()), uverbs.ErrInvalid, "LocalInvalidate")
 
 	older := work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
 	newer := work.Send{Op: work.Bind, Binding: Must(mw.Bind(b.mr, 0, 1, uverbs.RemoteRead))}
@@ -173,7 +173,7 @@ func TestRefusedBindings(t *testing.T) {
 	last := work.Send{Op: work.Bind, Binding: Must(mw.Unbind())}
 	Check(t, mw.Close())
 	wantError(t, b.post(last), uverbs.ErrInvalid, "closed")
-	wantError(t, errOf(mw.Unbind()), uverbs.ErrClosed)
+	wantError(t, ErrOf(mw.Unbind()), uverbs.ErrClosed)
 }
 
 // Soft-RoCE looks for bound windows before it stops a QP. One that is bound just after that keeps

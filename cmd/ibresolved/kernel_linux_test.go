@@ -28,9 +28,9 @@ const (
 	service    = 0x0106_0000 + 7471
 	parameters = "/sys/module/fakeib/parameters/"
 
-	// patience is shorter than half of longTimeout, so whatever ends within it
+	// hangTimeout is shorter than half of longTimeout, so whatever ends within it
 	// was not ended by the kernel's timeout or the daemon's.
-	patience    = time.Minute
+	hangTimeout = time.Minute
 	longTimeout = "--timeout=200s"
 )
 
@@ -82,7 +82,7 @@ func (p *process) signal(s syscall.Signal) {
 // await skips the log to a line with the text.
 func (p *process) await(text string) {
 	p.t.Helper()
-	for deadline := time.After(patience); ; {
+	for deadline := time.After(hangTimeout); ; {
 		select {
 		case line, ok := <-p.lines:
 			if !ok {
@@ -107,7 +107,7 @@ func sends(t *testing.T) string {
 }
 
 func kernelRoute(t *testing.T, to rdmacm.Addr) (mad.PathRecord, error) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	defer cancel()
 	var config rdmacm.RouteConfig
 	if to.GID.IsValid() {
@@ -286,7 +286,7 @@ func expireKernelTimer(t *testing.T) {
 	}
 	ctx, abandon := context.WithCancel(t.Context())
 	defer abandon()
-	server := netlinkls.Server{Timeout: patience, Paths: netlinkls.PathResolverFunc(func(ctx context.Context, _ netlinkls.PathRequest) ([]netlinkls.Path, error) {
+	server := netlinkls.Server{Timeout: hangTimeout, Paths: netlinkls.PathResolverFunc(func(ctx context.Context, _ netlinkls.PathRequest) ([]netlinkls.Path, error) {
 		abandon()
 		<-ctx.Done()
 		return nil, ctx.Err()

@@ -93,7 +93,7 @@ func (k *Kernel) initrd(ctx context.Context, modules []string) ([]byte, error) {
 	var archive cpio
 	archive.add("init", cpioProgram, []byte(initScript))
 	archive.add("busybox", cpioProgram, busybox)
-	archive.add("modules", cpioFolder, nil)
+	archive.add("modules", cpioDirectory, nil)
 	if k.root != "" {
 		list := func(modules ...string) ([]byte, error) {
 			return output(ctx, "", nil, "modprobe",
@@ -147,8 +147,8 @@ func staticBusybox() ([]byte, error) {
 type cpio []byte
 
 const (
-	cpioFolder  = 0o040755
-	cpioProgram = 0o100755
+	cpioDirectory = 0o040755
+	cpioProgram   = 0o100755
 )
 
 func (c *cpio) add(name string, mode int, data []byte) {

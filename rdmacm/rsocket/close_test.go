@@ -49,7 +49,7 @@ func TestClosingAfterThePeer(t *testing.T) {
 	select {
 	case err := <-closed:
 		Check(t, err)
-	case <-time.After(patience):
+	case <-time.After(hangTimeout):
 		t.Fatal("Close is waiting out Linger")
 	}
 }
@@ -67,7 +67,7 @@ func TestEndsInAnOutage(t *testing.T) {
 
 // endsInAnOutage has programs end their streams and exit while a link loses every packet.
 func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link rdmatest.End) {
-	replace(t, rsocket.DefaultLinger, patience)
+	replace(t, rsocket.DefaultLinger, hangTimeout)
 	shut, open := cmtest.Gate(t, link)
 	const total = 10_000
 	var clients, servers [4]*rsocket.Conn
@@ -96,7 +96,7 @@ func endsInAnOutage(t *testing.T, d rsocket.Dialer, ln *rsocket.Listener, link r
 			quick = append(quick, background(func() error { return end(idle[i]) }))
 		}
 		began := time.Now()
-		if Check(t, errors.Join(quick[0](), quick[1]())); time.Since(began) >= patience {
+		if Check(t, errors.Join(quick[0](), quick[1]())); time.Since(began) >= hangTimeout {
 			t.Error("a call waited out Linger with no data outstanding")
 		}
 		// Those with data outstanding are still waiting.
@@ -123,7 +123,7 @@ func TestCloseAfterAReset(t *testing.T) {
 		if deaf {
 			recvs--
 		}
-		Check(t, errorOf(m.qp.PostRecv(make([]work.Recv, recvs))))
+		Check(t, ErrOf(m.qp.PostRecv(make([]work.Recv, recvs))))
 		conn := m.join(ln, m.hello())
 		Check(t, produce(conn, messages, 1))
 		for range recvs {
@@ -132,7 +132,7 @@ func TestCloseAfterAReset(t *testing.T) {
 		m.send(1, m.buffer, []byte("."))
 		hear(t, conn, ".")
 		Check(t, m.conn.Close())
-		wantError(t, errorOf(conn.Read(make([]byte, 1))), syscall.ECONNRESET)
+		wantError(t, ErrOf(conn.Read(make([]byte, 1))), syscall.ECONNRESET)
 		if err := conn.Close(); deaf {
 			wantError(t, err, syscall.ECONNRESET, "may be lost")
 		} else {

@@ -27,9 +27,9 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 		client, err := rsocket.Dial(timely(t), address)
 		Check(t, err)
 		server = keep(t)(ln.AcceptConn())
-		Check(t, errorOf(rsocket.Dial(timely(t), address))) // It is never accepted.
-		Check(t, errorOf(io.WriteString(client, "last words")))
-		read = background(func() error { return errorOf(client.Read(make([]byte, 1))) })
+		Check(t, ErrOf(rsocket.Dial(timely(t), address))) // It is never accepted.
+		Check(t, ErrOf(io.WriteString(client, "last words")))
+		read = background(func() error { return ErrOf(client.Read(make([]byte, 1))) })
 	}()
 
 	// The call that waits is all that holds the client.
@@ -39,7 +39,7 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 		again, err := rsocket.Listen(address)
 		return err == nil && again.Close() == nil
 	})
-	Check(t, errorOf(server.Write([]byte{1})))
+	Check(t, ErrOf(server.Write([]byte{1})))
 	Check(t, read())
 
 	heard := make(chan string, 1)

@@ -30,7 +30,7 @@ func TestBetweenTwoDevices(t *testing.T) {
 	noLeaks(t)
 	client, server := connect(t, rsocket.Dialer{Config: usual, Source: rdmacm.Addr{IP: a.Addr}}, listen(t, b, rsocket.ListenConfig{Config: usual}))
 	const total = 500_000
-	echoed := background(func() error { return errors.Join(errorOf(io.Copy(server, server)), server.Close()) })
+	echoed := background(func() error { return errors.Join(ErrOf(io.Copy(server, server)), server.Close()) })
 	wrote := background(func() error { return errors.Join(produce(client, total, 30_000), client.CloseWrite()) })
 	Check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
 	wantEOF(t, client)
@@ -77,10 +77,10 @@ func testEnds(t *testing.T, on rdmatest.End) {
 		t.Errorf("%v to %v was accepted as %v to %v", client.LocalAddr(), client.RemoteAddr(), server.RemoteAddr(), server.LocalAddr())
 	}
 	say(t, server, client, "the server speaks first")
-	Check(t, errors.Join(errorOf(client.Read(nil)), errorOf(client.Write(nil))))
-	Check(t, errorOf(io.WriteString(client, "question")))
+	Check(t, errors.Join(ErrOf(client.Read(nil)), ErrOf(client.Write(nil))))
+	Check(t, ErrOf(io.WriteString(client, "question")))
 	Check(t, errors.Join(client.CloseWrite(), client.CloseWrite()))
-	wantError(t, errorOf(client.Write([]byte{1})), syscall.EPIPE, "write rdma "+client.LocalAddr().String())
+	wantError(t, ErrOf(client.Write([]byte{1})), syscall.EPIPE, "write rdma "+client.LocalAddr().String())
 	hear(t, server, "question")
 	wantEOF(t, server)
 	wantEOF(t, server)
@@ -89,8 +89,8 @@ func testEnds(t *testing.T, on rdmatest.End) {
 	wantEOF(t, client)
 	Check(t, client.Close())
 	for _, err := range []error{
-		errorOf(client.Read(make([]byte, 1))), errorOf(client.Write([]byte{1})), client.Close(), client.CloseWrite(),
-		client.SetDeadline(time.Time{}), errorOf(client.WriteTo(io.Discard)), errorOf(client.ReadFrom(bytes.NewReader(nil))),
+		ErrOf(client.Read(make([]byte, 1))), ErrOf(client.Write([]byte{1})), client.Close(), client.CloseWrite(),
+		client.SetDeadline(time.Time{}), ErrOf(client.WriteTo(io.Discard)), ErrOf(client.ReadFrom(bytes.NewReader(nil))),
 	} {
 		wantError(t, err, net.ErrClosed)
 	}
@@ -152,11 +152,11 @@ func testCloseDelivers(t *testing.T, on rdmatest.End) {
 			if passive {
 				from, to = to, from
 			}
-			Check(t, errorOf(io.WriteString(to, "never read")))
+			Check(t, ErrOf(io.WriteString(to, "never read")))
 			Check(t, errors.Join(produce(from, total, 50_000), from.Close()))
 			Check(t, consume(to, total, 4096, 0))
 			wantEOF(t, to)
-			wantError(t, errorOf(to.Write([]byte{1})), syscall.EPIPE)
+			wantError(t, ErrOf(to.Write([]byte{1})), syscall.EPIPE)
 			Check(t, to.Close())
 		}
 	}
@@ -166,7 +166,7 @@ func testCloseWakes(t *testing.T, on rdmatest.End) {
 	client, server := pair(t, on, tiny)
 	var waits []func() error
 	for range 2 {
-		waits = append(waits, background(func() error { return errorOf(client.Read(make([]byte, 1))) }),
+		waits = append(waits, background(func() error { return ErrOf(client.Read(make([]byte, 1))) }),
 			background(func() error { return produce(client, 8192, 8192) }))
 	}
 	parkedIn(t, "awaitData")
@@ -177,7 +177,7 @@ func testCloseWakes(t *testing.T, on rdmatest.End) {
 	Check(t, client.Close())
 	wantError(t, waits[0](), net.ErrClosed)
 	wantError(t, waits[2](), net.ErrClosed)
-	Check(t, errorOf(io.Copy(io.Discard, server)))
+	Check(t, ErrOf(io.Copy(io.Discard, server)))
 }
 
 func testWritesDoNotMingle(t *testing.T, on rdmatest.End) {
@@ -194,7 +194,7 @@ func testWritesDoNotMingle(t *testing.T, on rdmatest.End) {
 	}
 	for range writers * each {
 		got := make([]byte, size)
-		if Check(t, errorOf(io.ReadFull(server, got))); bytes.Count(got, got[:1]) != size {
+		if Check(t, ErrOf(io.ReadFull(server, got))); bytes.Count(got, got[:1]) != size {
 			t.Error("two writes mingled")
 		}
 	}
@@ -211,7 +211,7 @@ func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 func testCopy(t *testing.T, on rdmatest.End) {
 	for total, config := range map[int]rsocket.Config{30_001: tiny, 500_001: usual} {
 		client, server := pair(t, on, config)
-		echoed := background(func() error { return errors.Join(errorOf(io.Copy(server, server)), server.CloseWrite()) })
+		echoed := background(func() error { return errors.Join(ErrOf(io.Copy(server, server)), server.CloseWrite()) })
 		var sent int64
 		wrote := background(func() (err error) {
 			sent, err = client.ReadFrom(iotest.HalfReader(bytes.NewReader(patternAt(0, total))))
@@ -238,7 +238,7 @@ func testCopy(t *testing.T, on rdmatest.End) {
 		t.Errorf("a short writer gave %d and %v", n, err)
 	}
 	tooMany := func(p []byte) (int, error) { return len(p) + 1, nil }
-	if errorOf(server.WriteTo(writerFunc(tooMany))) == nil || errorOf(client.ReadFrom(readerFunc(tooMany))) == nil {
+	if ErrOf(server.WriteTo(writerFunc(tooMany))) == nil || ErrOf(client.ReadFrom(readerFunc(tooMany))) == nil {
 		t.Error("an impossible count was believed")
 	}
 	hear(t, server, "def")
@@ -253,7 +253,7 @@ func testBlockedCopy(t *testing.T, on rdmatest.End) {
 	var waits []func() error
 	for range copies {
 		waits = append(waits, background(func() error {
-			return errorOf(client.ReadFrom(readerFunc(func(p []byte) (int, error) {
+			return ErrOf(client.ReadFrom(readerFunc(func(p []byte) (int, error) {
 				clear(p)
 				entered <- struct{}{}
 				<-release
@@ -290,7 +290,7 @@ func testNoAllocation(t *testing.T, on rdmatest.End) {
 	Check(t, ln.Close()) // It allocates when it looks at its port.
 	const longest = 20_000
 	echoed := background(func() error {
-		return errorOf(io.CopyBuffer(struct{ io.Writer }{server}, struct{ io.Reader }{server}, make([]byte, longest)))
+		return ErrOf(io.CopyBuffer(struct{ io.Writer }{server}, struct{ io.Reader }{server}, make([]byte, longest)))
 	})
 	buf := make([]byte, longest)
 	trips := func() {
@@ -299,9 +299,9 @@ func testNoAllocation(t *testing.T, on rdmatest.End) {
 			if i%10 == 0 {
 				size = longest
 			}
-			Check(t, client.SetDeadline(time.Now().Add(patience)))
-			Check(t, errorOf(client.Write(buf[:size])))
-			Check(t, errorOf(io.ReadFull(client, buf[:size])))
+			Check(t, client.SetDeadline(time.Now().Add(hangTimeout)))
+			Check(t, ErrOf(client.Write(buf[:size])))
+			Check(t, ErrOf(io.ReadFull(client, buf[:size])))
 		}
 	}
 	// The runtime allocates now and then for itself, which a fault here would do every time.
@@ -339,7 +339,7 @@ func testKeepAlivesPass(t *testing.T, on rdmatest.End) {
 func testListener(t *testing.T, on rdmatest.End) {
 	ln := listen(t, on, rsocket.ListenConfig{Config: tiny})
 	address, dialer := ln.Addr().String(), rsocket.Dialer{Config: tiny}
-	wantError(t, errorOf(rsocket.Listen(address)), syscall.EADDRINUSE)
+	wantError(t, ErrOf(rsocket.Listen(address)), syscall.EADDRINUSE)
 	client, server := connect(t, dialer, ln)
 	unaccepted := keep(t)(dialer.Dial(timely(t), address))
 	Check(t, ln.Close())
@@ -349,18 +349,18 @@ func testListener(t *testing.T, on rdmatest.End) {
 	} else {
 		wantError(t, err, net.ErrClosed)
 	}
-	wantError(t, errorOf(unaccepted.Read(make([]byte, 1))), syscall.ECONNRESET)
+	wantError(t, ErrOf(unaccepted.Read(make([]byte, 1))), syscall.ECONNRESET)
 	say(t, client, server, "accepted connections go on")
 
-	wantError(t, errorOf(dialer.DialContext(timely(t), "tcp", address)), syscall.ECONNREFUSED, address)
-	wantError(t, errorOf(dialer.DialContext(timely(t), "udp", address)), net.UnknownNetworkError("udp"))
+	wantError(t, ErrOf(dialer.DialContext(timely(t), "tcp", address)), syscall.ECONNREFUSED, address)
+	wantError(t, ErrOf(dialer.DialContext(timely(t), "udp", address)), net.UnknownNetworkError("udp"))
 	past, cancel := context.WithDeadline(t.Context(), time.Unix(1, 0))
 	defer cancel()
-	wantTimeout(t, errorOf(dialer.Dial(past, address)), context.DeadlineExceeded)
+	wantTimeout(t, ErrOf(dialer.Dial(past, address)), context.DeadlineExceeded)
 
 	ln = listen(t, on, rsocket.ListenConfig{})
-	accepted := background(func() error { return errorOf(ln.Accept()) })
+	accepted := background(func() error { return ErrOf(ln.Accept()) })
 	Check(t, ln.Close())
 	wantError(t, accepted(), net.ErrClosed)
-	wantError(t, errorOf((&rsocket.ListenConfig{Backlog: -1}).Listen(address)), uverbs.ErrInvalid, "Backlog")
+	wantError(t, ErrOf((&rsocket.ListenConfig{Backlog: -1}).Listen(address)), uverbs.ErrInvalid, "Backlog")
 }

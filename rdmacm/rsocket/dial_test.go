@@ -27,7 +27,7 @@ func TestDialTriesEachAddress(t *testing.T) {
 	ln := listen(t, local, rsocket.ListenConfig{Config: tiny})
 	port := portOf(ln)
 	dialer := rsocket.Dialer{Config: tiny}
-	dialer.HandshakeTimeout = patience
+	dialer.HandshakeTimeout = hangTimeout
 	dial := func(network, host string) (net.Conn, error) {
 		return dialer.DialContext(timely(t), network, net.JoinHostPort(host, port))
 	}
@@ -42,7 +42,7 @@ func TestDialTriesEachAddress(t *testing.T) {
 		say(t, client, keep(t)(ln.AcceptConn()), "hello")
 	}
 	reaches("tcp", "both.test", ln)
-	wantError(t, errorOf(dial("tcp6", "both.test")), syscall.ECONNREFUSED, v6)
+	wantError(t, ErrOf(dial("tcp6", "both.test")), syscall.ECONNREFUSED, v6)
 
 	ln6, err := (&rsocket.ListenConfig{Config: tiny}).Listen(net.JoinHostPort(v6, port))
 	Check(t, err)
@@ -57,15 +57,15 @@ func TestDialTriesEachAddress(t *testing.T) {
 	Check(t, err)
 	defer silent.Close()
 	replace(t, rsocket.AttemptContext, func(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-		if *rsocket.AttemptContext = context.WithTimeout; limit > patience/2 {
-			t.Errorf("the first of two addresses has %v of %v", limit, patience)
+		if *rsocket.AttemptContext = context.WithTimeout; limit > hangTimeout/2 {
+			t.Errorf("the first of two addresses has %v of %v", limit, hangTimeout)
 		}
 		return context.WithTimeout(ctx, 200*time.Millisecond)
 	})
 	reaches("tcp", "both.test", ln)
 
 	Check(t, errors.Join(ln.Close(), silent.Close()))
-	wantError(t, errorOf(dial("tcp", "both.test")), syscall.ECONNREFUSED, v4, v6)
+	wantError(t, ErrOf(dial("tcp", "both.test")), syscall.ECONNREFUSED, v4, v6)
 }
 
 func TestDialKeepsToItsFamily(t *testing.T) {

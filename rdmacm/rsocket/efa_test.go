@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
@@ -27,11 +28,11 @@ func TestBesideEFA(t *testing.T) {
 	noLeaks(t)
 	const words = "need an InfiniBand, RoCE or iWARP device, and this machine has only "
 	for _, address := range []string{":7471", "127.0.0.1:7471"} {
-		wantError(t, errorOf(rsocket.Listen(address)), errors.ErrUnsupported, words+efa.Device)
+		wantError(t, ErrOf(rsocket.Listen(address)), errors.ErrUnsupported, words+efa.Device)
 	}
-	wantError(t, errorOf(rsocket.Dial(timely(t), "127.0.0.1:7471")), errors.ErrUnsupported, words+efa.Device)
+	wantError(t, ErrOf(rsocket.Dial(timely(t), "127.0.0.1:7471")), errors.ErrUnsupported, words+efa.Device)
 	datagrams := &rdmacm.RouteConfig{Transport: uverbs.UD}
-	for _, err := range []error{errorOf(rdmacm.Listen(":7471", nil)), errorOf(rdmacm.Resolve(timely(t), "127.0.0.1:7471", datagrams))} {
+	for _, err := range []error{ErrOf(rdmacm.Listen(":7471", nil)), ErrOf(rdmacm.Resolve(timely(t), "127.0.0.1:7471", datagrams))} {
 		if !errors.Is(err, errors.ErrUnsupported) || !errors.Is(err, uverbs.ErrNoRDMA) || !strings.Contains(err.Error(), "exchange uverbs.Endpoint") {
 			t.Errorf("rdmacm gave %v", err)
 		}

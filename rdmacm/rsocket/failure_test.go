@@ -43,15 +43,15 @@ func vanishes(t *testing.T, source rdmacm.Addr, ln *rsocket.Listener, link rdmat
 
 	shut()
 	defer open()
-	Check(t, errorOf(io.WriteString(lingering, "lost")))
+	Check(t, ErrOf(io.WriteString(lingering, "lost")))
 	wantTimeout(t, lingering.Close(), syscall.ETIMEDOUT, "may be lost", "within 100ms")
 	Check(t, silent.Close())
 	replace(t, rsocket.DefaultLinger, 50*time.Millisecond)
-	Check(t, errorOf(io.WriteString(plain, "late")))
+	Check(t, ErrOf(io.WriteString(plain, "late")))
 	wantTimeout(t, plain.CloseWrite(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
 	wantTimeout(t, plain.Close(), syscall.ETIMEDOUT, "may be lost", "within 50ms")
-	wantTimeout(t, errorOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
-	wantTimeout(t, errorOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
+	wantTimeout(t, ErrOf(probing.Read(make([]byte, 1))), syscall.ETIMEDOUT)
+	wantTimeout(t, ErrOf(probing.Write([]byte{1})), syscall.ETIMEDOUT)
 	Check(t, probing.Close())
 }
 
@@ -76,13 +76,13 @@ func TestDeviceRemoval(t *testing.T) {
 	client, server := dial()
 	bound := listen(t, on, rsocket.ListenConfig{})
 	say(t, client, server, "hello")
-	read := background(func() error { return errorOf(client.Read(make([]byte, 1))) })
+	read := background(func() error { return ErrOf(client.Read(make([]byte, 1))) })
 	parkedIn(t, "awaitData")
 
 	// This returns only once the device has been let go of, and the test closes nothing.
 	remove()
-	wantError(t, errorOf(bound.Accept()), uverbs.ErrRemoved)
-	for _, err := range []error{read(), errorOf(server.Write([]byte{1}))} {
+	wantError(t, ErrOf(bound.Accept()), uverbs.ErrRemoved)
+	for _, err := range []error{read(), ErrOf(server.Write([]byte{1}))} {
 		// Whichever end is told first hangs up on the other.
 		if !errors.Is(err, uverbs.ErrRemoved) {
 			wantError(t, err, syscall.ECONNRESET)
@@ -108,8 +108,8 @@ func beforeFirstAccept(t *testing.T, f func(*uverbs.QP)) {
 func testFailedAccept(t *testing.T, on rdmatest.End) {
 	beforeFirstAccept(t, func(qp *uverbs.QP) { _ = qp.Close() })
 	ln := listen(t, on, rsocket.ListenConfig{Config: tiny, Backlog: 1})
-	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
-	wantError(t, errorOf(rsocket.Dial(timely(t), ln.Addr().String())), syscall.ECONNREFUSED)
+	defer time.AfterFunc(hangTimeout, func() { ln.Close() }).Stop()
+	wantError(t, ErrOf(rsocket.Dial(timely(t), ln.Addr().String())), syscall.ECONNREFUSED)
 	_, err := ln.Accept()
 	wantError(t, err, uverbs.ErrClosed, "rdmacm: accept")
 	if op, _ := errors.AsType[*net.OpError](err); !op.Temporary() {
@@ -131,7 +131,7 @@ func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 		<-left.Done()
 	})
 	ln := listen(t, local, rsocket.ListenConfig{Config: tiny, Backlog: 1})
-	wantError(t, errorOf(rsocket.Dial(dialing, ln.Addr().String())), context.Canceled)
+	wantError(t, ErrOf(rsocket.Dial(dialing, ln.Addr().String())), context.Canceled)
 	leave()
 	client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
 	say(t, client, server, "the next one is accepted")

@@ -22,25 +22,21 @@ import (
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 )
 
-const patience = 5 * time.Minute
+const hangTimeout = 5 * time.Minute
 
 var (
 	local = rdmatest.Device()
 	// tiny is the least of everything, so that a little data meets every limit.
-	tiny  = rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, Linger: patience}
-	usual = rsocket.Config{Linger: patience}
+	tiny  = rsocket.Config{SendBuffer: 4096, RecvBuffer: 4096, SendDepth: 4, RecvDepth: 4, Linger: hangTimeout}
+	usual = rsocket.Config{Linger: hangTimeout}
 )
 
-// wantError checks that err is a *net.OpError that matches target and contains each of the words.
-func wantError(t testing.TB, err, target error, words ...string) {
+// wantError is WantError for an error that must also be a *net.OpError.
+func wantError(t testing.TB, err, cause error, words ...string) {
 	t.Helper()
-	if _, ok := errors.AsType[*net.OpError](err); !ok || !errors.Is(err, target) {
-		t.Fatalf("got error %v, want a *net.OpError with %v", err, target)
-	}
-	for _, w := range words {
-		if !strings.Contains(err.Error(), w) {
-			t.Errorf("error %q lacks %q", err, w)
-		}
+	WantError(t, err, cause, words...)
+	if _, ok := errors.AsType[*net.OpError](err); !ok {
+		t.Fatalf("got a %T, want a *net.OpError: %v", err, err)
 	}
 }
 
@@ -60,15 +56,9 @@ func replace[T any](t testing.TB, variable *T, value T) {
 
 func endOf(a net.Addr) netip.AddrPort { return a.(*net.TCPAddr).AddrPort() }
 
-func errorOf[T any](_ T, err error) error { return err }
-
 func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
+	rdmatest.Eventually(t, hangTimeout, what, done)
 }
 
 func stacks() string {
@@ -123,7 +113,7 @@ func background(f func() error) func() error {
 }
 
 func timely(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -142,7 +132,7 @@ func keep(t testing.TB) func(*rsocket.Conn, error) *rsocket.Conn {
 		t.Helper()
 		Check(t, err)
 		t.Cleanup(func() { c.Close() })
-		Check(t, c.SetDeadline(time.Now().Add(patience)))
+		Check(t, c.SetDeadline(time.Now().Add(hangTimeout)))
 		return c
 	}
 }
@@ -159,14 +149,14 @@ func pair(t testing.TB, on rdmatest.End, config rsocket.Config) (client, server 
 
 func say(t testing.TB, from, to net.Conn, text string) {
 	t.Helper()
-	Check(t, errorOf(io.WriteString(from, text)))
+	Check(t, ErrOf(io.WriteString(from, text)))
 	hear(t, to, text)
 }
 
 func hear(t testing.TB, c io.Reader, text string) {
 	t.Helper()
 	got := make([]byte, len(text))
-	if Check(t, errorOf(io.ReadFull(c, got))); string(got) != text {
+	if Check(t, ErrOf(io.ReadFull(c, got))); string(got) != text {
 		t.Fatalf("read %q, want %q", got, text)
 	}
 }

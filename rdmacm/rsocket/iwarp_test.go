@@ -69,7 +69,7 @@ func TestEntryInFlightOnIWARP(t *testing.T) {
 	}
 	half := func(n int) int { return mockBuffer + n%2*1024 }
 	fill := func(n int) {
-		Check(t, errorOf(conn.Write(patternAt(n, 1024))))
+		Check(t, ErrOf(conn.Write(patternAt(n, 1024))))
 		if m.await(work.KindRecv); !bytes.Equal(m.mr.Bytes()[half(n):][:1024], patternAt(n, 1024)) {
 			t.Fatalf("buffer %d holds the wrong bytes", n)
 		}
@@ -102,7 +102,7 @@ func TestPeerHangsUpAtOnceOnIWARP(t *testing.T) {
 	ln := listen(t, siw, rsocket.ListenConfig{Config: tiny})
 	for range 20 {
 		client, server := connect(t, rsocket.Dialer{Config: tiny}, ln)
-		served := background(func() error { return errors.Join(errorOf(io.Copy(io.Discard, server)), server.Close()) })
+		served := background(func() error { return errors.Join(ErrOf(io.Copy(io.Discard, server)), server.Close()) })
 		Check(t, errors.Join(produce(client, 100, 100), client.Close(), served()))
 	}
 }

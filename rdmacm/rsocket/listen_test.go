@@ -26,7 +26,7 @@ import (
 
 // patiently returns a Dialer that waits as long as the test does.
 func patiently(config rsocket.Config) *rsocket.Dialer {
-	config.HandshakeTimeout = patience
+	config.HandshakeTimeout = hangTimeout
 	return &rsocket.Dialer{Config: config}
 }
 
@@ -86,7 +86,7 @@ func TestDialSelfOnIWARP(t *testing.T) {
 		})
 	}()
 	reachesItself(t, ":0", "localhost", "::1")
-	wantError(t, errorOf(rsocket.Listen("127.0.0.1:0")), syscall.ENODEV, "iWARP cannot reach")
+	wantError(t, ErrOf(rsocket.Listen("127.0.0.1:0")), syscall.ENODEV, "iWARP cannot reach")
 }
 
 func TestLoopbackListenerServesNoOtherHost(t *testing.T) {
@@ -97,7 +97,7 @@ func TestLoopbackListenerServesNoOtherHost(t *testing.T) {
 	Check(t, err)
 	defer ln.Close()
 	outsider := rsocket.Dialer{Config: tiny, Source: rdmacm.Addr{IP: a.Addr}}
-	wantError(t, errorOf(outsider.Dial(timely(t), net.JoinHostPort(b.Addr.String(), portOf(ln)))), syscall.ECONNREFUSED, "only its own machine")
+	wantError(t, ErrOf(outsider.Dial(timely(t), net.JoinHostPort(b.Addr.String(), portOf(ln)))), syscall.ECONNREFUSED, "only its own machine")
 }
 
 func requestsInKernel(t *testing.T) int {
@@ -144,7 +144,7 @@ func TestAcceptGoesPastASlowHandshake(t *testing.T) {
 	})
 	stallFirstAccept(t, &calls)
 	ln := listen(t, local, rsocket.ListenConfig{Config: tiny, Backlog: 1})
-	stalled := background(func() error { return errorOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
+	stalled := background(func() error { return ErrOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
 	eventually(t, "the handshake stalls", func() bool { return calls.Load() == 1 })
 	served := background(func() error {
 		c, err := ln.Accept()
@@ -200,7 +200,7 @@ func TestDialAsksAgainAtAFullListener(t *testing.T) {
 	ln, err := rdmacm.ListenAddr(rdmacm.Addr{IP: local.Addr}, nil)
 	Check(t, err)
 	defer ln.Close()
-	dialled := background(func() error { return errorOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
+	dialled := background(func() error { return ErrOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
 	for _, reason := range []string{ucma.BacklogFull, ucma.BacklogFull, "go away"} {
 		request, err := ln.Next(timely(t))
 		Check(t, err)
@@ -218,7 +218,7 @@ func TestDialAsksAgainIfNoAnswerComes(t *testing.T) {
 	defer ln.Close()
 	dialling, giveUp := context.WithCancel(timely(t))
 	defer giveUp()
-	dialled := background(func() error { return errorOf(patiently(tiny).Dial(dialling, ln.Addr().String())) })
+	dialled := background(func() error { return ErrOf(patiently(tiny).Dial(dialling, ln.Addr().String())) })
 	for range 2 {
 		request, err := ln.Next(timely(t))
 		Check(t, err)
@@ -226,13 +226,6 @@ func TestDialAsksAgainIfNoAnswerComes(t *testing.T) {
 	}
 	giveUp()
 	wantError(t, dialled(), context.Canceled, "before that", "has not answered")
-}
-
-func setLimit(t *testing.T, which int, value uint64) (lift func()) {
-	var old syscall.Rlimit
-	Check(t, syscall.Getrlimit(which, &old))
-	Check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: old.Max}))
-	return func() { Check(t, syscall.Setrlimit(which, &old)) }
 }
 
 func temporary(err error) bool {
@@ -252,9 +245,9 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	}
 	runtime.UnlockOSThread()
 	// There is room for one large end, and for many tiny ones.
-	defer setLimit(t, unix.RLIMIT_MEMLOCK, 7<<20)()
+	defer rdmatest.SetLimit(t, unix.RLIMIT_MEMLOCK, 7<<20)()
 	large, tooLarge := tiny, tiny
-	large.RecvBuffer, tooLarge.RecvBuffer, large.HandshakeTimeout = 4<<20, 8<<20, patience
+	large.RecvBuffer, tooLarge.RecvBuffer, large.HandshakeTimeout = 4<<20, 8<<20, hangTimeout
 	waiting := func(t *testing.T, n int) {
 		eventually(t, "they wait for memory", func() bool { return rsocket.Starved() == n })
 	}
@@ -328,7 +321,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 		for range 3 {
 			wantError(t, visit(timely(t), tiny, ln)(), syscall.ECONNREFUSED, "could not set up")
 		}
-		wantError(t, errorOf(ln.Accept()), syscall.ENOMEM, "RLIMIT_MEMLOCK")
+		wantError(t, ErrOf(ln.Accept()), syscall.ENOMEM, "RLIMIT_MEMLOCK")
 	})
 }
 
@@ -339,7 +332,7 @@ func TestEndedListenerIsNotTemporary(t *testing.T) {
 		return
 	}
 	ln := listen(t, local, rsocket.ListenConfig{})
-	lift := setLimit(t, syscall.RLIMIT_NOFILE, 0)
+	lift := rdmatest.SetLimit(t, syscall.RLIMIT_NOFILE, 0)
 	Check(t, syscall.Setgid(65534))
 	_, _ = rsocket.Dial(timely(t), ln.Addr().String())
 	lift()

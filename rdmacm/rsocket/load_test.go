@@ -10,7 +10,6 @@ import (
 	"os"
 	"runtime"
 	"runtime/metrics"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -20,21 +19,6 @@ import (
 	"github.com/goverbs/goverbs/rdmacm/rsocket"
 	"github.com/goverbs/goverbs/uverbs"
 )
-
-// all runs f for each number below n, all at once.
-func all(t *testing.T, n int, f func(i int) error) {
-	t.Helper()
-	var wg sync.WaitGroup
-	defer func(began time.Time) { t.Logf("%d at once took %v", n, time.Since(began)) }(time.Now())
-	errs := make([]error, n)
-	for i := range n {
-		wg.Go(func() { errs[i] = f(i) })
-	}
-	wg.Wait()
-	for _, err := range errs {
-		Check(t, err)
-	}
-}
 
 func threads(t *testing.T) int {
 	list, err := os.ReadDir("/proc/self/task")
@@ -78,13 +62,13 @@ func TestManyConnections(t *testing.T) {
 	}
 	noLeaks(t)
 	config := tiny
-	config.HandshakeTimeout, config.KeepAlive = patience, uverbs.None
+	config.HandshakeTimeout, config.KeepAlive = hangTimeout, uverbs.None
 	resources := rdmatest.Run(t, "rdma", "resource", "show")
 	threadsBefore, heapBefore := threads(t), liveHeap()
 	ln := listen(t, local, rsocket.ListenConfig{Config: config})
 
 	clients, servers := make([]*rsocket.Conn, n), make([]*rsocket.Conn, n)
-	all(t, 2*n, func(i int) (err error) {
+	rdmatest.Concurrently(t, 2*n, func(i int) (err error) {
 		if i < n {
 			servers[i], err = ln.AcceptConn()
 		} else if clients[i-n], err = (&rsocket.Dialer{Config: config}).Dial(timely(t), ln.Addr().String()); err != nil && ln.Close() == nil {
@@ -95,9 +79,9 @@ func TestManyConnections(t *testing.T) {
 	// The servers wait in Read, and the clients are in no call.
 	echoed := make([]func() error, n)
 	for i, c := range servers {
-		echoed[i] = background(func() error { return errors.Join(errorOf(io.Copy(c, c)), c.Close()) })
+		echoed[i] = background(func() error { return errors.Join(ErrOf(io.Copy(c, c)), c.Close()) })
 	}
-	all(t, n, func(i int) error {
+	rdmatest.Concurrently(t, n, func(i int) error {
 		var got uint32
 		err := errors.Join(binary.Write(clients[i], binary.BigEndian, uint32(i)), binary.Read(clients[i], binary.BigEndian, &got))
 		if err == nil && int(got) != i {
@@ -114,7 +98,7 @@ func TestManyConnections(t *testing.T) {
 		return woken < 100 && used < 100*time.Millisecond
 	})
 
-	all(t, n, func(i int) error { return errors.Join(clients[i].Close(), echoed[i]()) })
+	rdmatest.Concurrently(t, n, func(i int) error { return errors.Join(clients[i].Close(), echoed[i]()) })
 	Check(t, ln.Close())
 	// The runtime never ends a thread, so this is the peak.
 	grown := threads(t) - threadsBefore

@@ -75,7 +75,7 @@ func newDeafMock(t *testing.T, dev *uverbs.Device) *mock {
 
 func (m *mock) postRecvs() {
 	for range mockCredits {
-		Check(m.t, errorOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
+		Check(m.t, ErrOf(m.qp.PostRecv([]work.Recv{{SGL: []work.SGE{m.mr.Slice(512, 4)}}})))
 	}
 }
 
@@ -109,7 +109,7 @@ func (m *mock) join(ln *rsocket.Listener, hello []byte) *rsocket.Conn {
 
 func (m *mock) post(requests ...work.Send) {
 	m.t.Helper()
-	Check(m.t, errorOf(m.qp.PostSend(requests)))
+	Check(m.t, ErrOf(m.qp.PostSend(requests)))
 }
 
 // send writes data, and sends a message with it.
@@ -130,7 +130,7 @@ func (m *mock) offer(slot int, buffer work.Remote, length uint32) {
 func (m *mock) await(kind work.Kind) work.Completion {
 	for {
 		var c [1]work.Completion
-		if Check(m.t, errorOf(m.cq.Wait(timely(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
+		if Check(m.t, ErrOf(m.cq.Wait(timely(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
 			return c[0]
 		}
 	}
@@ -198,7 +198,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 		if string(got) != "ok" {
 			t.Errorf("read %q before %v", got, err)
 		}
-		if errorOf(conn.Write([]byte{1})) == nil {
+		if ErrOf(conn.Write([]byte{1})) == nil {
 			t.Errorf("a write succeeded after %v", err)
 		}
 		Check(t, conn.Close())
@@ -233,7 +233,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 	} else {
 		neighbour.send(2, neighbour.buffer.Add(2046), []byte{0, 0})
 	}
-	if got := make([]byte, 2); errorOf(io.ReadFull(victim, got)) != nil || !bytes.Equal(got, []byte{0, 0}) {
+	if got := make([]byte, 2); ErrOf(io.ReadFull(victim, got)) != nil || !bytes.Equal(got, []byte{0, 0}) {
 		t.Errorf("a new connection's buffer holds %q", got)
 	}
 	say(t, client, server, "other connections go on")
@@ -257,7 +257,7 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 	other, err := rdmacm.Listen(netip.AddrPortFrom(on.Addr, 0).String(), nil)
 	Check(t, err)
 	defer other.Close()
-	dialed := background(func() error { return errorOf(rsocket.Dial(timely(t), other.Addr().String())) })
+	dialed := background(func() error { return ErrOf(rsocket.Dial(timely(t), other.Addr().String())) })
 	request, err := other.Next(timely(t))
 	Check(t, err)
 	if conn, err := request.Accept(timely(t), newMock(t, dev).qp, nil); err == nil {
@@ -267,7 +267,7 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 
 	// Now the server never answers.
 	impatient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: 200 * time.Millisecond}}
-	wantTimeout(t, errorOf(impatient.Dial(timely(t), other.Addr().String())), context.DeadlineExceeded)
+	wantTimeout(t, ErrOf(impatient.Dial(timely(t), other.Addr().String())), context.DeadlineExceeded)
 	if rsocket.KernelTurnsTaken() != 0 {
 		t.Error("the abandoned handshake holds up other connections")
 	}
@@ -294,7 +294,7 @@ func TestPeersMemory(t *testing.T) {
 	conn := m.join(ln, hello)
 	m.await(work.KindRecvWrite)
 	m.post(work.Send{Op: work.WriteImm, Imm: 2048, Remote: m.buffer, SGL: []work.SGE{m.mr.Slice(4096, 2048)}})
-	Check(t, errorOf(io.ReadFull(conn, make([]byte, 2048))))
+	Check(t, ErrOf(io.ReadFull(conn, make([]byte, 2048))))
 	m.await(work.KindRecvWrite)
 	want := appendEntry(binary.BigEndian, appendEntry(binary.BigEndian, make([]byte, 16), m.buffer.Add(2048), 2048), m.buffer, 2048)
 	if got := m.mr.Bytes()[:48]; !bytes.Equal(got, want) {
@@ -317,8 +317,8 @@ func TestPeersMemory(t *testing.T) {
 	hello = m.hello()
 	hello[35]++ // the first buffer's key
 	conn = m.join(ln, hello)
-	Check(t, errorOf(conn.Write([]byte{1})))
-	wantError(t, errorOf(conn.Read(make([]byte, 1))), rsocket.ErrProtocol, "refused a write")
+	Check(t, ErrOf(conn.Write([]byte{1})))
+	wantError(t, ErrOf(conn.Read(make([]byte, 1))), rsocket.ErrProtocol, "refused a write")
 }
 
 // stallEnv makes the test binary a client that sends a request to this address and never confirms the reply.
@@ -337,18 +337,18 @@ func TestStalledHandshake(t *testing.T) {
 	stalls := make(chan context.Context, 1)
 	replace(t, rsocket.HandshakeContext, func(parent context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
 		if untilStaller.Add(-1) != -1 {
-			return context.WithTimeout(parent, patience)
+			return context.WithTimeout(parent, hangTimeout)
 		}
 		ctx, cancel := context.WithTimeout(parent, timeout)
 		stalls <- ctx
 		return ctx, cancel
 	})
-	patient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: patience}}
+	patient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: hangTimeout}}
 	accepting := func() bool { return bytes.Contains([]byte(stacks()), []byte("(*Request).Accept(")) }
 	for _, c := range []struct {
 		backlog int
 		timeout time.Duration
-	}{{2, patience}, {1, 3 * time.Second}} {
+	}{{2, hangTimeout}, {1, 3 * time.Second}} {
 		config := tiny
 		config.HandshakeTimeout = c.timeout
 		untilStaller.Store(int64(c.backlog))
@@ -367,7 +367,7 @@ func TestStalledHandshake(t *testing.T) {
 			return bytes.Count([]byte(rdmatest.Run(t, "rdma", "resource", "show", "cm_id")), []byte(" CONNECT ")) == 2*c.backlog+2
 		})
 		Check(t, staller.Process.Signal(syscall.SIGSTOP))
-		Check(t, errorOf(syscall.Wait4(staller.Process.Pid, nil, syscall.WUNTRACED, nil)))
+		Check(t, ErrOf(syscall.Wait4(staller.Process.Pid, nil, syscall.WUNTRACED, nil)))
 		for _, filler := range fillers {
 			Check(t, errors.Join(keep(t)(ln.AcceptConn()).Close(), filler.Close()))
 		}

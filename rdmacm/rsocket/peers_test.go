@@ -89,7 +89,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		}
 	} else {
 		ln := listen(t, on, rsocket.ListenConfig{Config: config})
-		defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+		defer time.AfterFunc(hangTimeout, func() { ln.Close() }).Stop()
 		_, wait = run("dial", portOf(ln))
 		open = ln.AcceptConn
 	}
@@ -101,12 +101,12 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		var total, chunk int
 		_, _ = fmt.Sscanf(numbers, "%d:%d", &total, &chunk) // Some steps have fewer.
 		if held && (verb == "eof" && steps[i+1] == "close" || verb == "close" && steps[i-1] != "eof") {
-			Check(t, errorOf(release.Write([]byte{0})))
+			Check(t, ErrOf(release.Write([]byte{0})))
 		}
 		switch verb {
 		case "open":
 			if c = keep(t)(open()); held && peerListens {
-				Check(t, errorOf(release.Write([]byte{0})))
+				Check(t, ErrOf(release.Write([]byte{0})))
 			}
 		case "send":
 			err = consume(c, total, max(chunk, 4096), 0)
@@ -184,12 +184,12 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 	for i := range counting {
 		counting[i] = byte(i)
 	}
-	play := func(c *rsocket.Conn, client bool) {
+	run := func(c *rsocket.Conn, client bool) {
 		var sent, received byte
 		phase := func(send bool, count, size int) {
 			for range count {
 				if send {
-					Check(t, errorOf(c.Write(counting[sent:][:size])))
+					Check(t, ErrOf(c.Write(counting[sent:][:size])))
 					sent += byte(size)
 				} else {
 					hear(t, c, string(counting[received:][:size]))
@@ -217,9 +217,9 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 		config.RecvBuffer = 1 << 20
 	}
 	ln := listen(t, on, rsocket.ListenConfig{Config: config})
-	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	defer time.AfterFunc(hangTimeout, func() { ln.Close() }).Stop()
 	_, wait := spawn(t, rstream, append(args, "-s", on.Addr.String(), "-p", portOf(ln))...)
-	play(keep(t)(ln.AcceptConn()), false)
+	run(keep(t)(ln.AcceptConn()), false)
 	wantFigures(wait())
 
 	// rstream's server cannot be told to wait for the dial to return, and if it sends first Soft-iWARP
@@ -237,7 +237,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 			break
 		}
 	}
-	play(keep(t)(c, err), true)
+	run(keep(t)(c, err), true)
 	wantFigures(wait())
 }
 
@@ -259,7 +259,7 @@ func TestAgainstPreload(t *testing.T) {
 	}
 
 	ln := listen(t, local, rsocket.ListenConfig{Config: usual})
-	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	defer time.AfterFunc(hangTimeout, func() { ln.Close() }).Stop()
 	_, wait := spawn(t, "env", preload, echo, local.Addr.String(), portOf(ln))
 	exchange(keep(t)(ln.AcceptConn()))
 	wait()

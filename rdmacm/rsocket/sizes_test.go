@@ -23,7 +23,7 @@ func pinnedKiB(t *testing.T) (n int) {
 	status, err := os.ReadFile("/proc/self/status")
 	Check(t, err)
 	_, rest, _ := strings.Cut(string(status), "VmPin:")
-	Check(t, errorOf(fmt.Sscan(rest, &n)))
+	Check(t, ErrOf(fmt.Sscan(rest, &n)))
 	return n
 }
 
@@ -92,7 +92,7 @@ func fitsLockedMemory(t *testing.T, on rdmatest.End, large, small int) {
 	open(small)
 	client, server := ends[len(ends)-2], ends[len(ends)-1]
 	const total = 100_000
-	echoed := background(func() error { return errorOf(io.CopyN(server, server, total)) })
+	echoed := background(func() error { return ErrOf(io.CopyN(server, server, total)) })
 	wrote := background(func() error { return produce(client, total, 700) })
 	Check(t, errors.Join(consume(client, total, 7000, 0), wrote(), echoed()))
 	// Each writes what only a large end holds, before it reads.

@@ -44,7 +44,7 @@ type job struct {
 type chore string
 
 const (
-	awaitLanes chore = "await the lanes"
+	awaitGIDs  chore = "await the GIDs"
 	reopen     chore = "reopen"
 	takeStock  chore = "take stock"
 	checkStock chore = "check stock"
@@ -153,10 +153,10 @@ func (t *task) run(ctx context.Context) {
 		var err error
 		t.agent.dev, err = uverbs.Open("rxe0")
 		t.failed("open", err)
-	case t.Chore == awaitLanes:
-		t.failed("GIDs", t.agent.awaitLanes(ctx))
+	case t.Chore == awaitGIDs:
+		t.failed("GIDs", t.agent.awaitGIDs(ctx))
 	case t.Chore == takeStock:
-		t.failed("GIDs", t.agent.awaitLanes(ctx))
+		t.failed("GIDs", t.agent.awaitGIDs(ctx))
 		t.agent.stock = rdmatest.Held(stocktaker{task: t})
 	case t.Chore == checkStock:
 		t.agent.stock.WantRestored(stocktaker{task: t})
@@ -171,11 +171,11 @@ func (t *task) run(ctx context.Context) {
 	}
 }
 
-// awaitLanes waits for the lanes' GIDs, which the kernel adds some time after their addresses.
-func (a *agent) awaitLanes(ctx context.Context) error {
+// awaitGIDs waits for the subnets' GIDs, which the kernel adds some time after their addresses.
+func (a *agent) awaitGIDs(ctx context.Context) error {
 	for ; ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
 		gids, err := a.dev.GIDs(1)
-		if gids = slices.DeleteFunc(gids, func(g uverbs.GID) bool { return !laneNetwork.Contains(g.Addr) }); err != nil || len(gids) == lanes {
+		if gids = slices.DeleteFunc(gids, func(g uverbs.GID) bool { return !linkNetwork.Contains(g.Addr) }); err != nil || len(gids) == subnets {
 			return err
 		}
 	}

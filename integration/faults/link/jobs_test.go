@@ -17,7 +17,7 @@ const (
 	endless = math.MaxInt32
 )
 
-// A cast says which sides are played by C, on rdma-core.
+// A cast says which sides are C programs, on rdma-core.
 type cast [2]bool
 
 var (

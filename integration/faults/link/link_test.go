@@ -26,14 +26,14 @@ func TestTwoGuests(t *testing.T) {
 	}
 	// Those that wait longest start first.
 	part("lanes", 210*time.Second, func(t *testing.T, rng *rand.Rand, n *tally) {
-		r.playAll(t, rng, n, slices.Concat(
+		r.runAll(t, rng, n, slices.Concat(
 			group("weather", badWeather(rng)), group("outage", outages(rng)), group("silence", silences()),
 			group("one loss", singleLosses()), group("sound", soundLink())))
 	})
 	part("interface down", 30*time.Second, r.interfaceDown)
 	part("power cut", 60*time.Second, r.powerCut)
 	if rdmatest.Soaking() { // Its one round takes over two minutes.
-		part("default limits", 0, func(t *testing.T, rng *rand.Rand, n *tally) { r.playAll(t, rng, n, defaultLimits()) })
+		part("default limits", 0, func(t *testing.T, rng *rand.Rand, n *tally) { r.runAll(t, rng, n, defaultLimits()) })
 	}
 }
 

@@ -7,13 +7,13 @@ import (
 	"time"
 )
 
-// lanes is how many /30 networks the link has, in laneNetwork.
-const lanes = 48
+// subnets is how many /30 networks the link has, in linkNetwork.
+const subnets = 48
 
-var laneNetwork = netip.MustParsePrefix("198.51.100.0/24")
+var linkNetwork = netip.MustParsePrefix("198.51.100.0/24")
 
-func laneAddr(lane, node int) netip.Addr {
-	return netip.AddrFrom4([4]byte{198, 51, 100, byte(4*lane + node)})
+func subnetAddr(subnet, node int) netip.Addr {
+	return netip.AddrFrom4([4]byte{198, 51, 100, byte(4*subnet + node)})
 }
 
 type side int
@@ -77,7 +77,7 @@ func (p *packet) connectionIDs() (sender, receiver uint32) {
 }
 
 // strays makes a function that sees a scenario's packets, and picks out the disconnections that the
-// lane's earlier scenarios are still repeating.
+// subnet's earlier scenarios are still repeating.
 func strays() func(*packet) bool {
 	own := map[uint32]bool{}
 	return func(p *packet) bool {
@@ -125,8 +125,8 @@ type fate struct {
 	delay, detour time.Duration
 }
 
-// A lane applies one scenario's fault.
-type lane struct {
+// A subnet applies one scenario's fault.
+type subnet struct {
 	number int
 
 	mu         sync.Mutex
@@ -136,19 +136,19 @@ type lane struct {
 	last [2]chan struct{}
 }
 
-func (l *lane) set(serverNode int, judge func(*packet) fate) {
+func (l *subnet) set(serverNode int, judge func(*packet) fate) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.serverNode, l.judge = serverNode, judge
 }
 
 // A relay carries the link's frames.
-type relay [lanes]lane
+type relay [subnets]subnet
 
 func (r *relay) carry(node int, frame []byte, deliver func()) {
 	source, p := parse(frame)
 	number := int(source[3] / 4)
-	if number >= lanes || netip.AddrFrom4(source) != laneAddr(number, node) {
+	if number >= subnets || netip.AddrFrom4(source) != subnetAddr(number, node) {
 		deliver()
 		return
 	}

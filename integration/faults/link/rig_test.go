@@ -29,16 +29,16 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// patience is how long a job may take before it counts as hung. It is above the connection manager's own limit.
-const patience = 4 * time.Minute
+// hangTimeout is how long a job may take before it counts as hung. It is above the connection manager's own limit.
+const hangTimeout = 4 * time.Minute
 
 // A rig is the two guests and their link.
 type rig struct {
 	test     *testing.T
 	link     guest.Link
 	relay    relay
-	free     chan *lane
-	path     string // of the folders with the programs
+	free     chan *subnet
+	path     string // of the directories with the programs
 	kernels  [2]*guest.Kernel
 	machines [2]*machine
 	// round makes the kernels take turns as the victim.
@@ -56,7 +56,7 @@ func newRig(t *testing.T) *rig {
 	if os.Getenv(rdmatest.KernelsEnv) == "" {
 		t.Skip("needs two guests, whose kernels make test-all provides")
 	}
-	r := &rig{test: t, free: make(chan *lane, lanes), port: 20000, path: t.TempDir()}
+	r := &rig{test: t, free: make(chan *subnet, subnets), port: 20000, path: t.TempDir()}
 	r.link.Carry = r.relay.carry
 	for i := range r.relay {
 		r.relay[i].number = i
@@ -115,8 +115,8 @@ type call struct {
 func (r *rig) boot(node int) {
 	t, out := r.test, r.test.TempDir()
 	var addresses strings.Builder
-	for lane := range lanes {
-		fmt.Fprintf(&addresses, "addr add %s/30 dev rdma0\n", laneAddr(lane, node))
+	for subnet := range subnets {
+		fmt.Fprintf(&addresses, "addr add %s/30 dev rdma0\n", subnetAddr(subnet, node))
 	}
 	self, selfErr := os.Executable()
 	orders, err := os.Create(filepath.Join(out, "orders"))
@@ -200,11 +200,11 @@ func (c *call) await(t *testing.T, event <-chan struct{}) bool {
 		return true
 	case <-c.machine.gone:
 		t.Errorf("the guest with %s has gone", c.machine.name)
-	case <-time.After(patience):
+	case <-time.After(hangTimeout):
 		c.order(order{Cancel: true})
 		select {
 		case <-c.ended:
-			t.Errorf("a job on %s hung for %v; once cancelled, it said %+v", c.machine.name, patience, c.outcome)
+			t.Errorf("a job on %s hung for %v; once cancelled, it said %+v", c.machine.name, hangTimeout, c.outcome)
 		case <-time.After(time.Minute):
 			t.Errorf("a job on %s hung, and cannot be cancelled", c.machine.name)
 		}

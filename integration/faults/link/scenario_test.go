@@ -31,7 +31,7 @@ type scenario struct {
 	interrupt bool
 	// paced is set if our command lingers for a fixed time, in which a C program must send again.
 	paced bool
-	// then runs on the same lane afterwards, with the fault gone.
+	// then runs on the same subnet afterwards, with the fault gone.
 	then *scenario
 }
 
@@ -100,7 +100,7 @@ func (v verdict) check(t *testing.T, who string, o outcome) {
 	}
 }
 
-// A tally counts what has been played, for the soak's report.
+// A tally counts what has been run, for the soak's report.
 type tally struct {
 	mu                              sync.Mutex
 	scenarios                       map[string]int // by group
@@ -130,8 +130,8 @@ func (n *tally) log(t *testing.T) {
 	t.Logf("count: %d packets (%d lost, %d doubled, %d delayed or reordered)", n.packets, n.lost, n.doubled, n.delayed)
 }
 
-// A play is a scenario under way.
-type play struct {
+// A trial is a scenario under way.
+type trial struct {
 	scenario
 	calls [2]*call
 	// struck is closed at the first packet that the fault touches, and flowing once there is traffic.
@@ -148,7 +148,7 @@ type play struct {
 
 const traced = 200
 
-func (p *play) record(packet *packet, f fate) {
+func (p *trial) record(packet *packet, f fate) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if f.lost && p.lost == nil {
@@ -167,12 +167,12 @@ func (p *play) record(packet *packet, f fate) {
 }
 
 // begin starts a scenario's jobs. It returns nil if the server does not start.
-func (r *rig) begin(t *testing.T, s scenario, l *lane, rng *rand.Rand, n *tally) *play {
+func (r *rig) begin(t *testing.T, s scenario, l *subnet, rng *rand.Rand, n *tally) *trial {
 	t.Helper()
 	if s.serverNode == 0 {
 		s.serverNode = 1 + rng.IntN(2)
 	}
-	p := &play{scenario: s, struck: make(chan struct{}), flowing: make(chan struct{})}
+	p := &trial{scenario: s, struck: make(chan struct{}), flowing: make(chan struct{})}
 	r.mu.Lock()
 	r.port = max(20000, (r.port+1)%30000) // below the kernel's own choices
 	port := r.port
@@ -184,7 +184,7 @@ func (r *rig) begin(t *testing.T, s scenario, l *lane, rng *rand.Rand, n *tally)
 	nodes, seed := [2]int{s.serverNode, 3 - s.serverNode}, rng.Uint64()
 	if s.cold {
 		for _, m := range r.machines {
-			m.do(t, job{Command: fmt.Sprintf("ip neighbour flush to %s/30", laneAddr(l.number, 0))})
+			m.do(t, job{Command: fmt.Sprintf("ip neighbour flush to %s/30", subnetAddr(l.number, 0))})
 		}
 	}
 	judge := func(*packet) fate { return fate{} }
@@ -208,7 +208,7 @@ func (r *rig) begin(t *testing.T, s scenario, l *lane, rng *rand.Rand, n *tally)
 		return f
 	})
 	for i, j := range s.jobs {
-		j.Server, j.Local, j.Peer, j.Port, j.Seed = side(i) == server, laneAddr(l.number, nodes[i]), laneAddr(l.number, nodes[1-i]), port, seed
+		j.Server, j.Local, j.Peer, j.Port, j.Seed = side(i) == server, subnetAddr(l.number, nodes[i]), subnetAddr(l.number, nodes[1-i]), port, seed
 		p.calls[i] = r.machines[nodes[i]-1].start(j)
 		if j.Server && !p.calls[i].await(t, p.calls[i].ready) {
 			return nil
@@ -237,10 +237,10 @@ func (r *rig) begin(t *testing.T, s scenario, l *lane, rng *rand.Rand, n *tally)
 // retriesOfC is how long a C program takes over all its transmissions of a request, on an idle machine.
 const retriesOfC = 8 * 67 * time.Millisecond
 
-// outpaced reports whether a paced play has shown nothing, because the machine was too busy for the C
+// outpaced reports whether a paced trial has shown nothing, because the machine was too busy for the C
 // program to send again in time, and if so ends it. Our command must have stayed long enough: load
 // only adds to that.
-func (p *play) outpaced(t *testing.T) bool {
+func (p *trial) outpaced(t *testing.T) bool {
 	t.Helper()
 	ours, theirs := p.calls[server], p.calls[client]
 	if strings.HasPrefix(p.jobs[server].Command, "ibv_") {
@@ -264,20 +264,20 @@ func (p *play) outpaced(t *testing.T) bool {
 	return theirs.await(t, nil)
 }
 
-func (p *play) clientEndsFirst(t *testing.T) bool {
+func (p *trial) clientEndsFirst(t *testing.T) bool {
 	select {
 	case <-p.calls[client].ended:
 		return true
 	case <-p.calls[server].ended:
 	case <-p.calls[server].machine.gone:
-	case <-time.After(patience):
-		t.Errorf("both sides hung for %v", patience)
+	case <-time.After(hangTimeout):
+		t.Errorf("both sides hung for %v", hangTimeout)
 	}
 	return false
 }
 
 // finish judges the sides that are named.
-func (p *play) finish(t *testing.T, sides ...side) {
+func (p *trial) finish(t *testing.T, sides ...side) {
 	t.Helper()
 	if len(sides) == 2 { // If one side fails, the other may wait for it in vain.
 		if p.want[server].unaware || !p.want[client].unaware && p.clientEndsFirst(t) {
@@ -310,8 +310,8 @@ func (p *play) finish(t *testing.T, sides ...side) {
 // busiest is how many scenarios may keep the guests busy at once. One that waits for a time limit does not.
 const busiest = 5
 
-// playAll runs scenarios side by side.
-func (r *rig) playAll(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenario) {
+// runAll runs scenarios side by side.
+func (r *rig) runAll(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenario) {
 	t.Helper()
 	var plays sync.WaitGroup
 	busy := make(chan struct{}, busiest)

@@ -119,7 +119,7 @@ func defaultLimits() (all []scenario) {
 
 // disturb starts scenarios, calls harm once all have traffic or have met a fault of their own, and
 // then judge for each.
-func (r *rig) disturb(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenario, harm func(), judge func(*testing.T, *play)) {
+func (r *rig) disturb(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenario, harm func(), judge func(*testing.T, *trial)) {
 	var flowing, plays sync.WaitGroup
 	harmed := make(chan struct{})
 	for _, s := range scenarios {
@@ -178,7 +178,7 @@ func (r *rig) powerCut(t *testing.T, rng *rand.Rand, n *tally) {
 		silent()
 		r.boot(node)
 		r.machines[2-node].do(t, job{Chore: checkIdle})
-	}, func(t *testing.T, p *play) {
+	}, func(t *testing.T, p *trial) {
 		if p.calls[server].machine == victim {
 			p.finish(t, client)
 		} else {
@@ -191,7 +191,7 @@ func (r *rig) powerCut(t *testing.T, rng *rand.Rand, n *tally) {
 	r.machines[node-1].do(t, job{Chore: takeStock})
 	// Until its disconnections are answered, the survivor takes the new guest's QP numbers for stale.
 	r.machines[2-node].do(t, job{Chore: checkStock})
-	r.playAll(t, rng, n, append(recovery(), rping(allGo, 2, 100, longWait)))
+	r.runAll(t, rng, n, append(recovery(), rping(allGo, 2, 100, longWait)))
 }
 
 // halfDone holds each kind of handshake at a message that is lost, for both interfaces to go down.
@@ -261,11 +261,11 @@ func (r *rig) interfaceDown(t *testing.T, rng *rand.Rand, n *tally) {
 	}
 	doOn(t, r.machines[:], job{Chore: divertWarnings})
 	r.disturb(t, rng, n, scenarios, func() { doOn(t, victims, job{Command: "ip link set rdma0 down"}) },
-		func(t *testing.T, p *play) { p.finish(t, server, client) })
+		func(t *testing.T, p *trial) { p.finish(t, server, client) })
 	doOn(t, r.machines[:], job{Chore: checkWarnings})
 	doOn(t, victims, job{Command: "ip link set rdma0 up"})
-	doOn(t, victims, job{Chore: awaitLanes})
-	r.playAll(t, rng, n, recovery()[:1])
+	doOn(t, victims, job{Chore: awaitGIDs})
+	r.runAll(t, rng, n, recovery()[:1])
 	doOn(t, victims, job{Chore: checkStock}) // The other side goes on disconnecting until it is answered.
 
 	// The kernel's own QP 1 has failed like the rest, and is not fully revived. Until the device is
@@ -274,5 +274,5 @@ func (r *rig) interfaceDown(t *testing.T, rng *rand.Rand, n *tally) {
 	doOn(t, victims, job{Command: "rdma link add rxe0 type rxe netdev rdma0"})
 	doOn(t, victims, job{Chore: reopen})
 	doOn(t, victims, job{Chore: takeStock})
-	r.playAll(t, rng, n, recovery())
+	r.runAll(t, rng, n, recovery())
 }

@@ -22,17 +22,17 @@ func TestDeviceGoesDuringDrainAndRecover(t *testing.T) {
 	adapter.Hold()
 	calls, ended := []string{"Drain", "Recover"}, make(chan error, 2)
 	for _, call := range calls {
-		l, err := newLane(end.Device, uverbs.QPConfig{})
+		l, err := newQPState(end.Device, uverbs.QPConfig{})
 		Check(t, err)
 		defer l.close()
 		self, err := l.qp.Endpoint()
-		Check(t, errors.Join(err, l.qp.Connect(self, nil), errorOf(l.qp.PostSend([]work.Send{{}}))))
+		Check(t, errors.Join(err, l.qp.Connect(self, nil), ErrOf(l.qp.PostSend([]work.Send{{}}))))
 		Check(t, l.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 		go func() {
 			if call == "Drain" {
-				ended <- errorOf(l.qp.Drain(t.Context()))
+				ended <- ErrOf(l.qp.Drain(t.Context()))
 			} else {
-				ended <- errorOf(l.qp.Recover(t.Context()))
+				ended <- ErrOf(l.qp.Recover(t.Context()))
 			}
 		}()
 	}

@@ -51,7 +51,7 @@ func (a alias) remove() { Check(a.t, netlink.AddrDel(a.link, a.addr())) }
 func (a alias) stream(ln *rsocket.Listener) *rsocket.Conn {
 	a.t.Helper()
 	a.awaitGID()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), hangTimeout)
 	defer cancel()
 	var c *rsocket.Conn
 	var err error
@@ -90,7 +90,7 @@ func TestAddressComesAndGoes(t *testing.T) {
 			for round, random := range rdmatest.Rounds(t, 4, 15*time.Second) {
 				busy, idle, ended := a.stream(ln), a.stream(ln), make(chan error, 2)
 				go func() { ended <- repeat(func() error { return bounce(busy) }) }()
-				go func() { ended <- errorOf(idle.Read(make([]byte, 1))) }()
+				go func() { ended <- ErrOf(idle.Read(make([]byte, 1))) }()
 				time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond))))
 				// However soon the address is back, it has another GID.
 				brief := round%2 == 0
@@ -224,7 +224,7 @@ func TestOtherAddressesDoNotMatter(t *testing.T) {
 // The kernel overlooks an ARP reply that comes at once, until its time is up.
 func TestResolveFindsANewNeighbourPromptly(t *testing.T) {
 	f := newFabric(t)
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), hangTimeout)
 	defer cancel()
 	for range 3 {
 		route, err := resolve(ctx, f.near.Addr, at(f.far.Addr, connPort), uverbs.RC)

@@ -72,11 +72,11 @@ type pairing struct {
 	overTCP bool
 }
 
-const rally = " -d DEVICE -e -c -n 2000000000 -r 8 --timeout 4s"
+const pingFlags = " -d DEVICE -e -c -n 2000000000 -r 8 --timeout 4s"
 
 var pairings = []pairing{
-	{name: "ibpingpong", command: "ibpingpong", server: "-g GID" + rally, client: "-g GID" + rally + " 127.0.0.1", overTCP: true},
-	{name: "ibpingpong -R", command: "ibpingpong", server: "-R -g GID" + rally, client: "-R -g GID" + rally + " OTHER"},
+	{name: "ibpingpong", command: "ibpingpong", server: "-g GID" + pingFlags, client: "-g GID" + pingFlags + " 127.0.0.1", overTCP: true},
+	{name: "ibpingpong -R", command: "ibpingpong", server: "-R -g GID" + pingFlags, client: "-R -g GID" + pingFlags + " OTHER"},
 	{name: "ibrping", command: "ibrping", server: "-s -a OWN --timeout 4s", client: "-c -V -I OWN -a OTHER --timeout 4s"},
 }
 

@@ -13,15 +13,15 @@ import (
 
 // An srdPair is an SRD QP on each of two EFAs, of which the first sends.
 type srdPair struct {
-	from, to *lane
+	from, to *qpState
 	dest     work.Dest
 }
 
 func newSRDPair(t *testing.T, from, to rdmatest.End) srdPair {
-	open := func(end rdmatest.End) *lane {
+	open := func(end rdmatest.End) *qpState {
 		dev, err := uverbs.Open(end.Device)
 		Check(t, err)
-		l := &lane{dev: dev}
+		l := &qpState{dev: dev}
 		t.Cleanup(l.close)
 		pd, err := dev.NewPD()
 		Check(t, err)
@@ -53,7 +53,7 @@ func (p srdPair) transfer(ctx context.Context) error {
 	if _, err := p.from.qp.PostSend([]work.Send{{SGL: []work.SGE{p.from.mr.Slice(0, len(out))}, To: p.dest}}); err != nil {
 		return err
 	}
-	for _, l := range []*lane{p.from, p.to} {
+	for _, l := range []*qpState{p.from, p.to} {
 		if err := l.wait(ctx); err != nil {
 			return err
 		}
@@ -70,7 +70,7 @@ func TestEFARemoved(t *testing.T) {
 	adapter := rdmatest.Control(t, near)
 	rdmatest.NoLeaks(t)
 	ctx := t.Context()
-	for range rdmatest.Rounds(t, 1, patience/3) {
+	for range rdmatest.Rounds(t, 1, hangTimeout/3) {
 		adapter.Delay(lateness)
 		busy, idle := newSRDPair(t, near, far), newSRDPair(t, far, near)
 		Check(t, busy.transfer(ctx))
@@ -78,7 +78,7 @@ func TestEFARemoved(t *testing.T) {
 		calls := map[string]func() error{
 			"traffic":          func() error { return busy.transfer(ctx) },
 			"CQ.Wait":          func() error { return idle.to.wait(ctx) },
-			"Device.NextEvent": func() error { return errorOf(idle.to.dev.NextEvent(ctx)) },
+			"Device.NextEvent": func() error { return ErrOf(idle.to.dev.NextEvent(ctx)) },
 		}
 		ended := map[string]chan error{}
 		for name, call := range calls {

@@ -16,9 +16,9 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// patience is how long anything may take on a heavily loaded machine. It is less than the
+// hangTimeout is how long anything may take on a heavily loaded machine. It is less than the
 // connection manager takes to give up by itself.
-const patience = 45 * time.Second
+const hangTimeout = 45 * time.Second
 
 // lateness is the time from an adapter's doorbell to its work.
 const lateness = time.Millisecond
@@ -69,7 +69,7 @@ func share(test int) (some []fault) {
 // silences reports whether the near end hears no more from its peer, and is told nothing.
 func (f fault) silences() bool { return f == peerAddressRemoved || f == linkSilent }
 
-// A fabric is two adapters, or rdmatest.Wire. That it breaks and mends through netlink, since ip and rdma are slow to start.
+// A fabric is two adapters, or rdmatest.Wire. The tests break and restore the wire through netlink, since ip and rdma are slow to start.
 type fabric struct {
 	near, far               rdmatest.End
 	nearAdapter, farAdapter rdmatest.Adapter
@@ -78,7 +78,7 @@ type fabric struct {
 func newFabric(t *testing.T) (f fabric) {
 	rdmatest.NeedRC(t)
 	if f.near, f.far = rdmatest.NeedPair(t); softRoCE {
-		f.mend(t)
+		f.restore(t)
 	}
 	return f
 }
@@ -135,7 +135,7 @@ func (f fabric) undo(t *testing.T, what fault) {
 	t.Helper()
 	switch {
 	case softRoCE:
-		f.mend(t)
+		f.restore(t)
 	case what.silences():
 		f.farAdapter.Restore()
 		f.farAdapter.Delay(lateness)
@@ -145,8 +145,8 @@ func (f fabric) undo(t *testing.T, what fault) {
 	}
 }
 
-// mend puts back whatever Soft-RoCE's fabric lacks, and waits until it works.
-func (f fabric) mend(t *testing.T) {
+// restore puts back whatever Soft-RoCE's fabric lacks, and waits until it works.
+func (f fabric) restore(t *testing.T) {
 	t.Helper()
 	ends := []rdmatest.End{f.near, f.far}
 	if _, err := netlink.LinkByName(f.near.Link); err != nil {
@@ -221,13 +221,9 @@ func activeGID(end rdmatest.End) (uverbs.GID, error) {
 	return gid, cmp.Or(err, dev.Close())
 }
 
-func eventually(t *testing.T, what string, done func() bool) {
+func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s\n%s", what, rdmatest.Stacks())
-		}
-	}
+	rdmatest.Eventually(t, hangTimeout, what, done)
 }
 
 func await[T any](t *testing.T, what string, c <-chan T) T {
@@ -235,7 +231,7 @@ func await[T any](t *testing.T, what string, c <-chan T) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(patience):
+	case <-time.After(hangTimeout):
 		t.Fatalf("%s hangs\n%s", what, rdmatest.Stacks())
 		panic("unreachable")
 	}

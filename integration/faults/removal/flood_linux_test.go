@@ -43,7 +43,7 @@ func TestDeletionWhileMADsArrive(t *testing.T) {
 	for range rdmatest.Rounds(t, 10, 0) {
 		eventually(t, "MADs arrive", func() bool { return messages(t, f.near, "cm_rx_msgs/rej") > 0 })
 		f.delete(t, f.near)
-		f.mend(t)
+		f.restore(t)
 	}
 	stop()
 	if err := await(t, "the flood", ended); !errors.Is(err, context.Canceled) {

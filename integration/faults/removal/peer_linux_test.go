@@ -97,10 +97,10 @@ func (p *peer) kill() {
 	}
 }
 
-// connectByHand returns a lane that is connected with no connection manager.
-func (p *peer) connectByHand(f fabric) *lane {
+// connectByHand returns a qpState that is connected with no connection manager.
+func (p *peer) connectByHand(f fabric) *qpState {
 	p.t.Helper()
-	l, own, err := handLane(f.near.Device, f.near.Addr)
+	l, own, err := newManualQP(f.near.Device, f.near.Addr)
 	Check(p.t, err)
 	var (
 		text  string
@@ -114,10 +114,10 @@ func (p *peer) connectByHand(f fabric) *lane {
 	return l
 }
 
-func handLane(device string, ip netip.Addr) (l *lane, own uverbs.Endpoint, err error) {
+func newManualQP(device string, ip netip.Addr) (l *qpState, own uverbs.Endpoint, err error) {
 	gid, err := activeGID(rdmatest.End{Device: device, Addr: ip})
 	if err == nil {
-		l, err = newLane(device, uverbs.QPConfig{Source: gid})
+		l, err = newQPState(device, uverbs.QPConfig{Source: gid})
 	}
 	if err == nil {
 		own, err = l.qp.Endpoint()
@@ -179,7 +179,7 @@ func (e *farEnd) serve() {
 			err = e.listen()
 		case "connect":
 			reply, err = e.connectByHand(argument)
-		case "knock":
+		case "dial":
 			go func() { _ = visit(calling, e.addr, e.near) }()
 		case "storm":
 			go e.storm(calling, visit)
@@ -198,7 +198,7 @@ func (e *farEnd) serve() {
 }
 
 func answer(request *rdmacm.Request) error {
-	l, err := newLane(request.Device, datagrams)
+	l, err := newQPState(request.Device, datagrams)
 	if err != nil {
 		return cmp.Or(err, request.Reject(nil))
 	}
@@ -210,7 +210,7 @@ var datagrams = uverbs.QPConfig{Transport: uverbs.UD, QKey: rdmacm.DatagramQKey}
 
 func (e *farEnd) connectByHand(text string) (string, error) {
 	var other uverbs.Endpoint
-	l, own, err := handLane(e.device, e.addr)
+	l, own, err := newManualQP(e.device, e.addr)
 	if err = cmp.Or(err, other.UnmarshalText([]byte(text))); err != nil {
 		return "", err
 	}

@@ -38,7 +38,7 @@ func TestWhileBlocked(t *testing.T) {
 	})
 }
 
-func (r *round) keep(l *lane, err error) *lane {
+func (r *round) keep(l *qpState, err error) *qpState {
 	r.t.Helper()
 	Check(r.t, err)
 	r.closing(l.close)
@@ -75,7 +75,7 @@ func (r *round) waitOnDevice() {
 	r.closing(func() { port.Close() })
 	Check(r.t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x001405}))
 	r.askInVain(port)
-	r.start("mad.Port.Receive", onPort, func() error { return errorOf(port.Receive(r.ctx)) })
+	r.start("mad.Port.Receive", onPort, func() error { return ErrOf(port.Receive(r.ctx)) })
 }
 
 // askInVain returns once a service has taken a request, which it will never answer.
@@ -94,10 +94,10 @@ func (r *round) askInVain(service *mad.Port) {
 	request := &mad.Message{
 		Header: mad.Header{Class: mad.ClassVendor, ClassVersion: 1, Method: mad.MethodGet, Attr: 0x99}, Data: []byte{0, 0x00, 0x14, 0x05},
 	}
-	r.start("mad.Client.Do", onPort, func() error { return errorOf(client.Do(r.ctx, to, request)) })
-	ctx, cancel := context.WithTimeout(r.ctx, patience)
+	r.start("mad.Client.Do", onPort, func() error { return ErrOf(client.Do(r.ctx, to, request)) })
+	ctx, cancel := context.WithTimeout(r.ctx, hangTimeout)
 	defer cancel()
-	Check(r.t, errorOf(service.Receive(ctx)))
+	Check(r.t, ErrOf(service.Receive(ctx)))
 }
 
 func (r *round) waitOnConnections() {
@@ -106,10 +106,10 @@ func (r *round) waitOnConnections() {
 	r.start("CQ.Wait on a connection", idleConn, func() error { return l.wait(r.ctx) })
 	r.start("Conn.Done", idleConn, func() error { return l.ended(r.ctx) })
 	r.start("Conn.NextEvent", idleConn, func() error {
-		return repeat(func() error { return errorOf(l.conn.NextEvent(r.ctx)) })
+		return repeat(func() error { return ErrOf(l.conn.NextEvent(r.ctx)) })
 	})
 
-	member, err := r.route(at(group, 0), uverbs.UD).Join(r.ctx, r.keep(newLane(r.near.Device, datagrams)).qp, nil)
+	member, err := r.route(at(group, 0), uverbs.UD).Join(r.ctx, r.keep(newQPState(r.near.Device, datagrams)).qp, nil)
 	Check(r.t, err)
 	r.closing(func() { member.Close() })
 	r.start("Membership.Done", onSubnet, func() error {
@@ -122,8 +122,8 @@ func (r *round) waitOnConnections() {
 	})
 
 	reader, writer := r.dial(), r.dial()
-	r.start("rsocket Read", stream, func() error { return errorOf(reader.Read(make([]byte, 1))) })
-	r.start("rsocket Write", stream, func() error { return errorOf(writer.Write(make([]byte, 1<<20))) })
+	r.start("rsocket Read", stream, func() error { return ErrOf(reader.Read(make([]byte, 1))) })
+	r.start("rsocket Write", stream, func() error { return ErrOf(writer.Write(make([]byte, 1<<20))) })
 }
 
 // waitOnHandshakes freezes the peer. It returns what takes the next step of those that it has left between two.
@@ -132,7 +132,7 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 	var requests [2]*rdmacm.Request
 	for i := range requests {
 		var err error
-		r.peer.order("knock")
+		r.peer.order("dial")
 		requests[i], err = conns.Next(r.ctx)
 		Check(r.t, err)
 	}
@@ -149,18 +149,18 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 	r.start("Conn.Disconnect", parting, func() error { return leaving.conn.Disconnect(r.ctx) })
 	await(r.t, "the start of Disconnect", leaving.conn.Done())
 	nobody := at(r.nobody(), connPort)
-	r.start("Resolve", onSubnet, func() error { return errorOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
-	r.start("Listener.Next", listening, func() error { return errorOf(conns.Next(r.ctx)) })
-	r.start("Listener.Next, again", listening, func() error { return errorOf(conns.Next(r.ctx)) })
-	r.start("rsocket Accept", listening, func() error { return errorOf(streams.Accept()) })
-	r.start("rsocket Dial", handshake, func() error { return errorOf(dial(r.ctx, r.near.Addr, r.far.Addr, streamConfig)) })
+	r.start("Resolve", onSubnet, func() error { return ErrOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
+	r.start("Listener.Next", listening, func() error { return ErrOf(conns.Next(r.ctx)) })
+	r.start("Listener.Next, again", listening, func() error { return ErrOf(conns.Next(r.ctx)) })
+	r.start("rsocket Accept", listening, func() error { return ErrOf(streams.Accept()) })
+	r.start("rsocket Dial", handshake, func() error { return ErrOf(dial(r.ctx, r.near.Addr, r.far.Addr, streamConfig)) })
 	steps := func(when string, request *rdmacm.Request) func() {
-		client, server := r.keep(newLane(r.near.Device, uverbs.QPConfig{})), r.keep(newLane(r.near.Device, uverbs.QPConfig{}))
+		client, server := r.keep(newQPState(r.near.Device, uverbs.QPConfig{})), r.keep(newQPState(r.near.Device, uverbs.QPConfig{}))
 		route, lookup := r.route(at(r.far.Addr, connPort), uverbs.RC), r.route(at(r.far.Addr, lookupPort), uverbs.UD)
 		return func() {
-			r.start("Connect "+when, handshake, func() error { return errorOf(route.Connect(r.ctx, client.qp, nil)) })
-			r.start("Accept "+when, handshake, func() error { return errorOf(request.Accept(r.ctx, server.qp, nil)) })
-			r.start("Lookup "+when, handshake, func() error { return errorOf(lookup.Lookup(r.ctx, nil)) })
+			r.start("Connect "+when, handshake, func() error { return ErrOf(route.Connect(r.ctx, client.qp, nil)) })
+			r.start("Accept "+when, handshake, func() error { return ErrOf(request.Accept(r.ctx, server.qp, nil)) })
+			r.start("Lookup "+when, handshake, func() error { return ErrOf(lookup.Lookup(r.ctx, nil)) })
 		}
 	}
 	steps("before the fault", requests[0])()
@@ -178,11 +178,11 @@ func (r *round) closeAfterFault(c *rsocket.Conn) {
 	closed := make(chan error, 1)
 	go func() {
 		_, err := c.Write([]byte("farewell"))
-		r.blame("rsocket Write after the fault", stream, err)
+		r.checkCause("rsocket Write after the fault", stream, err)
 		closed <- c.Close()
 	}()
 	err := await(r.t, "rsocket Close", closed)
-	if r.blame("rsocket Close", stream, err); err == nil && r.fault.silences() {
+	if r.checkCause("rsocket Close", stream, err); err == nil && r.fault.silences() {
 		r.t.Error("rsocket Close did not report what was lost")
 	}
 }
@@ -205,10 +205,10 @@ func TestWhileBusy(t *testing.T) {
 		hand := r.keep(r.peer.connectByHand(r.fabric), nil)
 		conns, streams := r.listen()
 		r.start("Listener.Next", listening, func() error {
-			return r.serveConns(r.ctx, conns, func(err error) { r.blame("Accept", handshake, err) })
+			return r.serveConns(r.ctx, conns, func(err error) { r.checkCause("Accept", handshake, err) })
 		})
 		r.start("rsocket Accept", listening, func() error {
-			return r.serveStreams(r.ctx, streams, func(err error) { r.blame("an accepted stream", stream, err) })
+			return r.serveStreams(r.ctx, streams, func(err error) { r.checkCause("an accepted stream", stream, err) })
 		})
 		loop("traffic on a QP connected by hand", byHand, func() error { return hand.transfer(r.ctx) })
 		// On 6.1, a few of the connection manager's messages on a dead link deadlock Soft-RoCE, whoever sends them.
@@ -269,7 +269,7 @@ func (r *round) joinBriefly() error {
 		return err
 	}
 	defer route.Close()
-	l, err := newLane(route.Device, datagrams)
+	l, err := newQPState(route.Device, datagrams)
 	if err != nil {
 		return err
 	}
@@ -282,13 +282,13 @@ func (r *round) joinBriefly() error {
 }
 
 func (r *round) openAndDrain() error {
-	l, err := newLane(r.near.Device, uverbs.QPConfig{})
+	l, err := newQPState(r.near.Device, uverbs.QPConfig{})
 	if err != nil {
 		return err
 	}
 	defer l.close()
 	// A receive that was posted in INIT is flushed like any other.
-	ctx, cancel := context.WithTimeout(r.ctx, patience)
+	ctx, cancel := context.WithTimeout(r.ctx, hangTimeout)
 	defer cancel()
 	done, err := l.qp.Drain(ctx)
 	if err == nil && len(done) != 1 {
@@ -320,5 +320,3 @@ func repeat(step func() error) (err error) {
 	}
 	return err
 }
-
-func errorOf[T any](_ T, err error) error { return err }

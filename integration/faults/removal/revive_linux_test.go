@@ -26,7 +26,7 @@ func lookups(t *testing.T, end rdmatest.End) (sent, received int) {
 func messages(t *testing.T, end rdmatest.End, counter string) (n int) {
 	text, err := os.ReadFile(filepath.Join("/sys/class/infiniband", end.Device, "ports/1", counter))
 	Check(t, err)
-	Check(t, errorOf(fmt.Sscan(string(text), &n)))
+	Check(t, ErrOf(fmt.Sscan(string(text), &n)))
 	return n
 }
 
@@ -58,7 +58,7 @@ func (f fabric) revive(t *testing.T, end rdmatest.End) (deaf bool) {
 	})
 	if deaf {
 		f.delete(t, end)
-		f.mend(t)
+		f.restore(t)
 	}
 	return deaf
 }
@@ -75,12 +75,12 @@ func TestLookupFromADownInterface(t *testing.T) {
 	route, err := resolve(t.Context(), f.near.Addr, at(f.far.Addr, 9), uverbs.UD)
 	Check(t, err)
 	Check(t, netlink.LinkSetDown(link(t, f.near)))
-	ctx, cancel := context.WithTimeout(t.Context(), patience/3)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout/3)
 	defer cancel()
 	if _, err := route.Lookup(ctx, nil); !portDown.explains(err) {
 		t.Errorf("the cause is not named: %v", err)
 	}
-	f.mend(t)
+	f.restore(t)
 	if first, second := f.revive(t, f.near), f.revive(t, f.near); !first || second {
 		t.Errorf("the device was made again: %t, and then %t", first, second)
 	}

@@ -48,13 +48,13 @@ type call struct {
 	ended chan struct{}
 }
 
-// eachFault runs rounds of each fault. play must call strike. Each round ends by proving that the same
+// eachFault runs rounds of each fault. test must call strike. Each round ends by proving that the same
 // process can move data again, and has leaked nothing.
-func eachFault(t *testing.T, faults []fault, soak time.Duration, play func(*round, *rand.Rand)) {
+func eachFault(t *testing.T, faults []fault, soak time.Duration, test func(*round, *rand.Rand)) {
 	newFabric(t).each(t, faults, func(t *testing.T, f fabric, what fault) {
 		var sum tally
 		for _, random := range rdmatest.Rounds(t, 1, soak/time.Duration(len(faults))) {
-			(&round{fabric: f, t: t, fault: what, tally: &sum}).run(func(r *round) { play(r, random) })
+			(&round{fabric: f, t: t, fault: what, tally: &sum}).run(func(r *round) { test(r, random) })
 		}
 		t.Logf("count: %d calls failed with the true cause", sum.failures.Load())
 		if _, ok := f.stripped(what); ok {
@@ -63,7 +63,7 @@ func eachFault(t *testing.T, faults []fault, soak time.Duration, play func(*roun
 	})
 }
 
-func (r *round) run(play func(*round)) {
+func (r *round) run(test func(*round)) {
 	before := rdmatest.Held(r.t)
 	r.ctx, r.cancel = context.WithCancel(context.Background())
 	r.peer = startPeer(r.t, r.fabric)
@@ -74,7 +74,7 @@ func (r *round) run(play func(*round)) {
 			r.undo(r.t, r.fault)
 		}
 	}()
-	play(r)
+	test(r)
 	r.judge()
 	// A peer that has lost its address could refuse a lookup from it at any time; see revive. And an adapter
 	// that comes back uses its QP numbers again, which a peer that still has their connections refuses as stale.
@@ -115,15 +115,15 @@ func (r *round) start(name string, k kind, f func() error) {
 	r.running.Go(func() {
 		defer close(c.ended)
 		if err := f(); err != nil {
-			r.blame(name, k, err)
+			r.checkCause(name, k, err)
 		} else if !c.succeeds || !r.struck.Load() {
 			r.t.Errorf("%s returned no error", name)
 		}
 	})
 }
 
-// blame checks that a call had the right to fail, and has named the cause.
-func (r *round) blame(name string, k kind, err error) {
+// checkCause checks that a call had the right to fail, and has named the cause.
+func (r *round) checkCause(name string, k kind, err error) {
 	switch {
 	case err == nil:
 	case r.ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, net.ErrClosed) || errors.Is(err, uverbs.ErrClosed)):
@@ -149,7 +149,7 @@ func (r *round) strike() {
 
 // judge waits for every call that the fault must end, and sees that the rest go on.
 func (r *round) judge() {
-	limit := patience
+	limit := hangTimeout
 	if r.patient {
 		limit = 3 * time.Minute
 	}
@@ -197,7 +197,7 @@ func (r *round) wantQuiet(when string) {
 
 // prove moves checked data in both roles, through connections and through streams.
 func (r *round) prove() {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), hangTimeout)
 	defer cancel()
 	l := r.keep(r.peer.connectByHand(r.fabric), nil)
 	Check(r.t, l.transfer(ctx))

@@ -38,8 +38,8 @@ var (
 
 func at(ip netip.Addr, port uint16) rdmacm.Addr { return rdmacm.Addr{IP: ip, Port: port} }
 
-// A lane is a QP on a Device of its own, with a receive posted that nothing ever meets.
-type lane struct {
+// A qpState is a QP on a Device of its own, with a receive posted that no send ever consumes.
+type qpState struct {
 	dev  *uverbs.Device
 	cq   *uverbs.CQ
 	qp   *uverbs.QP
@@ -49,8 +49,8 @@ type lane struct {
 	target work.Remote
 }
 
-func newLane(device string, config uverbs.QPConfig) (l *lane, err error) {
-	l = new(lane)
+func newQPState(device string, config uverbs.QPConfig) (l *qpState, err error) {
+	l = new(qpState)
 	if l.dev, err = uverbs.Open(device); err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func newLane(device string, config uverbs.QPConfig) (l *lane, err error) {
 	return l, nil
 }
 
-func (l *lane) build(config uverbs.QPConfig) error {
+func (l *qpState) build(config uverbs.QPConfig) error {
 	pd, err := l.dev.NewPD()
 	if err != nil {
 		return err
@@ -83,7 +83,7 @@ func (l *lane) build(config uverbs.QPConfig) error {
 	return err
 }
 
-func (l *lane) close() {
+func (l *qpState) close() {
 	if l.conn != nil {
 		l.conn.Close()
 	}
@@ -91,12 +91,12 @@ func (l *lane) close() {
 }
 
 // offer tells the peer which memory it may use.
-func (l *lane) offer() []byte {
+func (l *qpState) offer() []byte {
 	r := l.mr.Remote(2 * messageSize)
 	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, r.Addr), uint32(r.Key))
 }
 
-func (l *lane) take(offer []byte) {
+func (l *qpState) take(offer []byte) {
 	l.target = work.Remote{Addr: binary.BigEndian.Uint64(offer), Key: work.RKey(binary.BigEndian.Uint32(offer[8:]))}
 }
 
@@ -104,14 +104,14 @@ func resolve(ctx context.Context, from netip.Addr, to rdmacm.Addr, transport uve
 	return rdmacm.ResolveAddr(ctx, to, &rdmacm.RouteConfig{Source: at(from, 0), Transport: transport, Timeout: time.Hour})
 }
 
-// connect returns a lane that the connection manager has connected.
-func connect(ctx context.Context, from, to netip.Addr) (*lane, error) {
+// connect returns a qpState that the connection manager has connected.
+func connect(ctx context.Context, from, to netip.Addr) (*qpState, error) {
 	route, err := resolve(ctx, from, at(to, connPort), uverbs.RC)
 	if err != nil {
 		return nil, err
 	}
 	defer route.Close()
-	l, err := newLane(route.Device, uverbs.QPConfig{})
+	l, err := newQPState(route.Device, uverbs.QPConfig{})
 	if err != nil {
 		return nil, err
 	}
@@ -124,8 +124,8 @@ func connect(ctx context.Context, from, to netip.Addr) (*lane, error) {
 }
 
 // accept meets a request from connect.
-func accept(ctx context.Context, request *rdmacm.Request) (*lane, error) {
-	l, err := newLane(request.Device, uverbs.QPConfig{})
+func accept(ctx context.Context, request *rdmacm.Request) (*qpState, error) {
+	l, err := newQPState(request.Device, uverbs.QPConfig{})
 	if err != nil {
 		_ = request.Reject(nil)
 		return nil, err
@@ -137,8 +137,8 @@ func accept(ctx context.Context, request *rdmacm.Request) (*lane, error) {
 	return l, nil
 }
 
-// ended waits for the end of the lane's connection, and says why it came.
-func (l *lane) ended(ctx context.Context) error {
+// ended waits for the end of the qpState's connection, and says why it came.
+func (l *qpState) ended(ctx context.Context) error {
 	select {
 	case <-l.conn.Done():
 		return l.conn.Err()
@@ -149,7 +149,7 @@ func (l *lane) ended(ctx context.Context) error {
 
 // wait takes one completion. As a program should, it asks the connection why one has failed,
 // unless the completion can tell.
-func (l *lane) wait(ctx context.Context) error {
+func (l *qpState) wait(ctx context.Context) error {
 	var done [1]work.Completion
 	if _, err := l.cq.Wait(ctx, done[:]); err != nil {
 		return err
@@ -170,7 +170,7 @@ func pattern(buf []byte) {
 }
 
 // transfer writes fresh bytes to the peer, and reads them back.
-func (l *lane) transfer(ctx context.Context) error {
+func (l *qpState) transfer(ctx context.Context) error {
 	out, in := l.mr.Bytes()[:messageSize], l.mr.Bytes()[messageSize:][:messageSize]
 	pattern(out)
 	for i, op := range []work.Op{work.Write, work.Read} {

@@ -39,7 +39,7 @@ func (s *sweeper) echo(serving, asking *mad.Port, to mad.Addr, do func(string, f
 		return req.Reply(req.Data), nil
 	}}
 	go func() { _ = server.Serve(s.ctx, serving) }() // Closing the port ends it.
-	client := keep(s, Must(mad.NewClient(asking, &mad.ClientConfig{Timeout: patience, Retries: uverbs.None})))
+	client := keep(s, Must(mad.NewClient(asking, &mad.ClientConfig{Timeout: hangTimeout, Retries: uverbs.None})))
 	do("Do", func() error {
 		req := &mad.Message{Header: mad.Header{Class: madClass, ClassVersion: 1, Method: mad.MethodGet}, Data: s.randomBytes(mad.Size - 24)}
 		resp, err := client.Do(s.ctx, to, req)

@@ -64,7 +64,7 @@ func nextRequest[T any](s *sweeper, l *rdmacm.Listener, config *rdmacm.RouteConf
 	}
 	before := ids()
 	isNew := func(id string) bool { return !slices.Contains(before, id) }
-	outcome = background(func() (T, error) { return call(route) })
+	outcome = rdmatest.Background(func() (T, error) { return call(route) })
 	for !slices.ContainsFunc(ids(), isNew) && s.ctx.Err() == nil {
 		time.Sleep(time.Millisecond)
 	}
@@ -105,7 +105,7 @@ func connections(s *sweeper) {
 		defer giveUp()
 		limited, lift := context.WithCancel(s.ctx)
 		defer lift()
-		accepted := background(func() (*rdmacm.Conn, error) {
+		accepted := rdmatest.Background(func() (*rdmacm.Conn, error) {
 			request, err := l.Next(ctx)
 			// The request waits, and a short list of devices is all that it needs. The client may have got
 			// by with no file at all, on a list that has since grown old, so the limit must not last for ever.
@@ -124,7 +124,7 @@ func connections(s *sweeper) {
 		expireDeviceList()
 		var connected func() (*rdmacm.Conn, error)
 		_ = underLimit(func() error {
-			connected = background(func() (*rdmacm.Conn, error) {
+			connected = rdmatest.Background(func() (*rdmacm.Conn, error) {
 				defer lift()
 				return route.Connect(s.ctx, client, &rdmacm.Params{ACKTimeout: time.Second})
 			})
@@ -179,7 +179,7 @@ func sockets(s *sweeper) {
 		var returned atomic.Bool
 		var dialled func() (*rsocket.Conn, error)
 		waited := underLimit(func() error {
-			dialled = background(func() (*rsocket.Conn, error) {
+			dialled = rdmatest.Background(func() (*rsocket.Conn, error) {
 				defer returned.Store(true)
 				return (&rsocket.Dialer{Config: config}).Dial(s.ctx, l.Addr().String())
 			})
@@ -221,7 +221,7 @@ func sockets(s *sweeper) {
 	}
 	s.do("a transfer", func() error {
 		data := s.randomBytes(20000)
-		written := background(func() (int, error) {
+		written := rdmatest.Background(func() (int, error) {
 			n, err := client.Write(data)
 			return n, errors.Join(err, client.CloseWrite())
 		})

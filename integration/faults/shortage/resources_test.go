@@ -107,26 +107,19 @@ func TestOutOfFirmwareResources(t *testing.T) {
 	sweepAll(t, resource{restrict, []syscall.Errno{syscall.EAGAIN, syscall.ENOMEM}, "rdma resource show", 7}, byHand)
 }
 
-func setLimit(t *testing.T, which int, value uint64) (lift func()) {
-	var usual syscall.Rlimit
-	Check(t, syscall.Getrlimit(which, &usual))
-	Check(t, syscall.Setrlimit(which, &syscall.Rlimit{Cur: value, Max: usual.Max}))
-	return func() { Check(t, syscall.Setrlimit(which, &usual)) }
-}
-
 // restrictFiles counts unused descriptor numbers, because RLIMIT_NOFILE limits the highest number.
 func restrictFiles(t *testing.T, n int) func() {
 	for fd := uintptr(0); ; fd++ {
 		if _, err := unix.FcntlInt(fd, unix.F_GETFD, 0); err != nil {
 			if n--; n < 0 {
-				return setLimit(t, syscall.RLIMIT_NOFILE, uint64(fd))
+				return rdmatest.SetLimit(t, syscall.RLIMIT_NOFILE, uint64(fd))
 			}
 		}
 	}
 }
 
 func restrictMemlock(t *testing.T, pages int) func() {
-	return setLimit(t, unix.RLIMIT_MEMLOCK, uint64(rdmatest.Held(t)["pinned KiB"]<<10+pages*os.Getpagesize()))
+	return rdmatest.SetLimit(t, unix.RLIMIT_MEMLOCK, uint64(rdmatest.Held(t)["pinned KiB"]<<10+pages*os.Getpagesize()))
 }
 
 // inChildWithoutIPCLock reports whether this process lacks the capability. If not, it runs the

@@ -21,7 +21,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-const patience = 2 * time.Minute
+const hangTimeout = 2 * time.Minute
 
 // own is the guest's first device, and anyPort is where to listen on it.
 var (
@@ -64,7 +64,7 @@ var warmUp sync.Once
 func (s *sweeper) runScenario(random *rand.Rand, scenario func(*sweeper)) {
 	warmUp.Do(func() { cmtest.WarmUp(s, own.Device) })
 	before := rdmatest.Held(s)
-	ctx, cancel := context.WithTimeout(s.Context(), patience)
+	ctx, cancel := context.WithTimeout(s.Context(), hangTimeout)
 	defer cancel()
 	s.Rand, s.ctx, s.notLeaked = random, ctx, rdmatest.Holdings{}
 	if rdmatest.On(rdmatest.MLX5, rdmatest.MLX5RoCE) { // An open device keeps a page of doorbells for its next QP.
@@ -169,19 +169,4 @@ func (s *sweeper) randomBytes(size int) []byte {
 	b := make([]byte, size)
 	Must(rand.NewChaCha8([32]byte{byte(s.Int()), byte(s.Int())}).Read(b))
 	return b
-}
-
-// background starts f, and returns a function that waits for its results.
-func background[T any](f func() (T, error)) func() (T, error) {
-	var v T
-	var err error
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		v, err = f()
-	}()
-	return func() (T, error) {
-		<-done
-		return v, err
-	}
 }

@@ -51,9 +51,9 @@ func TestNilAndZeroObjectsRefuseEveryCall(t *testing.T) {
 func TestNilArgumentsAreRefused(t *testing.T) {
 	var noServer *netlinkls.Server
 	for call, err := range map[string]error{
-		"Encode of nil":        errorOf(cm.Encode(0, nil)),
-		"Encode of a nil REJ":  errorOf(cm.Encode(0, (*cm.REJ)(nil))),
-		"Decode of nil":        errorOf(cm.Decode(nil)),
+		"Encode of nil":        ErrOf(cm.Encode(0, nil)),
+		"Encode of a nil REJ":  ErrOf(cm.Encode(0, (*cm.REJ)(nil))),
+		"Decode of nil":        ErrOf(cm.Decode(nil)),
 		"Serve of nil":         new(netlinkls.Server).Serve(nil),
 		"Serve of a zero Conn": new(netlinkls.Server).Serve(new(netlinkls.Conn)),
 		"Serve by nil":         noServer.Serve(nil),
@@ -66,8 +66,6 @@ func TestNilArgumentsAreRefused(t *testing.T) {
 		t.Error(err)
 	}
 }
-
-func errorOf[T any](_ T, err error) error { return err }
 
 // plainArguments are zero, but for a context, and slices of one element.
 func plainArguments(t *testing.T, f reflect.Type) (args []reflect.Value) {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing/quick"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -107,9 +108,9 @@ func (w *walker) list() {
 	}
 	port := orBad(w, "port", &uverbs.PortInfo{Device: own.Device, Number: w.number("Number", 1)}, nil, new(uverbs.PortInfo))
 	mustFail := w.mustFail
-	w.did("uverbs.PortInfo.Counters", errorOf(port.Counters()))
+	w.did("uverbs.PortInfo.Counters", ErrOf(port.Counters()))
 	w.mustFail = mustFail
-	w.did("uverbs.PortInfo.PKeys", errorOf(port.PKeys()))
+	w.did("uverbs.PortInfo.PKeys", ErrOf(port.PKeys()))
 }
 
 func (w *walker) openFor() {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/negotiation"
 	"github.com/goverbs/goverbs/rdmacm"
@@ -341,13 +342,13 @@ func (w *walker) queryDevice() {
 		w.did("uverbs.Device."+method, err)
 		w.mustFail = mustFail
 	}
-	ask("Port", errorOf(dev.Port(w.number("port", 1))))
-	ask("GID", errorOf(dev.GID(w.number("port", 1), w.number("index", w.IntN(2)))))
-	ask("GIDs", errorOf(dev.GIDs(w.number("port", 1))))
+	ask("Port", ErrOf(dev.Port(w.number("port", 1))))
+	ask("GID", ErrOf(dev.GID(w.number("port", 1), w.number("index", w.IntN(2)))))
+	ask("GIDs", ErrOf(dev.GIDs(w.number("port", 1))))
 	gid, err := dev.SelectGID(w.gidQuery())
 	ask("SelectGID", err)
-	ask("IPAddrs", errorOf(dev.IPAddrs(orBad(w, "GID", mayBe(w, gid, uverbs.GID{Port: 1, Index: 200}), uverbs.GID{}, uverbs.GID{Port: 2}))))
-	ask("QPLimits", errorOf(dev.QPLimits(w.sizes(oneOf(w, uverbs.RC, uverbs.UD)))))
+	ask("IPAddrs", ErrOf(dev.IPAddrs(orBad(w, "GID", mayBe(w, gid, uverbs.GID{Port: 1, Index: 200}), uverbs.GID{}, uverbs.GID{Port: 2}))))
+	ask("QPLimits", ErrOf(dev.QPLimits(w.sizes(oneOf(w, uverbs.RC, uverbs.UD)))))
 	if err := dev.Diagnose(mayBe(w, gid, uverbs.GID{}, uverbs.GID{Port: 2}), syscall.ETIMEDOUT); !errors.Is(err, syscall.ETIMEDOUT) {
 		w.fail("Diagnose lost the error that it was given: %v", err)
 	}

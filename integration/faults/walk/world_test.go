@@ -27,8 +27,8 @@ import (
 
 const (
 	goroutines = 4
-	// patience is how long a call may take before it counts as hung.
-	patience = 2 * time.Minute
+	// hangTimeout is how long a call may take before it counts as hung.
+	hangTimeout = 2 * time.Minute
 )
 
 type (
@@ -168,7 +168,7 @@ func runRound(t *testing.T, cfg *walkConfig, counts *tally, round string, seed u
 
 // within ends the process if f hangs, because what hangs would go on using the test.
 func (w *world) within(what string, f func()) {
-	timer := time.AfterFunc(patience, func() {
+	timer := time.AfterFunc(hangTimeout, func() {
 		report := what + " hangs in " + w.round + "\n" + rdmatest.Stacks()
 		if w.real { // A driver that is stuck often says why.
 			log, err := exec.Command("dmesg", "--since", "-5min").CombinedOutput()

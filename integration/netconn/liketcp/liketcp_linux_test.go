@@ -14,8 +14,8 @@ import (
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
-// patience is how long a step may take on a heavily loaded machine.
-const patience = 3 * time.Minute
+// hangTimeout is how long a step may take on a heavily loaded machine.
+const hangTimeout = 3 * time.Minute
 
 // A path is where the clients and the server are, and what loses packets between them.
 type path struct {
@@ -137,7 +137,7 @@ func start(t *testing.T, network, role string, p path) *program {
 
 // read returns the next n lines, sorted, or as many as come.
 func (p *program) read(n int) (lines []string) {
-	for limit := time.After(patience); len(lines) < n; slices.Sort(lines) {
+	for limit := time.After(hangTimeout); len(lines) < n; slices.Sort(lines) {
 		select {
 		case line, ok := <-p.lines:
 			if !ok {

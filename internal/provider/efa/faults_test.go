@@ -63,7 +63,7 @@ func buildOn(dev *uverbs.Device) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(qp.Activate(), errOf(pd.NewAH(self.Address())))
+	return errors.Join(qp.Activate(), ErrOf(pd.NewAH(self.Address())))
 }
 
 func TestAFailureAtAnyStepLeavesNothingBehind(t *testing.T) {
@@ -217,9 +217,9 @@ func TestRandomEntriesCompleteEachRequestAtMostOnce(t *testing.T) {
 	var got [4]work.Completion
 	for range 20000 {
 		if id++; id%2 == 0 {
-			outstanding[id] = errOf(qp.PostSend([]work.Send{{ID: id, To: r.to(qp)}})) == nil
+			outstanding[id] = ErrOf(qp.PostSend([]work.Send{{ID: id, To: r.to(qp)}})) == nil
 		} else {
-			outstanding[id] = errOf(qp.PostRecv([]work.Recv{{ID: id}})) == nil
+			outstanding[id] = ErrOf(qp.PostRecv([]work.Recv{{ID: id}})) == nil
 		}
 		var e [32]byte
 		if Must(random.Read(e[:])); e[31] > 32 { // Most are near enough to be looked up.

@@ -37,7 +37,7 @@ func TestEachModelOffersWhatItHas(t *testing.T) {
 				uverbs.RemoteAtomic: false, uverbs.BindWindows: false,
 			} {
 				config := uverbs.MRConfig{Access: access}
-				for _, err := range []error{errOf(r.pd.Alloc(1, config)), errOf(r.pd.RegisterDMABuf(uverbs.DMABuf{FD: 3, Length: 4096}, config))} {
+				for _, err := range []error{ErrOf(r.pd.Alloc(1, config)), ErrOf(r.pd.RegisterDMABuf(uverbs.DMABuf{FD: 3, Length: 4096}, config))} {
 					if offered {
 						r.ok(err)
 					} else {
@@ -90,7 +90,7 @@ func TestTheLimitsCanBeReachedAndNotPassed(t *testing.T) {
 		"MaxInline is 33, above the limit of 32":     {MaxInline: 33},
 	} {
 		config.Transport, config.SendCQ = uverbs.SRD, r.cq
-		refused(t, errOf(r.pd.NewQP(config)), nil, words)
+		refused(t, ErrOf(r.pd.NewQP(config)), nil, words)
 	}
 }
 
@@ -159,8 +159,8 @@ func TestARequestThatTheAdapterCannotTakeIsRefused(t *testing.T) {
 			t.Errorf("%q: %d were posted; want just the one before", test.words, n)
 		}
 	}
-	refused(t, errOf(srd.PostRecv([]work.Recv{{SGL: r.sgl(0, 1, 1, 1)}})), nil, "SGEs is 2, above the limit of 1")
-	refused(t, errOf(srd.PostRecv([]work.Recv{{SGL: r.sgl(bufSize, 1)}})), uverbs.ErrInvalid, "outside its region")
+	refused(t, ErrOf(srd.PostRecv([]work.Recv{{SGL: r.sgl(0, 1, 1, 1)}})), nil, "SGEs is 2, above the limit of 1")
+	refused(t, ErrOf(srd.PostRecv([]work.Recv{{SGL: r.sgl(bufSize, 1)}})), uverbs.ErrInvalid, "outside its region")
 }
 
 func TestWhatEFALacksIsRefusedByName(t *testing.T) {
@@ -168,26 +168,26 @@ func TestWhatEFALacksIsRefusedByName(t *testing.T) {
 	qp, ready := r.qp(uverbs.UD, uverbs.QPConfig{}), r.idleQP(uverbs.SRD, uverbs.QPConfig{})
 	r.ok(ready.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState))
 	for words, err := range map[string]error{
-		"has no RC; it offers UD, SRD": errOf(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})),
-		"no shared receive queues":     errOf(r.pd.NewSRQ(uverbs.SRQConfig{})),
-		"no windows":                   errOf(r.pd.NewMW(uverbs.MWType1)),
+		"has no RC; it offers UD, SRD": ErrOf(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.cq})),
+		"no shared receive queues":     ErrOf(r.pd.NewSRQ(uverbs.SRQConfig{})),
+		"no windows":                   ErrOf(r.pd.NewMW(uverbs.MWType1)),
 		"no multicast":                 qp.Attach(uverbs.MulticastGroup{GID: netip.MustParseAddr("ff02::1")}),
 		"cannot resize":                r.cq.Resize(2048),
-		"no solicited":                 errOf(r.dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true})),
-		"does not stamp":               errOf(r.dev.NewCQ(uverbs.CQConfig{Timestamps: true})),
+		"no solicited":                 ErrOf(r.dev.NewCQ(uverbs.CQConfig{SolicitedOnly: true})),
+		"does not stamp":               ErrOf(r.dev.NewCQ(uverbs.CQConfig{Timestamps: true})),
 		"register a new region":        r.mr.Reregister(nil, nil, uverbs.MRConfig{}),
-		"does not flush":               errOf(qp.Drain(t.Context())),
-		"sender's GID":                 errOf(qp.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: qp.Number()}, r.buf)),
+		"does not flush":               ErrOf(qp.Drain(t.Context())),
+		"sender's GID":                 ErrOf(qp.ReplyAddress(&work.Completion{Kind: work.KindRecv, QP: qp.Number()}, r.buf)),
 		"cannot set its RNR retries":   ready.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrRNRRetries),
 	} {
 		refused(t, err, errors.ErrUnsupported, words)
 	}
-	refused(t, errOf(r.pd.NewAH(uverbs.Address{LID: 1})), uverbs.ErrInvalid, "addresses peers by GID")
+	refused(t, ErrOf(r.pd.NewAH(uverbs.Address{LID: 1})), uverbs.ErrInvalid, "addresses peers by GID")
 	refused(t, ready.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState), syscall.EINVAL, "needs SendPSN")
 
 	r.send(qp, work.Send{To: r.to(qp)}) // None of that has harmed the QP or its CQ.
 	r.expect(work.Completion{QP: qp.Number()})
 	r.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
-	refused(t, errOf(qp.PostSend([]work.Send{{To: r.to(qp)}})), uverbs.ErrState, "would never complete")
-	refused(t, errOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrState, "would never complete")
+	refused(t, ErrOf(qp.PostSend([]work.Send{{To: r.to(qp)}})), uverbs.ErrState, "would never complete")
+	refused(t, ErrOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrState, "would never complete")
 }

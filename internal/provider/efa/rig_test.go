@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	qkey     = 0x1234
-	bufSize  = 1 << 18
-	patience = time.Minute
+	qkey        = 0x1234
+	bufSize     = 1 << 18
+	hangTimeout = time.Minute
 )
 
 // rig is an open adapter with a PD, a CQ, a region of random bytes, and a handle for its own address.
@@ -82,8 +82,6 @@ func refused(t testing.TB, err, cause error, words string) {
 	}
 }
 
-func errOf[T any](_ T, err error) error { return err }
-
 func (r *rig) newAH() *uverbs.AH {
 	return Must(r.pd.NewAH(uverbs.Address{GID: Must(r.dev.GID(1, 0)).Addr}))
 }
@@ -116,12 +114,12 @@ func (r *rig) sgl(ranges ...int) (sgl []work.SGE) {
 
 func (r *rig) send(qp *uverbs.QP, requests ...work.Send) {
 	r.t.Helper()
-	r.ok(errOf(qp.PostSend(requests)))
+	r.ok(ErrOf(qp.PostSend(requests)))
 }
 
 func (r *rig) recv(qp *uverbs.QP, id uint64, ranges ...int) {
 	r.t.Helper()
-	r.ok(errOf(qp.PostRecv([]work.Recv{{ID: id, SGL: r.sgl(ranges...)}})))
+	r.ok(ErrOf(qp.PostRecv([]work.Recv{{ID: id, SGL: r.sgl(ranges...)}})))
 }
 
 // poll returns the CQ's completions by ID, of which there must be n.
@@ -152,7 +150,7 @@ func (r *rig) expect(want ...work.Completion) {
 }
 
 func deadline(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }

@@ -106,8 +106,8 @@ func TestAResetEmptiesBothQueues(t *testing.T) {
 		for id := range uint64(4) {
 			r.recv(qp, first+32+id, 0, 64)
 		}
-		refused(t, errOf(qp.PostSend([]work.Send{{To: r.to(peer)}})), uverbs.ErrQueueFull, "SendDepth")
-		refused(t, errOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrQueueFull, "RecvDepth")
+		refused(t, ErrOf(qp.PostSend([]work.Send{{To: r.to(peer)}})), uverbs.ErrQueueFull, "SendDepth")
+		refused(t, ErrOf(qp.PostRecv(make([]work.Recv, 1))), uverbs.ErrQueueFull, "RecvDepth")
 	}
 	r.adapter.Hold(true)
 	fill(0)
@@ -218,9 +218,9 @@ func TestWait(t *testing.T) {
 			var got [1]work.Completion
 			brief, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
 			defer cancel()
-			refused(t, errOf(r.cq.Wait(brief, got[:])), context.DeadlineExceeded, "")
+			refused(t, ErrOf(r.cq.Wait(brief, got[:])), context.DeadlineExceeded, "")
 			woken := make(chan error)
-			wait := func() { woken <- errOf(r.cq.Wait(ctx, got[:])) }
+			wait := func() { woken <- ErrOf(r.cq.Wait(ctx, got[:])) }
 			for id := range uint64(10) { // The count of events has two bits.
 				go wait()
 				for armed := !model.Events; !armed && ctx.Err() == nil; time.Sleep(100 * time.Microsecond) {
@@ -243,7 +243,7 @@ func TestASpinningWaitDoesNotArm(t *testing.T) {
 	cq := Must(r.dev.NewCQ(uverbs.CQConfig{Spin: time.Hour}))
 	qp, ctx := r.qp(uverbs.UD, uverbs.QPConfig{SendCQ: cq}), deadline(t)
 	woken := make(chan error)
-	go func() { woken <- errOf(cq.Wait(ctx, make([]work.Completion, 1))) }()
+	go func() { woken <- ErrOf(cq.Wait(ctx, make([]work.Completion, 1))) }()
 	time.Sleep(20 * time.Millisecond) // If that is too short the test proves less, but passes.
 	r.adapter.Do(func(k *fakedev.Kernel) {
 		if k.QPs[uint32(qp.Number())].SendCQ.Armed() {

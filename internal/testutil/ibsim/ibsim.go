@@ -29,8 +29,8 @@ import (
 //go:embed subnet.net
 var topology []byte
 
-// patience bounds every wait for a program, on however busy a machine.
-const patience = 2 * time.Minute
+// hangTimeout bounds every wait for a program, on however busy a machine.
+const hangTimeout = 2 * time.Minute
 
 // A Subnet is a running simulator.
 type Subnet struct {
@@ -117,7 +117,7 @@ func start(t testing.TB, cmd *exec.Cmd) *os.File {
 
 func readUntil(t testing.TB, r *os.File, marker string) string {
 	t.Helper()
-	if err := r.SetReadDeadline(time.Now().Add(patience)); err != nil {
+	if err := r.SetReadDeadline(time.Now().Add(hangTimeout)); err != nil {
 		t.Fatal(err)
 	}
 	defer func() { _ = r.SetReadDeadline(time.Time{}) }()
@@ -180,7 +180,7 @@ func Fields(output string) map[string]string {
 // Client returns a client with a long timeout on a node's first port, closed at clean-up.
 func (s *Subnet) Client(t testing.TB, node string) *mad.Client {
 	t.Helper()
-	c, err := mad.NewClient(s.Transport(t, node), &mad.ClientConfig{Timeout: patience / 3})
+	c, err := mad.NewClient(s.Transport(t, node), &mad.ClientConfig{Timeout: hangTimeout / 3})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -30,7 +30,7 @@ func TestCloseFreesTheSlot(t *testing.T) {
 	s := Start(t)
 	for range 20 {
 		tr := s.Transport(t, "hca2")
-		c, err := mad.NewClient(tr, &mad.ClientConfig{Timeout: patience})
+		c, err := mad.NewClient(tr, &mad.ClientConfig{Timeout: hangTimeout})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -113,7 +113,7 @@ func (t *Transport) call(op uint32, data []byte) ([]byte, error) {
 	defer t.controlMu.Unlock()
 	c := control{Magic: controlMagic, Slot: t.slot, Op: op, Length: uint32(len(data))}
 	copy(c.Data[:], data)
-	if err := t.control.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := t.control.SetDeadline(time.Now().Add(hangTimeout)); err != nil {
 		return nil, err
 	}
 	if err := binary.Write(t.control, binary.NativeEndian, &c); err != nil {

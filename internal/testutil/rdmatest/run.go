@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -81,6 +82,19 @@ func insertModule(t testing.TB, name string, params ...string) {
 		Run(t, "modprobe", append([]string{"-a"}, depends...)...)
 	}
 	Run(t, "insmod", append([]string{path}, params...)...)
+}
+
+// SetLimit sets the process's soft limit on a resource, such as syscall.RLIMIT_NOFILE, until restore is called.
+func SetLimit(t testing.TB, resource int, value uint64) (restore func()) {
+	check := func(err error) {
+		if err != nil {
+			t.Fatalf("changing resource limit %d: %v", resource, err)
+		}
+	}
+	var old syscall.Rlimit
+	check(syscall.Getrlimit(resource, &old))
+	check(syscall.Setrlimit(resource, &syscall.Rlimit{Cur: value, Max: old.Max}))
+	return func() { check(syscall.Setrlimit(resource, &old)) }
 }
 
 // Printed calls f, and returns what it wrote to os.Stdout.
