@@ -38,6 +38,8 @@ type recording struct {
 	steps       []*step
 	// cases holds the names of what happened in it.
 	cases map[string]bool
+	// lonePosts counts, by name, the requests that a replay has posted through the calls for one.
+	lonePosts map[string]int
 }
 
 // A pair is both libraries' events for one step, from which the intended differences are taken.
@@ -48,10 +50,25 @@ type pair struct {
 }
 
 // replay plays the steps with our provider, and returns the first difference that is not intended.
-// Each that is intended is counted in used.
+// Each that is intended is counted in used. It then plays them again, with the calls for one request
+// wherever they serve.
 func (r *recording) replay(used map[string]int) error {
+	if err := r.replayOnce(used, false); err != nil || r.quiet { // A long run has only batches.
+		return err
+	}
+	if err := r.replayOnce(used, true); err != nil {
+		return fmt.Errorf("through the calls for one request, %w", err)
+	}
+	return nil
+}
+
+func (r *recording) replayOnce(used map[string]int, lone bool) error {
 	s, end := r.ourSide()
 	defer end()
+	if lone {
+		r.lonePosts = map[string]int{}
+		s.verbs = loneVerbs{s.verbs.(*ourVerbs), r.lonePosts}
+	}
 	if err := r.follow(s, r.steps, used); err != nil {
 		return err
 	}

@@ -41,6 +41,10 @@ func recvCase(shared bool, pieces int) string {
 
 func sharedCase(t uverbs.Transport) string { return fmt.Sprintf("%s receives from an SRQ", t) }
 
+func scatterCase(t uverbs.Transport, srq, length int) string {
+	return fmt.Sprintf("%s scatters %d bytes to a CQE, SRQ %t", t, length, srq != noSRQ)
+}
+
 func queueName(q *qpState) string {
 	if q.srq != noSRQ {
 		return "an SRQ"
@@ -207,6 +211,11 @@ func requiredCases(model fakedev.Model) []string {
 		}
 		for pieces := range 32 {
 			cases = append(cases, recvCase(true, pieces))
+		}
+		for length := 1; length <= fakedev.MaxScattered; length++ {
+			for _, t := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
+				cases = append(cases, scatterCase(t, noSRQ, length), scatterCase(t, 0, length))
+			}
 		}
 	}
 	for pieces := leastPieces; pieces <= int(size.MaxRecvSGE); pieces++ {

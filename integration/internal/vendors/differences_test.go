@@ -127,8 +127,13 @@ var differences = []difference{
 		remove: func(p *pair) bool { return p.argument("get context", "driver data", clearBits(8, 1)) },
 	},
 	{
-		name: "no scatter to CQE", driver: mlx5, reason: "Small messages are placed by the adapter like any other, so a poll never writes to a buffer.",
-		remove: func(p *pair) bool { return p.argument("create QP", "driver data", clearBits(28, 2)) },
+		name: "no source for a scattered message", driver: mlx5,
+		reason: "A message that is scattered to its CQE overwrites the fields that name its source. libmlx5 reports those bytes as the source, and we report none.",
+		remove: func(p *pair) bool {
+			return p.step.name == pollScattered && p.completions(func(c *work.Completion) {
+				c.SourceQP, c.SourceLID, c.ServiceLevel, c.PathBits, c.Flags = 0, 0, 0, 0, c.Flags&^abi.IB_WC_GRH
+			})
+		},
 	},
 	{
 		name: "an SRQ's ring is half the size", driver: mlx5, reason: "libmlx5's second half is a wait queue that only on-demand paging uses.",

@@ -182,12 +182,12 @@ func (g *generator) open() {
 	}
 }
 
-func (g *generator) register(spec regionSpec) {
+func (g *generator) register(spec regionSpec) work.LKey {
 	g.regions = append(g.regions, spec)
-	ask(g, nil, "register", func(s *side) [2]uint32 {
+	return work.LKey(ask(g, nil, "register", func(s *side) [2]uint32 {
 		local, remote := s.register(spec)
 		return [2]uint32{uint32(local), uint32(remote)}
-	})
+	})[0])
 }
 
 func (g *generator) address() uverbs.Address {

@@ -4,8 +4,10 @@ package vendors
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -26,6 +28,8 @@ var (
 	failures   = scenario{name: "failures", play: playFailures}
 	resizes    = scenario{name: "resizes", play: playResizes}
 	longRun    = scenario{name: "long", play: playLong, quiet: true}
+	scatter    = scenario{name: "scatter", play: playScatter}
+	lonePosts  = scenario{name: "lone-posts", play: playLonePosts}
 	noLabel    = scenario{name: "no-flow-label", play: playNoFlowLabel}
 	oddRecvs   = scenario{name: "odd-receives", play: playOddReceives}
 	mlx5Limits = abi.QPCap{MaxSendSGE: 30, MaxRecvSGE: 30, MaxInlineData: 828}
@@ -264,6 +268,93 @@ func playLong(g *generator) {
 			g.arm(cq)
 		}
 	}
+}
+
+// playScatter receives messages of each length that fits in a CQE, into buffers of several pieces. After
+// each poll it compares all of the region.
+func playScatter(g *generator) {
+	const size, iova = 2 * pageSize, arenaAddress + arenaSize - 2*pageSize
+	key := g.register(regionSpec{length: size, iova: iova, access: uverbs.LocalWrite})
+	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
+	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC} {
+		for _, srq := range []int{noSRQ, g.newSRQ(uverbs.SRQConfig{Depth: 7, MaxSGE: 7})} {
+			q := g.newQP(qpSpec{transport: transport, sendCQ: cq, recvCQ: cq, srq: srq, size: abi.QPCap{MaxSendWR: 1, MaxRecvWR: 8, MaxSendSGE: 1, MaxRecvSGE: 4}})
+			arrivals := slices.DeleteFunc(g.arrivals(q), func(a fakedev.Arrival) bool { return a == fakedev.WriteImm })
+			_, most := g.recvPieces(q)
+			for length := 1; length <= fakedev.MaxScattered; length++ {
+				var recvs []work.Recv
+				var results []fakedev.Result
+				for range g.between(1, 7) {
+					sgl := make([]work.SGE, g.between(1, most))
+					for i := range sgl {
+						n := g.between(1, 12)
+						if i == len(sgl)-1 {
+							n = g.between(length, 64)
+						}
+						sgl[i] = work.SGE{Addr: iova + uint64(g.IntN(size-n+1)), Length: uint32(n), Key: key}
+					}
+					recvs = append(recvs, work.Recv{ID: g.id(0), SGL: sgl})
+					results = append(results, fakedev.Result{Arrival: pick(g, arrivals...), Imm: g.Uint32(), Length: uint32(length), Scattered: g.bytes(length)})
+					g.produce(q, cq)
+				}
+				g.postRecvs(q, recvs)
+				g.do(step{name: "scatter receives to their CQEs", qp: q, run: func(s *side) {
+					for _, r := range results {
+						s.completeRecv(q.index, 0, r)
+					}
+				}})
+				g.do(step{name: pollScattered, run: func(s *side) {
+					memory := s.kernel.Regions[uint32(key)].Bytes
+					before, completions := string(memory), s.pollInto(cq, 16)
+					if s.note(event{class: payload, of: "the region", data: string(memory)}); s == g.reference {
+						g.polled(cq, completions)
+						g.saw(s.qps[q.index].Scatters && string(memory) != before, scatterCase(transport, srq, length))
+					}
+				}})
+			}
+		}
+	}
+}
+
+const pollScattered = "poll scattered messages"
+
+// lonePostsEach is how many requests go through each of the calls that post one.
+const lonePostsEach = 1000
+
+// playLonePosts posts requests one at a time, of each kind that has a call of its own.
+func playLonePosts(g *generator) {
+	cq := g.newCQ(uverbs.CQConfig{Depth: 256})
+	spec := qpSpec{sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInlineData: 32}}
+	specs := []qpSpec{spec}
+	if specs[0].transport = g.transports()[0]; g.mlx5 != nil {
+		specs[0].size.MaxRecvSGE = 2 // Each receive's list must then be ended.
+		spec.transport, spec.srq = uverbs.UD, g.newSRQ(uverbs.SRQConfig{Depth: 127, MaxSGE: 1})
+		specs = append(specs, spec)
+	}
+	for _, spec := range specs {
+		q := g.newQP(spec)
+		for round := range lonePostsEach {
+			for _, op := range []work.Op{work.SendMessage, work.Write, work.Read} {
+				if slices.Contains(q.ops, op) {
+					g.postSends(q, []send{g.request(q, op, 1, 0)}, 30)
+				}
+				if slices.Contains(q.ops, op) && canInline(q, op) {
+					g.postSends(q, []send{g.request(q, op, 0, g.between(1, min(int(q.size.MaxInlineData), g.oneBlockInline(q, op))))}, 30)
+				}
+			}
+			if g.postRecvs(q, []work.Recv{g.receive(1)}); round%10 == 9 {
+				g.settle(q, 0)
+			}
+		}
+	}
+}
+
+// oneBlockInline returns the most inline data that fits in a WQE of one block, or in the QP if none does.
+func (g *generator) oneBlockInline(q *qpState, op work.Op) int {
+	if q.datagram() {
+		return int(q.size.MaxInlineData)
+	}
+	return map[work.Op]int{work.SendMessage: 44, work.Write: 28}[op]
 }
 
 // playNoFlowLabel sends to RoCE v2 addresses that leave the UDP source port to the library. The

@@ -108,6 +108,9 @@ func Rows(model fakedev.Model) (rows []Row) {
 		Row{"poll, each send", load{opSend, batchSize, false}, polling},
 		Row{"poll, each receive", load{opRecv, batchSize, false}, polling},
 		Row{"poll an empty CQ", load{opRecv, batchSize, false}, pollingEmpty})
+	if model.Driver() == abi.RDMA_DRIVER_MLX5 {
+		rows = append(rows, Row{"poll, each receive scattered to its CQE", load{opRecvScattered, batchSize, false}, polling})
+	}
 	for i := range rows {
 		rows[i].Name = driverName(model) + ": " + rows[i].Name
 	}

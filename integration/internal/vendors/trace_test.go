@@ -25,6 +25,7 @@ const (
 	recvWQE    class = "receive WQE"
 	cqe        class = "CQE"
 	completion class = "completion"
+	payload    class = "payload"
 	outcome    class = "outcome"
 )
 

@@ -137,7 +137,7 @@ type trial struct {
 }
 
 var mlx5Trials = []trial{
-	{"InfiniBand", fakedev.MLX5{}, []scenario{shapes, sizes, failures, resizes, mixed, mixed, mixed, longRun}},
+	{"InfiniBand", fakedev.MLX5{}, []scenario{shapes, sizes, failures, resizes, scatter, mixed, mixed, mixed, longRun}},
 	{"RoCE", fakedev.MLX5{RoCE: true}, []scenario{noLabel, mixed, mixed, mixed}},
 	{"InfiniBand-no-BlueFlame", fakedev.MLX5{NoBlueFlame: true}, []scenario{sizes, mixed}},
 	{"RoCE-no-BlueFlame", fakedev.MLX5{RoCE: true, NoBlueFlame: true}, []scenario{mixed}},
@@ -184,6 +184,35 @@ func TestASample(t *testing.T) {
 				t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 			}
 		})
+	}
+}
+
+// The calls that post one request are the hottest, so each is compared a thousand times. So are
+// PostSend and PostRecv with the same requests.
+func TestLonePosts(t *testing.T) {
+	l := installed(t)
+	t.Run("mlx5", func(t *testing.T) {
+		postAlone(t, l, fakedev.MLX5{}, "SendOne", "SendInline", "WriteOne", "WriteInline", "ReadOne", "RecvOne", "To.SendOne", "To.SendInline", "SRQ.RecvOne")
+	})
+	t.Run("EFA", func(t *testing.T) {
+		postAlone(t, l, fakedev.EFA{Read: true}, "To.SendOne", "To.SendInline", "To.ReadOne", "RecvOne")
+	})
+}
+
+func TestLonePostsNewer(t *testing.T) {
+	rdmatest.Slow(t)
+	postAlone(t, newer(t), fakedev.EFA{Write: true}, "To.WriteOne")
+}
+
+func postAlone(t *testing.T, l Library, model fakedev.Model, calls ...string) {
+	r := play(t, l, model, lonePosts)
+	if err := r.replay(map[string]int{}); err != nil {
+		t.Fatalf("%s, -seed %d, %v", l, *seed, err)
+	}
+	for _, call := range calls {
+		if r.lonePosts[call] < lonePostsEach {
+			t.Errorf("%d requests were compared through %s, and want %d", r.lonePosts[call], call, lonePostsEach)
+		}
 	}
 }
 

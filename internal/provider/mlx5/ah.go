@@ -45,7 +45,7 @@ func (d *device) NewAH(pd provider.Object, attr abi.AHAttr, gidType uint8) (prov
 		v.RLID = be16(sourcePort(route.FlowLabel))
 	}
 	var resp abi.Mlx5CreateAHResp
-	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
+	object, err := command.NewAH(d.Dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -25,6 +26,9 @@ type CQ struct {
 	// consumed counts the entries polled, across every resize.
 	consumed   uint32
 	timestamps bool
+	// copying is held while a poll may write to the program's memory.
+	copying    sync.Mutex
+	lastRegion *region
 
 	command.CQ
 	number uint32
@@ -113,7 +117,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 		drv.Attrs = []sys.Attr{sys.In(abi.MLX5_IB_ATTR_CREATE_CQ_UAR_INDEX, abi.Bytes(&uar))}
 	}
 	spec.Depth = ring.size - 1
-	if cq.CQ, err = command.NewCQ(d.dev, spec, drv); err != nil {
+	if cq.CQ, err = command.NewCQ(d.Dev, spec, drv); err != nil {
 		ring.mapping.Unmap()
 		d.records.put(cq.record)
 		return nil, err
@@ -191,12 +195,12 @@ func (cq *CQ) Resize(depth uint32) error {
 	return nil
 }
 
-// markPatience is how long to wait for the mark, which should be there before the kernel answers.
-const markPatience = 100 * time.Millisecond
+// markTimeout is how long to wait for the mark, which should be there before the kernel answers.
+const markTimeout = 100 * time.Millisecond
 
 // carryOver copies the entries that came before the mark, each one place on, so that they close the gap that it leaves.
 func carryOver(to, from *cqRing, count uint32) error {
-	deadline := time.Now().Add(markPatience)
+	deadline := time.Now().Add(markTimeout)
 	for copied := uint32(0); copied < min(from.size, to.size); {
 		e := from.entry(count)
 		t, written := from.look(e, count)

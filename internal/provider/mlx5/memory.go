@@ -94,7 +94,7 @@ func (rs *records) release() {
 	rs.pages, rs.free = nil, nil
 }
 
-// queueMemory is the ring and the record of a QP or an SRQ. Only posts touch it, never a poll.
+// queueMemory is the ring and the record of a QP or an SRQ.
 type queueMemory struct {
 	ring   *sys.Mapping
 	record *record

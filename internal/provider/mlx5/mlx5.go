@@ -8,6 +8,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -24,8 +25,7 @@ var Driver = provider.Driver{MinABI: abi.MLX5_IB_UVERBS_ABI_VERSION, MaxABI: abi
 const max24 = 1<<24 - 1
 
 type device struct {
-	dev    *sys.Device
-	caps   provider.Capabilities
+	provider.Base
 	limits limits
 	// hasECE means that the firmware has enhanced connection establishment.
 	hasECE bool
@@ -34,6 +34,8 @@ type device struct {
 	records   records
 	spareRing atomic.Pointer[sys.Mapping]
 	qps       qpTable
+	// regions holds a *region for each local key that allows a receive.
+	regions sync.Map
 }
 
 func open(dev *sys.Device) (provider.Context, error) {
@@ -42,7 +44,8 @@ func open(dev *sys.Device) (provider.Context, error) {
 		TotalNumBfregs: 16, NumLowLatencyBfregs: 4, MaxCQEVersion: 1, LibCaps: abi.MLX5_LIB_CAP_4K_UAR | abi.MLX5_LIB_CAP_DYN_UAR,
 	}
 	var resp abi.Mlx5AllocUcontextResp
-	vectors, err := command.GetContext(dev, command.Driver{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
+	d := &device{Base: provider.Base{Dev: dev}}
+	err := d.Open(command.Driver{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
 	switch {
 	case err != nil:
 		return nil, err
@@ -52,12 +55,8 @@ func open(dev *sys.Device) (provider.Context, error) {
 		return nil, fmt.Errorf("%w: the adapter's completions have format %d, and the provider reads format 1, which ConnectX-4 and later have",
 			errors.ErrUnsupported, resp.CQEVersion)
 	}
-	attr, err := command.QueryDevice(dev, command.Driver{})
-	if err != nil {
-		return nil, err
-	}
-	d := &device{dev: dev, caps: capabilities(&attr, vectors), hasECE: resp.CompMask&abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE != 0}
-	if d.limits, err = newLimits(&resp, &attr.Base); err != nil {
+	d.Caps, d.hasECE = capabilities(&d.Caps.Device, d.Caps.Vectors), resp.CompMask&abi.MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE != 0
+	if d.limits, err = newLimits(&resp, &d.Caps.Device.Base); err != nil {
 		return nil, err
 	}
 	if err := d.doorbells.open(dev, &resp); err != nil {
@@ -67,7 +66,7 @@ func open(dev *sys.Device) (provider.Context, error) {
 	return d, nil
 }
 
-func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabilities {
+func capabilities(attr *abi.ExQueryDeviceResp, vectors int) provider.Capabilities {
 	ud := provider.Ops(work.SendMessage, work.SendImm)
 	uc := ud | provider.Ops(work.Write, work.WriteImm)
 	var rc provider.OpSet
@@ -79,7 +78,7 @@ func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabili
 	}
 	return provider.Capabilities{
 		Device:  *attr,
-		Vectors: int(vectors),
+		Vectors: vectors,
 		Transports: []provider.Transport{
 			{Type: abi.IB_UVERBS_QPT_RC, Ops: rc | uc | provider.Ops(work.SendInvalidate, work.Read)},
 			{Type: abi.IB_UVERBS_QPT_UC, Ops: uc},
@@ -94,23 +93,13 @@ func capabilities(attr *abi.ExQueryDeviceResp, vectors uint32) provider.Capabili
 	}
 }
 
-func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
-
 func (d *device) NewPD() (provider.Object, error) {
 	var resp abi.Mlx5AllocPDResp // Nothing needs the number, but the kernel writes it regardless.
-	pd, err := command.NewPD(d.dev, command.Driver{Out: abi.Bytes(&resp)})
-	if err != nil {
-		return nil, err
-	}
-	return pd, nil
-}
-
-func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
-	return command.NewMR(d.dev, spec, command.Driver{})
+	return command.NewPD(d.Dev, command.Driver{Out: abi.Bytes(&resp)})
 }
 
 func (d *device) NewMW(pd provider.Object, windowType uint8, _ string) (provider.MR, error) {
-	return command.NewMW(d.dev, pd.Handle(), windowType, command.Driver{})
+	return command.NewMW(d.Dev, pd.Handle(), windowType, command.Driver{})
 }
 
 func (d *device) Release() {

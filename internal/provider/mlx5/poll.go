@@ -22,6 +22,10 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 			r.watch(e, t, written)
 			break
 		}
+		if t&scatterBit != 0 {
+			n, count, failed = cq.pollScattered(dst, n, count, failed)
+			continue
+		}
 		fromDevice()
 		count++
 		if c := &dst[n]; cq.decode(c, e, t) {
@@ -77,10 +81,10 @@ func (cq *CQ) decode(c *work.Completion, e *abi.Mlx5CQE, t trailer) bool {
 		}
 		var id uint64
 		if qp.srq != nil {
-			var ok bool
-			if id, ok = qp.srq.complete(t.counter()); !ok {
+			if !qp.srq.isPosted(t.counter()) {
 				return false
 			}
+			id = qp.srq.complete(t.counter())
 		} else {
 			q := &qp.rq
 			done := q.done.load()

@@ -2,6 +2,7 @@ package mlx5
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -28,23 +29,39 @@ type QP struct {
 	srq            *SRQ
 	// port is where a datagram QP is, and otherwise zero.
 	port atomic.Uint32
+	// recvPD is the PD of its receives' keys, which is the SRQ's if it has one.
+	recvPD sys.Handle
 
 	command.QP
 	uverbs provider.Owner
 	owner  *device
 	index  uint32
 	memory queueMemory
-	// wiped is set from a reset until the QP leaves that state.
-	wiped bool
+	// isReset is set from a move to RESET until the QP leaves that state.
+	isReset bool
+
+	// mu guards the rest, and keeps a poll from failing the QP while it is modified or destroyed.
+	mu sync.Mutex
+	// connected is set from RTR until a reset or Destroy.
+	connected bool
+	relay     relay
 }
 
+// NewQP asks for scatter to CQE, as libmlx5 does. The kernel turns it on for receives on RC and UC.
+// For reads and atomics it does so only if every send is signalled, which we never ask for.
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
+	return d.newQP(spec, abi.MLX5_QP_FLAG_SCATTER_CQE)
+}
+
+func (d *device) newQP(spec provider.QPSpec, flags uint32) (*QP, error) {
 	shape, err := d.limits.shapeQP(spec.Command.Type, &spec.Command.Cap, spec.SRQ != nil)
 	if err != nil {
 		return nil, err
 	}
-	qp := &QP{owner: d, uverbs: spec.Owner, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
-	qp.srq, _ = spec.SRQ.(*SRQ)
+	qp := &QP{owner: d, uverbs: spec.Owner, recvPD: spec.Command.PD, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	if qp.srq, _ = spec.SRQ.(*SRQ); qp.srq != nil {
+		qp.recvPD = qp.srq.pd
+	}
 	if qp.memory, err = d.newQueueMemory(shape.recvBytes() + shape.sendBytes()); err != nil {
 		return nil, err
 	}
@@ -54,14 +71,14 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	cmd := abi.Mlx5CreateQP{
 		BufAddr: sys.Address(qp.memory.ring.Bytes), DBAddr: qp.memory.record.address(),
 		SQWQECount: shape.blocks, RQWQECount: shape.granted.MaxRecvWR, RQWQEShift: shape.recvShift,
-		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
+		Flags: flags | abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
 	}
 	if d.hasECE {
 		cmd.ECEOptions = eceVersion
 	}
 	var resp abi.Mlx5CreateQPResp
 	spec.Command.Cap.MaxInlineData = shape.granted.MaxInlineData
-	if qp.QP, err = command.NewQP(d.dev, spec.Command, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}); err != nil {
+	if qp.QP, err = command.NewQP(d.Dev, spec.Command, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}); err != nil {
 		qp.Release()
 		return nil, err
 	}
@@ -87,10 +104,23 @@ func (qp *QP) layOut(shape *qpShape, qpType uint8, bell doorbell) {
 	}
 }
 
+// Destroy destroys the kernel's QP.
+func (qp *QP) Destroy() error {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	err := qp.QP.Destroy()
+	qp.connected = qp.connected && err != nil
+	return err
+}
+
 // Release frees the QP's memory and its index. A completion that still names it will be skipped.
 func (qp *QP) Release() {
 	d := qp.owner
 	d.qps.set(qp.index, nil)
+	if qp.connected && qp.uverbs != nil {
+		qp.uverbs.Sweep() // Destroy has failed, so a poll may have found a new completion, and be reading the ring.
+	}
+	qp.relay.close()
 	d.doorbells.put(qp.sq.bell)
 	d.freeQueueMemory(&qp.memory)
 }
@@ -101,7 +131,9 @@ func (qp *QP) Release() {
 // the caller polls those afterwards, so what is known of them is kept until the next Modify. No
 // request can be posted before that.
 func (qp *QP) Modify(cmd abi.ModifyQP) error {
-	if qp.wiped {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	if qp.isReset {
 		qp.sq.forget()
 		qp.rq.forget()
 	}
@@ -118,9 +150,16 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	if cmd.AttrMask&abi.IB_QP_PORT != 0 && qp.sq.datagram {
 		qp.port.Store(uint32(cmd.PortNum))
 	}
+	if cmd.AttrMask&abi.IB_QP_PKEY_INDEX != 0 {
+		qp.relay.pkeyIndex = cmd.PKeyIndex
+	}
+	if cmd.AttrMask&abi.IB_QP_AV != 0 {
+		qp.relay.close()
+		qp.relay.path, qp.relay.failed, qp.connected = cmd.Dest, false, true
+	}
 	if cmd.AttrMask&abi.IB_QP_STATE != 0 {
-		if qp.wiped = cmd.QPState == abi.IB_QPS_RESET; qp.wiped {
-			*qp.memory.record = record{}
+		if qp.isReset = cmd.QPState == abi.IB_QPS_RESET; qp.isReset {
+			*qp.memory.record, qp.connected = record{}, false
 		}
 	}
 	return nil
@@ -147,7 +186,7 @@ func (qp *QP) SendCounts() (posted, done uint32) {
 func (qp *QP) PendingRecvs() int { return qp.pending(&qp.rq.progress) }
 
 func (qp *QP) pending(p *progress) int {
-	if qp.wiped {
+	if qp.isReset {
 		return 0
 	}
 	return int(p.posted.load() - p.done.load())

@@ -31,6 +31,7 @@ type SRQ struct {
 
 	command.SRQ
 	owner *device
+	pd    sys.Handle
 }
 
 type srqSlot struct {
@@ -55,7 +56,7 @@ func (d *device) NewSRQ(spec command.SRQSpec, _ func()) (provider.SRQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	srq := &SRQ{owner: d, memory: memory, slots: make([]srqSlot, slots), shift: uint32(bits.TrailingZeros64(size)), maxSGE: int(size/segmentSize) - 1}
+	srq := &SRQ{owner: d, pd: spec.PD, memory: memory, slots: make([]srqSlot, slots), shift: uint32(bits.TrailingZeros64(size)), maxSGE: int(size/segmentSize) - 1}
 	last := uint32(slots - 1)
 	for index := range last {
 		srq.slots[index].next.publish(index + 1)
@@ -68,16 +69,20 @@ func (d *device) NewSRQ(spec command.SRQSpec, _ func()) (provider.SRQ, error) {
 	spec.Depth, spec.MaxSGE = last, uint32(srq.maxSGE)
 	cmd := abi.Mlx5CreateSRQ{BufAddr: sys.Address(memory.ring.Bytes), DBAddr: memory.record.address()}
 	var resp abi.Mlx5CreateSRQResp
-	if srq.SRQ, err = command.NewSRQ(d.dev, spec, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}); err != nil {
+	if srq.SRQ, err = command.NewSRQ(d.Dev, spec, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)}); err != nil {
 		srq.Release()
 		return nil, err
 	}
 	return srq, nil
 }
 
+func (srq *SRQ) wqe(index uint32) unsafe.Pointer {
+	return unsafe.Pointer(&srq.memory.ring.Bytes[index<<(srq.shift&31)])
+}
+
 // link makes a slot name the next, and returns where its SGEs go.
 func (srq *SRQ) link(index, next uint32) unsafe.Pointer {
-	slot := unsafe.Pointer(&srq.memory.ring.Bytes[index<<(srq.shift&31)])
+	slot := srq.wqe(index)
 	(*abi.Mlx5SRQNextSeg)(slot).NextWQEIndex = be16(uint16(next))
 	return unsafe.Add(slot, segmentSize)
 }
@@ -130,17 +135,15 @@ func (srq *SRQ) awaitLink(head *srqSlot) uint32 {
 	}
 }
 
-// complete frees a slot and returns its receive's ID, unless it is not posted.
-func (srq *SRQ) complete(index uint32) (id uint64, ok bool) {
-	if uint(index) >= uint(len(srq.slots)) {
-		return 0, false
-	}
+func (srq *SRQ) isPosted(index uint32) bool {
+	return uint(index) < uint(len(srq.slots)) && srq.slots[index].next.load() == slotIsPosted
+}
+
+// complete frees a posted slot, and returns its receive's ID.
+func (srq *SRQ) complete(index uint32) uint64 {
 	slot := &srq.slots[index]
-	if slot.next.load() != slotIsPosted {
-		return 0, false
-	}
-	id = slot.id
+	id := slot.id
 	slot.next.publish(slotIsLast)
 	srq.slots[srq.tail.Swap(index)].next.publish(index)
-	return id, true
+	return id
 }

@@ -53,6 +53,15 @@ func (t *qpTable) set(index uint32, qp *QP) {
 	}
 }
 
+func (t *qpTable) all(yield func(*QP) bool) {
+	entries := *t.entries.Load()
+	for i := range entries {
+		if qp := entries[i].qp.Load(); qp != nil && !yield(qp) {
+			return
+		}
+	}
+}
+
 // find returns nil if no QP has this index.
 func (t *qpTable) find(index uint32) *QP {
 	if entries := *t.entries.Load(); uint(index) < uint(len(entries)) {

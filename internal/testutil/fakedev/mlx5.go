@@ -260,7 +260,7 @@ func (MLX5) createSRQ(k *Kernel, c *command, srq *SRQ, depth uint32) (err error)
 func (MLX5) createQP(k *Kernel, c *command, qp *QP) (err error) {
 	req := driverInput[struct {
 		queueMemory
-		blocks, recvs, recvShift, _, userIndex, uar uint32
+		blocks, recvs, recvShift, flags, userIndex, uar uint32
 	}](c)
 	power := func(n uint32) bool { return n&(n-1) == 0 && n <= mlx5MaxQueue }
 	hasRecvs := qp.SRQ == nil && qp.Cap.MaxRecvWR > 0
@@ -286,6 +286,8 @@ func (MLX5) createQP(k *Kernel, c *command, qp *QP) (err error) {
 		k.fault("%s begins with the doorbell record %x", qp, record)
 	}
 	qp.Number, qp.userIndex, qp.RecvStride = 0x830a40+qp.serial, req.userIndex, 1<<req.recvShift
+	const scatterToCQE = 1 << 1
+	qp.Scatters = req.flags&scatterToCQE != 0 && qp.Type != abi.IB_UVERBS_QPT_UD
 	qp.RecvRing, qp.SendRing, qp.Record = ring[:recvBytes], ring[recvBytes:], record
 	const noRegister = 1 << 31
 	driverReply(c, [10]uint32{noRegister})

@@ -117,7 +117,10 @@ func mlx5Recv(counter uint16, segments []byte) Recv {
 	return recv
 }
 
-const cqeSize = 64
+const (
+	cqeSize      = 64
+	cqeHoldsData = 1 << 2
+)
 
 // The kinds of CQE.
 const (
@@ -156,6 +159,9 @@ func (MLX5) completeRecv(qp *QP, recv Recv, r Result) {
 		e[24] |= 1 << 4
 	}
 	be.PutUint32(e[36:], r.Imm)
+	if copy(e[:MaxScattered], r.Scattered) > 0 {
+		e[cqeSize-1] = cqeHoldsData
+	}
 	qp.RecvCQ.writeMLX5(&e, cqeArrivals[r.Arrival], r.Solicited)
 }
 
@@ -182,7 +188,7 @@ func (cq *CQ) writeMLX5(e *[cqeSize]byte, opcode byte, solicited bool) {
 		cq.overrun()
 		return
 	}
-	e[cqeSize-1] = opcode << 4
+	e[cqeSize-1] |= opcode << 4
 	if int(cq.total)&cq.Entries != 0 {
 		e[cqeSize-1] |= 1
 	}

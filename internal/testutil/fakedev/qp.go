@@ -30,6 +30,8 @@ type QP struct {
 	RecvStride int
 	// Record is mlx5's doorbell record: the count of receives, then that of send blocks.
 	Record []byte
+	// Scatters means that mlx5 may put a message of up to MaxScattered bytes in its CQE.
+	Scatters bool
 
 	userIndex uint32
 	uar       *uar
@@ -88,7 +90,12 @@ type Result struct {
 	SourceLID              uint16
 	ServiceLevel, PathBits uint8
 	GRH, Solicited         bool
+	// Scattered is the message, if it goes in the CQE.
+	Scattered []byte
 }
+
+// MaxScattered is the longest message that fits in a CQE of mlx5's.
+const MaxScattered = 32
 
 // NextSend takes the oldest request that a doorbell has announced.
 func (qp *QP) NextSend() (Send, bool) { return qp.k.Model.nextSend(qp) }

@@ -27,7 +27,8 @@ type queuePair struct {
 	*fakedev.QP
 	context *context
 	// waiting is a send that has been taken from the ring but not carried out.
-	waiting *fakedev.Send
+	waiting   *fakedev.Send
+	scattered [fakedev.MaxScattered]byte
 }
 
 func (qp *queuePair) state() uint8 { return qp.Attr.QPState }
@@ -208,16 +209,20 @@ func (qp *queuePair) deliver(peer *queuePair, r *request, data pieces, target []
 	} else if !ok {
 		return abi.MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR
 	}
-	o := success
+	o, result := success, qp.arrival(r, data.length())
 	switch {
 	case r.opcode == abi.MLX5_OPCODE_RDMA_WRITE_IMM:
 		pieces{target}.fill(data)
 	case r.opcode == abi.MLX5_OPCODE_SEND_INVAL && !peer.invalidate(r.word):
 		o = abi.MLX5_CQE_SYNDROME_LOCAL_PROT_ERR
+	case peer.Scatters && data.length() <= fakedev.MaxScattered && data.length() > 0:
+		// It checks nothing of the receive, since an adapter need not.
+		result.Scattered = peer.scattered[:data.length()]
+		pieces{result.Scattered}.fill(data)
 	default:
 		o = peer.place(recv, data)
 	}
-	peer.finishRecv(recv, o, qp.arrival(r, data.length()))
+	peer.finishRecv(recv, o, result)
 	switch o {
 	case success:
 		return success
