@@ -136,6 +136,7 @@ type sendMark struct {
 func (qp *QP) markSends() sendMark {
 	qp.sendMu.Lock()
 	defer qp.sendMu.Unlock()
+	qp.route = route{} // It may be the handle that is closing.
 	return sendMark{qp, qp.posted}
 }
 

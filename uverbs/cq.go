@@ -229,7 +229,8 @@ func (cq *CQ) holdPeek() {
 func (cq *CQ) updateSlowPath() {
 	if cq.slowPath = len(cq.backlog) > 0 || cq.broken != nil; cq.slowPath {
 		cq.holdPeek()
-	} else if peek := cq.provider.Peek(); peek != nil {
+	} else {
+		peek := cq.provider.Peek()
 		peek.Hold(false)
 		cq.peek.Store(peek)
 	}

@@ -15,10 +15,16 @@ func (cq *CQ) Poll(dst []work.Completion) (int, error) {
 	if cq == nil {
 		return 0, errNotCreated
 	}
-	if peek := cq.peek.Load(); peek == nil {
+	peek := cq.peek.Load()
+	if peek == nil {
 		return 0, errNotCreated
-	} else if peek.Empty() {
-		return 0, nil
+	}
+	if peek.RingEmpty() {
+		if peek.Next == nil { // The usual CQ, with one ring, is spared the loop.
+			return 0, nil
+		} else if peek.Next.Empty() {
+			return 0, nil
+		}
 	}
 	return cq.pollLocking(dst)
 }

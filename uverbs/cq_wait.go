@@ -55,19 +55,12 @@ func (cq *CQ) spin(ctx context.Context, limit time.Duration) bool {
 	const pollsPerClockRead = 32
 	for start := time.Now(); time.Since(start) < limit && ctx.Err() == nil; {
 		for range pollsPerClockRead {
-			if peek := cq.peek.Load(); !peek.Empty() && (peek != neverEmpty || !cq.idleLocking()) {
+			if !cq.peek.Load().Empty() {
 				return true
 			}
 		}
 	}
 	return false
-}
-
-// idleLocking is how a spin looks at a CQ that has no Peek.
-func (cq *CQ) idleLocking() bool {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	return cq.idle()
 }
 
 // park returns nil when it is worth polling again.

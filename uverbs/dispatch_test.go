@@ -39,12 +39,12 @@ func TestNoProviderKeepsWhatItBorrows(t *testing.T) {
 			return
 		}
 		_, _ = (*efa.QP)(nil).PostSend(b.sends, nil)
-		(*efa.QP)(nil).SendInlineTo(0, 0, 0, b.data, provider.Dest{})
+		(*efa.QP)(nil).PostInline(0, 0, 0, b.data, work.Remote{}, provider.Extra{})
 		(*efa.QP)(nil).PostRecv(b.recvs)
 		(*efa.CQ)(nil).Poll(b.completions)
 
 		_, _ = (*mlx5.QP)(nil).PostSend(b.sends, nil)
-		(*mlx5.QP)(nil).PostInline(0, 0, 0, b.data, work.Remote{}, 0)
+		(*mlx5.QP)(nil).PostInline(0, 0, 0, b.data, work.Remote{}, provider.Extra{})
 		(*mlx5.QP)(nil).PostRecv(b.recvs)
 		(*mlx5.SRQ)(nil).PostRecv(b.recvs)
 		(*mlx5.CQ)(nil).Poll(b.completions)

@@ -18,25 +18,23 @@ func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 	}
 	qp.sendMu.Lock()
 	if len(requests) == 1 {
-		s, posted := &requests[0], false
-		if r := qp.rules.of(s.Op); r.allowsFields(s) && r.allowsData(s) && qp.allows(r, s.Flags, s.Remote) {
-			if qp.direct == nil {
-				if ah := qp.pd.ahs.get(s.To.AH); qp.directTo == nil || !qp.reaches(ah, s.To) {
-				} else if len(s.SGL) == 1 {
-					posted = qp.directTo.PostOneTo(s.ID, s.Op, s.Flags, s.SGL[0], s.Remote, provider.Dest{AH: ah.provider, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm})
-				} else {
-					posted = qp.directTo.SendInlineTo(s.ID, s.Op, s.Flags, provider.Borrow(s.Inline), provider.Dest{AH: ah.provider, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm})
+		s := &requests[0]
+		if r := qp.rules.of(s.Op); r.allowsFields(s) && qp.allows(r, s.Flags, s.Remote) {
+			if qp.routes(s.To) || qp.reroute(s.To) {
+				if len(s.SGL) == 1 && len(s.Inline) == 0 && r.allowsSGE(s.SGL[0]) {
+					if qp.direct.PostOne(s.ID, s.Op, s.Flags, s.SGL[0], s.Remote, qp.extra(s.To, s.Imm)) {
+						qp.count(s.Flags)
+						qp.sendMu.Unlock()
+						return 1, nil
+					}
+				} else if len(s.SGL) == 0 && r.allowsInline(s.Inline) {
+					if qp.direct.PostInline(s.ID, s.Op, s.Flags, provider.Borrow(s.Inline), s.Remote, qp.extra(s.To, s.Imm)) {
+						qp.count(s.Flags)
+						qp.sendMu.Unlock()
+						return 1, nil
+					}
 				}
-			} else if len(s.SGL) == 1 {
-				posted = qp.direct.PostOne(s.ID, s.Op, s.Flags, s.SGL[0], s.Remote, s.Imm)
-			} else {
-				posted = qp.direct.PostInline(s.ID, s.Op, s.Flags, provider.Borrow(s.Inline), s.Remote, s.Imm)
 			}
-		}
-		if posted {
-			qp.count(s.Flags)
-			qp.sendMu.Unlock()
-			return 1, nil
 		}
 	}
 	n, err = qp.postBatch(requests)
@@ -46,8 +44,8 @@ func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 
 // postBatch posts the requests that checkSend allows, but does not ask it if the rules allow them all.
 func (qp *QP) postBatch(requests []work.Send) (int, error) {
-	good, refs, fault := len(requests), qp.refs, error(nil)
-	run, allowed := qp.allowsAll(requests)
+	good, fault := len(requests), error(nil)
+	run, refs, allowed := qp.allowsAll(requests)
 	if !allowed {
 		if !qp.ok() {
 			return 0, errNotCreated
@@ -56,7 +54,7 @@ func (qp *QP) postBatch(requests []work.Send) (int, error) {
 		}
 		good, refs, fault = qp.checkSends(requests[:min(len(requests), qp.granted.SendDepth)])
 	}
-	n, err := qp.provider.PostSend(provider.Borrow(requests[:good]), refs[:min(good, len(refs))])
+	n, err := qp.provider.PostSend(provider.Borrow(requests[:good]), refs)
 	if allowed && n == good && err == nil {
 		qp.posted, qp.unsignaled = qp.posted+uint64(n), run
 		return n, nil
@@ -109,7 +107,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
 	}
 	qp.recvMu.Lock()
 	if len(requests) == 1 && len(requests[0].SGL) == 1 && requests[0].SGL[0].Length-1 < qp.maxDirectRecv {
-		if qp.directRecv.RecvOne(requests[0].ID, requests[0].SGL[0]) {
+		if qp.direct.RecvOne(requests[0].ID, requests[0].SGL[0]) {
 			qp.recvMu.Unlock()
 			return 1, nil
 		}

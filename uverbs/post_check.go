@@ -39,7 +39,7 @@ func (qp *QP) checkSends(requests []work.Send) (good int, refs []provider.Ref, f
 			break
 		}
 	}
-	return good, refs, fault
+	return good, refs[:min(good, len(refs))], fault
 }
 
 // emptyRefs returns scratch space, which grows to the largest batch that has needed it.

@@ -6,30 +6,30 @@ import (
 )
 
 // SendOne posts one send of the bytes in sge. It is the same as PostSend with one request, but faster.
-// If the error is not nil, which includes ErrQueueFull, nothing was posted.
+// It returns ErrQueueFull if there is no room.
 func (qp *QP) SendOne(id uint64, sge work.SGE, flags work.Flags) error {
-	return qp.postOne(id, work.SendMessage, flags, sge, work.Remote{})
+	return qp.postOne(id, work.SendMessage, flags, sge, work.Remote{}, work.Dest{})
 }
 
 // SendInline is like SendOne, but copies the data at the post. So the data need not be registered,
 // and can be reused at once. Its limit is the MaxInline in the QP's Config.
 func (qp *QP) SendInline(id uint64, data []byte, flags work.Flags) error {
-	return qp.postInline(id, work.SendMessage, flags, data, work.Remote{})
+	return qp.postInline(id, work.SendMessage, flags, data, work.Remote{}, work.Dest{})
 }
 
 // WriteOne is like SendOne, but writes the bytes in sge to the peer's memory at remote.
 func (qp *QP) WriteOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return qp.postOne(id, work.Write, flags, sge, remote)
+	return qp.postOne(id, work.Write, flags, sge, remote, work.Dest{})
 }
 
 // WriteInline is like WriteOne, but copies the data at the post, as SendInline does.
 func (qp *QP) WriteInline(id uint64, data []byte, remote work.Remote, flags work.Flags) error {
-	return qp.postInline(id, work.Write, flags, data, remote)
+	return qp.postInline(id, work.Write, flags, data, remote, work.Dest{})
 }
 
 // ReadOne is like SendOne, but reads the peer's memory at remote into sge.
 func (qp *QP) ReadOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return qp.postOne(id, work.Read, flags, sge, remote)
+	return qp.postOne(id, work.Read, flags, sge, remote, work.Dest{})
 }
 
 // Sender posts single requests from a UD or SRD QP to one destination.
@@ -39,36 +39,37 @@ type Sender struct {
 }
 
 // To names the destination of a request on a UD or SRD QP, as in qp.To(dest).SendOne(id, sge, 0).
-// It costs nothing, so there is no need to keep the result.
+// It costs nothing, so there is no need to keep the result. On a connected QP the Dest must be zero,
+// which lets one piece of code serve every transport.
 func (qp *QP) To(dest work.Dest) Sender { return Sender{qp, dest} }
 
 // SendOne is like [QP.SendOne].
 func (s Sender) SendOne(id uint64, sge work.SGE, flags work.Flags) error {
-	return s.qp.postOneTo(id, work.SendMessage, flags, sge, work.Remote{}, s.to)
+	return s.qp.postOne(id, work.SendMessage, flags, sge, work.Remote{}, s.to)
 }
 
 // SendInline is like [QP.SendInline].
 func (s Sender) SendInline(id uint64, data []byte, flags work.Flags) error {
-	return s.qp.sendInlineTo(id, flags, data, s.to)
+	return s.qp.postInline(id, work.SendMessage, flags, data, work.Remote{}, s.to)
 }
 
 // WriteOne is like [QP.WriteOne]. Of the datagram transports, only SRD has writes.
 func (s Sender) WriteOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return s.qp.postOneTo(id, work.Write, flags, sge, remote, s.to)
+	return s.qp.postOne(id, work.Write, flags, sge, remote, s.to)
 }
 
 // ReadOne is like [QP.ReadOne]. Of the datagram transports, only SRD has reads.
 func (s Sender) ReadOne(id uint64, sge work.SGE, remote work.Remote, flags work.Flags) error {
-	return s.qp.postOneTo(id, work.Read, flags, sge, remote, s.to)
+	return s.qp.postOne(id, work.Read, flags, sge, remote, s.to)
 }
 
 // RecvOne posts one receive into sge. It is the same as PostRecv with one request, but faster.
-// If the error is not nil, which includes ErrQueueFull, nothing was posted.
+// It returns ErrQueueFull if there is no room.
 func (qp *QP) RecvOne(id uint64, sge work.SGE) error {
 	if qp != nil {
 		qp.recvMu.Lock()
 		if sge.Length-1 < qp.maxDirectRecv {
-			if qp.directRecv.RecvOne(id, sge) {
+			if qp.direct.RecvOne(id, sge) {
 				qp.recvMu.Unlock()
 				return nil
 			}
@@ -85,74 +86,49 @@ func (srq *SRQ) RecvOne(id uint64, sge work.SGE) error {
 	return err
 }
 
-// Each of these four is written out in full, since another call on the way to the provider would add
-// a tenth to its time. Whatever the rules or the provider do not take, PostSend judges.
+// postOne, postInline and PostSend repeat a few lines, since another call on the way to the provider
+// would add a tenth to their time. Whatever the rules or the provider do not take, postBatch judges.
 
-func (qp *QP) postOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote) error {
-	if qp != nil {
-		qp.sendMu.Lock()
-		if r := qp.rules.of(op); qp.direct != nil && r.allowsSGE(sge) && qp.allows(r, flags, remote) {
-			if qp.direct.PostOne(id, op, flags, sge, remote, 0) {
+func (qp *QP) postOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, to work.Dest) error {
+	if qp == nil {
+		return errNotCreated
+	}
+	qp.sendMu.Lock()
+	if r := qp.rules.of(op); r.allowsSGE(sge) && qp.allows(r, flags, remote) {
+		if qp.routes(to) || qp.reroute(to) {
+			if qp.direct.PostOne(id, op, flags, sge, remote, qp.extra(to, 0)) {
 				qp.count(flags)
 				qp.sendMu.Unlock()
 				return nil
 			}
 		}
-		qp.sendMu.Unlock()
 	}
-	return qp.postSingle(&work.Send{ID: id, Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote})
+	return qp.postAndUnlock([]work.Send{{ID: id, Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to}})
 }
 
-func (qp *QP) postInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote) error {
-	if qp != nil {
-		qp.sendMu.Lock()
-		if r := qp.rules.of(op); qp.direct != nil && r.allowsInline(data) && qp.allows(r, flags, remote) {
-			if qp.direct.PostInline(id, op, flags, provider.Borrow(data), remote, 0) {
+func (qp *QP) postInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, to work.Dest) error {
+	if qp == nil {
+		return errNotCreated
+	}
+	qp.sendMu.Lock()
+	if r := qp.rules.of(op); r.allowsInline(data) && qp.allows(r, flags, remote) {
+		if qp.routes(to) || qp.reroute(to) {
+			if qp.direct.PostInline(id, op, flags, provider.Borrow(data), remote, qp.extra(to, 0)) {
 				qp.count(flags)
 				qp.sendMu.Unlock()
 				return nil
 			}
 		}
-		qp.sendMu.Unlock()
 	}
-	return qp.postSingle(&work.Send{ID: id, Op: op, Flags: flags, Inline: data, Remote: remote})
+	return qp.postAndUnlock([]work.Send{{ID: id, Op: op, Flags: flags, Inline: data, Remote: remote, To: to}})
 }
 
-func (qp *QP) postOneTo(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, to work.Dest) error {
-	if qp != nil {
-		qp.sendMu.Lock()
-		if r := qp.rules.of(op); qp.directTo != nil && r.allowsSGE(sge) && qp.allows(r, flags, remote) {
-			if ah := qp.pd.ahs.get(to.AH); qp.reaches(ah, to) {
-				if qp.directTo.PostOneTo(id, op, flags, sge, remote, provider.Dest{AH: ah.provider, QP: to.QP, QKey: to.QKey}) {
-					qp.count(flags)
-					qp.sendMu.Unlock()
-					return nil
-				}
-			}
-		}
-		qp.sendMu.Unlock()
-	}
-	return qp.postSingle(&work.Send{ID: id, Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to})
+func (qp *QP) extra(to work.Dest, imm uint32) provider.Extra {
+	return provider.Extra{AH: qp.route.ah, QP: to.QP, QKey: to.QKey, Imm: imm}
 }
 
-func (qp *QP) sendInlineTo(id uint64, flags work.Flags, data []byte, to work.Dest) error {
-	if qp != nil {
-		qp.sendMu.Lock()
-		if r := qp.rules.of(work.SendMessage); qp.directTo != nil && r.allowsInline(data) && qp.allows(r, flags, work.Remote{}) {
-			if ah := qp.pd.ahs.get(to.AH); qp.reaches(ah, to) {
-				if qp.directTo.SendInlineTo(id, work.SendMessage, flags, provider.Borrow(data), provider.Dest{AH: ah.provider, QP: to.QP, QKey: to.QKey}) {
-					qp.count(flags)
-					qp.sendMu.Unlock()
-					return nil
-				}
-			}
-		}
-		qp.sendMu.Unlock()
-	}
-	return qp.postSingle(&work.Send{ID: id, Flags: flags, Inline: data, To: to})
-}
-
-func (qp *QP) postSingle(s *work.Send) error {
-	_, err := qp.PostSend([]work.Send{*s})
+func (qp *QP) postAndUnlock(requests []work.Send) error {
+	_, err := qp.postBatch(requests)
+	qp.sendMu.Unlock()
 	return err
 }

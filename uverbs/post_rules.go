@@ -16,8 +16,6 @@ type sendRules [8]sendRule
 type sendRule struct {
 	maxLength, maxInline, maxImm uint32
 	maxKey                       work.RKey
-	maxAH                        work.Handle
-	_                            uint64
 }
 
 func (rules *sendRules) of(op work.Op) *sendRule { return &rules[op%work.Op(len(rules))] }
@@ -25,26 +23,26 @@ func (rules *sendRules) of(op work.Op) *sendRule { return &rules[op%work.Op(len(
 // initSends sets what a new QP's sends depend on and that never changes.
 func (qp *QP) initSends() {
 	caps, depth := qp.obj.dev.caps, qp.granted.SendDepth
-	qp.directRecv, _ = qp.provider.(provider.DirectReceiver)
+	qp.direct, _ = qp.provider.(provider.Direct)
 	qp.badFlags = ^knownFlags | caps.NoFlags
 	if caps.Unsignaled {
 		qp.maxRun = depth - 1
 	}
 	if qp.datagram {
-		qp.directTo, _ = qp.provider.(provider.DirectDatagramSender)
 		qp.refs = make([]provider.Ref, min(depth, defaultQPDepth))
-	} else {
-		qp.direct, _ = qp.provider.(provider.DirectSender)
 	}
 }
 
-// updateSendRules follows each change to what checkSend allows. The caller holds sendMu.
-func (qp *QP) updateSendRules() {
-	qp.rules, qp.maxDirectRecv = sendRules{}, 0
-	if qp.directRecv != nil && qp.noRecvs == nil {
+// updateRules follows each change to what checkSend allows. The caller holds sendMu.
+func (qp *QP) updateRules() {
+	qp.rules, qp.route, qp.maxDirectRecv = sendRules{}, route{}, 0
+	if !qp.datagram {
+		qp.route.qpns = 1
+	}
+	if qp.direct != nil && qp.noRecvs == nil {
 		qp.maxDirectRecv = provider.MaxLength
 	}
-	if qp.noSends != nil {
+	if qp.direct == nil || qp.noSends != nil {
 		return
 	}
 	for _, op := range [...]work.Op{work.SendMessage, work.SendImm, work.Write, work.WriteImm, work.Read} {
@@ -54,9 +52,6 @@ func (qp *QP) updateSendRules() {
 		}
 		rule := qp.rules.of(op)
 		rule.maxLength, rule.maxInline = uint32(limits.maxLength), uint32(min(uint64(limits.maxInline), limits.maxLength))
-		if qp.datagram {
-			rule.maxAH = math.MaxUint64
-		}
 		if immOps.Has(op) {
 			rule.maxImm = math.MaxUint32
 		}
@@ -69,16 +64,9 @@ func (qp *QP) updateSendRules() {
 func (r *sendRule) allowsSGE(sge work.SGE) bool   { return sge.Length-1 < r.maxLength }
 func (r *sendRule) allowsInline(data []byte) bool { return uint(len(data)-1) < uint(r.maxInline) }
 
-func (r *sendRule) allowsData(s *work.Send) bool {
-	if len(s.SGL) == 1 {
-		return r.allowsSGE(s.SGL[0]) && len(s.Inline) == 0
-	}
-	return len(s.SGL) == 0 && r.allowsInline(s.Inline)
-}
-
 // allowsFields tests the fields that SendOne and its kin do not have.
 func (r *sendRule) allowsFields(s *work.Send) bool {
-	return s.Op <= work.Read && s.Imm <= r.maxImm && s.To.AH <= r.maxAH && s.Invalidate == 0 && s.Binding.Window == 0
+	return s.Op <= work.Read && s.Imm <= r.maxImm && work.Handle(s.Invalidate)|s.Binding.Window == 0
 }
 
 // allows tests the flags and the remote key of the next request.
@@ -86,35 +74,69 @@ func (qp *QP) allows(r *sendRule, flags work.Flags, remote work.Remote) bool {
 	return remote.Key <= r.maxKey && (flags == 0 || flags&qp.badFlags == 0 && nextRun(qp.unsignaled, flags) <= qp.maxRun)
 }
 
-// reaches tests a datagram's destination, whose address handle is nil if there is none.
-func (qp *QP) reaches(ah *AH, to work.Dest) bool {
-	return ah != nil && ah.address.Port == qp.port && to.QP <= qp.maxDest
+// route is the last address handle that a QP looked up. That of a connected QP is the zero handle.
+type route struct {
+	handle work.Handle
+	ah     provider.AH
+	// qpns is how many QP numbers it can send to. It is zero if there is no route.
+	qpns work.QPN
 }
 
-// allowsAll tests a batch, and returns the run of unsignalled sends after it. On a datagram QP it
-// leaves each request's address handle in qp.refs.
-func (qp *QP) allowsAll(requests []work.Send) (run int, ok bool) {
+// routes reports whether qp.route leads to a request's destination.
+func (qp *QP) routes(to work.Dest) bool { return to.AH == qp.route.handle && to.QP < qp.route.qpns }
+
+// reroute is routes for another address handle than the last.
+func (qp *QP) reroute(to work.Dest) bool {
+	if !qp.datagram {
+		return false
+	}
+	ah := qp.pd.ahs.get(to.AH)
+	if ah == nil || ah.address.Port != qp.port {
+		return false
+	}
+	qp.route = route{to.AH, ah.provider, qp.maxDest + 1}
+	return to.QP <= qp.maxDest
+}
+
+// allowsAll tests a batch. It returns the run of unsignalled sends after it, and the provider's refs.
+func (qp *QP) allowsAll(requests []work.Send) (run int, refs []provider.Ref, ok bool) {
+	if len(requests) == 0 {
+		return 0, nil, false
+	}
+	// varies is zero while every request has the first one's address handle.
+	first, varies, maxDest := requests[0].To.AH, work.Handle(0), qp.maxDest
 	run = qp.unsignaled
 	for i := range requests {
 		s := &requests[i]
 		r := qp.rules.of(s.Op)
-		if run = nextRun(run, s.Flags); !r.allowsFields(s) || !r.allowsData(s) || s.Remote.Key > r.maxKey || s.Flags&qp.badFlags != 0 || run > qp.maxRun {
-			return 0, false
+		if !r.allowsFields(s) || s.Remote.Key > r.maxKey || s.To.QP > maxDest {
+			return 0, nil, false
+		}
+		if len(s.SGL) == 1 {
+			if len(s.Inline) != 0 || !r.allowsSGE(s.SGL[0]) {
+				return 0, nil, false
+			}
+		} else if len(s.SGL) != 0 || !r.allowsInline(s.Inline) {
+			return 0, nil, false
+		}
+		if varies |= s.To.AH ^ first; s.Flags == 0 {
+			run = 0
+		} else if run = nextRun(run, s.Flags); s.Flags&qp.badFlags != 0 || run > qp.maxRun {
+			return 0, nil, false
 		}
 	}
-	if !qp.datagram || len(requests) > len(qp.refs) {
-		return run, !qp.datagram && len(requests) > 0
+	if !qp.datagram {
+		return run, nil, first|varies == 0
+	} else if varies == 0 {
+		requests = requests[:1]
+	} else if len(requests) > len(qp.refs) {
+		return 0, nil, false
 	}
-	var ah *AH
 	for i := range requests {
-		to := requests[i].To
-		if ah == nil || to.AH != ah.handle {
-			ah = qp.pd.ahs.get(to.AH)
+		if to := requests[i].To; !qp.routes(to) && !qp.reroute(to) {
+			return 0, nil, false
 		}
-		if !qp.reaches(ah, to) {
-			return 0, false
-		}
-		qp.refs[i].AH = ah.provider
+		qp.refs[i].AH = qp.route.ah
 	}
-	return run, len(requests) > 0
+	return run, qp.refs[:len(requests)], true
 }

@@ -14,28 +14,19 @@ import (
 type directSpy struct {
 	provider.QP
 	called bool
-	to     provider.Dest
+	to     provider.Extra
 }
 
-func (d *directSpy) PostOneTo(_ uint64, _ work.Op, _ work.Flags, _ work.SGE, _ work.Remote, to provider.Dest) bool {
-	d.called, d.to = true, to
+func (d *directSpy) PostOne(_ uint64, _ work.Op, _ work.Flags, _ work.SGE, _ work.Remote, x provider.Extra) bool {
+	d.called, d.to = true, x
 	return false
 }
 
-func (d *directSpy) SendInlineTo(id uint64, op work.Op, flags work.Flags, _ []byte, to provider.Dest) bool {
-	return d.PostOneTo(id, op, flags, work.SGE{}, work.Remote{}, to)
+func (d *directSpy) PostInline(id uint64, op work.Op, flags work.Flags, _ []byte, remote work.Remote, x provider.Extra) bool {
+	return d.PostOne(id, op, flags, work.SGE{}, remote, x)
 }
 
-func (d *directSpy) PostOne(uint64, work.Op, work.Flags, work.SGE, work.Remote, uint32) bool {
-	d.called = true
-	return false
-}
-
-func (d *directSpy) PostInline(uint64, work.Op, work.Flags, []byte, work.Remote, uint32) bool {
-	d.called = true
-	return false
-}
-
+func (*directSpy) RecvOne(uint64, work.SGE) bool                     { return false }
 func (*directSpy) PostSend([]work.Send, []provider.Ref) (int, error) { return 0, nil }
 
 type numberedAH int
@@ -64,7 +55,7 @@ func TestTheRulesAcceptNothingThatCheckSendRefuses(t *testing.T) {
 				qp.noSends = errNotReadyToSend
 			}
 			qp.initSends()
-			qp.updateSendRules()
+			qp.updateRules()
 			s := work.Send{
 				Op: work.Op(random.IntN(7) + rarely(12)), Flags: work.Flags(random.IntN(8) + rarely(16)), Imm: uint32(rarely(2)),
 				Invalidate: work.RKey(rarely(2)), FlushLength: uint32(rarely(512)), Binding: work.Binding{Window: work.Handle(rarely(2))},
@@ -87,31 +78,25 @@ func TestTheRulesAcceptNothingThatCheckSendRefuses(t *testing.T) {
 				}
 				accepted[way]++
 				_, refs, err := qp.checkSends([]work.Send{s})
-				if err != nil || qp.noSends != nil || datagram && spy.to != (provider.Dest{AH: refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}) {
+				if err != nil || qp.noSends != nil || datagram && spy.to != (provider.Extra{AH: refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}) {
 					t.Fatalf("%s accepted %+v for %+v, but checkSends gives %+v and %v", way, s, spy.to, refs, err)
 				}
 			}
 			judge("PostSend", s, func() { _, _ = qp.PostSend([]work.Send{s}) })
 			judge("allowsAll", s, func() {
-				var run int
-				if run, spy.called = qp.allowsAll([]work.Send{s}); spy.called && run != nextRun(qp.unsignaled, s.Flags) {
+				run, refs, ok := qp.allowsAll([]work.Send{s})
+				if spy.called = ok; ok && run != nextRun(qp.unsignaled, s.Flags) {
 					t.Fatalf("%+v after a run of %d makes one of %d", s, qp.unsignaled, run)
 				}
-				if datagram {
-					spy.to = provider.Dest{AH: qp.refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}
+				if datagram && ok {
+					spy.to = provider.Extra{AH: refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}
 				}
 			})
 			op, flags, remote, to := s.Op%(work.Read+1), s.Flags, s.Remote, s.To
-			judge("postOne", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote}, func() { _ = qp.postOne(0, op, flags, sge, remote) })
-			judge("postInline", work.Send{Op: op, Flags: flags, Inline: data, Remote: remote}, func() { _ = qp.postInline(0, op, flags, data, remote) })
-			judge("postOneTo", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to}, func() { _ = qp.postOneTo(0, op, flags, sge, remote, to) })
-			judge("sendInlineTo", work.Send{Flags: flags, Inline: data, To: to}, func() { _ = qp.sendInlineTo(0, flags, data, to) })
+			judge("postOne", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to}, func() { _ = qp.postOne(0, op, flags, sge, remote, to) })
+			judge("postInline", work.Send{Op: op, Flags: flags, Inline: data, Remote: remote, To: to}, func() { _ = qp.postInline(0, op, flags, data, remote, to) })
 		}
-		ways := []string{"PostSend", "allowsAll", "postOne", "postInline"}
-		if datagram {
-			ways = append(ways[:2], "postOneTo", "sendInlineTo")
-		}
-		for _, way := range ways {
+		for _, way := range []string{"PostSend", "allowsAll", "postOne", "postInline"} {
 			if accepted[way] < 2500 {
 				t.Errorf("datagram %t: %s accepted only %d requests", datagram, way, accepted[way])
 			}

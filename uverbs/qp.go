@@ -22,17 +22,15 @@ import (
 type QP struct {
 	// These never change.
 	provider provider.QP
-	// These are the provider again, or nil if it has no such methods for this transport.
-	direct     provider.DirectSender
-	directTo   provider.DirectDatagramSender
-	directRecv provider.DirectReceiver
-	pd         *PD
-	number     work.QPN
-	tag        uint64
-	ops        provider.OpSet
-	datagram   bool
-	rdma       provider.RDMALimits
-	maxDest    work.QPN
+	// direct is the provider again, or nil if it has no such methods.
+	direct   provider.Direct
+	pd       *PD
+	number   work.QPN
+	tag      uint64
+	ops      provider.OpSet
+	datagram bool
+	rdma     provider.RDMALimits
+	maxDest  work.QPN
 	// badFlags holds the flags that no send may have.
 	badFlags work.Flags
 	// maxRun is the most unsignalled sends that may come in a row.
@@ -57,6 +55,7 @@ type QP struct {
 	posted uint64
 	// unsignaled counts the sends since the last signalled one.
 	unsignaled int
+	route      route
 	refs       []provider.Ref
 
 	recvMu sync.Mutex
@@ -325,7 +324,7 @@ func (qp *QP) destroy(end teardown) error {
 		return qp.obj.dev.explainWindows(err, func(b *binding) bool { return b.qp == qp && b.Type == uint8(MWType2) })
 	}
 	qp.noSends, qp.noRecvs, qp.released = end.cause, end.cause, true
-	qp.updateSendRules()
+	qp.updateRules()
 	qp.granted.SendCQ.detach(qp)
 	qp.granted.RecvCQ.detach(qp)
 	qp.noteEnd(end.cause)

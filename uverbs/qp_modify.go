@@ -78,7 +78,7 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 		}
 		qp.record(attr, mask)
 		qp.maxLength = maxLength
-		qp.updateSendRules()
+		qp.updateRules()
 	}
 	qp.unlockPosts()
 	if err != nil {

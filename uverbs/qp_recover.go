@@ -76,7 +76,7 @@ func (qp *QP) beginRecovery() (QPState, error) {
 		if qp.noSends = errRecovering; qp.granted.SRQ == nil {
 			qp.noRecvs = errRecovering
 		}
-		qp.updateSendRules()
+		qp.updateRules()
 		return state, nil
 	case state == StateReset:
 		if err := qp.initialize(qp.port, qp.pkeyIndex, qp.qkey); err != nil {

@@ -6,31 +6,21 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// These interfaces take one of the commonest requests with its arguments in registers, and ring the
-// doorbell. They are worth having where the doorbell is a store, and not where it is a system call.
+// Direct is a QP that takes one of the commonest requests with its arguments in registers, and rings
+// the doorbell. It is worth having where the doorbell is a store, and not where it is a system call.
 //
-// uverbs has checked the request, and its data is not empty. The operation is a read, or a send or a
-// write with or without immediate data. A method may do nothing and report false for any reason,
-// such as a full queue. uverbs then calls PostSend or PostRecv.
-type (
-	// DirectSender is used if the QP is a connected one.
-	DirectSender interface {
-		PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, imm uint32) bool
-		PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, imm uint32) bool
-	}
-	// DirectDatagramSender is used if it is a datagram QP.
-	DirectDatagramSender interface {
-		PostOneTo(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, to Dest) bool
-		SendInlineTo(id uint64, op work.Op, flags work.Flags, data []byte, to Dest) bool
-	}
-	// DirectReceiver is used for any QP.
-	DirectReceiver interface {
-		RecvOne(id uint64, sge work.SGE) bool
-	}
-)
+// uverbs has checked the request, and its data is not empty. A method may do nothing and report
+// false for any reason, such as a full queue. uverbs then calls PostSend or PostRecv.
+type Direct interface {
+	// PostOne posts a read, or a send or a write with or without immediate data.
+	PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, x Extra) bool
+	// PostInline does the same with inline data.
+	PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, x Extra) bool
+	RecvOne(id uint64, sge work.SGE) bool
+}
 
-// Dest is a datagram's destination, with its address handle looked up, and the immediate data for it.
-type Dest struct {
+// Extra holds the arguments for which there are no registers left. Only a datagram has an AH, a QP and a QKey.
+type Extra struct {
 	AH   AH
 	QP   work.QPN
 	QKey work.QKey
@@ -43,4 +33,28 @@ type Dest struct {
 func Borrow[T any](s []T) []T {
 	header := [3]uintptr{uintptr(unsafe.Pointer(unsafe.SliceData(s))), uintptr(len(s)), uintptr(len(s))}
 	return *(*[]T)(unsafe.Pointer(&header))
+}
+
+// CopyShort copies with no call, which for a little inline data is quicker than copy.
+func CopyShort(to unsafe.Pointer, data []byte) {
+	from := unsafe.Pointer(unsafe.SliceData(data))
+	if len(data) >= 16 {
+		for at := len(data) - 16; at > 0; at -= 16 {
+			*(*[16]byte)(unsafe.Add(to, at)) = *(*[16]byte)(unsafe.Add(from, at))
+		}
+		*(*[16]byte)(to) = *(*[16]byte)(from)
+		return
+	}
+	at := len(data)
+	for ; at >= 4; at -= 4 {
+		*(*[4]byte)(unsafe.Add(to, at-4)) = *(*[4]byte)(unsafe.Add(from, at-4))
+	}
+	for i := range at {
+		*(*byte)(unsafe.Add(to, i)) = data[i]
+	}
+}
+
+// Element is &s[i] with no check of bounds, for an index that is masked and did not come from a device.
+func Element[T any](s []T, i uint32) *T {
+	return (*T)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(s)), uintptr(i)*unsafe.Sizeof(s[0])))
 }

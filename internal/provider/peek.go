@@ -18,6 +18,8 @@ type Peek struct {
 	seen  uint32
 	held  bool
 	word  *uint32
+	// Next is the Peek of the CQ's next ring, if it has several. It never changes.
+	Next *Peek
 }
 
 // neverSeen is a value that no empty queue's word may have.
@@ -40,19 +42,29 @@ func (p *Peek) Watch(word *uint32, value uint32) {
 
 // Hold makes Empty false, whatever the ring holds, until it is undone.
 func (p *Peek) Hold(held bool) {
-	word := p.word
-	if p.held = held; held {
-		word = &neverSeen
+	for ; p != nil; p = p.Next {
+		word := p.word
+		if p.held = held; held {
+			word = &neverSeen
+		}
+		atomic.SwapPointer(&p.shown, unsafe.Pointer(word))
 	}
-	atomic.SwapPointer(&p.shown, unsafe.Pointer(word))
 }
 
 // Empty may be wrong only while another goroutine polls or resizes the CQ. The value is loaded first,
 // so that one recorded under Hold is never compared with the device's word.
 func (p *Peek) Empty() bool {
-	empty := atomic.LoadUint32(&p.seen) == atomic.LoadUint32((*uint32)(atomic.LoadPointer(&p.shown)))
+	for p != nil && p.RingEmpty() {
+		p = p.Next
+	}
+	return p == nil
+}
+
+// RingEmpty is Empty for this ring alone.
+func (p *Peek) RingEmpty() bool {
+	same := atomic.LoadUint32(&p.seen) == atomic.LoadUint32((*uint32)(atomic.LoadPointer(&p.shown)))
 	runtime.KeepAlive(p)
-	return empty
+	return same
 }
 
 // A Mark changes as a CQ is polled. That of an empty CQ is zero.

@@ -124,7 +124,7 @@ type CQ interface {
 	// Poll decodes completions into dst, and reports whether any shows that a QP has failed.
 	Poll(dst []work.Completion) (n int, failed bool)
 	Empty() bool
-	// Peek returns nil if the provider has none. It is asked again after Resize.
+	// Peek is asked again after Resize.
 	Peek() *Peek
 	// Resize is called on an empty queue, which the device may go on filling.
 	Resize(depth uint32) error
@@ -211,7 +211,7 @@ type EmptyKeyed interface {
 }
 
 // Ref is what a send's handles stand for. The refs of a post are as many as its requests, or none
-// if no request has a handle.
+// if no request has a handle. A Direct QP is given only one if every request has the same address handle.
 type Ref struct {
 	// AH is nil only for a request that is posted to be flushed.
 	AH   AH

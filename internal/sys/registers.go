@@ -12,6 +12,8 @@ import (
 // which the runtime cannot interrupt and move to another processor halfway.
 type Registers struct {
 	mapping Mapping
+	// words is the mapping again.
+	words   []uint32
 	offset  uint64
 	watcher StoreWatcher
 }
@@ -30,7 +32,7 @@ func (d *Device) MapRegisters(offset uint64, length int) (*Registers, error) {
 		return nil, fmt.Errorf("map %d bytes of the device's memory: %w", length, err)
 	}
 	watcher, _ := d.kernel.(StoreWatcher)
-	return &Registers{Mapping{b}, offset, watcher}, nil
+	return &Registers{Mapping{b}, unsafe.Slice((*uint32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4), offset, watcher}, nil
 }
 
 // Unmap releases the mapping. Nothing may store to it afterwards.

@@ -3,6 +3,7 @@ package efa
 import (
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -24,10 +25,9 @@ type CQ struct {
 	qps       *qpTable
 	// doorbell has no page if the adapter gave the CQ none.
 	doorbell doorbell
-	taken    uint16
+	taken    uint32
 	events   uint32
 
-	mapping *sys.Mapping
 	command.CQ
 }
 
@@ -36,6 +36,9 @@ type cqRing struct {
 	at      int
 	// phase is the bit that a new entry has on this lap.
 	phase cqeHead
+	peek  provider.Peek
+	// mapping holds every ring. It stays readable for as long as a peek is reachable.
+	mapping *sys.Mapping
 }
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
@@ -78,11 +81,17 @@ func (cq *CQ) adopt(spec *command.CQSpec, rings int, resp *abi.EFACreateCQResp) 
 	if err := checkRing("CQ", resp.QMmapSize, uint64(rings*size)); err != nil {
 		return err
 	}
-	if cq.mapping, err = cq.Device.MapReadOnly(resp.QMmapKey, int(resp.QMmapSize)); err != nil {
+	mapping, err := cq.Device.MapReadOnly(resp.QMmapKey, int(resp.QMmapSize))
+	if err != nil {
 		return err
 	}
-	for i := range rings {
-		cq.rings = append(cq.rings, cqRing{entries: cq.mapping.Bytes[i*size:][:size], phase: cqePhase})
+	cq.rings = make([]cqRing, rings)
+	for i := range cq.rings {
+		r := &cq.rings[i]
+		r.entries, r.phase, r.mapping = mapping.Bytes[i*size:][:size], cqePhase, mapping
+		if r.watch(); i > 0 {
+			cq.rings[i-1].peek.Next = &r.peek
+		}
 	}
 	if hasDoorbell {
 		cq.doorbell, err = mapDoorbell(cq.Device, resp.DBMmapKey, resp.DBOff)
@@ -90,20 +99,20 @@ func (cq *CQ) adopt(spec *command.CQSpec, rings int, resp *abi.EFACreateCQResp) 
 	return err
 }
 
-// Release lets go of the rings. Nothing reads them without the CQ's lock, since there is no Peek.
+// Release lets go of the rings.
 func (cq *CQ) Release() {
 	cq.doorbell.unmap()
-	if cq.mapping != nil {
-		cq.mapping.Unmap()
+	if cq.rings != nil {
+		cq.rings[0].mapping.Retire()
 	}
-	cq.rings, cq.mapping = nil, nil
+	cq.rings = nil
 }
 
 // Capacity returns how many entries the rings hold between them.
 func (cq *CQ) Capacity() int { return len(cq.rings) * cq.Depth() }
 
-// Peek returns nil: no one word tells whether all the rings are empty.
-func (*CQ) Peek() *provider.Peek { return nil }
+// Peek watches the next entry of each ring.
+func (cq *CQ) Peek() *provider.Peek { return &cq.rings[0].peek }
 
 // Resize is not on offer.
 func (*CQ) Resize(uint32) error {
@@ -126,7 +135,7 @@ func (cq *CQ) Arm(solicitedOnly bool) error {
 func (cq *CQ) Event() { cq.events++ }
 
 func (cq *CQ) report(flags uint32) {
-	cq.doorbell.ring(uint32(cq.taken) | cq.events%4<<cqEventShift | flags)
+	cq.doorbell.ring(cq.taken&0xffff | cq.events%4<<cqEventShift | flags)
 }
 
 // next returns the ring's next entry, or nil if the adapter has not written it yet.
@@ -136,6 +145,14 @@ func (r *cqRing) next() *cqe {
 		return nil
 	}
 	return e
+}
+
+// watch points the peek at the next entry. The value that it expects has the phase of the lap before,
+// so it differs from that of a new entry.
+func (r *cqRing) watch() {
+	word := (*uint32)(unsafe.Pointer(&r.entries[r.at]))
+	stale := cqeHead(atomic.LoadUint32(word))&^cqePhase | (r.phase ^ cqePhase)
+	r.peek.Watch(word, min(uint32(stale), math.MaxUint32-1))
 }
 
 // Empty reports whether there is nothing to poll.
@@ -148,9 +165,9 @@ func (cq *CQ) Empty() bool {
 	return true
 }
 
-// Poll moves completions into dst, taking one from each ring in turn.
+// Poll moves completions into dst, taking one from each ring in turn while several have any.
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
-	took := false
+	before := cq.taken
 	for empty := 0; n < len(dst) && empty < len(cq.rings); {
 		r := &cq.rings[cq.turn]
 		if cq.turn++; cq.turn == len(cq.rings) {
@@ -161,18 +178,23 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 			empty++
 			continue
 		}
-		fromDevice()
-		if cq.decode(e, &dst[n]) {
-			failed = failed || dst[n].Status != work.Success
-			n++
+		for alone := empty == len(cq.rings)-1; e != nil; e = r.next() {
+			fromDevice()
+			if c := &dst[n]; cq.decode(e, c) {
+				failed = failed || c.Status != work.Success
+				n++
+			}
+			if r.at += cq.entrySize; r.at == len(r.entries) {
+				r.at, r.phase = 0, r.phase^cqePhase
+			}
+			if cq.taken++; !alone || n == len(dst) {
+				break
+			}
 		}
-		if r.at += cq.entrySize; r.at == len(r.entries) {
-			r.at, r.phase = 0, r.phase^cqePhase
-		}
-		cq.taken++
-		empty, took = 0, true
+		r.watch()
+		empty = 0
 	}
-	if took && cq.doorbell.page != nil {
+	if cq.taken != before && cq.doorbell.page != nil {
 		fromDevice()
 		cq.report(0)
 	}
@@ -181,38 +203,44 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 
 // decode reports whether an entry is for an outstanding request of a queue that completes here.
 // One that is not, such as for a request that a reset has discarded, is of no use to anybody.
-func (cq *CQ) decode(entry *cqe, c *work.Completion) bool {
-	e := *entry
+func (cq *CQ) decode(e *cqe, c *work.Completion) bool {
+	head := e.head
 	qp := cq.qps.find(e.qp)
 	var requests *requestTable
 	switch {
-	case qp == nil || e.head&cqeUnsolicited != 0:
+	case qp == nil || head&cqeUnsolicited != 0:
 		return false
-	case e.head.queue() == queueSend && qp.sendCQ == cq:
+	case head.queue() == queueSend && qp.sendCQ == cq:
 		requests = &qp.send.requests
-	case e.head.queue() == queueRecv && qp.recvCQ == cq:
+	case head.queue() == queueRecv && qp.recvCQ == cq:
 		requests = &qp.recv.requests
 	default:
 		return false
 	}
-	if !requests.complete(e.head.request(), c) {
+	s := requests.claim(head.request())
+	if s == nil {
 		return false
 	}
-	c.QP = work.QPN(e.qp)
-	if code := e.head.code(); code != 0 {
+	// A literal would be built on the stack, and the copy from there would stall on its narrow stores.
+	*c = work.Completion{}
+	if c.ID, c.Kind, c.QP = s.id, work.Kind(s.kind), work.QPN(e.qp); c.Kind == work.KindRead {
+		c.Length = s.length
+	}
+	requests.complete(s, head.request())
+	if code := head.code(); code != 0 {
 		c.Status, c.VendorError = statusOf(code), uint32(code)
 	}
 	if c.Kind != work.KindRecv {
 		return true
 	}
 	c.Length, c.SourceQP, c.SourceLID = uint32(e.length), work.QPN(e.sourceQP), e.ah
-	if e.head&cqeHasImm != 0 {
+	if head&cqeHasImm != 0 {
 		c.Flags, c.Imm = work.HasImm, e.imm
 	}
-	if e.head.op() == opWrite {
+	if head.op() == opWrite {
 		c.Kind = work.KindRecvWrite
 		if cq.entrySize == int(unsafe.Sizeof(wideCQE{})) {
-			c.Length |= uint32((*wideCQE)(unsafe.Pointer(entry)).lengthHigh) << 16
+			c.Length |= uint32((*wideCQE)(unsafe.Pointer(e)).lengthHigh) << 16
 		}
 	}
 	return true

@@ -61,7 +61,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	return n
 }
 
-// RecvOne implements provider.DirectReceiver.
+// RecvOne implements provider.Direct.
 func (qp *QP) RecvOne(id uint64, sge work.SGE) bool {
 	q := &qp.recv
 	if q.requests.room() == 0 {
@@ -98,6 +98,6 @@ func (qp *QP) addRecv(r *work.Recv) bool {
 // put writes a descriptor. No message is as long as one's limit, so none can tell that a piece was cut short.
 func (q *recvQueue) put(sge work.SGE, marks uint64) {
 	marks |= uint64(min(sge.Length, math.MaxUint16))<<16 | uint64(sge.Key&keyMask)<<32
-	q.ring[int(q.produced)&(len(q.ring)-1)] = recvDescriptor{sge.Addr, marks}
+	*provider.Element(q.ring, uint32(q.produced)&uint32(len(q.ring)-1)) = recvDescriptor{sge.Addr, marks}
 	q.produced++
 }

@@ -71,32 +71,30 @@ func (t *requestTable) room() int {
 // add records a request, for which there must be room, and returns its slot's number.
 func (t *requestTable) add(id uint64, kind work.Kind, length uint32) uint16 {
 	number, serial := t.top, t.posted+1
-	s := &t.slots[number]
+	s := provider.Element(t.slots, uint32(number))
 	s.id, s.length, s.kind = id, length, uint8(kind)
 	t.top, t.posted = s.below, serial
 	s.serial.publish(serial)
 	return number
 }
 
-// complete frees a slot and describes its request, unless no request has that number.
-func (t *requestTable) complete(number uint16, c *work.Completion) bool {
-	if int(number) >= len(t.slots) {
-		return false
+// claim returns the slot of an outstanding request, or nil if no request has that number. Once the
+// caller has read the slot, it must call complete.
+func (t *requestTable) claim(number uint16) *slot {
+	if int(number) < len(t.slots) {
+		if s := &t.slots[number]; s.serial.clear() != 0 {
+			return s
+		}
 	}
-	s := &t.slots[number]
-	if s.serial.clear() == 0 {
-		return false
-	}
-	// A literal would be built on the stack, and the copy from there would stall on its narrow stores.
-	*c = work.Completion{}
-	if c.ID, c.Kind = s.id, work.Kind(s.kind); c.Kind == work.KindRead {
-		c.Length = s.length
-	}
+	return nil
+}
+
+// complete gives a claimed slot back to the poster.
+func (t *requestTable) complete(s *slot, number uint16) {
 	completed := t.completed.load()
 	s.below, t.newest = t.newest, number
 	t.returned[completed&uint64(len(t.returned)-1)] = number
 	t.completed.publish(completed + 1)
-	return true
 }
 
 // span counts the requests from the oldest that is outstanding to the newest that was posted.

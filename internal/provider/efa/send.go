@@ -57,29 +57,29 @@ func (q *sendQueue) release() {
 	}
 }
 
-// PostOneTo implements provider.DirectDatagramSender.
-func (qp *QP) PostOneTo(id uint64, op work.Op, _ work.Flags, sge work.SGE, remote work.Remote, to provider.Dest) bool {
+// PostOne implements provider.Direct.
+func (qp *QP) PostOne(id uint64, op work.Op, _ work.Flags, sge work.SGE, remote work.Remote, x provider.Extra) bool {
 	q := &qp.send
 	if q.requests.room() == 0 {
 		return false
 	}
-	w, o := &q.staged[0], &sendOps[op]
+	w, o := &q.staged[0], &sendOps[op%8]
 	w.putSGE(op, sge, remote)
-	w.putHead(o.head|q.phase|1<<wqeCount|uint64(q.requests.add(id, o.kind, sge.Length)), &to)
+	w.putHead(o.head|q.phase|1<<wqeCount|uint64(q.requests.add(id, o.kind, sge.Length)), ahNumber(x.AH), x.QP, x.QKey, x.Imm)
 	q.ring.BurstBlock(q.advance(1), (*[wqeSize]byte)(unsafe.Pointer(w)))
 	q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
 	return true
 }
 
-// SendInlineTo implements provider.DirectDatagramSender.
-func (qp *QP) SendInlineTo(id uint64, op work.Op, _ work.Flags, data []byte, to provider.Dest) bool {
+// PostInline implements provider.Direct. Only a send can be inline.
+func (qp *QP) PostInline(id uint64, op work.Op, _ work.Flags, data []byte, _ work.Remote, x provider.Extra) bool {
 	q := &qp.send
 	if q.requests.room() == 0 {
 		return false
 	}
 	w := &q.staged[0]
-	w.putHead(sendOps[op].head|q.phase|inlineHead(data)|uint64(q.requests.add(id, work.KindSend, 0)), &to)
-	w.putInline(data)
+	w.putHead(sendOps[op%8].head|q.phase|inlineHead(data)|uint64(q.requests.add(id, work.KindSend, 0)), ahNumber(x.AH), x.QP, x.QKey, x.Imm)
+	provider.CopyShort(w.clearBuffers(), data)
 	q.ring.BurstBlock(q.advance(1), (*[wqeSize]byte)(unsafe.Pointer(w)))
 	q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
 	return true
@@ -91,7 +91,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	requests = requests[:min(len(requests), q.requests.room())]
 	for n, unannounced := 0, 0; n < len(requests); {
 		count := min(len(requests)-n, len(q.staged), q.depth-int(q.produced)&(q.depth-1), q.batch-unannounced)
-		q.stage(requests[n:n+count], refs[n:])
+		q.stage(requests[n:n+count], refs[min(n, len(refs)-1):])
 		q.ring.Burst(q.advance(count), abi.Bytes(&q.staged)[:count*wqeSize], nil)
 		if n, unannounced = n+count, unannounced+count; unannounced == q.batch || n == len(requests) {
 			q.doorbell.ring(uint32(q.produced))
@@ -113,7 +113,7 @@ func (q *sendQueue) advance(count int) int {
 const everyHead = opHeader<<wqeOp | controlWhole<<wqeControl
 
 // sendOps gives each operation's bits in a WQE's head, and its kind of completion.
-var sendOps = [...]struct {
+var sendOps = [8]struct {
 	head uint64
 	kind work.Kind
 }{
@@ -126,32 +126,36 @@ var sendOps = [...]struct {
 
 // stage gives each request a slot, and builds its WQE.
 func (q *sendQueue) stage(requests []work.Send, refs []provider.Ref) {
-	staged, refs := q.staged[:len(requests)], refs[:len(requests)]
+	staged, ah := q.staged[:len(requests)], uint16(0)
 	for i := range requests {
 		s, w := &requests[i], &staged[i]
-		head, length := uint64(1<<wqeCount), uint32(0)
+		o, length := &sendOps[s.Op%8], uint32(0)
+		head := o.head | q.phase
 		switch {
 		case len(s.SGL) == 1:
+			head, length = head|1<<wqeCount, s.SGL[0].Length
 			w.putSGE(s.Op, s.SGL[0], s.Remote)
-			length = s.SGL[0].Length
+		case len(s.Inline) > 0:
+			head |= inlineHead(s.Inline)
+			provider.CopyShort(w.clearBuffers(), s.Inline)
 		case s.Op >= work.Write: // It has no SGL, and needs a key even so.
+			head |= 1 << wqeCount
 			w.putSGE(s.Op, q.pd.nothing.Load()[0], s.Remote)
 		case len(s.SGL) == 2:
-			w.buffers[0], w.buffers[1], head = localBuffer(s.SGL[0]), localBuffer(s.SGL[1]), 2<<wqeCount
-		case len(s.Inline) == 0:
-			w.buffers, head = [sendBuffers]buffer{}, 0
+			w.buffers[0], w.buffers[1], head = localBuffer(s.SGL[0]), localBuffer(s.SGL[1]), head|2<<wqeCount
 		default:
-			w.putInline(s.Inline)
-			head = inlineHead(s.Inline)
+			w.clearBuffers()
 		}
-		o := &sendOps[s.Op]
-		w.putHead(head|o.head|q.phase|uint64(q.requests.add(s.ID, o.kind, length)), &provider.Dest{AH: refs[i].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm})
+		if i < len(refs) {
+			ah = ahNumber(refs[i].AH)
+		}
+		w.putHead(head, ah, s.To.QP, s.To.QKey, s.Imm)
+		w.head |= uint64(q.requests.add(s.ID, o.kind, length))
 	}
 }
 
-func (w *wqe) putHead(head uint64, to *provider.Dest) {
-	w.head = head | uint64(uint16(to.QP))<<wqeDestQP
-	w.immAndAH, w.qkey = uint64(to.Imm)|uint64(ahNumber(to.AH))<<32, uint64(to.QKey)
+func (w *wqe) putHead(head uint64, ah uint16, qp work.QPN, qkey work.QKey, imm uint32) {
+	w.head, w.immAndAH, w.qkey = head|uint64(qp)<<wqeDestQP, uint64(imm)|uint64(ah)<<32, uint64(qkey)
 }
 
 // putSGE writes the buffers of a request that has one SGE.
@@ -167,9 +171,10 @@ func localBuffer(sge work.SGE) buffer {
 	return buffer{uint64(sge.Length) | uint64(sge.Key&keyMask)<<32, sge.Addr}
 }
 
-func (w *wqe) putInline(data []byte) {
+// clearBuffers returns where inline data goes.
+func (w *wqe) clearBuffers() unsafe.Pointer {
 	w.buffers = [sendBuffers]buffer{}
-	copy((*[inlineRoom]byte)(unsafe.Pointer(&w.buffers))[:], data)
+	return unsafe.Pointer(&w.buffers)
 }
 
 func inlineHead(data []byte) uint64 { return opInline<<wqeOp | uint64(len(data))<<wqeCount }

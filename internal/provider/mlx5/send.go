@@ -20,8 +20,8 @@ type sendQueue struct {
 	progress
 	depth uint32
 	qpn   uint32
-	// head counts the blocks posted.
-	head uint32
+	// head counts the blocks posted, and last those before the newest request.
+	head, last uint32
 	// fence is what the next request needs because of the one before.
 	fence    uint8
 	datagram bool
@@ -57,25 +57,24 @@ func (r sendRing) span(offset, length uint32) (first, second []byte) {
 
 // operation is how the adapter is asked for one.
 type operation struct {
-	code uint8
-	// kind is the work.Kind of its completion.
-	kind uint8
-	// header is how many bytes come before its data on a connected QP, or zero if it has more than a remote address.
-	header uint8
-	_      uint8
+	// code is the opcode, at its place in the first word of a WQE.
+	code uint64
+	// header is how many bytes come before its data on a connected QP, or zero if only put can write it.
+	header uint32
+	kind   work.Kind
 }
 
 var operations = [256]operation{
-	work.SendMessage:     {code: abi.MLX5_OPCODE_SEND, kind: uint8(work.KindSend), header: segmentSize},
-	work.SendImm:         {code: abi.MLX5_OPCODE_SEND_IMM, kind: uint8(work.KindSend), header: segmentSize},
-	work.SendInvalidate:  {code: abi.MLX5_OPCODE_SEND_INVAL, kind: uint8(work.KindSend)},
-	work.Write:           {code: abi.MLX5_OPCODE_RDMA_WRITE, kind: uint8(work.KindWrite), header: 2 * segmentSize},
-	work.WriteImm:        {code: abi.MLX5_OPCODE_RDMA_WRITE_IMM, kind: uint8(work.KindWrite), header: 2 * segmentSize},
-	work.Read:            {code: abi.MLX5_OPCODE_RDMA_READ, kind: uint8(work.KindRead), header: 2 * segmentSize},
-	work.CompareSwap:     {code: abi.MLX5_OPCODE_ATOMIC_CS, kind: uint8(work.KindCompareSwap)},
-	work.FetchAdd:        {code: abi.MLX5_OPCODE_ATOMIC_FA, kind: uint8(work.KindFetchAdd)},
-	work.Bind:            {code: abi.MLX5_OPCODE_UMR, kind: uint8(work.KindBind)},
-	work.LocalInvalidate: {code: abi.MLX5_OPCODE_UMR, kind: uint8(work.KindLocalInvalidate)},
+	work.SendMessage:     {abi.MLX5_OPCODE_SEND << 32, segmentSize, work.KindSend},
+	work.SendImm:         {abi.MLX5_OPCODE_SEND_IMM << 32, segmentSize, work.KindSend},
+	work.SendInvalidate:  {abi.MLX5_OPCODE_SEND_INVAL << 32, 0, work.KindSend},
+	work.Write:           {abi.MLX5_OPCODE_RDMA_WRITE << 32, 2 * segmentSize, work.KindWrite},
+	work.WriteImm:        {abi.MLX5_OPCODE_RDMA_WRITE_IMM << 32, 2 * segmentSize, work.KindWrite},
+	work.Read:            {abi.MLX5_OPCODE_RDMA_READ << 32, 2 * segmentSize, work.KindRead},
+	work.CompareSwap:     {abi.MLX5_OPCODE_ATOMIC_CS << 32, 0, work.KindCompareSwap},
+	work.FetchAdd:        {abi.MLX5_OPCODE_ATOMIC_FA << 32, 0, work.KindFetchAdd},
+	work.Bind:            {abi.MLX5_OPCODE_UMR << 32, 0, work.KindBind},
+	work.LocalInvalidate: {abi.MLX5_OPCODE_UMR << 32, 0, work.KindLocalInvalidate},
 }
 
 // sendFlags has the adapter's flags for each combination of ours.
@@ -95,18 +94,18 @@ var sendFlags = func() (table [256]uint8) {
 	return table
 }()
 
-// PostOne implements provider.DirectSender.
-func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, imm uint32) bool {
+// PostOne implements provider.Direct.
+func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, x provider.Extra) bool {
 	q, o := &qp.sq, &operations[op]
-	if q.fence != 0 || q.room() == 0 {
+	if !q.simple() || q.room() == 0 {
 		return false
 	}
-	block, header := q.ring.at(q.head*blockSize), uint32(o.header)
+	block, header := q.ring.at(q.head*blockSize), o.header
 	if header > segmentSize {
 		putRemote(block, remote)
 	}
 	putSGE(unsafe.Add(block, header), sge)
-	q.putHeader(block, o.code, header+segmentSize, sendFlags[flags], imm)
+	q.putHeader(block, o.code, header+segmentSize, sendFlags[flags], x.Imm)
 	q.advance(id, o.kind, 1)
 	if at := q.announce(); q.bell.half != 0 {
 		q.bell.page.BurstBlock(at, (*[blockSize]byte)(block))
@@ -116,27 +115,46 @@ func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, rem
 	return true
 }
 
-// PostInline implements provider.DirectSender.
-func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, imm uint32) bool {
-	q, o := &qp.sq, &operations[op]
-	start, header := q.head*blockSize, uint32(o.header)
-	length := header + inlineLength(len(data))
-	if q.fence != 0 || q.room() == 0 || !q.ring.fitsWords(start, length, data) {
+// PostInline implements provider.Direct.
+func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, x provider.Extra) bool {
+	q := &qp.sq
+	if !q.simple() || q.room() == 0 {
 		return false
 	}
-	block := q.ring.at(start)
-	if header > segmentSize {
+	o := &operations[op]
+	block, length := q.ring.at(q.head*blockSize), o.header+inlineLength(len(data))
+	if len(data) < 8 || length > blockSize && !q.isShort(length) {
+		return false
+	}
+	if o.header > segmentSize {
 		putRemote(block, remote)
 	}
-	q.putHeader(block, o.code, length, sendFlags[flags], imm)
-	q.advance(id, o.kind, (length+blockSize-1)/blockSize)
-	putShortInline(unsafe.Add(block, header), data)
-	if length <= blockSize && q.bell.half != 0 {
-		q.bell.page.BurstBlock(q.announce(), (*[blockSize]byte)(block))
-	} else {
-		q.ringDoorbell(start, true)
+	putInlineWords(unsafe.Add(block, o.header), data)
+	finishWords(unsafe.Add(block, o.header), unsafe.Pointer(unsafe.SliceData(data)), uint(len(data)))
+	q.putHeader(block, o.code, length, sendFlags[flags], x.Imm)
+	if length > blockSize || q.bell.half == 0 {
+		q.advance(id, o.kind, (length+blockSize-1)/blockSize)
+		q.ringDoorbell(true)
+		return true
 	}
+	q.advance(id, o.kind, 1)
+	q.bell.page.BurstBlock(q.announce(), (*[blockSize]byte)(block))
 	return true
+}
+
+// putInlineWords and finishWords write an inline segment with at least eight bytes of data. Each
+// store is of a whole aligned word, since BlueFlame's copy would stall on a word that two stores made.
+func putInlineWords(segment unsafe.Pointer, data []byte) {
+	*(*uint64)(segment) = uint64(be32(uint32(len(data))|abi.MLX5_INLINE_SEG)) | uint64(*(*uint32)(unsafe.Pointer(unsafe.SliceData(data))))<<32
+}
+
+func finishWords(segment, data unsafe.Pointer, size uint) {
+	at := uint(8)
+	for ; at+8 < size+inlineHeader; at += 8 {
+		*(*uint64)(unsafe.Add(segment, at)) = *(*uint64)(unsafe.Add(data, at-inlineHeader))
+	}
+	last, spare := (*uint64)(unsafe.Add(segment, at)), (inlineHeader-size)%8*8
+	*last = *last&^(^uint64(0)>>spare) | *(*uint64)(unsafe.Add(data, size-8))>>spare
 }
 
 // PostSend posts as many sends as fit, and rings the doorbell.
@@ -147,21 +165,22 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 		return 0, nil
 	}
 	var n int
-	var last uint32
-	if q.fence == 0 && !q.datagram {
-		n, last = q.putSimple(requests)
+	if q.simple() {
+		n = q.putSimple(requests)
 	}
 	for ; n < len(requests); n++ {
 		var ref *provider.Ref
-		if n < len(refs) {
-			ref = &refs[n]
+		if len(refs) > 0 {
+			ref = &refs[min(n, len(refs)-1)]
 		}
-		last = q.head * blockSize
 		q.put(&requests[n], ref)
 	}
-	q.ringDoorbell(last, n == 1)
+	q.ringDoorbell(n == 1)
 	return n, nil
 }
+
+// simple reports whether the next request can do without put, which alone writes fences and addresses.
+func (q *sendQueue) simple() bool { return q.fence == 0 && !q.datagram }
 
 func (q *sendQueue) room() uint32 { return q.depth - (q.posted.load() - q.done.load()) }
 
@@ -174,9 +193,10 @@ func (q *sendQueue) announce() (at int) {
 	return at
 }
 
-// ringDoorbell rings with the beginning of the last WQE, which is at this offset. A lone WQE that
+// ringDoorbell rings with the beginning of the last WQE. A lone WQE that
 // fits goes whole, by BlueFlame, which spares the adapter from fetching it.
-func (q *sendQueue) ringDoorbell(last uint32, lone bool) {
+func (q *sendQueue) ringDoorbell(lone bool) {
+	last := q.last * blockSize
 	bell, at, word := &q.bell, q.announce(), *(*uint64)(q.ring.at(last))
 	length := int(word>>56) * segmentSize // The word ends with the count of segments.
 	switch {
@@ -190,61 +210,57 @@ func (q *sendQueue) ringDoorbell(last uint32, lone bool) {
 	}
 }
 
-// fitsWords reports whether a WQE's inline data suits a copy word by word: it is at least one word,
-// is too short for a call to be quicker, and does not wrap.
-func (r sendRing) fitsWords(start, length uint32, data []byte) bool {
-	return uint(len(data)-8) <= 120 && start&r.mask+length-1 <= r.mask
+// isShort reports whether a WQE of several blocks is too short for copy to be quicker than a loop, and does not wrap.
+func (q *sendQueue) isShort(length uint32) bool {
+	return length <= 3*blockSize && q.head*blockSize&q.ring.mask+length-1 <= q.ring.mask
 }
 
-// putShortInline writes an inline segment whose data fitsWords.
-func putShortInline(segment unsafe.Pointer, data []byte) {
-	to, from, last := unsafe.Add(segment, inlineHeader), unsafe.Pointer(unsafe.SliceData(data)), len(data)-8
-	*(*uint32)(segment) = be32(uint32(len(data)) | abi.MLX5_INLINE_SEG)
-	for at := 0; at < last; at += 8 {
-		*(*[8]byte)(unsafe.Add(to, at)) = *(*[8]byte)(unsafe.Add(from, at))
-	}
-	*(*[8]byte)(unsafe.Add(to, last)) = *(*[8]byte)(unsafe.Add(from, last))
+// startInline writes an inline segment's length, and returns where its data goes.
+func startInline(segment unsafe.Pointer, size int) unsafe.Pointer {
+	*(*uint32)(segment) = be32(uint32(size) | abi.MLX5_INLINE_SEG)
+	return unsafe.Add(segment, inlineHeader)
 }
 
 // putSimple writes requests for as long as they are of the usual kind: a send, a write or a read
-// with one SGE or a little inline data. It returns how many, and the offset of the last. It makes no
+// with one SGE or a little inline data. It returns how many. It makes no
 // call, so that its values stay in registers.
-func (q *sendQueue) putSimple(requests []work.Send) (n int, last uint32) {
-	for ; n < len(requests); n++ {
-		s, start := &requests[n], q.head*blockSize
-		o, block := &operations[s.Op], q.ring.at(start)
-		header := uint32(o.header)
-		if header == 0 {
-			break
-		} else if header > segmentSize {
+func (q *sendQueue) putSimple(requests []work.Send) int {
+	for n := range requests {
+		s := &requests[n]
+		o, block := &operations[s.Op], q.ring.at(q.head*blockSize)
+		header := o.header
+		if header > segmentSize {
 			putRemote(block, s.Remote)
+		} else if header == 0 {
+			return n
 		}
 		if len(s.SGL) == 1 && s.SGL[0].Length != 0 {
 			putSGE(unsafe.Add(block, header), s.SGL[0])
 			q.putHeader(block, o.code, header+segmentSize, sendFlags[s.Flags], s.Imm)
 			q.advance(s.ID, o.kind, 1)
-		} else if length := header + inlineLength(len(s.Inline)); q.ring.fitsWords(start, length, s.Inline) {
-			q.putHeader(block, o.code, length, sendFlags[s.Flags], s.Imm)
-			q.advance(s.ID, o.kind, (length+blockSize-1)/blockSize)
-			putShortInline(unsafe.Add(block, header), s.Inline)
-		} else {
-			break
+			continue
 		}
-		last = start
+		length := header + inlineLength(len(s.Inline))
+		if len(s.Inline) == 0 || length > blockSize && !q.isShort(length) {
+			return n
+		}
+		q.putHeader(block, o.code, length, sendFlags[s.Flags], s.Imm)
+		q.advance(s.ID, o.kind, (length+blockSize-1)/blockSize)
+		provider.CopyShort(startInline(unsafe.Add(block, header), len(s.Inline)), s.Inline)
 	}
-	return n, last
+	return len(requests)
 }
 
 // putHeader writes an abi.Mlx5CtrlSeg. Its word is the immediate data or a key.
-func (q *sendQueue) putHeader(block unsafe.Pointer, code uint8, length uint32, flags uint8, word uint32) {
-	putWords(block, uint64(uint16(q.head))<<40|uint64(code)<<32|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
+func (q *sendQueue) putHeader(block unsafe.Pointer, code uint64, length uint32, flags uint8, word uint32) {
+	putWords(block, uint64(uint16(q.head))<<40|code|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
 }
 
 // advance records the request at the head, and moves past it.
-func (q *sendQueue) advance(id uint64, kind uint8, blocks uint32) {
-	posted := q.posted.load() + 1
-	q.wqeInfos[q.head&uint32(len(q.wqeInfos)-1)] = wqeInfo{id, posted, work.Kind(kind)}
-	q.head += blocks
+func (q *sendQueue) advance(id uint64, kind work.Kind, blocks uint32) {
+	head, posted := q.head, q.posted.load()+1
+	*provider.Element(q.wqeInfos, head&uint32(len(q.wqeInfos)-1)) = wqeInfo{id, posted, kind}
+	q.last, q.head = head, head+blocks
 	q.posted.publish(posted)
 }
 
@@ -320,9 +336,8 @@ func inlineLength(size int) uint32 {
 }
 
 func (r sendRing) putInline(offset uint32, data []byte) {
-	length := uint32(len(data))
-	*(*uint32)(r.at(offset)) = be32(length | abi.MLX5_INLINE_SEG)
-	first, second := r.span(offset+inlineHeader, length)
+	startInline(r.at(offset), len(data))
+	first, second := r.span(offset+inlineHeader, uint32(len(data)))
 	if n := copy(first, data); n < len(data) {
 		copy(second, data[n:])
 	}
