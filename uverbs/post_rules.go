@@ -33,7 +33,7 @@ func (qp *QP) initSends() {
 	}
 }
 
-// updateRules follows each change to what checkSend allows. The caller holds sendMu.
+// updateRules follows each change to what the QP may post. The caller excludes posts.
 func (qp *QP) updateRules() {
 	qp.rules, qp.route, qp.maxDirectRecv = sendRules{}, route{}, 0
 	if !qp.datagram {
@@ -116,7 +116,7 @@ func (qp *QP) allowsAll(requests []work.Send) (run int, refs []provider.Ref, ok 
 			if len(s.Inline) != 0 || !r.allowsSGE(s.SGL[0]) {
 				return 0, nil, false
 			}
-		} else if len(s.SGL) != 0 || !r.allowsInline(s.Inline) {
+		} else if len(s.SGL) != 0 || !r.allowsInline(s.Inline) && (len(s.Inline) != 0 || r.maxLength == 0 || qp.datagram) { // A datagram with no data may need keyEmpty.
 			return 0, nil, false
 		}
 		if varies |= s.To.AH ^ first; s.Flags == 0 {
