@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/provider"
@@ -42,7 +43,7 @@ func TestTheRulesAcceptNothingThatCheckSendRefuses(t *testing.T) {
 			handles = append(handles, Must(pd.ahs.add(&AH{address: Address{Port: port}, provider: new(numberedAH(len(handles)))})))
 		}
 		accepted := map[string]int{}
-		for range 60000 {
+		for range 80000 {
 			spy, caps := new(directSpy), &provider.Capabilities{Unsignaled: rarely(2) == 0, NoFlags: work.Flags(rarely(4)) << 1}
 			qp := &QP{
 				obj: object{dev: &Device{caps: caps, attr: DeviceAttr{MaxReadSGE: random.IntN(3)}}}, provider: spy, pd: pd, port: 1, maxDest: 9,
@@ -83,15 +84,21 @@ func TestTheRulesAcceptNothingThatCheckSendRefuses(t *testing.T) {
 				}
 			}
 			judge("PostSend", s, func() { _, _ = qp.PostSend([]work.Send{s}) })
-			judge("allowsAll", s, func() {
-				run, refs, ok := qp.allowsAll([]work.Send{s})
-				if spy.called = ok; ok && run != nextRun(qp.unsignaled, s.Flags) {
-					t.Fatalf("%+v after a run of %d makes one of %d", s, qp.unsignaled, run)
+			// The second request differs only in where it goes and in its flags.
+			batch := []work.Send{s, s}
+			if batch[1].Flags = work.Flags(random.IntN(2)); datagram && random.IntN(2) == 0 || rarely(2) == 1 {
+				batch[1].To = work.Dest{AH: handles[random.IntN(len(handles))], QP: work.QPN(random.IntN(11))}
+			}
+			if run, refs, ok := qp.allowsAll(batch); ok {
+				accepted["allowsAll"]++
+				if refs = slices.Clone(refs); len(refs) == 1 {
+					refs = append(refs, refs[0])
 				}
-				if datagram && ok {
-					spy.to = provider.Extra{AH: refs[0].AH, QP: s.To.QP, QKey: s.To.QKey, Imm: s.Imm}
+				_, want, err := qp.checkSends(batch)
+				if err != nil || qp.noSends != nil || !slices.Equal(refs, want) || run != nextRun(nextRun(qp.unsignaled, s.Flags), batch[1].Flags) {
+					t.Fatalf("allowsAll accepted %+v with a run of %d and %+v, but checkSends gives %+v and %v", batch, run, refs, want, err)
 				}
-			})
+			}
 			op, flags, remote, to := s.Op%(work.Read+1), s.Flags, s.Remote, s.To
 			judge("postOne", work.Send{Op: op, Flags: flags, SGL: []work.SGE{sge}, Remote: remote, To: to}, func() { _ = qp.postOne(0, op, flags, sge, remote, to) })
 			judge("postInline", work.Send{Op: op, Flags: flags, Inline: data, Remote: remote, To: to}, func() { _ = qp.postInline(0, op, flags, data, remote, to) })

@@ -5,6 +5,7 @@ package efa_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -277,5 +278,25 @@ func TestPostingAndPollingAllocateNothing(t *testing.T) {
 	polling := testing.AllocsPerRun(runs, func() { moved += Must(r.cq.Poll(got[:])) })
 	if posting != 0 || polling != 0 || moved != 4*depth || k.Faults() != nil {
 		t.Errorf("%v allocations a post and %v a poll, for %d requests and completions; faults: %v", posting, polling, moved, k.Faults())
+	}
+}
+
+// A QP remembers the address handle that it last used.
+func TestAnAHIsRefusedOnceClosedThoughItWasUsedLast(t *testing.T) {
+	r := newRig(t, fakedev.EFA{})
+	from, to, piece := r.srd(), r.srd(), r.mr.Slice(0, 8)
+	for name, post := range map[string]func(work.Dest) error{
+		"SendOne": func(dest work.Dest) error { return from.To(dest).SendOne(1, piece, 0) },
+		"a batch": func(dest work.Dest) error {
+			return ErrOf(from.PostSend(slices.Repeat([]work.Send{{SGL: []work.SGE{piece}, To: dest}}, 2)))
+		},
+	} {
+		ah := r.newAH()
+		dest := ah.Dest(to.Number(), qkey)
+		r.ok(post(dest))
+		r.ok(ah.Close())
+		if err := post(dest); !errors.Is(err, uverbs.ErrInvalid) {
+			t.Errorf("%s through a closed address handle gave %v", name, err)
+		}
 	}
 }

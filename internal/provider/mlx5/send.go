@@ -123,14 +123,13 @@ func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, r
 	}
 	o := &operations[op]
 	block, length := q.ring.at(q.head*blockSize), o.header+inlineLength(len(data))
-	if len(data) < 8 || length > blockSize && !q.isShort(length) {
+	if length > blockSize && !q.isShort(length) {
 		return false
 	}
+	provider.CopyShort(startInline(unsafe.Add(block, o.header), len(data)), data)
 	if o.header > segmentSize {
 		putRemote(block, remote)
 	}
-	putInlineWords(unsafe.Add(block, o.header), data)
-	finishWords(unsafe.Add(block, o.header), unsafe.Pointer(unsafe.SliceData(data)), uint(len(data)))
 	q.putHeader(block, o.code, length, sendFlags[flags], x.Imm)
 	if length > blockSize || q.bell.half == 0 {
 		q.advance(id, o.kind, (length+blockSize-1)/blockSize)
@@ -140,21 +139,6 @@ func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, r
 	q.advance(id, o.kind, 1)
 	q.bell.page.BurstBlock(q.announce(), (*[blockSize]byte)(block))
 	return true
-}
-
-// putInlineWords and finishWords write an inline segment with at least eight bytes of data. Each
-// store is of a whole aligned word, since BlueFlame's copy would stall on a word that two stores made.
-func putInlineWords(segment unsafe.Pointer, data []byte) {
-	*(*uint64)(segment) = uint64(be32(uint32(len(data))|abi.MLX5_INLINE_SEG)) | uint64(*(*uint32)(unsafe.Pointer(unsafe.SliceData(data))))<<32
-}
-
-func finishWords(segment, data unsafe.Pointer, size uint) {
-	at := uint(8)
-	for ; at+8 < size+inlineHeader; at += 8 {
-		*(*uint64)(unsafe.Add(segment, at)) = *(*uint64)(unsafe.Add(data, at-inlineHeader))
-	}
-	last, spare := (*uint64)(unsafe.Add(segment, at)), (inlineHeader-size)%8*8
-	*last = *last&^(^uint64(0)>>spare) | *(*uint64)(unsafe.Add(data, size-8))>>spare
 }
 
 // PostSend posts as many sends as fit, and rings the doorbell.
