@@ -15,8 +15,9 @@ import (
 // awaitGIDRemoval waits until no Soft-RoCE device has a GID for an address, or the address is back.
 //
 // An address leaves the routing table at once, and the GID table a moment later. In Linux 6.1 and 6.12, a
-// MAD sent from it in between fails in rxe_prepare, which fails the port's management QP. Nothing can
-// then connect through that device until it is made again. Once the GID has gone, the command is merely refused.
+// MAD sent from it in between fails in rxe_prepare, which puts the port's GSI QP in the error state.
+// ib_mad_send_error cannot recover it from there, so nothing can connect through that device until it is
+// made again. Once the GID has gone, the command is merely refused.
 func awaitGIDRemoval(addr netip.Addr) {
 	deadline := time.Now().Add(2 * time.Second)
 	for _, name := range softRoCEDevices() {

@@ -45,7 +45,8 @@ func write(fd int, how mode, command []byte) error {
 	defer runtime.UnlockOSThread()
 	if how&waitsForTCP != 0 {
 		// In Linux 6.1 and 6.12, any signal, and the runtime sends its own, makes siw_connect drop its new TCP
-		// connection and start again. A connection dropped that early can destroy a Soft-iWARP peer's listener.
+		// connection and start again. A connection dropped that early can make a Soft-iWARP peer's
+		// siw_accept_newconn destroy its listener.
 		defer blockSignals()()
 	}
 	var errno unix.Errno

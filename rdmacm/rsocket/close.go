@@ -17,8 +17,11 @@ import (
 //
 // It waits as Close does, so that the program may exit next. If it times out, delivery goes on.
 func (conn *Conn) CloseWrite() error {
+	if !conn.ok() {
+		return closedError("close")
+	}
 	defer runtime.KeepAlive(conn)
-	c := conn.made()
+	c := conn.s
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -26,16 +29,16 @@ func (conn *Conn) CloseWrite() error {
 	}
 	c.poll()
 	if !c.writeClosed {
-		c.writeClosed, c.owed.shutdown = true, true
-		c.settle()
+		c.writeClosed, c.pendingControl.shutdown = true, true
+		c.sendControl()
 		if c.writing.busy || c.blocks.readingFrom {
 			c.wake()
 		}
 	}
-	told := func() bool { return !c.owed.shutdown && c.sends.delivered >= c.sends.shutdown }
-	c.await(func() bool { return c.over() || told() }, time.Now().Add(c.linger()), c.mayHurry())
+	delivered := func() bool { return !c.pendingControl.shutdown && c.sends.delivered >= c.sends.shutdown }
+	c.await(func() bool { return c.peerGone() || delivered() }, time.Now().Add(c.linger()), c.graceIsEnough())
 	switch {
-	case c.peerClosed || told():
+	case c.peerClosed || delivered():
 		return nil
 	case c.broken != nil:
 		return c.opError("close", c.broken)
@@ -48,15 +51,16 @@ func (conn *Conn) CloseWrite() error {
 // Close ends the connection and frees it. Waiting calls fail with net.ErrClosed, and so does a
 // second Close.
 //
-// It waits until all that was written is in the peer's memory, which does not depend on the peer's
-// reading it, for Config.Linger at most. It returns nil only if that is so, or if the peer has closed
-// and so wants no more. On iWARP with a C peer, it knows only that TCP has taken the bytes.
+// Close waits, for Config.Linger at most, until all that was written is in the peer's memory. The peer
+// need not have read it. Close returns nil only if the data has arrived, or if the peer has closed and so
+// wants no more. On iWARP with a C peer, it knows only that TCP has taken the bytes.
 func (conn *Conn) Close() error {
-	defer runtime.KeepAlive(conn)
-	if conn != nil {
-		conn.cleanup.Stop()
+	if !conn.ok() {
+		return closedError("close")
 	}
-	return conn.made().close()
+	defer runtime.KeepAlive(conn)
+	conn.cleanup.Stop()
+	return conn.s.close()
 }
 
 // closeGrace is how long a call waits when only the end of the stream is left to deliver. That is
@@ -66,15 +70,15 @@ const closeGrace = 700 * time.Millisecond
 // Tests replace these.
 var (
 	defaultLinger = 10 * time.Second
-	// lastWordLimit bounds the wait to tell a peer that has closed first, and may have gone unnoticed.
-	// It has room for several tries, and for a short outage.
-	lastWordLimit = 10 * time.Second
+	// lateCloseLimit bounds the wait to send the disconnect message to a peer that closed first, and may have
+	// exited since. It has room for several retransmissions, and for a short outage.
+	lateCloseLimit = 10 * time.Second
 )
 
 func (c *stream) linger() time.Duration { return cmp.Or(c.config.Linger, defaultLinger) }
 
-// mayHurry reports whether a call that begins now need wait no longer than closeGrace.
-func (c *stream) mayHurry() bool { return c.config.Linger == 0 && !c.sends.unconfirmed() }
+// graceIsEnough reports whether a Close or CloseWrite that begins now need wait no longer than closeGrace.
+func (c *stream) graceIsEnough() bool { return c.config.Linger == 0 && !c.sends.unconfirmed() }
 
 func (c *stream) unanswered() error {
 	return fmt.Errorf("the peer did not answer within %v: %w", c.linger(), syscall.ETIMEDOUT)
@@ -91,43 +95,43 @@ func (c *stream) close() error {
 		return c.opError("close", net.ErrClosed)
 	}
 	c.closed = true
-	stop(c.reading.timer, c.writing.timer, c.alive.timer, c.watchTimer)
+	stop(c.reading.timer, c.writing.timer, c.alive.timer, c.pollTimer)
 	c.wake()
 	c.poll()
-	c.owed.disconnect, c.owed.probe = true, c.readProbes && c.sends.unconfirmed()
-	c.settle()
+	c.pendingControl.disconnect, c.pendingControl.probe = true, c.readProbes && c.sends.unconfirmed()
+	c.sendControl()
 	end := time.Now().Add(c.linger())
-	c.await(c.parted, end, c.mayHurry())
-	if !c.parted() && (c.config.Linger > 0 || time.Until(end) <= 0) {
+	c.await(c.closeDelivered, end, c.graceIsEnough())
+	if !c.closeDelivered() && (c.config.Linger > 0 || time.Until(end) <= 0) {
 		c.fail(c.unanswered())
 	}
-	err := c.loss()
-	// If the bytes are only in TCP's hands, it drops them when the peer sends to a closed socket.
-	finished := c.parted() && (!c.sendsEndAtTCP() || c.over())
+	err := c.dataLoss()
+	// Bytes that only TCP holds are dropped if the peer sends to a closed socket, so the socket stays open.
+	finished := c.closeDelivered() && (!c.sendsEndAtTCP() || c.peerGone())
 	c.mu.Unlock()
 	if finished {
 		return c.opError("close", cmp.Or(err, c.free()))
 	}
-	go c.finish(end)
+	go c.closeInBackground(end)
 	return c.opError("close", err)
 }
 
-// parted reports whether the peer has received the news of Close, or never will.
-func (c *stream) parted() bool {
-	return !c.speaking() || c.owed == owed{} && c.sends.delivered == c.sends.posted
+// closeDelivered reports whether the peer has received the disconnect message, or never will.
+func (c *stream) closeDelivered() bool {
+	return !c.canSendControl() || c.pendingControl == pendingControl{} && c.sends.delivered == c.sends.posted
 }
 
-// await waits until done or until end. It gives up sooner if it may hurry, or once the peer has closed.
-func (c *stream) await(done func() bool, end time.Time, hurry bool) {
+// await waits until done or until end. It gives up sooner if brief is set, or once the peer has closed.
+func (c *stream) await(done func() bool, end time.Time, brief bool) {
 	var limit deadline
 	defer func() { stop(limit.timer) }()
 	for !done() && !limit.expired {
 		left := time.Until(end)
 		switch {
-		case hurry || c.peerClosed && c.config.Linger == 0:
+		case brief || c.peerClosed && c.config.Linger == 0:
 			left = min(left, closeGrace)
 		case c.peerClosed:
-			left = min(left, lastWordLimit)
+			left = min(left, lateCloseLimit)
 		}
 		if at := time.Now().Add(left); limit.at.IsZero() || at.Before(limit.at) {
 			c.setDeadline(&limit, at)
@@ -138,16 +142,16 @@ func (c *stream) await(done func() bool, end time.Time, hurry bool) {
 	}
 }
 
-// loss returns an error if the connection has failed with data unconfirmed. As on TCP, it is no
-// loss that a peer which has closed missed something.
-func (c *stream) loss() error {
+// dataLoss returns an error if the connection has failed with data unconfirmed. As on TCP, data that
+// misses a peer which has closed does not count.
+func (c *stream) dataLoss() error {
 	if c.broken == nil || c.peerClosed || !c.sends.unconfirmed() {
 		return nil
 	}
 	for c.leading { // It has been woken, and may hold completions.
 		c.polled.Wait()
 	}
-	if !c.readProbes && !c.sends.failed { // A send that succeeded unsignalled is known by not being flushed.
+	if !c.readProbes && !c.sends.failed { // An unsignalled send has succeeded if draining does not flush it.
 		const longestDrain = 5 * time.Second
 		ctx, cancel := context.WithTimeout(context.Background(), longestDrain)
 		defer cancel()
@@ -161,15 +165,15 @@ func (c *stream) loss() error {
 	return mayBeLost(c.broken)
 }
 
-// finish goes on delivering the end of the stream after Close has returned, and frees the connection.
-func (c *stream) finish(end time.Time) {
+// closeInBackground goes on delivering the end of the stream after Close has returned, and frees the connection.
+func (c *stream) closeInBackground(end time.Time) {
 	c.mu.Lock()
 	var limit deadline
-	for c.setDeadline(&limit, end); !c.parted() && !limit.expired; {
+	for c.setDeadline(&limit, end); !c.closeDelivered() && !limit.expired; {
 		c.wait()
 	}
 	stop(limit.timer)
-	inTCP := c.sendsEndAtTCP() && !c.over()
+	inTCP := c.sendsEndAtTCP() && !c.peerGone()
 	c.mu.Unlock()
 	if inTCP {
 		select {
@@ -182,12 +186,12 @@ func (c *stream) finish(end time.Time) {
 
 func (c *stream) free() error {
 	c.mu.Lock()
-	stop(c.openingTimer)
+	stop(c.firstSendTimer)
 	c.mu.Unlock()
 	return cmp.Or(c.cm.Close(), c.q.close())
 }
 
-// reset is Close with no farewell, and so no wait.
+// reset is like Close, but sends no disconnect message and does not wait.
 func (c *stream) reset() error {
 	c.mu.Lock()
 	c.fail(net.ErrClosed)

@@ -40,7 +40,7 @@ func TestClosingAfterThePeer(t *testing.T) {
 	}
 
 	// This peer goes with no word to the connection manager, and so never answers.
-	replace(t, rsocket.LastWordLimit, 50*time.Millisecond)
+	replace(t, rsocket.LateCloseLimit, 50*time.Millisecond)
 	m, conn = farewell()
 	qpwatch.Start(m.qp, func() {}) // This takes the watch from its connection, which would tell.
 	Check(t, m.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))

@@ -11,8 +11,8 @@ import (
 
 // Config tunes one end of a connection. The zero value suits most, and the two ends need not agree.
 //
-// If none of the four sizes is set, they follow RLIMIT_MEMLOCK. One open connection for each 2 MiB of it
-// has the defaults below, and the rest have buffers of 16 KiB, so that 8 MiB holds over 100.
+// If none of the four sizes is set, they depend on RLIMIT_MEMLOCK. For each 2 MiB of that limit, one open
+// connection gets the defaults below. The rest get buffers of 16 KiB, so that 8 MiB holds over 100.
 type Config struct {
 	// SendBuffer and RecvBuffer are the pinned memory for each direction, in bytes: a multiple of
 	// 4 KiB up to 256 MiB, and 128 KiB if zero. The peer's writes block once RecvBuffer is full.
@@ -51,11 +51,22 @@ const (
 	maxDepth   = 16000
 )
 
-// resolve checks the config, and returns it with its defaults filled in, but for those that are
-// chosen for each connection.
+// resolve checks the config, and returns it with its defaults filled in. If no size is set, the sizes
+// stay zero, to be chosen for each connection.
 func (c Config) resolve() (Config, error) {
-	err := cmp.Or(
-		c.resolveSizes(),
+	var err error
+	if c.sizes() != (sizes{}) {
+		err = cmp.Or(
+			resolveSize("SendBuffer", &c.SendBuffer, largeSizes.sendBuffer, bufferUnit, maxBuffer),
+			resolveSize("RecvBuffer", &c.RecvBuffer, largeSizes.recvBuffer, bufferUnit, maxBuffer),
+			resolveSize("SendDepth", &c.SendDepth, largeSizes.sendDepth, 1, maxDepth),
+			resolveSize("RecvDepth", &c.RecvDepth, largeSizes.recvDepth, 1, maxDepth),
+		)
+	}
+	if c.KeepAlive != uverbs.None {
+		err = cmp.Or(err, resolveTime("KeepAlive", &c.KeepAlive, 15*time.Second))
+	}
+	err = cmp.Or(err,
 		checkTimer("ACKTimeout", c.ACKTimeout, ibtime.MaxACK),
 		checkTimer("MinRNRTimer", c.MinRNRTimer, ibtime.MaxRNR),
 		resolveTime("HandshakeTimeout", &c.HandshakeTimeout, 2*time.Minute),
@@ -63,22 +74,7 @@ func (c Config) resolve() (Config, error) {
 		resolveTime("Linger", &c.Linger, 0),
 		resolveTime("Spin", &c.Spin, 0),
 	)
-	if err == nil && c.KeepAlive != uverbs.None {
-		err = resolveTime("KeepAlive", &c.KeepAlive, 15*time.Second)
-	}
 	return c, err
-}
-
-func (c *Config) resolveSizes() error {
-	if c.sizes() == (sizes{}) {
-		return nil
-	}
-	return cmp.Or(
-		resolveBuffer("SendBuffer", &c.SendBuffer, largeSizes.sendBuffer),
-		resolveBuffer("RecvBuffer", &c.RecvBuffer, largeSizes.recvBuffer),
-		resolveDepth("SendDepth", &c.SendDepth, largeSizes.sendDepth),
-		resolveDepth("RecvDepth", &c.RecvDepth, largeSizes.recvDepth),
-	)
 }
 
 func checkTimer(field string, d, longest time.Duration) error {
@@ -88,22 +84,15 @@ func checkTimer(field string, d, longest time.Duration) error {
 	return nil
 }
 
-func resolveBuffer(field string, size *int, usual int) error {
-	switch *size = cmp.Or(*size, usual); {
-	case *size > maxBuffer:
-		return &uverbs.LimitError{Field: field, Value: *size, Limit: maxBuffer}
-	case *size < 0 || *size%bufferUnit != 0:
-		return errs.Invalid("%s is %d, and must be a positive multiple of %d", field, *size, bufferUnit)
-	}
-	return nil
-}
-
-func resolveDepth(field string, depth *int, usual int) error {
-	switch *depth = cmp.Or(*depth, usual); {
-	case *depth > maxDepth:
-		return &uverbs.LimitError{Field: field, Value: *depth, Limit: maxDepth}
-	case *depth < minDepth:
-		return errs.Invalid("%s is %d, and must be at least %d", field, *depth, minDepth)
+// resolveSize checks a buffer's size, or with a unit of 1 a depth.
+func resolveSize(field string, n *int, usual, unit, limit int) error {
+	switch *n = cmp.Or(*n, usual); {
+	case *n > limit:
+		return &uverbs.LimitError{Field: field, Value: *n, Limit: limit}
+	case unit > 1 && (*n < 0 || *n%unit != 0):
+		return errs.Invalid("%s is %d, and must be a positive multiple of %d", field, *n, unit)
+	case *n < minDepth:
+		return errs.Invalid("%s is %d, and must be at least %d", field, *n, minDepth)
 	}
 	return nil
 }

@@ -21,7 +21,9 @@ type Conn struct {
 	cleanup runtime.Cleanup
 }
 
-// stream is apart from its Conn, which its timers and goroutines would keep from being collected.
+func (conn *Conn) ok() bool { return conn != nil && conn.s != nil }
+
+// A stream is a Conn's state. Timers and goroutines refer only to this, so a dropped Conn can be collected.
 type stream struct {
 	local, remote *net.TCPAddr
 
@@ -29,32 +31,32 @@ type stream struct {
 	cm     *rdmacm.Conn
 	q      *queues
 	peer   hello
-	// readProbes is set on iWARP if the peer has a beacon. There a send completes once TCP has
+	// readProbes is set on iWARP if the peer has a probe target. On iWARP a send completes once TCP has
 	// taken it, and only a read shows that the peer has received what went before.
 	readProbes bool
 
 	// mu guards the rest. It is not held while waiting, or while data is copied.
 	mu sync.Mutex
 	poller
-	in      inflow
-	spilled bytes.Buffer // unread bytes that came before those in the ring
-	out     outflow
-	sends   sendQueue
-	blocks  blockPool
-	owed    owed
-	alive   liveness
-	reading direction
-	writing direction
-	// turnFree is signalled when a direction's turn may be free.
-	turnFree sync.Cond
+	in             recvWindow
+	spilled        bytes.Buffer // unread bytes that came before those in the ring
+	out            sendWindow
+	sends          sendQueue
+	blocks         blockPool
+	pendingControl pendingControl
+	alive          keepAliveState
+	reading        direction
+	writing        direction
+	// directionFree is signalled when a direction may have become free.
+	directionFree sync.Cond
 
-	// muted is set while the passive side of an iWARP connection may not send yet.
-	muted bool
-	// openingTimer runs unmute or knock, on iWARP.
-	openingTimer *time.Timer
+	// sendBlocked is set while the passive side of an iWARP connection may not send yet.
+	sendBlocked bool
+	// firstSendTimer runs unblockSends or sendFirstProbe, on iWARP.
+	firstSendTimer *time.Timer
 
 	closed, writeClosed, peerClosed bool
-	// broken is why the connection has failed. If violated is set, the peer is no longer heeded.
+	// broken is why the connection has failed. If violated is set, the peer broke the protocol, and its messages are ignored.
 	broken   error
 	violated bool
 }
@@ -65,31 +67,31 @@ var (
 	_ io.WriterTo   = (*Conn)(nil)
 )
 
-// longestMute is how long the passive side of an iWARP connection waits for the active side to
-// send first, as iWARP requires. librdmacm sends nothing until its program uses the socket, but by
-// now it has taken the reply, and that is what an earlier message would spoil.
-const longestMute = time.Second
+// firstSendDelay is how long the passive side of an iWARP connection waits for the active side to
+// send first, as iWARP requires. librdmacm sends nothing until its program uses the socket. After this
+// delay it has processed the MPA reply, which an earlier message would corrupt.
+const firstSendDelay = time.Second
 
 func newConn(config Config, cm *rdmacm.Conn, q *queues, peer hello, passive bool) *Conn {
 	c := &stream{
 		local: tcpAddr(cm.Local), remote: tcpAddr(cm.Remote),
-		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.InitiatorDepth > 0 && peer.beacon.length > 0,
-		in: newInflow(q.recvBuffer, q.recvDepth), out: newOutflow(peer),
-		blocks: newBlockPool(q.private.Bytes()[:q.sendBuffer]), muted: q.iwarp && passive,
+		config: config, cm: cm, q: q, peer: peer, readProbes: q.iwarp && cm.Agreed.InitiatorDepth > 0 && peer.probeTarget.length > 0,
+		in: newRecvWindow(q.recvBuffer, q.recvDepth), out: newSendWindow(peer),
+		blocks: newBlockPool(q.private.Bytes()[:q.sendBuffer]), sendBlocked: q.iwarp && passive,
 	}
-	c.polled.L, c.turnFree.L = &c.mu, &c.mu
+	c.polled.L, c.directionFree.L = &c.mu, &c.mu
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.watchTimer, c.watchDue = time.AfterFunc(watchDelay, c.watch), true
+	c.pollTimer, c.pollDue = time.AfterFunc(backgroundPollDelay, c.pollInBackground), true
 	if config.KeepAlive != uverbs.None {
 		c.alive.timer = time.AfterFunc(config.KeepAlive, c.keepAlive)
 	}
-	if c.muted {
-		c.openingTimer = time.AfterFunc(longestMute, c.unmute)
+	if c.sendBlocked {
+		c.firstSendTimer = time.AfterFunc(firstSendDelay, c.unblockSends)
 	} else if q.iwarp {
-		c.openingTimer = time.AfterFunc(longestMute/4, c.knock)
+		c.firstSendTimer = time.AfterFunc(firstSendDelay/4, c.sendFirstProbe)
 	}
-	c.settle()
+	c.sendControl()
 	conn := &Conn{s: c}
 	conn.cleanup = runtime.AddCleanup(conn, func(c *stream) { go c.close() }, c) //nolint:errcheck // There is nobody to tell.
 	return conn
@@ -102,32 +104,42 @@ func tcpAddr(a rdmacm.Addr) *net.TCPAddr {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.IP, a.Port))
 }
 
-func (c *stream) unmute() {
+func (c *stream) unblockSends() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.muted {
-		c.muted = false
-		c.settle()
+	if c.sendBlocked {
+		c.sendBlocked = false
+		c.sendControl()
 		c.wake()
 	}
 }
 
-// knock probes a peer that has said nothing yet. Soft-iWARP starts to read its socket only after it
-// has replied, and overlooks what came in between until more comes.
-func (c *stream) knock() {
+// sendFirstProbe probes a peer that has sent nothing yet. In Linux 6.1 and 6.12, siw_accept starts to read
+// its socket only after it has replied. What arrives in between stays unread until more comes.
+func (c *stream) sendFirstProbe() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.alive.heard && !c.closed {
-		c.owed.probe = true
-		c.settle()
+	if !c.alive.peerSeen && !c.closed {
+		c.pendingControl.probe = true
+		c.sendControl()
 	}
 }
 
 // LocalAddr returns this side's address, a *net.TCPAddr. Calls share it, so do not change it.
-func (conn *Conn) LocalAddr() net.Addr { return conn.made().local }
+func (conn *Conn) LocalAddr() net.Addr {
+	if !conn.ok() {
+		return new(net.TCPAddr)
+	}
+	return conn.s.local
+}
 
-// RemoteAddr is LocalAddr for the peer.
-func (conn *Conn) RemoteAddr() net.Addr { return conn.made().remote }
+// RemoteAddr returns the peer's address, a *net.TCPAddr. Calls share it, so do not change it.
+func (conn *Conn) RemoteAddr() net.Addr {
+	if !conn.ok() {
+		return new(net.TCPAddr)
+	}
+	return conn.s.remote
+}
 
 func (c *stream) opError(op string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // Only the end of the stream itself goes unwrapped.
@@ -136,13 +148,13 @@ func (c *stream) opError(op string, err error) error {
 	return opError(op, c.local, c.remote, err)
 }
 
-// A direction is reading or writing. Calls take turns at it, so that their bytes do not mingle.
+// A direction is reading or writing. One call at a time holds it, so that calls' bytes are not interleaved.
 type direction struct {
 	busy bool
 	deadline
 }
 
-// check returns what stops a call in one direction, whatever the peer does.
+// check returns an error if this side has closed, or the direction's deadline has passed.
 func (c *stream) check(d *direction) error {
 	switch {
 	case c.closed:
@@ -153,7 +165,7 @@ func (c *stream) check(d *direction) error {
 	return nil
 }
 
-func (c *stream) takeTurn(d *direction) error {
+func (c *stream) acquire(d *direction) error {
 	for {
 		if err := c.check(d); err != nil {
 			return err
@@ -162,11 +174,11 @@ func (c *stream) takeTurn(d *direction) error {
 			d.busy = true
 			return nil
 		}
-		c.turnFree.Wait()
+		c.directionFree.Wait()
 	}
 }
 
-func (c *stream) endTurn(d *direction) {
+func (c *stream) release(d *direction) {
 	d.busy = false
-	c.turnFree.Broadcast()
+	c.directionFree.Broadcast()
 }

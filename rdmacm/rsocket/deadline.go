@@ -15,35 +15,31 @@ type deadline struct {
 }
 
 // SetDeadline sets both the read and the write deadline.
-func (conn *Conn) SetDeadline(t time.Time) error {
-	defer runtime.KeepAlive(conn)
-	c := conn.made()
-	return c.setDeadlines(t, &c.reading.deadline, &c.writing.deadline)
-}
+func (conn *Conn) SetDeadline(t time.Time) error { return conn.setDeadlines(t, true, true) }
 
 // SetReadDeadline sets the time after which Read and WriteTo fail, even if they are waiting already.
 // Zero means never. The connection stays usable.
-func (conn *Conn) SetReadDeadline(t time.Time) error {
-	defer runtime.KeepAlive(conn)
-	c := conn.made()
-	return c.setDeadlines(t, &c.reading.deadline)
-}
+func (conn *Conn) SetReadDeadline(t time.Time) error { return conn.setDeadlines(t, true, false) }
 
-// SetWriteDeadline is SetReadDeadline for Write and ReadFrom, which may have written some bytes.
-func (conn *Conn) SetWriteDeadline(t time.Time) error {
-	defer runtime.KeepAlive(conn)
-	c := conn.made()
-	return c.setDeadlines(t, &c.writing.deadline)
-}
+// SetWriteDeadline is like SetReadDeadline, for Write and ReadFrom. A call that times out may have written some bytes.
+func (conn *Conn) SetWriteDeadline(t time.Time) error { return conn.setDeadlines(t, false, true) }
 
-func (c *stream) setDeadlines(t time.Time, deadlines ...*deadline) error {
+func (conn *Conn) setDeadlines(t time.Time, read, write bool) error {
+	if !conn.ok() {
+		return closedError("set")
+	}
+	defer runtime.KeepAlive(conn)
+	c := conn.s
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
 		return c.opError("set", net.ErrClosed)
 	}
-	for _, d := range deadlines {
-		c.setDeadline(d, t)
+	if read {
+		c.setDeadline(&c.reading.deadline, t)
+	}
+	if write {
+		c.setDeadline(&c.writing.deadline, t)
 	}
 	return nil
 }

@@ -9,15 +9,15 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
-// A destination is a listener that is being dialled. A burst of dials to it take turns, because each
-// pins its buffers before it asks, and because the connection manager drops what overflows its queue
-// and repeats it only after seconds.
+// A destination is a listener that is being dialled. It limits how many handshakes run at once, because
+// each pins its buffers first, and because the connection manager drops the requests that overflow its
+// queue and repeats them only after seconds.
 type destination struct {
 	addr rdmacm.Addr
-	// A handshake holds a token in turns, or if it has given that up, in slow.
-	turns, slow chan struct{}
-	waitlist    *waitlist
-	dials       int
+	// A handshake holds a token in active, or after slowHandshake in slow.
+	active, slow chan struct{}
+	waitlist     *waitlist
+	dials        int
 }
 
 // slowHandshake is how long a handshake may keep others waiting. One that takes longer has lost a
@@ -34,7 +34,7 @@ func holdDestination(addr rdmacm.Addr) *destination {
 	defer destinations.Unlock()
 	d := destinations.byAddr[addr]
 	if d == nil {
-		d = &destination{addr: addr, turns: make(chan struct{}, defaultBacklog), slow: make(chan struct{}, maxSlow), waitlist: newWaitlist()}
+		d = &destination{addr: addr, active: make(chan struct{}, defaultBacklog), slow: make(chan struct{}, maxSlow), waitlist: newWaitlist()}
 		destinations.byAddr[addr] = d
 	}
 	d.dials++
@@ -49,8 +49,8 @@ func (d *destination) release() {
 	}
 }
 
-// A turn is a dial's leave to make a handshake.
-type turn struct {
+// A handshakeSlot is a dial's permission to make a handshake.
+type handshakeSlot struct {
 	to    *destination
 	timer *time.Timer
 
@@ -59,23 +59,23 @@ type turn struct {
 	held chan struct{}
 }
 
-func (d *destination) awaitTurn(ctx context.Context) (*turn, error) {
+func (d *destination) awaitSlot(ctx context.Context) (*handshakeSlot, error) {
 	select {
-	case d.turns <- struct{}{}:
-		return &turn{to: d, held: d.turns}, nil
+	case d.active <- struct{}{}:
+		return &handshakeSlot{to: d, held: d.active}, nil
 	case <-ctx.Done():
 		return nil, d.waitlist.explain(fmt.Errorf("wait behind other dials to %s: %w", d.addr, ctx.Err()))
 	}
 }
 
 // begin starts the clock of the handshake.
-func (t *turn) begin() { t.timer = time.AfterFunc(slowHandshake, t.stepAside) }
+func (t *handshakeSlot) begin() { t.timer = time.AfterFunc(slowHandshake, t.markSlow) }
 
-// stepAside lets another dial start, unless that could take the memory that its own server needs.
-func (t *turn) stepAside() {
+// markSlow lets another dial start, unless that could take memory that this dial's server, in this process, needs.
+func (t *handshakeSlot) markSlow() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.held == nil || starved.Load() > 0 {
+	if t.held == nil || waitlisted.Load() > 0 {
 		return
 	}
 	select {
@@ -86,7 +86,7 @@ func (t *turn) stepAside() {
 	}
 }
 
-func (t *turn) end() {
+func (t *handshakeSlot) end() {
 	stop(t.timer)
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -2,6 +2,7 @@ package rsocket
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -18,8 +19,8 @@ var devices = struct {
 	byName map[string]*device
 }{byName: map[string]*device{}}
 
-// holdDevice opens a device, or shares it. One that was removed is left to its holders, since its
-// name may now be another's.
+// holdDevice opens a device, or shares one that is open. A removed device is not shared, since its name
+// may now belong to another.
 func holdDevice(name string) (*device, error) {
 	devices.Lock()
 	defer devices.Unlock()
@@ -55,14 +56,33 @@ func (d *device) release() error {
 	return d.Close()
 }
 
-// kernelTurns bounds the goroutines that are creating or destroying objects. Each blocks a thread,
+func anyDeviceHeld() bool {
+	devices.Lock()
+	defer devices.Unlock()
+	return len(devices.byName) > 0
+}
+
+// checkSomeDevice fails if this process can open no device. A listener would otherwise learn that
+// only from its first client, when it is too late to fall back to TCP.
+func checkSomeDevice() error {
+	if anyDeviceHeld() {
+		return nil
+	}
+	dev, err := uverbs.Open("")
+	if errors.Is(err, uverbs.ErrNoRDMA) {
+		return err
+	}
+	return dev.Close() // Any other failure may pass before a client comes.
+}
+
+// kernelSlots bounds the goroutines that are creating or destroying objects. Each blocks a thread,
 // and the runtime never ends one.
-var kernelTurns = make(chan struct{}, 4)
+var kernelSlots = make(chan struct{}, 4)
 
 func inKernel(ctx context.Context, f func() error) error {
 	select {
-	case kernelTurns <- struct{}{}:
-		defer func() { <-kernelTurns }()
+	case kernelSlots <- struct{}{}:
+		defer func() { <-kernelSlots }()
 		return f()
 	case <-ctx.Done():
 		return ctx.Err()

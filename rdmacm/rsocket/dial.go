@@ -32,19 +32,19 @@ func Dial(ctx context.Context, address string) (*Conn, error) { return new(Diale
 // in turn, each with a share of the time, and if all fail the error matches each one's.
 // An empty host, a wildcard or a loopback address means this machine.
 //
-// It waits its turn, up to HandshakeTimeout, if the server is busy, or if this process's other
+// Dial waits, up to HandshakeTimeout, if the server is busy, or if this process's other
 // connections have all the memory that it may lock.
 func (d *Dialer) Dial(ctx context.Context, address string) (*Conn, error) {
 	c, err := d.dial(ctx, anyFamily, address)
 	return c, opError("dial", nil, nil, err) // The connection manager's errors give the address.
 }
 
-// DialConn is Dial with the type that grpc.WithContextDialer takes.
+// DialConn is like Dial, with the type that grpc.WithContextDialer takes.
 func (d *Dialer) DialConn(ctx context.Context, address string) (net.Conn, error) {
 	return d.DialContext(ctx, network, address)
 }
 
-// DialContext is Dial with the type that http.Transport takes. The network is "rdma", or "tcp",
+// DialContext is like Dial, with the type that http.Transport takes. The network is "rdma", or "tcp",
 // which is what such callers ask for, and means the same. "tcp4" uses only IPv4, and "tcp6" only IPv6.
 func (d *Dialer) DialContext(ctx context.Context, networkName, address string) (net.Conn, error) {
 	f, known := families[networkName]
@@ -102,8 +102,8 @@ func candidates(ctx context.Context, f family, address string) ([]string, error)
 	return suitable, nil
 }
 
-// share returns how long the first of n addresses may take, so that a silent one leaves time for the rest.
-func share(left time.Duration, n int) time.Duration {
+// timeShare returns how long the first of n addresses may take, so that a silent one leaves time for the rest.
+func timeShare(left time.Duration, n int) time.Duration {
 	const least = 2 * time.Second
 	return max(left/time.Duration(n), least)
 }
@@ -119,7 +119,7 @@ func (d *Dialer) dial(ctx context.Context, f family, address string) (*Conn, err
 	deadline, _ := ctx.Deadline()
 	addresses, err := candidates(ctx, f, address)
 	for i, next := range addresses {
-		c, failure := d.dialOne(ctx, config, next, share(time.Until(deadline), len(addresses)-i))
+		c, failure := d.dialOne(ctx, config, next, timeShare(time.Until(deadline), len(addresses)-i))
 		if failure == nil {
 			return c, nil
 		}
@@ -139,15 +139,15 @@ var (
 	resolveRoute   = rdmacm.Resolve
 )
 
-// dialOne asks again while the answer is one on which TCP would have gone on waiting.
+// dialOne dials one address. It retries after each failure that TCP would have waited out.
 func (d *Dialer) dialOne(ctx context.Context, config Config, address string, limit time.Duration) (*Conn, error) {
 	ctx, cancel := attemptContext(ctx, limit)
 	defer cancel()
 	var earlier error
 	for b := (backoff{10 * time.Millisecond}); ; _ = b.pause(ctx, time.Second) {
-		c, err := d.ask(ctx, config, address)
+		c, err := d.handshake(ctx, config, address)
 		switch {
-		case errors.As(err, new(notYetError)):
+		case errors.As(err, new(retryableError)):
 			earlier = err
 		case earlier != nil && ctx.Err() != nil && err != nil:
 			return nil, fmt.Errorf("%w; before that, %s", err, earlier.Error())
@@ -157,15 +157,15 @@ func (d *Dialer) dialOne(ctx context.Context, config Config, address string, lim
 	}
 }
 
-// notYetError is a failed handshake after which another may succeed.
-type notYetError struct{ error }
+// retryableError is a failed handshake after which another may succeed.
+type retryableError struct{ error }
 
 // answerLimit outlasts all the kernel's repeats of a request. After it, the peer has the request but
 // has not answered, or else the kernel has forgotten it, as it does one that could not be sent.
 // Tests replace it.
 var answerLimit = 2 * time.Minute
 
-// connect gives a notYetError if it is worth asking again.
+// connect returns a retryableError if another handshake may succeed.
 func connect(ctx context.Context, route *rdmacm.Route, q *queues, config *Config) (*rdmacm.Conn, error) {
 	attempt, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
@@ -180,13 +180,13 @@ func connect(ctx context.Context, route *rdmacm.Route, q *queues, config *Config
 	case late, q.iwarp && errors.Is(err, syscall.ETIMEDOUT), // The driver waits only seconds for a reply.
 		refused && bytes.HasPrefix(refusal.PrivateData, []byte(ucma.BacklogFull)),
 		refused && bytes.HasPrefix(refusal.PrivateData, []byte(noRoom)):
-		err = notYetError{err}
+		err = retryableError{err}
 	}
 	return nil, cmp.Or(err, q.abandon(attempt))
 }
 
-// ask makes one handshake, when its turn has come and there is room for its buffers.
-func (d *Dialer) ask(ctx context.Context, config Config, address string) (*Conn, error) {
+// handshake makes one handshake, once it has a slot and there is room for its buffers.
+func (d *Dialer) handshake(ctx context.Context, config Config, address string) (*Conn, error) {
 	route, err := resolveRoute(ctx, address, &rdmacm.RouteConfig{Source: d.Source, TrafficClass: d.TrafficClass})
 	if err != nil {
 		return nil, err
@@ -194,19 +194,19 @@ func (d *Dialer) ask(ctx context.Context, config Config, address string) (*Conn,
 	defer route.Close()
 	to := holdDestination(route.Remote)
 	defer to.release()
-	turn, err := to.awaitTurn(ctx)
+	slot, err := to.awaitSlot(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer turn.end()
-	// With no file to spare a dial fails at once, as TCP's does. So it does if no connection can make room.
+	defer slot.end()
+	// A dial fails at once if the process is out of files, as on TCP, or if it has no connection whose end could make room.
 	q, err := to.waitlist.newQueues(ctx, &route.Link, &config, func(err error) bool {
 		return (errors.Is(err, syscall.ENOMEM) && config.mayFit() || errors.Is(err, syscall.EAGAIN)) && anyDeviceHeld()
 	})
 	if err != nil {
 		return nil, err
 	}
-	turn.begin()
+	slot.begin()
 	conn, err := connect(ctx, route, q, &config)
 	if err != nil {
 		return nil, err
@@ -216,10 +216,4 @@ func (d *Dialer) ask(ctx context.Context, config Config, address string) (*Conn,
 		return nil, cmp.Or(err, conn.Close(), q.close())
 	}
 	return newConn(config, conn, q, peer, false), nil
-}
-
-func anyDeviceHeld() bool {
-	devices.Lock()
-	defer devices.Unlock()
-	return len(devices.byName) > 0
 }

@@ -22,16 +22,19 @@ func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
 }
 
-// opError is how every error leaves the package.
+// opError wraps every error that leaves the package.
 func opError(op string, source, addr net.Addr, err error) error {
 	if err == nil {
 		return nil
 	}
-	if _, says := err.(net.Error); !says && (errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, context.DeadlineExceeded)) { //nolint:errorlint // net.OpError does not unwrap.
+	if _, ok := err.(net.Error); !ok && (errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, context.DeadlineExceeded)) { //nolint:errorlint // net.OpError does not unwrap.
 		err = timeoutError{err}
 	}
 	return &net.OpError{Op: op, Net: network, Source: source, Addr: addr, Err: err}
 }
+
+// closedError is the error of a call to a nil or zero Conn or Listener.
+func closedError(op string) error { return opError(op, nil, nil, net.ErrClosed) }
 
 // timeoutError shows a wrapped timeout to net.OpError, which asks only the outermost error.
 type timeoutError struct{ error }

@@ -25,8 +25,8 @@ func (conn *Conn) Delivered() uint64 {
 	return c.sends.delivered
 }
 
-// KernelTurnsTaken counts the goroutines that are creating or destroying objects.
-func KernelTurnsTaken() int { return len(kernelTurns) }
+// KernelSlotsTaken counts the goroutines that are creating or destroying objects.
+func KernelSlotsTaken() int { return len(kernelSlots) }
 
 // Room returns how many bytes the next data message may carry.
 func (conn *Conn) Room() int {
@@ -43,5 +43,5 @@ var (
 	HandshakeContext = &handshakeContext
 	AcceptRequest    = &acceptRequest
 	DefaultLinger    = &defaultLinger
-	LastWordLimit    = &lastWordLimit
+	LateCloseLimit   = &lateCloseLimit
 )

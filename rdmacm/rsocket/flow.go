@@ -4,9 +4,9 @@ import "github.com/goverbs/goverbs/uverbs/work"
 
 // This file is the protocol's accounting, which checks every number that the peer sends.
 
-// inflow accounts for the peer's data. The receive buffer is a ring, offered a half at a time.
+// recvWindow accounts for the peer's data. The receive buffer is a ring, offered a half at a time.
 // A credit stands only for a posted receive, so it is returned before its data has been read.
-type inflow struct {
+type recvWindow struct {
 	half int
 	// These count bytes since the start: read <= filled <= offered <= read + 2*half.
 	read, filled, offered uint64
@@ -19,12 +19,12 @@ type inflow struct {
 	ended bool
 }
 
-func newInflow(size, depth int) inflow {
-	return inflow{half: size / 2, offered: uint64(size / 2), depth: depth}
+func newRecvWindow(size, depth int) recvWindow {
+	return recvWindow{half: size / 2, offered: uint64(size / 2), depth: depth}
 }
 
 // arrive accounts for a data message.
-func (f *inflow) arrive(n int) error {
+func (f *recvWindow) arrive(n int) error {
 	room := min(int(f.offered-f.filled), f.half-int(f.filled%uint64(f.half)))
 	switch {
 	case f.ended:
@@ -40,32 +40,32 @@ func (f *inflow) arrive(n int) error {
 	return nil
 }
 
-// unread returns the place in the ring of the next unread bytes that lie together.
-func (f *inflow) unread() (offset, n int) {
+// unread returns the place in the ring of the next unread bytes that are contiguous.
+func (f *recvWindow) unread() (offset, n int) {
 	offset = int(f.read % uint64(2*f.half))
 	return offset, min(int(f.filled-f.read), 2*f.half-offset)
 }
 
-func (f *inflow) bufferDue() bool { return int(f.offered-f.read) <= f.half }
+func (f *recvWindow) bufferDue() bool { return int(f.offered-f.read) <= f.half }
 
 // due reports whether the peer should be sent credits.
-func (f *inflow) due() bool { return !f.ended && (f.bufferDue() || f.used >= f.depth/2) }
+func (f *recvWindow) due() bool { return !f.ended && (f.bufferDue() || f.used >= f.depth/2) }
 
 // offer returns the place in the ring of the half that is due, and how many were offered before it.
-func (f *inflow) offer() (offset int, count uint64) {
+func (f *recvWindow) offer() (offset int, count uint64) {
 	count = f.offered / uint64(f.half)
 	f.offered += uint64(f.half)
 	return int(count%2) * f.half, count
 }
 
 // grant returns the message that renews the peer's credits.
-func (f *inflow) grant() message {
+func (f *recvWindow) grant() message {
 	f.used = 0
 	return kindCredit | message(f.messages+uint16(f.depth))
 }
 
-// outflow accounts for what the peer lets this side send.
-type outflow struct {
+// sendWindow accounts for what the peer lets this side send.
+type sendWindow struct {
 	// sent counts data messages, and limit is what that may reach.
 	sent, limit uint16
 	depth       uint16
@@ -78,9 +78,9 @@ type outflow struct {
 	halves [2]extent
 }
 
-func newOutflow(peer hello) outflow {
+func newSendWindow(peer hello) sendWindow {
 	second := extent{peer.buffer.Add(int(peer.buffer.length)), peer.buffer.length}
-	return outflow{
+	return sendWindow{
 		limit: peer.credits, depth: peer.credits, buffers: [maxBuffers]extent{peer.buffer}, held: 1,
 		nextEntry: 1, halves: [2]extent{second, peer.buffer},
 	}
@@ -91,7 +91,7 @@ func newOutflow(peer hello) outflow {
 // librdmacm posts only as many receives as it grants credits, though control messages take them
 // too. A message that finds none stalls for 655 ms, or on iWARP ends the connection. So a quarter
 // of the credits or more are left unused; the peer renews them when half have gone.
-func (f *outflow) room() int {
+func (f *sendWindow) room() int {
 	const mostControl = spareRecvs - 2
 	depth := int(f.depth)
 	if f.held == 0 || int(f.limit-f.sent) <= max(depth/4, min(mostControl, depth/2-1)) {
@@ -101,7 +101,7 @@ func (f *outflow) room() int {
 }
 
 // take accounts for a data message, and returns where its bytes go.
-func (f *outflow) take(n int) work.Remote {
+func (f *sendWindow) take(n int) work.Remote {
 	b := &f.buffers[0]
 	to := b.Remote
 	b.Remote, b.length = to.Add(n), b.length-uint32(n)
@@ -114,7 +114,7 @@ func (f *outflow) take(n int) work.Remote {
 }
 
 // credit accounts for a credit message.
-func (f *outflow) credit(m message) error {
+func (f *sendWindow) credit(m message) error {
 	limit := uint16(m.value())
 	if have, had := limit-f.sent, f.limit-f.sent; have < had || have > f.depth {
 		return violation("it changed this side's credits from %d to %d, of its %d", had, have, f.depth)
@@ -123,9 +123,9 @@ func (f *outflow) credit(m message) error {
 	return nil
 }
 
-// whole reports whether the list's next entry is all there, when the device may still be placing it.
+// isComplete reports whether the list's next entry is all there, when the device may still be placing it.
 // Bytes land in any order, so the only way to tell is to know what they will be.
-func (f *outflow) whole(seen entry) (bool, error) {
+func (f *sendWindow) isComplete(seen entry) (bool, error) {
 	due := littleEndian.entry(f.halves[0])
 	for i, b := range seen {
 		if b != 0 && b != due[i] {
@@ -136,7 +136,7 @@ func (f *outflow) whole(seen entry) (bool, error) {
 }
 
 // add takes a buffer from the list's next entry.
-func (f *outflow) add(buffer extent) error {
+func (f *sendWindow) add(buffer extent) error {
 	if f.held == maxBuffers {
 		return violation("it offered more than %d buffers at once", maxBuffers)
 	}

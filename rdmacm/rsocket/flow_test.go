@@ -39,18 +39,18 @@ func TestHello(t *testing.T) {
 	if got, err := parseHello(change(1, 3)); got.order != bigEndian || err != nil {
 		t.Errorf("a big-endian peer gave %+v and %v", got, err)
 	}
-	beacon, _ := hex.DecodeString("00007f00aabb0000" + "00009abc" + "00000001")
-	want.beacon = extent{work.Remote{Addr: 0x7f00aabb0000, Key: 0x9abc}, 1}
-	if b := append(change(1, 0x80), beacon...); !bytes.Equal(want.marshal(), b) {
-		t.Errorf("with a beacon it marshals as %x", want.marshal())
+	probeTarget, _ := hex.DecodeString("00007f00aabb0000" + "00009abc" + "00000001")
+	want.probeTarget = extent{work.Remote{Addr: 0x7f00aabb0000, Key: 0x9abc}, 1}
+	if b := append(change(1, 0x80), probeTarget...); !bytes.Equal(want.marshal(), b) {
+		t.Errorf("with a probe target it marshals as %x", want.marshal())
 	} else if got, err := parseHello(b); got != want || err != nil {
-		t.Errorf("with a beacon, got %+v and %v", got, err)
+		t.Errorf("with a probe target, got %+v and %v", got, err)
 	}
 	top := bytes.Repeat([]byte{0xff}, 7)
 	for words, b := range map[string][]byte{
 		"has 39 bytes":             sampleHello[:39],
-		"promises a beacon":        change(1, 0x80),
-		"beacon is empty":          append(change(1, 0x80), make([]byte, 16)...),
+		"promises a probe target":  change(1, 0x80),
+		"probe target is empty":    append(change(1, 0x80), make([]byte, 16)...),
 		"version 2":                change(0, 2),
 		"no credits":               change(2, 0, 0),
 		"room for 1":               change(23, 1),
@@ -87,7 +87,7 @@ func FuzzHello(f *testing.F) {
 		if again, err := parseHello(h.marshal()); again != h || err != nil {
 			t.Fatalf("%+v came back as %+v and %v", h, again, err)
 		}
-		if out := newOutflow(h); out.room() <= 0 {
+		if out := newSendWindow(h); out.room() <= 0 {
 			t.Fatalf("%+v was accepted, and lets nothing be sent", h)
 		}
 	})
@@ -107,7 +107,7 @@ func FuzzMessages(f *testing.F) {
 	f.Fuzz(func(t *testing.T, iwarp bool, script []byte) {
 		peer, _ := parseHello(sampleHello)
 		q := &queues{iwarp: iwarp, list: make([]byte, listLength*extentSize), messages: make([]byte, messageSize)}
-		c := &stream{q: q, in: newInflow(size, depth), out: newOutflow(peer)}
+		c := &stream{q: q, in: newRecvWindow(size, depth), out: newSendWindow(peer)}
 		for ; len(script) >= stepSize; script = script[stepSize:] {
 			m := message(binary.LittleEndian.Uint32(script[1:]))
 			switch action := script[0]; action % 3 {
@@ -157,8 +157,8 @@ func TestFlowsAgree(t *testing.T) {
 	random := rand.New(rand.NewPCG(8, 8))
 	for _, depth := range []int{minDepth, 5, 7, 240} {
 		const size = 4096
-		in := newInflow(size, depth)
-		out := newOutflow(hello{credits: uint16(depth), buffer: extent{length: size / 2}})
+		in := newRecvWindow(size, depth)
+		out := newSendWindow(hello{credits: uint16(depth), buffer: extent{length: size / 2}})
 		type credit struct {
 			message
 			buffer extent
@@ -219,15 +219,15 @@ func TestFlowsAgree(t *testing.T) {
 func TestEveryTornEntry(t *testing.T) {
 	peer, _ := parseHello(sampleHello)
 	due := extent{work.Remote{Addr: 0x7f0011233000, Key: 0x5678}, 65536}
-	whole := littleEndian.entry(due)
+	isComplete := littleEndian.entry(due)
 	for landed := range 1 << extentSize {
-		c := stream{q: &queues{list: make([]byte, listLength*extentSize)}, out: newOutflow(peer)}
+		c := stream{q: &queues{list: make([]byte, listLength*extentSize)}, out: newSendWindow(peer)}
 		slot := (*entry)(c.q.list[extentSize:])
 		for i := range slot {
-			slot[i] = whole[i] * byte(landed>>i&1)
+			slot[i] = isComplete[i] * byte(landed>>i&1)
 		}
 		var want extent
-		if *slot == whole {
+		if *slot == isComplete {
 			want = due
 		}
 		if err := c.takeBuffer(unknownLength); err != nil || c.out.buffers[1] != want {
@@ -238,14 +238,14 @@ func TestEveryTornEntry(t *testing.T) {
 
 func TestShare(t *testing.T) {
 	for n, want := range map[int]time.Duration{1: 30 * time.Second, 3: 10 * time.Second, 100: 2 * time.Second} {
-		if got := share(30*time.Second, n); got != want {
+		if got := timeShare(30*time.Second, n); got != want {
 			t.Errorf("the first of %d addresses has %v, want %v", n, got, want)
 		}
 	}
 }
 
 func TestCreditsAreEnforced(t *testing.T) {
-	in := newInflow(4096, 4)
+	in := newRecvWindow(4096, 4)
 	for range 4 {
 		if err := in.arrive(1); err != nil {
 			t.Fatal(err)

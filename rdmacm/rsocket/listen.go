@@ -21,7 +21,7 @@ import (
 type ListenConfig struct {
 	Config
 	// Backlog is how many connections may be made before Accept takes them, 16 if zero. Each has its
-	// buffers. Further clients wait their turn in Dial, and pin nothing here.
+	// buffers. Further clients wait in Dial, and pin nothing here.
 	Backlog int
 }
 
@@ -29,7 +29,7 @@ const (
 	defaultBacklog = 16
 	// listenerTimeout is shorter than a dial's, since a peer that has fallen silent holds buffers until then.
 	listenerTimeout = time.Minute
-	// maxSlow is how many slow handshakes are passed over, for the sake of a waiting Accept or Dial.
+	// maxSlow is how many slow handshakes may go uncounted, so that they do not hold up an Accept or a Dial.
 	maxSlow = 128
 )
 
@@ -40,7 +40,9 @@ type Listener struct {
 	cleanup runtime.Cleanup
 }
 
-// acceptor is apart from its Listener, which its goroutines would keep from being collected.
+func (ln *Listener) ok() bool { return ln != nil && ln.a != nil }
+
+// An acceptor is a Listener's state. Goroutines refer only to this, so a dropped Listener can be collected.
 type acceptor struct {
 	addr   *net.TCPAddr
 	cm     *rdmacm.Listener
@@ -62,7 +64,7 @@ type acceptor struct {
 	ready                  []*Conn
 	// accepting counts the calls of Accept.
 	accepting int
-	// failure is why this side refused a client, until Accept has told or another has been connected.
+	// failure is why this side refused a client, until Accept has returned it or another client has connected.
 	failure error
 	// devices stay open between connections, so that each need not open one afresh.
 	devices map[string]*device
@@ -122,8 +124,8 @@ func (l *acceptor) update(change func()) {
 	}
 }
 
-// awaitPlace waits until the backlog has a place, or the listener has ended.
-func (l *acceptor) awaitPlace() {
+// awaitBacklog waits until the backlog has room, or the listener has ended.
+func (l *acceptor) awaitBacklog() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for l.ctx.Err() == nil {
@@ -141,12 +143,12 @@ func (l *acceptor) awaitPlace() {
 // serve gives each request a goroutine, so that one whose peer stalls holds up no other.
 func (l *acceptor) serve() {
 	for b := new(backoff); ; {
-		l.awaitPlace()
+		l.awaitBacklog()
 		request, err := l.cm.Next(l.ctx)
 		switch {
 		case err == nil:
 			l.update(func() { l.pending++ })
-			l.workers.Go(func() { l.record(l.shake(request)) })
+			l.workers.Go(func() { l.record(l.handshake(request)) })
 		case l.ctx.Err() != nil, l.cm.Err() != nil:
 			l.update(func() { l.end(err) })
 			return
@@ -158,7 +160,7 @@ func (l *acceptor) serve() {
 	}
 }
 
-// record takes a request's outcome. Failures do not queue, since a server pauses after each.
+// record stores a handshake's result. Only the latest failure is kept, since a server pauses after each.
 func (l *acceptor) record(conn *Conn, err error) {
 	l.update(func() {
 		if conn != nil {
@@ -175,21 +177,21 @@ var (
 	acceptRequest    = (*rdmacm.Request).Accept
 )
 
-// shake answers a request. It returns an error only if the fault is this side's; a peer's gives nothing.
-func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
+// handshake answers a request. It returns an error only if the fault is this side's, and nil, nil if it is the peer's.
+func (l *acceptor) handshake(request *rdmacm.Request) (*Conn, error) {
 	peer, err := parseHello(request.PrivateData)
 	if err != nil {
-		_ = request.Reject([]byte("not a valid rsocket handshake")) // A refusal that fails is one all the same.
+		_ = request.Reject([]byte("not a valid rsocket handshake")) // Reject closes the request even if it fails.
 		return nil, nil
 	}
-	q, err := l.makeRoom(request)
+	q, err := l.awaitQueues(request)
 	if q == nil {
 		return nil, err
 	}
-	l.keep(q.dev)
+	l.keepOpen(q.dev)
 	ctx, cancel := handshakeContext(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
-	// These add up to nothing in either order.
+	// The increment and the decrement may come in either order.
 	slow := time.AfterFunc(slowHandshake, func() { l.update(func() { l.slow++ }) })
 	defer func() {
 		if !slow.Stop() {
@@ -206,20 +208,21 @@ func (l *acceptor) shake(request *rdmacm.Request) (*Conn, error) {
 	return newConn(l.config, cm, q, peer, true), nil
 }
 
-// noRoom is the refusal of a request that has waited in vain. Dial asks again if it still has time.
+// noRoom rejects a request that has waited too long for resources. Dial tries again if it still has time.
 const noRoom = "the server has no room for another connection"
 
-// makeRoom makes a request's queues once there is room for them, or else refuses it. Its error is as shake's.
-func (l *acceptor) makeRoom(request *rdmacm.Request) (*queues, error) {
+// awaitQueues makes a request's queues once there is room for them, or else rejects the request.
+// Like handshake, it returns an error only if the fault is this side's.
+func (l *acceptor) awaitQueues(request *rdmacm.Request) (*queues, error) {
 	ctx, cancel := context.WithTimeout(l.ctx, l.config.HandshakeTimeout)
 	defer cancel()
-	passes := func(err error) bool { return isShortage(err) && (!errors.Is(err, syscall.ENOMEM) || l.config.mayFit()) }
-	q, err := l.waitlist.newQueues(ctx, &request.Link, &l.config, passes)
+	temporary := func(err error) bool { return isShortage(err) && (!errors.Is(err, syscall.ENOMEM) || l.config.mayFit()) }
+	q, err := l.waitlist.newQueues(ctx, &request.Link, &l.config, temporary)
 	if err == nil {
 		return q, nil
 	}
 	reason := "the server could not set up the connection"
-	if passes(err) {
+	if temporary(err) {
 		reason = noRoom
 	} else if ctx.Err() != nil || linkloss.Is(err) || errors.Is(err, uverbs.ErrNoDevice) {
 		err = nil
@@ -230,7 +233,7 @@ func (l *acceptor) makeRoom(request *rdmacm.Request) (*queues, error) {
 
 // peerLeft reports whether accepting failed because the peer gave up, refused the reply or fell silent.
 func peerLeft(err error, iwarp bool) bool {
-	if iwarp && errors.Is(err, uverbs.ErrState) { // The driver stops the QP when the peer hangs up.
+	if iwarp && errors.Is(err, uverbs.ErrState) { // The driver stops the QP when the peer disconnects.
 		return true
 	}
 	return slices.ContainsFunc([]error{
@@ -239,7 +242,8 @@ func peerLeft(err error, iwarp bool) bool {
 	}, func(sign error) bool { return errors.Is(err, sign) })
 }
 
-func (l *acceptor) keep(d *device) {
+// keepOpen holds a device until the listener closes.
+func (l *acceptor) keepOpen(d *device) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	old := l.devices[d.Name()]
@@ -253,7 +257,7 @@ func (l *acceptor) keep(d *device) {
 	l.devices[d.Name()] = d
 }
 
-// Accept is AcceptConn with the type that net.Listener has.
+// Accept is like AcceptConn, with the type that net.Listener has.
 func (ln *Listener) Accept() (net.Conn, error) {
 	c, err := ln.AcceptConn()
 	if err != nil {
@@ -262,14 +266,17 @@ func (ln *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// AcceptConn waits for a connection. Handshakes that the peer spoils or leaves are passed over.
+// AcceptConn waits for a connection. It skips handshakes that fail because of the peer.
 //
-// While this side is short of locked memory, files or the device's objects, clients wait their turn.
+// While this side is short of locked memory, files or the device's objects, clients wait.
 // If one has waited for HandshakeTimeout, or fails for another fault of this side's, it is refused and
 // the error is Temporary: the listener goes on. Any other error is final.
 func (ln *Listener) AcceptConn() (*Conn, error) {
+	if !ln.ok() {
+		return nil, closedError("accept")
+	}
 	defer runtime.KeepAlive(ln)
-	l := ln.made()
+	l := ln.a
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.accepting++
@@ -293,16 +300,22 @@ func (ln *Listener) AcceptConn() (*Conn, error) {
 
 // Addr returns the listener's address, a *net.TCPAddr, with the port that the kernel chose.
 // Calls share it, so do not change it.
-func (ln *Listener) Addr() net.Addr { return ln.made().addr }
+func (ln *Listener) Addr() net.Addr {
+	if !ln.ok() {
+		return new(net.TCPAddr)
+	}
+	return ln.a.addr
+}
 
 // Close stops listening, and resets the connections that Accept has not returned. Accept fails with
 // net.ErrClosed, and so does a second Close.
 func (ln *Listener) Close() error {
-	defer runtime.KeepAlive(ln)
-	if ln != nil {
-		ln.cleanup.Stop()
+	if !ln.ok() {
+		return closedError("close")
 	}
-	return ln.made().close()
+	defer runtime.KeepAlive(ln)
+	ln.cleanup.Stop()
+	return ln.a.close()
 }
 
 func (l *acceptor) close() error {

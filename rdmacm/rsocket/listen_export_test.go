@@ -1,7 +1,7 @@
 package rsocket
 
-// Starved counts the connections that are waiting out a shortage.
-func Starved() int { return int(starved.Load()) }
+// Waitlisted counts the connections that are waiting out a shortage.
+func Waitlisted() int { return int(waitlisted.Load()) }
 
 // Tests replace these.
 var (

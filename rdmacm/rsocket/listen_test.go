@@ -249,7 +249,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	large, tooLarge := tiny, tiny
 	large.RecvBuffer, tooLarge.RecvBuffer, large.HandshakeTimeout = 4<<20, 8<<20, hangTimeout
 	waiting := func(t *testing.T, n int) {
-		eventually(t, "they wait for memory", func() bool { return rsocket.Starved() == n })
+		eventually(t, "they wait for memory", func() bool { return rsocket.Waitlisted() == n })
 	}
 	visit := func(ctx context.Context, config rsocket.Config, ln net.Listener) func() error {
 		return background(func() error {

@@ -268,7 +268,7 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 	// Now the server never answers.
 	impatient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: 200 * time.Millisecond}}
 	wantTimeout(t, ErrOf(impatient.Dial(timely(t), other.Addr().String())), context.DeadlineExceeded)
-	if rsocket.KernelTurnsTaken() != 0 {
+	if rsocket.KernelSlotsTaken() != 0 {
 		t.Error("the abandoned handshake holds up other connections")
 	}
 	if request, err := other.Next(shortly(t)); err == nil { // Soft-iWARP would wait 10 s for this.

@@ -1,27 +1,33 @@
 package rsocket
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/linkloss"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// A call that has to wait parks on the CQ itself, so that the poller wakes the very goroutine that
-// wants the data. That goroutine is the leader, and handles every completion, whichever direction
-// it serves. Others that wait meanwhile follow it, and one of them leads when it has done. Nobody
-// else polls while there is a leader, so completions are handled in order.
+// A call that has to wait parks on the CQ itself, so that the runtime wakes the very goroutine that
+// wants the data. That goroutine is the leader, and handles the completions of both directions. Other
+// waiters are followers, and one of them leads when the leader returns. Nobody else polls while there
+// is a leader, so completions are handled in order.
 //
-// If nobody has led for a while, a watcher does, so that the peer still gets its credits and its
-// faults are noticed. The watcher gives way as soon as it has a follower.
+// If nobody has led for a while, a timer's goroutine does, so that the peer still gets its credits and
+// failures are noticed. That goroutine stops leading as soon as it has a follower.
 //
-// The methods here are called with the lock held, apart from the timers' own.
+// The caller of each method here holds c.mu, except for pollInBackground.
 
-// watchDelay is how long the CQ goes with no leader.
-const watchDelay = 20 * time.Millisecond
+// backgroundPollDelay is how long the CQ may go with no leader.
+const backgroundPollDelay = 20 * time.Millisecond
 
 type poller struct {
 	leading   bool
@@ -32,8 +38,8 @@ type poller struct {
 	interrupt   context.CancelFunc
 	batch       [batchSize]work.Completion
 
-	watchTimer *time.Timer
-	watchDue   bool
+	pollTimer *time.Timer
+	pollDue   bool
 }
 
 // wait releases the lock until something may have changed.
@@ -45,7 +51,7 @@ func (c *stream) wait() {
 		return
 	}
 	c.lead()
-	c.scheduleWatch()
+	c.schedulePoll()
 }
 
 func (c *stream) lead() {
@@ -71,7 +77,7 @@ func (c *stream) wake() {
 		c.interrupt()
 		c.waitContext = nil
 	}
-	c.turnFree.Broadcast()
+	c.directionFree.Broadcast()
 }
 
 // poll handles what the CQ holds, unless a leader will. A peer that keeps filling it cannot keep the lock.
@@ -88,27 +94,27 @@ func (c *stream) poll() {
 	}
 }
 
-// over reports whether there is no more data to send to the peer, and nothing more to hear from it.
-func (c *stream) over() bool { return c.broken != nil || c.peerClosed }
+// peerGone reports whether the connection has failed or the peer has closed it.
+func (c *stream) peerGone() bool { return c.broken != nil || c.peerClosed }
 
-func (c *stream) scheduleWatch() {
-	if !c.watchDue && !c.closed && !c.over() {
-		c.watchDue = true
-		c.watchTimer.Reset(watchDelay)
+func (c *stream) schedulePoll() {
+	if !c.pollDue && !c.closed && !c.peerGone() {
+		c.pollDue = true
+		c.pollTimer.Reset(backgroundPollDelay)
 	}
 }
 
-func (c *stream) watch() {
+func (c *stream) pollInBackground() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.watchDue = false
-	if c.confirm(); c.leading {
-		return // The leader schedules another watch when it leaves.
+	c.pollDue = false
+	if c.confirmDelivery(); c.leading {
+		return // The leader schedules another poll when it leaves.
 	}
-	for c.followers == 0 && !c.closed && !c.over() {
+	for c.followers == 0 && !c.closed && !c.peerGone() {
 		c.lead()
 	}
-	c.scheduleWatch()
+	c.schedulePoll()
 }
 
 func (c *stream) handle(completions []work.Completion) {
@@ -116,25 +122,25 @@ func (c *stream) handle(completions []work.Completion) {
 		switch done := &completions[i]; {
 		case done.Status != work.Success:
 			if done.ID&recvID == 0 {
-				c.unsent(done.ID)
+				c.sendFailed(done.ID)
 			}
-			c.failed(done.Status)
+			c.requestFailed(done.Status)
 		case done.ID&recvID == 0:
 			c.sent(done)
 		case !c.violated:
-			c.alive.heard, c.muted = true, false
+			c.alive.peerSeen, c.sendBlocked = true, false
 			if err := c.receive(done); err != nil {
 				c.violated = true
 				c.fail(err)
 			}
 		}
 	}
-	if !c.over() {
+	if !c.peerGone() {
 		if err := c.q.postRecvs(); err != nil {
 			c.fail(err)
 		}
 	}
-	c.settle()
+	c.sendControl()
 }
 
 func (c *stream) receive(done *work.Completion) error {
@@ -163,15 +169,15 @@ func (c *stream) receive(done *work.Completion) error {
 }
 
 // takeBuffer takes the buffer that came with a credit message, if one did. On iWARP only the list
-// can tell, and it may already show a later message's entry. That is as good if it is whole, and
-// otherwise its own message will find it so.
+// shows that, and it may already have a later message's entry. If that entry is complete it is taken
+// now, and otherwise when its own message comes.
 func (c *stream) takeBuffer(written int) error {
 	seen := c.q.entry(c.out.nextEntry)
 	switch written {
 	case 0:
 		return nil
 	case unknownLength:
-		if whole, err := c.out.whole(seen); !whole {
+		if isComplete, err := c.out.isComplete(seen); !isComplete {
 			return err
 		}
 	case extentSize: // The completion came after the whole write.
@@ -184,8 +190,8 @@ func (c *stream) takeBuffer(written int) error {
 
 var errReset = fmt.Errorf("the peer went away without closing, or reached outside its buffers: %w", syscall.ECONNRESET)
 
-// failed ends the connection for a request that failed.
-func (c *stream) failed(status work.Status) {
+// requestFailed ends the connection.
+func (c *stream) requestFailed(status work.Status) {
 	if c.broken != nil {
 		return
 	}
@@ -209,7 +215,42 @@ func (c *stream) fail(cause error) {
 		return
 	}
 	_ = c.cm.Close() // Its error would add nothing to the cause.
-	// The QP stops before the connection manager says why, but by now it has.
-	c.broken = c.blame(cause)
+	c.broken = c.diagnose(cause)
 	c.wake()
+}
+
+// diagnose returns why a connection has failed, given the first error. A QP that loses its device, its
+// link or its address fails just as if the peer had gone. The connection manager's reason can come
+// after the QP's failure, so c.cm must have been closed.
+func (c *stream) diagnose(err error) error {
+	if errors.Is(err, uverbs.ErrState) {
+		err = errReset
+	}
+	errno := syscall.ECONNRESET
+	switch cmErr := c.cm.Err(); {
+	case linkloss.Is(cmErr) && !errors.Is(cmErr, uverbs.ErrPortDown): // That one gets an errno below.
+		return cmErr
+	case errors.Is(cmErr, rdmacm.ErrDisconnected):
+		return err
+	case errors.Is(err, syscall.ETIMEDOUT):
+		errno = syscall.ETIMEDOUT
+	case !errors.Is(err, errno):
+		return err
+	}
+	loss := inKernel(context.Background(), func() error {
+		local := c.cm.Local.IP
+		if port, _ := c.q.dev.Port(c.cm.Port); port.LinkLayer != uverbs.Ethernet {
+			local = netip.Addr{} // An InfiniBand path does not need the address.
+		}
+		return linkloss.Cause(c.queryPort, local)
+	})
+	if errors.Is(loss, uverbs.ErrPortDown) {
+		return fmt.Errorf("%w (%w)", loss, errno)
+	}
+	return cmp.Or(loss, err)
+}
+
+func (c *stream) queryPort() error {
+	port, err := c.q.dev.Port(c.cm.Port)
+	return cmp.Or(err, linkloss.PortError(c.q.dev.Name(), c.cm.Port, uint8(port.State)))
 }

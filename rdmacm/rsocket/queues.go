@@ -5,9 +5,11 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/ucma"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -21,7 +23,7 @@ const (
 	// spareRecvs are posted beyond the credits, for the control messages that can come between two
 	// polls: two with buffers, two with only credits, a shutdown and a disconnection.
 	spareRecvs = 8
-	// recvID marks a receive's ID, whose other bits are its place in the queue.
+	// recvID marks a receive's ID, whose other bits on iWARP are its index in messages.
 	recvID = 1 << 63
 	// batchSize is how many completions are taken at once.
 	batchSize = 16
@@ -46,11 +48,11 @@ type queues struct {
 	// exposed is all that the peer can write: the receive buffer, then the list.
 	exposed    *uverbs.MR
 	ring, list []byte
-	// private is the send buffer, and then on iWARP a place for each receive's message, and a byte for probes.
+	// private is the send buffer, and then on iWARP a slot for each receive's message, and a byte for probes.
 	private  *uverbs.MR
 	messages []byte
-	// beacon is all that the peer can read: on iWARP, one byte that stays zero.
-	beacon *uverbs.MR
+	// probeTarget is all that the peer can read: on iWARP, one byte that stays zero.
+	probeTarget *uverbs.MR
 
 	iwarp bool
 	// recvs is how many receives there are. Of them, unposted wait to be posted, from nextRecv on.
@@ -98,7 +100,7 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 	if q.iwarp {
 		qp.SendDepth *= 2
 		qp.InitiatorDepth, qp.ResponderResources = 1, 1 // for probes
-		exposed.IOVA = 0                                // Soft-iWARP takes no other.
+		exposed.IOVA = 0                                // In Linux 6.1 and 6.12, siw_mr_add_mem ignores any other.
 		privateSize += q.recvs*messageSize + 1
 	}
 	q.capacity = qp.SendDepth + qp.RecvDepth
@@ -112,7 +114,7 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 		return err
 	}
 	if q.iwarp {
-		if q.beacon, err = q.pd.Alloc(1, uverbs.MRConfig{Access: uverbs.RemoteRead}); err != nil {
+		if q.probeTarget, err = q.pd.Alloc(1, uverbs.MRConfig{Access: uverbs.RemoteRead}); err != nil {
 			return err
 		}
 	}
@@ -131,31 +133,27 @@ func (q *queues) build(link *rdmacm.Link, config *Config) (err error) {
 
 func (q *queues) close() error { return inKernel(context.Background(), q.destroy) }
 
-// abandonTurns is to abandon what kernelTurns is to the rest.
-var abandonTurns = make(chan struct{}, 4)
+// abandonSlots bounds the goroutines that abandon has blocked in the kernel.
+var abandonSlots = ucma.NewLimiter()
 
-// abandon is close after a handshake has failed. If ctx cut that short, Soft-iWARP keeps the QP until
-// its own timeout, for which neither the caller nor other connections may wait.
+// abandon frees the queues after a failed handshake. If ctx cut that short, Soft-iWARP holds the QP until
+// the handshake times out, so the queues are freed in the background.
 func (q *queues) abandon(ctx context.Context) error {
 	if !q.iwarp || ctx.Err() == nil {
 		return q.close()
 	}
-	go func() {
-		abandonTurns <- struct{}{}
-		_ = q.destroy() // There is nobody to tell.
-		<-abandonTurns
-	}()
+	go func() { _ = abandonSlots.Do(q.destroy) }() // There is nobody to tell.
 	return nil
 }
 
 func (q *queues) destroy() error {
 	if q.counted {
-		defer releaseLarge()
+		defer largeCount.Add(-1)
 	}
 	if q.dev == nil {
 		return nil
 	}
-	return cmp.Or(q.qp.Close(), q.cq.Close(), q.beacon.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
+	return cmp.Or(q.qp.Close(), q.cq.Close(), q.probeTarget.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
 }
 
 func (q *queues) params(config *Config) *rdmacm.Params {
@@ -164,12 +162,12 @@ func (q *queues) params(config *Config) *rdmacm.Params {
 		list:   extent{q.exposed.Remote(len(q.ring)), listLength},
 		buffer: extent{q.exposed.Remote(0), uint32(len(q.ring) / 2)},
 	}
-	if q.beacon != nil {
-		h.beacon = extent{q.beacon.Remote(0), 1}
+	if q.probeTarget != nil {
+		h.probeTarget = extent{q.probeTarget.Remote(0), 1}
 	}
 	p := &rdmacm.Params{PrivateData: h.marshal(), MinRNRTimer: config.MinRNRTimer, ACKTimeout: cmp.Or(config.ACKTimeout, defaultACKTimeout)}
 	if config.KeepAlive != uverbs.None {
-		p.Retries = 7 // On Soft-RoCE that is no limit, which leaves it to keep-alives to tell an outage from the end.
+		p.Retries = 7 // Soft-RoCE's rxe_completer takes this as no limit, so keep-alives decide when the peer has gone.
 		if q.dev.Attr().VendorID == softRoCEVendor {
 			p.ACKTimeout = cmp.Or(config.ACKTimeout, defaultACKTimeout/2)
 		}
@@ -177,23 +175,20 @@ func (q *queues) params(config *Config) *rdmacm.Params {
 	return p
 }
 
-// postRecvs posts the receives that have completed.
-func (q *queues) postRecvs() error {
-	for ; q.unposted > 0; q.unposted-- {
-		var place [1]work.SGE
-		recv := work.Recv{ID: recvID | uint64(q.nextRecv)}
+// emptyRecvs are receives for messages that come as immediate data, and so need no buffer.
+var emptyRecvs = slices.Repeat([]work.Recv{{ID: recvID}}, batchSize)
+
+// postRecvs posts again the receives that have completed.
+func (q *queues) postRecvs() (err error) {
+	for n := 1; q.unposted > 0 && err == nil; q.unposted -= n {
 		if q.iwarp {
-			place[0] = q.private.Slice(len(q.private.Bytes())-len(q.messages)+q.nextRecv*messageSize, messageSize)
-			recv.SGL = place[:]
-		}
-		if _, err := q.qp.PostRecv([]work.Recv{recv}); err != nil {
-			return err
-		}
-		if q.nextRecv++; q.nextRecv == q.recvs {
-			q.nextRecv = 0
+			err = q.qp.RecvOne(recvID|uint64(q.nextRecv), q.private.Slice(q.sendBuffer+q.nextRecv*messageSize, messageSize))
+			q.nextRecv = (q.nextRecv + 1) % q.recvs
+		} else {
+			n, err = q.qp.PostRecv(emptyRecvs[:min(q.unposted, batchSize)])
 		}
 	}
-	return nil
+	return err
 }
 
 // unknownLength stands for the length of a write on iWARP, of which the receiver is not told.
@@ -214,27 +209,9 @@ func (q *queues) received(c *work.Completion) (m message, written int, err error
 // entry copies an entry out of the list. The peer can change the list at any time, so only the copy is used.
 func (q *queues) entry(index int) entry { return entry(q.list[index*extentSize:]) }
 
-// clearBefore clears the slot before that of an entry which is being taken. The device may yet store
-// to this entry's slot, even if it looks whole, but has done with the last. And the peer cannot use
-// that slot again until this entry's buffer has been filled.
+// clearBefore clears the slot before the entry that is being taken. The device may still be storing to the
+// entry's own slot, even if that looks complete, but has finished with the previous one. The peer cannot
+// reuse the previous slot until this entry's buffer has been filled.
 func (q *queues) clearBefore(index int) {
 	clear(q.list[(index+listLength-1)%listLength*extentSize:][:extentSize])
-}
-
-// post sends a message, after the write if that has any bytes. The write's ID and flags are those
-// of the whole.
-func (q *queues) post(write work.Send, m message, order byteOrder) error {
-	if !q.iwarp {
-		write.Op, write.Imm = work.WriteImm, uint32(m)
-		_, err := q.qp.PostSend([]work.Send{write})
-		return err
-	}
-	word := order.word(uint32(m))
-	pair := []work.Send{write, {ID: write.ID, Flags: write.Flags, Inline: word[:]}}
-	pair[0].Op, pair[0].Flags = work.Write, work.Unsignaled
-	if len(write.SGL) == 0 && len(write.Inline) == 0 {
-		pair = pair[1:]
-	}
-	_, err := q.qp.PostSend(pair)
-	return err
 }

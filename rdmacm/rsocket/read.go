@@ -14,12 +14,15 @@ import (
 // Read reads what has arrived, and waits if nothing has. It returns io.EOF once the peer has closed
 // its stream and all of it has been read. If the connection fails, what arrived before is read first.
 func (conn *Conn) Read(p []byte) (n int, err error) {
+	if !conn.ok() {
+		return 0, closedError("read")
+	}
 	defer runtime.KeepAlive(conn)
-	c := conn.made()
+	c := conn.s
 	c.mu.Lock()
-	if err = c.takeTurn(&c.reading); err == nil {
+	if err = c.acquire(&c.reading); err == nil {
 		n, err = c.read(p)
-		c.endTurn(&c.reading)
+		c.release(&c.reading)
 	}
 	c.mu.Unlock()
 	return n, c.opError("read", err)
@@ -43,7 +46,7 @@ func (c *stream) read(p []byte) (n int, err error) {
 	return n, nil
 }
 
-// awaitData returns some unread bytes, which stay put until they are consumed.
+// awaitData returns some unread bytes, which stay valid until they are consumed.
 func (c *stream) awaitData() ([]byte, error) {
 	for {
 		if err := c.check(&c.reading); err != nil {
@@ -70,11 +73,11 @@ func (c *stream) consume(n int) {
 		return
 	}
 	c.in.read += uint64(n)
-	c.settle()
+	c.sendControl()
 }
 
-// spill is for a write that must wait. It moves bytes from a full ring to the heap, and reports
-// whether it did. So two small ends can each write as much as large ones before either reads.
+// spill moves unread bytes from a full ring to the heap, and reports whether it did. A write that must wait
+// calls it, so that two ends with small buffers can each write as much as large ones before either reads.
 func (c *stream) spill() bool {
 	if c.in.filled < c.in.offered || c.reading.busy || c.config.sizes() != (sizes{}) ||
 		c.spilled.Len()+c.q.recvBuffer >= largeSizes.recvBuffer {
@@ -83,7 +86,7 @@ func (c *stream) spill() bool {
 	offset, n := c.in.unread()
 	c.spilled.Write(c.q.ring[offset : offset+n])
 	c.in.read += uint64(n)
-	c.settle()
+	c.sendControl()
 	return n > 0
 }
 
@@ -91,13 +94,16 @@ var errBadCount = errors.New("the reader or writer returned an impossible count"
 
 // WriteTo writes the peer's stream to w until it ends. w's errors are returned as they are.
 func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	if !conn.ok() {
+		return 0, closedError("read")
+	}
 	defer runtime.KeepAlive(conn)
-	c := conn.made()
+	c := conn.s
 	if w == nil {
 		return 0, c.opError("writeto", errs.Invalid("the writer is nil"))
 	}
 	var private []byte
-	if !looksOnce(w) {
+	if !readsOnce(w) {
 		private = make([]byte, copySize)
 	}
 	for err == nil {
@@ -113,9 +119,9 @@ func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
 
 const copySize = 32 << 10
 
-// looksOnce reports whether w may be given the receive buffer itself, which a peer that breaks the
-// protocol can change at any time. Another writer might check the bytes, and then use different ones.
-func looksOnce(w io.Writer) bool {
+// readsOnce reports whether w reads each byte only once, and so may be given the receive buffer itself. A peer
+// that breaks the protocol can change that at any time, so another writer might check one value and use another.
+func readsOnce(w io.Writer) bool {
 	switch w.(type) {
 	case *Conn, *net.TCPConn, *net.UnixConn, *os.File, *bytes.Buffer:
 		return true
@@ -123,14 +129,14 @@ func looksOnce(w io.Writer) bool {
 	return w == io.Discard
 }
 
-// writeSomeTo goes by way of private, unless that is nil.
+// writeSomeTo makes one write to w. It first copies the data to private, unless that is nil.
 func (c *stream) writeSomeTo(w io.Writer, private []byte) (n int, ended bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.takeTurn(&c.reading); err != nil {
+	if err := c.acquire(&c.reading); err != nil {
 		return 0, false, c.opError("read", err)
 	}
-	defer c.endTurn(&c.reading)
+	defer c.release(&c.reading)
 	data, err := c.awaitData()
 	if errors.Is(err, io.EOF) {
 		return 0, true, nil

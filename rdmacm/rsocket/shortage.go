@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
-// isShortage reports whether an error is for want of something that others may give back. EAGAIN is
+// isShortage reports whether an error is a shortage of something that others may free. EAGAIN is
 // a cgroup's quota, or an adapter's firmware that has run out.
 func isShortage(err error) bool { return sys.IsShortage(err) || errors.Is(err, syscall.EAGAIN) }
 
@@ -36,11 +36,11 @@ func (b *backoff) pause(ctx context.Context, longest time.Duration) error {
 	return ctx.Err()
 }
 
-// shortagePoll is how late the end of a shortage may be noticed. Nothing tells of it, since what is
-// lacking may be held by any part of the program, or by another.
+// shortagePoll is how late the end of a shortage may be noticed. No event reports it, since the resource
+// may be held by any part of the program, or by another.
 const shortagePoll = 50 * time.Millisecond
 
-// A waitlist has connections wait out a shortage in order. Only the first keeps trying.
+// A waitlist is the connections that are waiting for a shortage to end, in order. Only the first retries.
 type waitlist struct {
 	first chan struct{}
 	cause atomic.Pointer[error]
@@ -48,32 +48,32 @@ type waitlist struct {
 
 func newWaitlist() *waitlist { return &waitlist{first: make(chan struct{}, 1)} }
 
-// starved counts the connections in all waitlists.
-var starved atomic.Int64
+// waitlisted counts the connections in all waitlists.
+var waitlisted atomic.Int64
 
-// newQueues is the function, but waits while its error is one that passes. If ctx ends first, the
-// error matches both.
-func (w *waitlist) newQueues(ctx context.Context, link *rdmacm.Link, config *Config, passes func(error) bool) (*queues, error) {
+// newQueues retries the function of that name while its error is temporary. If ctx ends first, the error
+// matches both ctx's error and the shortage.
+func (w *waitlist) newQueues(ctx context.Context, link *rdmacm.Link, config *Config, temporary func(error) bool) (*queues, error) {
 	var (
 		q   *queues
 		err error
 	)
-	settled := func() bool {
-		if q, err = newQueues(ctx, link, config); err == nil || !passes(err) {
+	try := func() bool {
+		if q, err = newQueues(ctx, link, config); err == nil || !temporary(err) {
 			return true
 		}
 		w.cause.Store(new(err))
 		return false
 	}
-	if (len(w.first) == 0 || !config.mayFit()) && settled() {
+	if (len(w.first) == 0 || !config.mayFit()) && try() {
 		return q, err
 	}
-	starved.Add(1)
-	defer starved.Add(-1)
+	waitlisted.Add(1)
+	defer waitlisted.Add(-1)
 	select {
 	case w.first <- struct{}{}:
 		defer func() { <-w.first }()
-		for b := new(backoff); !settled() && b.pause(ctx, shortagePoll) == nil; {
+		for b := new(backoff); !try() && b.pause(ctx, shortagePoll) == nil; {
 		}
 		if err == nil || ctx.Err() == nil {
 			return q, err

@@ -1,7 +1,7 @@
 package rsocket
 
 import (
-	"sync"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -22,30 +22,19 @@ const (
 	// One connection has the large sizes for each memlockPerLarge bytes of RLIMIT_MEMLOCK. They then
 	// take about a sixth of it, in whatever order connections come and go.
 	memlockPerLarge = 2 << 20
-	// fewestLarge is the two ends of one stream.
+	// fewestLarge allows for both ends of one connection.
 	fewestLarge = 2
 )
 
-// large counts the connections that were given the large sizes without asking for them.
-var large struct {
-	sync.Mutex
-	count uint64
-}
+// largeCount counts the connections that were given the large sizes without asking for them.
+var largeCount atomic.Int64
 
 // takeLarge counts one more, if the limit allows.
 func takeLarge() bool {
 	limit, limited := sys.MemlockLimit()
-	large.Lock()
-	defer large.Unlock()
-	if limited && large.count >= max(limit/memlockPerLarge, fewestLarge) && sys.MayExceedMemlock(limit, 0) {
+	if n := uint64(largeCount.Add(1)); limited && n > max(limit/memlockPerLarge, fewestLarge) && sys.MayExceedMemlock(limit, 0) {
+		largeCount.Add(-1)
 		return false
 	}
-	large.count++
 	return true
-}
-
-func releaseLarge() {
-	large.Lock()
-	defer large.Unlock()
-	large.count--
 }

@@ -45,8 +45,8 @@ const extentSize = 16
 // An entry is an extent on the wire.
 type entry [extentSize]byte
 
-// byteOrder is a side's own, in which the other fills in its list. Ours is always little-endian.
-// It is no binary.ByteOrder, because what is passed to an interface escapes to the heap.
+// byteOrder is a side's native order, which the peer uses to fill in that side's list. Ours is always
+// little-endian. It is not a binary.ByteOrder, because what is passed to an interface escapes to the heap.
 type byteOrder bool
 
 const (
@@ -102,16 +102,16 @@ type hello struct {
 	list extent
 	// buffer is the first for the other side to fill. It stands for the list's first entry.
 	buffer extent
-	// beacon is memory that the other side may read as a probe, or is empty. It is this package's
+	// probeTarget is memory that the other side may read as a probe, or is empty. It is this package's
 	// addition, for iWARP: librdmacm ignores the flag and the bytes that carry it.
-	beacon extent
+	probeTarget extent
 }
 
 const (
-	version       = 1
-	flagBigEndian = 1 << 0
-	flagBeacon    = 1 << 7
-	helloSize     = 8 + 2*extentSize
+	version         = 1
+	flagBigEndian   = 1 << 0
+	flagProbeTarget = 1 << 7
+	helloSize       = 8 + 2*extentSize
 	// maxBuffers is how many buffers a side has on offer at most.
 	maxBuffers = 2
 	// listLength is how many entries our list has. The spare one lets a slot be cleared late.
@@ -127,10 +127,10 @@ func (h hello) marshal() []byte {
 	binary.BigEndian.PutUint16(b[2:], h.credits)
 	list, buffer := bigEndian.entry(h.list), bigEndian.entry(h.buffer)
 	b = append(append(b, list[:]...), buffer[:]...)
-	if h.beacon.length > 0 {
-		beacon := bigEndian.entry(h.beacon)
-		b[1] |= flagBeacon
-		b = append(b, beacon[:]...)
+	if h.probeTarget.length > 0 {
+		probeTarget := bigEndian.entry(h.probeTarget)
+		b[1] |= flagProbeTarget
+		b = append(b, probeTarget[:]...)
 	}
 	return b
 }
@@ -159,12 +159,12 @@ func parseHello(b []byte) (hello, error) {
 	if err := h.buffer.check("first buffer", 1); err != nil {
 		return hello{}, err
 	}
-	if b[1]&flagBeacon != 0 {
+	if b[1]&flagProbeTarget != 0 {
 		if len(b) < helloSize+extentSize {
-			return hello{}, violation("its handshake promises a beacon, and has only %d bytes", len(b))
+			return hello{}, violation("its handshake promises a probe target, and has only %d bytes", len(b))
 		}
-		h.beacon = bigEndian.extent(entry(b[helloSize:]))
-		if err := h.beacon.check("beacon", 1); err != nil {
+		h.probeTarget = bigEndian.extent(entry(b[helloSize:]))
+		if err := h.probeTarget.check("probe target", 1); err != nil {
 			return hello{}, err
 		}
 	}

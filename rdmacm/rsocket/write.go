@@ -10,14 +10,17 @@ import (
 )
 
 // Write sends p, waiting while the peer has no room for it. When it returns, the bytes are with the
-// device, and p can be reused. The bytes of concurrent writes do not mingle.
+// device, and p can be reused. The bytes of concurrent writes are not interleaved.
 func (conn *Conn) Write(p []byte) (n int, err error) {
+	if !conn.ok() {
+		return 0, closedError("write")
+	}
 	defer runtime.KeepAlive(conn)
-	c := conn.made()
+	c := conn.s
 	c.mu.Lock()
-	if err = c.takeTurn(&c.writing); err == nil {
+	if err = c.acquire(&c.writing); err == nil {
 		n, err = c.write(p)
-		c.endTurn(&c.writing)
+		c.release(&c.writing)
 	}
 	c.mu.Unlock()
 	return n, c.opError("write", err)
@@ -42,7 +45,7 @@ func (c *stream) writeSome(p []byte) (int, error) {
 		return 0, err
 	}
 	if p = p[:min(len(p), room)]; len(p) <= maxInline {
-		return c.sendData(work.Send{Inline: p}, len(p))
+		return c.sendData([]work.Send{{Inline: p}}, len(p))
 	}
 	b, err := c.awaitBlock(len(p))
 	if err != nil {
@@ -52,14 +55,14 @@ func (c *stream) writeSome(p []byte) (int, error) {
 	n := copy(b.free(), p)
 	c.mu.Lock()
 	b.held = false
-	// Only the call that has the turn uses up room, so it is still there.
+	// Only the call that holds the direction uses up room, so it is still there.
 	if err := c.checkWrite(); err != nil {
 		return 0, err
 	}
 	return c.sendFrom(b, n)
 }
 
-// checkWrite returns what stops a write, other than a lack of room.
+// checkWrite returns an error if no write can succeed now.
 func (c *stream) checkWrite() error {
 	switch err := c.check(&c.writing); {
 	case err != nil:
@@ -79,7 +82,7 @@ func (c *stream) awaitRoom() (int, error) {
 		if err := c.checkWrite(); err != nil {
 			return 0, err
 		}
-		if room := c.out.room(); room > 0 && !c.muted && c.sends.pending() < c.q.sendDepth {
+		if room := c.out.room(); room > 0 && !c.sendBlocked && c.sends.pending() < c.q.sendDepth {
 			return room, nil
 		}
 		if !c.spill() {
@@ -98,8 +101,8 @@ func (c *stream) awaitBlock(n int) (*block, error) {
 			return b, nil
 		}
 		if c.sends.signaled <= c.sends.completed { // No completion is coming to free one.
-			c.owed.probe = true
-			if c.settle(); c.over() {
+			c.pendingControl.probe = true
+			if c.sendControl(); c.peerGone() {
 				continue
 			}
 		}
@@ -111,28 +114,31 @@ func (c *stream) awaitBlock(n int) (*block, error) {
 func (c *stream) sendFrom(b *block, n int) (int, error) {
 	data := c.q.private.Slice(b.start+b.used, n)
 	b.used, b.last = b.used+n, c.sends.posted+1
-	c.sends.quietBytes += n
-	return c.sendData(work.Send{SGL: []work.SGE{data}}, n)
+	c.sends.unsignaledBytes += n
+	return c.sendData([]work.Send{{SGL: []work.SGE{data}}}, n)
 }
 
-func (c *stream) sendData(write work.Send, n int) (int, error) {
-	write.Remote = c.out.take(n)
+func (c *stream) sendData(write []work.Send, n int) (int, error) {
+	write[0].Remote = c.out.take(n)
 	// A write that comes alone is confirmed by its own completion, which saves a probe.
-	first := c.sends.lastData == c.sends.watched && !c.q.iwarp
+	first := c.sends.lastData == c.sends.seenData && !c.q.iwarp
 	if c.send(write, kindData|message(n), first); c.broken != nil {
 		c.poll() // The peer may have said why.
 		return 0, c.checkWrite()
 	}
 	c.sends.lastData = c.sends.posted
-	c.scheduleWatch()
+	c.schedulePoll()
 	return n, nil
 }
 
 // ReadFrom sends what r yields until io.EOF, having it read straight into the send buffer. Other
 // writes can go on while r blocks. r's errors are returned as they are.
 func (conn *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	if !conn.ok() {
+		return 0, closedError("write")
+	}
 	defer runtime.KeepAlive(conn)
-	c := conn.made()
+	c := conn.s
 	if r == nil {
 		return 0, c.opError("readfrom", errs.Invalid("the reader is nil"))
 	}
@@ -179,10 +185,10 @@ func (c *stream) writeBlock(b *block, n int) (total int, err error) {
 	if n == 0 {
 		return 0, nil
 	}
-	if err := c.takeTurn(&c.writing); err != nil {
+	if err := c.acquire(&c.writing); err != nil {
 		return 0, err
 	}
-	defer c.endTurn(&c.writing)
+	defer c.release(&c.writing)
 	for total < n {
 		room, err := c.awaitRoom()
 		if err != nil {
