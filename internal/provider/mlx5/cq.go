@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -26,6 +27,9 @@ type CQ struct {
 	// consumed counts the entries polled, across every resize.
 	consumed   uint32
 	timestamps bool
+	// failed and decoded belong to the poll in progress.
+	failed  bool
+	decoded int
 	// copying is held while a poll may write to the program's memory.
 	copying    sync.Mutex
 	lastRegion *region
@@ -40,6 +44,7 @@ type CQ struct {
 type cqRing struct {
 	base    unsafe.Pointer
 	size    uint32
+	logSize uint8
 	peek    provider.Peek
 	mapping *sys.Mapping
 }
@@ -54,7 +59,7 @@ func newCQRing(depth uint32) (*cqRing, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &cqRing{base: unsafe.Pointer(&mapping.Bytes[0]), size: uint32(size), mapping: mapping}
+	r := &cqRing{base: unsafe.Pointer(&mapping.Bytes[0]), size: uint32(size), logSize: uint8(bits.TrailingZeros64(size)), mapping: mapping}
 	for count := range r.size {
 		r.entry(count).OpOwn = abi.MLX5_CQE_INVALID << 4
 	}
@@ -79,7 +84,7 @@ func (t trailer) counter() uint32 { return uint32(be16(uint16(t))) }
 // look returns an entry's trailer, and whether it has been written. The owner bit flips with each lap.
 func (r *cqRing) look(e *abi.Mlx5CQE, count uint32) (t trailer, written bool) {
 	t = trailer(atomic.LoadUint32(trailerOf(e)))
-	return t, (t&ownerBit != 0) == (count&r.size != 0) && t.kind() != abi.MLX5_CQE_INVALID
+	return t, (uint32(t)>>24^count>>(r.logSize&31))&1 == 0 && t < abi.MLX5_CQE_INVALID<<28
 }
 
 // watch points the peek at the next entry, given what look said of it.

@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"cmp"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -14,31 +15,17 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	if len(dst) > provider.PollBatch {
 		return cq.pollBatches(dst)
 	}
-	r, count := cq.ring, cq.consumed
-	for {
-		e := r.entry(count)
-		t, written := r.look(e, count)
-		if !written || n >= len(dst) {
-			r.watch(e, t, written)
-			break
-		}
-		if t&scatterBit != 0 {
-			n, count, failed = cq.pollScattered(dst, n, count, failed)
-			continue
-		}
-		fromDevice()
-		count++
-		if c := &dst[n]; cq.decode(c, e, t) {
-			failed = failed || c.Status != work.Success
-			n++
-		}
+	start := cq.consumed
+	cq.failed = false
+	n, more := cq.decode(dst, 0, false)
+	for more {
+		n, more = cq.decodeScattered(dst, n)
 	}
-	if count != cq.consumed {
-		cq.consumed = count
+	if cq.consumed != start {
 		fromDevice()
-		cq.record[recordConsumed] = be32(count & max24)
+		cq.record[recordConsumed] = be32(cq.consumed & max24)
 	}
-	return n, failed
+	return n, cq.failed
 }
 
 // pollBatches gives entries back as it goes, since another goroutine may refill the slots that it frees.
@@ -51,94 +38,97 @@ func (cq *CQ) pollBatches(dst []work.Completion) (n int, failed bool) {
 	}
 }
 
-// decode retires the request that an entry completes, and reports whether there is one.
-func (cq *CQ) decode(c *work.Completion, e *abi.Mlx5CQE, t trailer) bool {
-	qp := cq.owner.qps.find(be32(e.UserIndex) & max24)
-	if qp == nil || qp.number != be32(e.OpcodeQPN)&max24 {
-		return false
-	}
-	switch kind := t.kind(); kind {
-	case abi.MLX5_CQE_REQ, abi.MLX5_CQE_REQ_ERR:
-		q := &qp.sq
-		posted, done := q.posted.load(), q.done.load()
-		info := q.wqeInfos[t.counter()&uint32(len(q.wqeInfos)-1)]
-		if qp.sendCQ != cq || info.posted-done-1 >= posted-done {
-			return false
+// decode fills dst from the nth on, and frees each request's slot. Unless it is copying, it stops at
+// an entry that holds a message, and reports that there is more.
+func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bool) {
+	for r := cq.ring; ; cq.consumed++ {
+		e := r.entry(cq.consumed)
+		t, written := r.look(e, cq.consumed)
+		if !written || uint(n) >= uint(len(dst)) {
+			r.watch(e, t, written)
+			return n, false
 		}
-		q.done.publish(info.posted) // This also frees the unsignalled sends before it.
-		*c = work.Completion{ID: info.id, Kind: info.kind, QP: work.QPN(qp.number)}
-		switch {
-		case kind == abi.MLX5_CQE_REQ_ERR:
-			describeFailure(c, e)
-		case info.kind == work.KindRead:
-			c.Length = be32(e.ByteCnt)
-		case info.kind == work.KindCompareSwap || info.kind == work.KindFetchAdd:
-			c.Length = 8
+		fromDevice()
+		c, qp := &dst[n], cq.owner.qps.find(be32(e.UserIndex)&max24)
+		if qp == nil || qp.number != be32(e.OpcodeQPN)&max24 {
+			continue
 		}
-	case abi.MLX5_CQE_RESP_SEND, abi.MLX5_CQE_RESP_SEND_IMM, abi.MLX5_CQE_RESP_SEND_INV, abi.MLX5_CQE_RESP_WR_IMM, abi.MLX5_CQE_RESP_ERR:
-		if qp.recvCQ != cq {
-			return false
-		}
-		var id uint64
-		if qp.srq != nil {
-			if !qp.srq.isPosted(t.counter()) {
-				return false
+		if kind := t.kind(); kind == abi.MLX5_CQE_REQ || kind == abi.MLX5_CQE_REQ_ERR {
+			q := &qp.sq
+			posted, done := q.posted.load(), q.done.load()
+			info := q.wqeInfos[t.counter()&uint32(len(q.wqeInfos)-1)]
+			if qp.sendCQ != cq || info.posted-done-1 >= posted-done {
+				continue
 			}
-			id = qp.srq.complete(t.counter())
+			q.done.publish(info.posted) // This also frees the unsignalled sends before it.
+			*c = work.Completion{ID: info.id, Kind: info.kind, QP: work.QPN(qp.number)}
+			if info.kind == work.KindRead {
+				c.Length = be32(e.ByteCnt)
+			} else if info.kind == work.KindCompareSwap || info.kind == work.KindFetchAdd {
+				c.Length = 8
+			}
 		} else {
-			q := &qp.rq
-			done := q.done.load()
-			if done == q.posted.load() {
-				return false
+			if qp.recvCQ != cq || (kind > abi.MLX5_CQE_RESP_SEND_INV && kind != abi.MLX5_CQE_RESP_ERR) {
+				continue
 			}
-			id = q.ids[done&uint32(len(q.ids)-1)]
-			q.done.publish(done + 1)
+			if t&scatterBit != 0 && !copying {
+				return n, true
+			}
+			*c = work.Completion{} // The compiler would build a literal on the stack and copy it.
+			c.Kind, c.Length, c.QP = work.KindRecv, be32(e.ByteCnt), work.QPN(qp.number)
+			if q, done := &qp.rq, qp.rq.done.load(); done != q.posted.load() {
+				index := done & uint32(len(q.ids)-1)
+				if c.ID = q.ids[index]; t&scatterBit != 0 {
+					cq.decoded = n
+					c.Status = cq.scatter(qp, e, unsafe.Add(q.ring, index<<(q.shift&31)), q.maxSGE)
+				}
+				q.done.publish(done + 1)
+			} else if srq := qp.srq; srq != nil && srq.isPosted(t.counter()) {
+				if t&scatterBit != 0 {
+					cq.decoded = n
+					c.Status = cq.scatter(qp, e, unsafe.Add(srq.wqe(t.counter()), segmentSize), srq.maxSGE)
+				}
+				c.ID = srq.complete(t.counter())
+			} else {
+				continue
+			}
+			if t&scatterBit == 0 { // Otherwise the message has taken the place of these fields.
+				// This word has two bits for the kind of routing header, the service level, and the sender.
+				source := be32(e.FlagsRQPN)
+				c.SourceQP, c.ServiceLevel = work.QPN(source&max24), uint8(source>>24&0xf)
+				c.SourceLID, c.PathBits, c.Port = be16(e.SLID), e.MLPath&pathBitsMask, uint8(qp.port.Load())
+				if source>>28&3 != 0 {
+					c.Flags = abi.IB_WC_GRH
+				}
+			}
 		}
-		*c = work.Completion{ID: id, Kind: work.KindRecv, QP: work.QPN(qp.number)}
-		if kind == abi.MLX5_CQE_RESP_ERR {
-			describeFailure(c, e)
-			break
+		// A plain send and a plain receive differ in one bit.
+		if n++; t.kind()&^abi.MLX5_CQE_RESP_SEND != abi.MLX5_CQE_REQ || cq.timestamps {
+			cq.describeRest(c, qp, e, t.kind())
 		}
-		// This word has two bits for the kind of routing header, the service level, and the sender.
-		source := be32(e.FlagsRQPN)
-		c.Length, c.SourceQP, c.ServiceLevel = be32(e.ByteCnt), work.QPN(source&max24), uint8(source>>24&0xf)
-		c.SourceLID, c.PathBits, c.Port = be16(e.SLID), e.MLPath&pathBitsMask, uint8(qp.port.Load())
-		if source>>28&3 != 0 {
-			c.Flags = abi.IB_WC_GRH
-		}
-		if kind != abi.MLX5_CQE_RESP_SEND {
-			qp.describeExtra(c, kind, be32(e.Immediate))
-		}
-	default:
-		return false
 	}
-	if cq.timestamps && c.Status == work.Success {
-		c.Timestamp = uint64(be32(e.TimestampH))<<32 | uint64(be32(e.TimestampL))
-	}
-	return true
 }
 
-// describeExtra adds the word that came with a message.
-func (qp *QP) describeExtra(c *work.Completion, kind, word uint32) {
-	c.Imm = word
+// describeRest adds a failure, a timestamp, or the word that came with a message.
+func (cq *CQ) describeRest(c *work.Completion, qp *QP, e *abi.Mlx5CQE, kind uint32) {
 	switch kind {
+	case abi.MLX5_CQE_REQ_ERR, abi.MLX5_CQE_RESP_ERR:
+		failure := (*abi.Mlx5ErrCQE)(unsafe.Pointer(e))
+		*c = work.Completion{ID: c.ID, Kind: c.Kind, QP: c.QP, Status: cmp.Or(statuses[failure.Syndrome], work.General), VendorError: uint32(failure.VendorErrSynd)}
+		cq.failed = true
+		return
 	case abi.MLX5_CQE_RESP_SEND_INV:
-		c.Flags |= work.HasInvalidate
-		if qp.uverbs != nil {
-			qp.uverbs.Revoked(work.RKey(word))
+		if c.Imm, c.Flags = be32(e.Immediate), c.Flags|work.HasInvalidate; qp.uverbs != nil {
+			qp.uverbs.Revoked(work.RKey(c.Imm))
 		}
 	case abi.MLX5_CQE_RESP_WR_IMM:
 		c.Kind = work.KindRecvWrite
 		fallthrough
-	default:
-		c.Flags |= work.HasImm
+	case abi.MLX5_CQE_RESP_SEND_IMM:
+		c.Imm, c.Flags = be32(e.Immediate), c.Flags|work.HasImm
 	}
-}
-
-func describeFailure(c *work.Completion, e *abi.Mlx5CQE) {
-	failure := (*abi.Mlx5ErrCQE)(unsafe.Pointer(e))
-	if c.Status, c.VendorError = statuses[failure.Syndrome], uint32(failure.VendorErrSynd); c.Status == work.Success {
-		c.Status = work.General
+	if cq.timestamps {
+		c.Timestamp = uint64(be32(e.TimestampH))<<32 | uint64(be32(e.TimestampL))
 	}
 }
 

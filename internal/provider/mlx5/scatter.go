@@ -83,82 +83,50 @@ func (mr *memoryRegion) Destroy() error {
 	return err
 }
 
-// pollScattered carries a poll on from an entry that holds a message. If a copy faults, it marks the
-// region and returns, so that the poll meets the same entry again.
-func (cq *CQ) pollScattered(dst []work.Completion, n0 int, count0 uint32, failed0 bool) (n int, count uint32, failed bool) {
+// decodeScattered is decode from an entry that holds a message. If a copy faults, it marks the region
+// and returns, so that the poll meets the same entry again.
+func (cq *CQ) decodeScattered(dst []work.Completion, from int) (n int, more bool) {
 	cq.copying.Lock()
-	defer cq.endCopying(debug.SetPanicOnFault(true))
-	for n, count, failed = n0, count0, failed0; n < len(dst); count++ {
-		e := cq.ring.entry(count)
-		t, written := cq.ring.look(e, count)
-		if !written {
-			break
+	defer func(panicOnFault bool) {
+		debug.SetPanicOnFault(panicOnFault)
+		cq.copying.Unlock()
+		if cause := recover(); cause != nil {
+			fault, ok := cause.(interface{ Addr() uintptr })
+			if r := cq.lastRegion; !ok || r == nil || uint64(fault.Addr())-r.Start >= r.Length {
+				panic(cause)
+			}
+			cq.lastRegion.unreachable.Store(true)
+			n, more = cq.decoded, true
 		}
-		fromDevice()
-		status, c := work.Success, &dst[n]
-		if t&scatterBit != 0 {
-			status = cq.scatter(e, t)
-		}
-		if !cq.decode(c, e, t) {
-			continue
-		}
-		if status != work.Success {
-			*c = work.Completion{ID: c.ID, Kind: c.Kind, QP: c.QP, Status: status}
-		} else if t&scatterBit != 0 { // The message has taken the place of these fields.
-			c.SourceQP, c.SourceLID, c.ServiceLevel, c.PathBits, c.Flags = 0, 0, 0, 0, c.Flags&^abi.IB_WC_GRH
-		}
-		n, failed = n+1, failed || c.Status != work.Success
-	}
-	return n, count, failed
-}
-
-func (cq *CQ) endCopying(panicOnFault bool) {
-	debug.SetPanicOnFault(panicOnFault)
-	cq.copying.Unlock()
-	if cause := recover(); cause != nil {
-		fault, ok := cause.(interface{ Addr() uintptr })
-		if r := cq.lastRegion; !ok || r == nil || uint64(fault.Addr())-r.Start >= r.Length {
-			panic(cause)
-		}
-		cq.lastRegion.unreachable.Store(true)
-	}
+	}(debug.SetPanicOnFault(true))
+	return cq.decode(dst, from, true)
 }
 
 // scatter places an entry's message, before decode frees the receive's slot. A receive that cannot
 // take it fails, and its QP too, as they would have if the adapter had tried.
-func (cq *CQ) scatter(e *abi.Mlx5CQE, t trailer) work.Status {
-	qp := cq.owner.qps.find(be32(e.UserIndex) & max24)
-	if qp == nil || qp.number != be32(e.OpcodeQPN)&max24 || qp.recvCQ != cq || t.kind() < abi.MLX5_CQE_RESP_SEND || t.kind() > abi.MLX5_CQE_RESP_SEND_INV {
-		return work.Success // It is for decode to judge.
+func (cq *CQ) scatter(qp *QP, e *abi.Mlx5CQE, sges unsafe.Pointer, room int) work.Status {
+	r, sge, length := cq.lastRegion, (*abi.Mlx5DataSeg)(sges), be32(e.ByteCnt)
+	if r == nil || length > maxScattered || length > be32(sge.ByteCount) || !r.allows(qp, sge, length) || r.unreachable.Load() {
+		return cq.scatterAny(qp, unsafe.Pointer(e), length, sges, room)
 	}
-	var sges unsafe.Pointer
-	var room int
-	if q, done := &qp.rq, qp.rq.done.load(); done != q.posted.load() {
-		sges, room = unsafe.Add(q.ring, done&uint32(len(q.ids)-1)<<(q.shift&31)), q.maxSGE
-	} else if qp.srq != nil && qp.srq.isPosted(t.counter()) {
-		sges, room = unsafe.Add(qp.srq.wqe(t.counter()), segmentSize), qp.srq.maxSGE
-	} else {
-		return work.Success
-	}
-	data, left := unsafe.Pointer(e), be32(e.ByteCnt)
+	r.write(sge, unsafe.Pointer(e), length)
+	return work.Success
+}
+
+// scatterAny is scatter for any number of SGEs, in any regions.
+func (cq *CQ) scatterAny(qp *QP, data unsafe.Pointer, left uint32, sges unsafe.Pointer, room int) work.Status {
 	for ; left > 0; sges, room = unsafe.Add(sges, segmentSize), room-1 {
 		sge := (*abi.Mlx5DataSeg)(sges)
 		if room == 0 || left > maxScattered || sge.ByteCount == 0 && sge.LKey == be32(endOfList) {
 			return qp.fail(work.LocalLength)
 		}
-		r, key, length := cq.lastRegion, be32(sge.LKey), min(left-1, be32(sge.ByteCount)-1)+1 // A count of zero stands for 2 GiB.
-		if r == nil || r.key != key || r.closed.Load() {
-			if r = cq.findRegion(key); r == nil {
-				return qp.fail(work.LocalProtection)
-			}
-		}
-		offset, piece := be64(sge.Addr)-r.IOVA, unsafe.Slice((*byte)(data), length)
-		if r.PD != qp.recvPD || offset >= r.Length || uint64(length) > r.Length-offset {
+		r, length := cq.findRegion(be32(sge.LKey)), min(left-1, be32(sge.ByteCount)-1)+1 // A count of zero stands for 2 GiB.
+		switch {
+		case r == nil || !r.allows(qp, sge, length):
 			return qp.fail(work.LocalProtection)
-		}
-		if to := uintptr(r.Start + offset); !r.unreachable.Load() {
-			copy(unsafe.Slice(*(**byte)(unsafe.Pointer(&to)), length), piece)
-		} else if !qp.relay.place(qp, work.SGE{Addr: r.IOVA + offset, Length: length, Key: work.LKey(key)}, piece) {
+		case !r.unreachable.Load():
+			r.write(sge, data, length)
+		case !qp.relay.place(qp, work.SGE{Addr: be64(sge.Addr), Length: length, Key: work.LKey(r.key)}, unsafe.Slice((*byte)(data), length)):
 			return qp.fail(work.General)
 		}
 		data, left = unsafe.Add(data, length), left-length
@@ -166,26 +134,32 @@ func (cq *CQ) scatter(e *abi.Mlx5CQE, t trailer) work.Status {
 	return work.Success
 }
 
-// fail moves the QP to the error state, unless it has been reset or destroyed since the message came.
+func (r *region) allows(qp *QP, sge *abi.Mlx5DataSeg, length uint32) bool {
+	offset := be64(sge.Addr) - r.IOVA
+	return r.key == be32(sge.LKey) && r.PD == qp.recvPD && offset < r.Length && uint64(length) <= r.Length-offset && !r.closed.Load()
+}
+
+func (r *region) write(sge *abi.Mlx5DataSeg, data unsafe.Pointer, length uint32) {
+	to := uintptr(be64(sge.Addr) - r.IOVA + r.Start)
+	copy(unsafe.Slice(*(**byte)(unsafe.Pointer(&to)), length), unsafe.Slice((*byte)(data), length))
+}
+
+// fail tells the poll of a failure, and moves the QP to the error state unless it has been reset or
+// destroyed since the message came.
 func (qp *QP) fail(status work.Status) work.Status {
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
-	if qp.connected {
+	if qp.recvCQ.failed = true; qp.connected {
 		_ = qp.QP.Modify(abi.ModifyQP{AttrMask: abi.IB_QP_STATE, QPState: abi.IB_QPS_ERR}) // Only a failed adapter refuses.
 	}
 	return status
 }
 
-// findRegion marks a region as used before it looks at closed, and withdraw does the reverse, so one sees the other.
+// findRegion marks a region as used before allows looks at closed. withdraw does the reverse, so one sees the other.
 func (cq *CQ) findRegion(key uint32) *region {
 	found, _ := cq.owner.regions.Load(key)
-	r, _ := found.(*region)
-	if r != nil && !r.used.Load() {
-		r.used.Store(true)
+	if cq.lastRegion, _ = found.(*region); cq.lastRegion != nil && !cq.lastRegion.used.Load() {
+		cq.lastRegion.used.Store(true)
 	}
-	if r == nil || r.closed.Load() {
-		return nil
-	}
-	cq.lastRegion = r
-	return r
+	return cq.lastRegion
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -182,6 +183,29 @@ func TestMemoryThatFaultsIsLeftToTheAdapter(t *testing.T) {
 				t.Errorf("%d messages were relayed, with %d QPs in all; want 2 and 2", relayed, len(r.kernel.QPs))
 			}
 		})
+	}
+}
+
+func TestPollingScatteredMessagesAllocatesNothing(t *testing.T) {
+	rdmatest.NeedNoCover(t)
+	const runs = 20
+	r := newManual(t, nil)
+	e, other := r.newLoop(uverbs.QPConfig{RecvDepth: 4 * runs, MaxRecvSGE: 2}), Must(r.pd.Alloc(64, uverbs.MRConfig{}))
+	for range runs + 1 {
+		e.recv(0, r.mr.Slice(0, 8), other.Slice(0, 64))
+		e.recv(0, other.Slice(0, 64))
+		e.scatter(message)
+		e.scatter(message)
+	}
+	polled := 0
+	allocs := testing.AllocsPerRun(runs, func() {
+		var batch [2]work.Completion
+		if Must(e.cq.Poll(batch[:])) == 2 && batch[0].Status == work.Success && batch[1].Status == work.Success {
+			polled++
+		}
+	})
+	if allocs != 0 || polled != runs+1 {
+		t.Errorf("%v allocations a poll, and %d polls succeeded", allocs, polled)
 	}
 }
 
