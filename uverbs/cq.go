@@ -61,7 +61,7 @@ type CQ struct {
 	spec    command.CQSpec
 	channel *sys.EventFile
 	// turn is held by the one waiter that may use the channel.
-	turn  chan struct{}
+	turn  waitLock
 	ready func(fd uintptr) bool
 	obj   object
 }
@@ -71,7 +71,7 @@ func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	if !d.ok() {
 		return nil, errNotCreated
 	}
-	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: make(chan struct{}, 1)}
+	cq := &CQ{config: config, qps: map[work.QPN]*QP{}, turn: waitLock{freed: make(chan struct{}, 1)}}
 	cq.ready = cq.checkOrArm
 	cq.peek.Store(neverEmpty)
 	if err := d.create(&cq.obj, cq, kindCQ, nil, cq.build); err != nil {

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -22,7 +23,7 @@ func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 	if len(dst) == 0 {
 		return 0, fail("wait on", cq, errs.Invalid("there is no room for a completion"))
 	}
-	for spin, nap := cq.config.Spin, shortestNap; ; spin = 0 {
+	for spin, sleep := cq.config.Spin, shortestSleep; ; spin = 0 {
 		if n, err := cq.Poll(dst); n > 0 || err != nil {
 			return n, err
 		}
@@ -36,15 +37,15 @@ func (cq *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 		} else if err := ctx.Err(); err != nil {
 			return 0, err
 		} else {
-			time.Sleep(nap)
-			nap = min(2*nap, longestNap)
+			time.Sleep(sleep)
+			sleep = min(2*sleep, longestSleep)
 		}
 	}
 }
 
 const (
-	shortestNap = 10 * time.Microsecond
-	longestNap  = time.Millisecond
+	shortestSleep = 10 * time.Microsecond
+	longestSleep  = time.Millisecond
 )
 
 // idle reports whether there is nothing to poll. The caller holds the lock.
@@ -65,17 +66,11 @@ func (cq *CQ) spin(ctx context.Context, limit time.Duration) bool {
 
 // park returns nil when it is worth polling again.
 func (cq *CQ) park(ctx context.Context) error {
-	select {
-	case cq.turn <- struct{}{}:
-	default:
-		select {
-		case cq.turn <- struct{}{}:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+	if err := cq.turn.take(ctx); err != nil {
+		return err
 	}
 	err := cq.channel.Wait(ctx, cq.ready)
-	<-cq.turn
+	cq.turn.release()
 	if err == nil {
 		return nil
 	}
@@ -95,34 +90,65 @@ func (cq *CQ) channelFailed(err error) {
 	}
 }
 
-// checkOrArm reports whether there is something to poll. If not, the channel will become readable when there is.
+// checkOrArm reports whether there is something to poll. If not, the channel will become readable
+// when there is. A waiter that an event has woken finds its completion at once, and the event is left
+// for the next wait to read, which keeps that system call out of the completion's latency.
 func (cq *CQ) checkOrArm(fd uintptr) bool {
 	cq.mu.Lock()
-	if err := cq.rearm(fd); err != nil {
-		cq.channelFailed(err)
-	}
 	// This is decided under the lock: if the CQ was left unarmed for a completion that another
 	// poller then took, nothing would wake this waiter.
 	ready := !cq.idle()
+	if !ready {
+		if err := cq.rearm(fd); err != nil {
+			cq.channelFailed(err)
+		}
+		ready = !cq.idle()
+	}
 	cq.mu.Unlock()
 	return ready
 }
 
+// rearm arms the CQ, unless it is armed and its event has yet to come.
 func (cq *CQ) rearm(fd uintptr) error {
-	if cq.broken != nil {
-		return nil
-	}
 	if cq.armed {
 		var event abi.CompEventDesc
 		if fired, err := sys.ReadEvent(fd, abi.Bytes(&event)); !fired {
 			return err
 		}
-		cq.armed = false
 		cq.provider.Event()
-	}
-	if !cq.idle() {
-		return nil
 	}
 	cq.armed = true
 	return cq.provider.Arm(cq.config.SolicitedOnly)
+}
+
+// waitLock is a mutex for which a wait can be cancelled. It is cheaper than a channel when free.
+type waitLock struct {
+	held   atomic.Bool
+	queued atomic.Int32
+	freed  chan struct{} // has room for one
+}
+
+func (l *waitLock) take(ctx context.Context) error {
+	if l.held.CompareAndSwap(false, true) {
+		return nil
+	}
+	l.queued.Add(1)
+	defer l.queued.Add(-1)
+	for !l.held.CompareAndSwap(false, true) {
+		select {
+		case <-l.freed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (l *waitLock) release() {
+	if l.held.Store(false); l.queued.Load() > 0 {
+		select {
+		case l.freed <- struct{}{}:
+		default:
+		}
+	}
 }
