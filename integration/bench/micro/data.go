@@ -9,7 +9,7 @@ import (
 )
 
 // laps is how often a queue is filled. The first lap, which touches the ring's pages, is not timed.
-const laps = 5
+const laps = 2
 
 func pollEmpty(r *rig) float64 {
 	const count = 200000
@@ -34,24 +34,26 @@ func pollOften(cq *uverbs.CQ, count int) {
 // receive, and taking the completions.
 type lap struct{ recv, send, poll time.Duration }
 
-func runLaps(r *rig, fill func(*rig)) (total lap) {
+// runLaps takes a nil fill for requests that use no receives.
+func runLaps(r *rig, fill, send func(*rig)) (total lap) {
 	var completions [batch]work.Completion
-	send := sendConnected
-	if r.to != (work.Dest{}) {
-		send = sendDatagrams
-	}
 	for i := range laps + 1 {
 		if i == 1 {
 			total = lap{}
 		}
 		start := time.Now()
-		fill(r)
+		if fill != nil {
+			fill(r)
+		}
 		total.recv += time.Since(start)
 		for range depth / batch {
 			start = time.Now()
 			send(r)
 			total.send += time.Since(start)
 			r.await(r.sendCQ, batch)
+		}
+		if fill == nil {
+			continue
 		}
 		start = time.Now()
 		for range depth / batch {
@@ -64,7 +66,11 @@ func runLaps(r *rig, fill func(*rig)) (total lap) {
 	return total
 }
 
-func sendConnected(r *rig) {
+func postSends(r *rig) {
+	if r.to != (work.Dest{}) {
+		postDatagrams(r)
+		return
+	}
 	for range batch {
 		if _, err := r.sender.PostSend([]work.Send{{ID: 1, SGL: []work.SGE{r.mr.Slice(0, smallSize)}}}); err != nil {
 			log.Fatal(err)
@@ -72,9 +78,50 @@ func sendConnected(r *rig) {
 	}
 }
 
-func sendDatagrams(r *rig) {
+func postDatagrams(r *rig) {
 	for range batch {
 		if _, err := r.sender.PostSend([]work.Send{{ID: 1, SGL: []work.SGE{r.mr.Slice(0, smallSize)}, To: r.to}}); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func sendOne(r *rig) {
+	for range batch {
+		if err := r.sender.To(r.to).SendOne(1, r.mr.Slice(0, smallSize), 0); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func sendInline(r *rig) {
+	for range batch {
+		if err := r.sender.To(r.to).SendInline(1, r.mr.Bytes()[:inlineSize], 0); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func writeOne(r *rig) {
+	for range batch {
+		if err := r.sender.WriteOne(1, r.mr.Slice(0, smallSize), r.mr.Remote(largeSize), 0); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func readOne(r *rig) {
+	for range batch {
+		if err := r.sender.ReadOne(1, r.mr.Slice(0, smallSize), r.mr.Remote(largeSize), 0); err != nil {
+			log.Fatal(err)
+		}
+	}
+}
+
+func recvOne(r *rig) {
+	qp, mr := r.receiver, r.mr
+	for i := range uint64(depth) {
+		if err := qp.RecvOne(i, mr.Slice(largeSize, work.GRHSize+smallSize)); err != nil {
 			log.Fatal(err)
 		}
 	}
@@ -104,10 +151,15 @@ func fillInBatches(r *rig) {
 	}
 }
 
-func poll(r *rig) float64          { return nanosEach(runLaps(r, fillSingly).poll, laps*depth) }
-func postRecv(r *rig) float64      { return nanosEach(runLaps(r, fillSingly).recv, laps*depth) }
-func postRecvBatch(r *rig) float64 { return nanosEach(runLaps(r, fillInBatches).recv, laps*depth) }
-func postSend(r *rig) float64      { return nanosEach(runLaps(r, fillSingly).send, laps*depth) }
+func poll(r *rig) float64 { return nanosEach(runLaps(r, fillSingly, postSends).poll, laps*depth) }
+
+func timeRecvs(fill func(*rig)) func(*rig) float64 {
+	return func(r *rig) float64 { return nanosEach(runLaps(r, fill, postSends).recv, laps*depth) }
+}
+
+func timeSends(fill, send func(*rig)) func(*rig) float64 {
+	return func(r *rig) float64 { return nanosEach(runLaps(r, fill, send).send, laps*depth) }
+}
 
 // stream posts requests count times, with at most window of those posts outstanding.
 func stream(r *rig, requests []work.Send, count, window int) time.Duration {

@@ -14,14 +14,18 @@ import (
 )
 
 const (
-	depth     = 1024
-	batch     = 16
-	smallSize = 64
-	largeSize = 64 << 10
+	depth      = 1024
+	batch      = 16
+	smallSize  = 64
+	inlineSize = 32 // the most that EFA takes
+	largeSize  = 64 << 10
 )
 
 var measures = map[string]func(*rig) float64{
-	"poll-empty": pollEmpty, "poll": poll, "post-recv": postRecv, "post-recv-batch": postRecvBatch, "post-send": postSend,
+	"poll-empty": pollEmpty, "poll": poll,
+	"post-recv": timeRecvs(fillSingly), "post-recv-batch": timeRecvs(fillInBatches), "recv-one": timeRecvs(recvOne),
+	"post-send": timeSends(fillSingly, postSends), "send-one": timeSends(fillSingly, sendOne), "send-inline": timeSends(fillSingly, sendInline),
+	"write-one": timeSends(nil, writeOne), "read-one": timeSends(nil, readOne),
 	"write":    func(r *rig) float64 { return bandwidth(r, work.Write) },
 	"read":     func(r *rig) float64 { return bandwidth(r, work.Read) },
 	"rate":     messageRate,
@@ -37,7 +41,11 @@ func main() {
 	if len(os.Args) < 2 || len(os.Args) > 3 || measures[os.Args[1]] == nil {
 		log.Fatal("usage: micro MEASURE [COUNT|ADDRESS]")
 	}
-	r := newRig()
+	maxInline := 0
+	if os.Args[1] == "send-inline" {
+		maxInline = inlineSize
+	}
+	r := newRig(maxInline)
 	r.operand = os.Args[len(os.Args)-1]
 	fmt.Printf("figure %f\n", measures[os.Args[1]](r))
 	check(r.dev.Close())
@@ -67,13 +75,13 @@ type rig struct {
 	operand string
 }
 
-func newRig() *rig {
+func newRig(maxInline int) *rig {
 	r := &rig{ctx: context.Background(), dev: must(uverbs.Open(""))}
 	r.pd = must(r.dev.NewPD())
 	r.mr = must(r.pd.Alloc(2*largeSize, uverbs.MRConfig{Access: uverbs.RemoteWrite | uverbs.RemoteRead}))
 	r.sendCQ, r.recvCQ = must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth})), must(r.dev.NewCQ(uverbs.CQConfig{Depth: depth}))
 	if !r.dev.Supports(uverbs.RC, work.SendMessage) {
-		r.sender = must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.sendCQ, SendDepth: 4 * batch}))
+		r.sender = must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.sendCQ, SendDepth: 4 * batch, MaxInline: maxInline}))
 		r.receiver = must(r.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: r.recvCQ, RecvDepth: depth}))
 		check(r.sender.Activate())
 		check(r.receiver.Activate())
@@ -81,7 +89,7 @@ func newRig() *rig {
 		r.to = must(r.pd.NewAH(peer.Address())).Dest(peer.QP, peer.QKey)
 		return r
 	}
-	r.sender = must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.sendCQ, SendDepth: depth, InitiatorDepth: batch}))
+	r.sender = must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.sendCQ, SendDepth: depth, InitiatorDepth: batch, MaxInline: maxInline}))
 	r.receiver = must(r.pd.NewQP(uverbs.QPConfig{SendCQ: r.recvCQ, RecvDepth: depth, InitiatorDepth: batch}))
 	check(r.sender.Connect(must(r.receiver.Endpoint()), nil))
 	check(r.receiver.Connect(must(r.sender.Endpoint()), nil))

@@ -10,33 +10,35 @@ static struct rig rig, *r = &rig;
 
 struct lap { double recv, send, poll; };
 
-static void send_connected(void)
-{
-	for (int i = 0; i < BATCH; i++)
-		CHECK(!post_send(r->sender, 1, (uintptr_t)r->mr->addr, SMALL, r->mr->lkey));
-}
-
-static void send_datagrams(void)
+/* Posts a batch of requests, one at a time. Being inlined, it compiles to just the code for its arguments. */
+static inline __attribute__((always_inline)) void post_each(enum ibv_wr_opcode opcode, int flags, int size, int datagram)
 {
 	for (int i = 0; i < BATCH; i++) {
-		struct ibv_sge sge = {(uintptr_t)r->mr->addr, SMALL, r->mr->lkey};
-		struct ibv_send_wr *bad, wr = {
-			.wr_id = 1, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED,
-			.wr.ud = {r->ah, r->receiver->qp_num, QKEY},
-		};
+		struct ibv_sge sge = {(uintptr_t)r->mr->addr, size, r->mr->lkey};
+		struct ibv_send_wr *bad, wr = {.wr_id = 1, .sg_list = &sge, .num_sge = 1, .opcode = opcode, .send_flags = IBV_SEND_SIGNALED | flags};
+		if (datagram)
+			wr.wr.ud = (typeof(wr.wr.ud)){r->ah, r->receiver->qp_num, QKEY};
+		else if (opcode != IBV_WR_SEND)
+			wr.wr.rdma = (typeof(wr.wr.rdma)){sge.addr + LARGE, r->mr->rkey};
 		CHECK(!ibv_post_send(r->sender, &wr, &bad));
 	}
 }
 
-static struct lap run_laps(void (*fill)(struct rig *))
+static void sends(void) { r->ah ? post_each(IBV_WR_SEND, 0, SMALL, 1) : post_each(IBV_WR_SEND, 0, SMALL, 0); }
+static void inline_sends(void) { r->ah ? post_each(IBV_WR_SEND, IBV_SEND_INLINE, INLINE, 1) : post_each(IBV_WR_SEND, IBV_SEND_INLINE, INLINE, 0); }
+static void writes(void) { post_each(IBV_WR_RDMA_WRITE, 0, SMALL, 0); }
+static void reads(void) { post_each(IBV_WR_RDMA_READ, 0, SMALL, 0); }
+
+/* fill is NULL for requests that use no receives. */
+static struct lap run_laps(void (*fill)(struct rig *), void (*send_batch)(void))
 {
 	struct lap total = {0};
-	void (*send_batch)(void) = r->ah ? send_datagrams : send_connected;
 	for (int lap = 0; lap <= LAPS; lap++) {
 		if (lap == 1)
 			total = (struct lap){0};
 		double start = nanos();
-		fill(r);
+		if (fill)
+			fill(r);
 		total.recv += nanos() - start;
 		for (int n = 0; n < DEPTH / BATCH; n++) {
 			start = nanos();
@@ -44,6 +46,8 @@ static struct lap run_laps(void (*fill)(struct rig *))
 			total.send += nanos() - start;
 			await(r->send_cq, BATCH);
 		}
+		if (!fill)
+			continue;
 		start = nanos();
 		poll_all(r);
 		total.poll += nanos() - start;
@@ -157,10 +161,15 @@ static double measure(const char *name, const char *operand)
 {
 #define MEASURE(text, figure) if (!strcmp(name, text)) return figure
 	MEASURE("poll-empty", poll_empty(r, 200000));
-	MEASURE("poll", run_laps(fill_singly).poll);
-	MEASURE("post-recv", run_laps(fill_singly).recv);
-	MEASURE("post-recv-batch", run_laps(fill_in_batches).recv);
-	MEASURE("post-send", run_laps(fill_singly).send);
+	MEASURE("poll", run_laps(fill_singly, sends).poll);
+	MEASURE("post-recv", run_laps(fill_singly, sends).recv);
+	MEASURE("post-recv-batch", run_laps(fill_in_batches, sends).recv);
+	MEASURE("post-send", run_laps(fill_singly, sends).send);
+	MEASURE("recv-one", run_laps(fill_singly, sends).recv);
+	MEASURE("send-one", run_laps(fill_singly, sends).send);
+	MEASURE("send-inline", run_laps(fill_singly, inline_sends).send);
+	MEASURE("write-one", run_laps(NULL, writes).send);
+	MEASURE("read-one", run_laps(NULL, reads).send);
 	MEASURE("write", 400.0 * LARGE / 1e6 / stream(IBV_WR_RDMA_WRITE, LARGE, 1, 400));
 	MEASURE("read", 400.0 * LARGE / 1e6 / stream(IBV_WR_RDMA_READ, LARGE, 1, 400));
 	MEASURE("rate", 500.0 * BATCH / 1e3 / stream(IBV_WR_RDMA_WRITE, SMALL, BATCH, 500));
@@ -174,6 +183,7 @@ static double measure(const char *name, const char *operand)
 int main(int argc, char **argv)
 {
 	CHECK(argc == 2 || argc == 3);
+	r->max_inline = strcmp(argv[1], "send-inline") ? 0 : INLINE;
 	if (strcmp(argv[1], "connections")) {
 		make_rig(r, open_first());
 	} else { /* librdmacm's QPs must be on its own context. */

@@ -7,7 +7,7 @@
 
 #define CHECK(x) do { if (!(x)) { perror(#x); exit(1); } } while (0)
 
-enum { DEPTH = 1024, BATCH = 16, SMALL = 64, LARGE = 64 << 10, ROOM = 40 + SMALL, LAPS = 5, QKEY = 1 };
+enum { DEPTH = 1024, BATCH = 16, SMALL = 64, LARGE = 64 << 10, ROOM = 40 + SMALL, INLINE = 32, LAPS = 2, QKEY = 1 };
 
 struct rig {
 	struct ibv_context *ctx;
@@ -16,6 +16,7 @@ struct rig {
 	struct ibv_cq *send_cq, *recv_cq;
 	struct ibv_qp *sender, *receiver;
 	struct ibv_ah_attr path;
+	int max_inline; /* of the QPs that make_rig makes */
 	struct ibv_ah *ah; /* on EFA, where the QPs are UD */
 };
 
@@ -34,6 +35,7 @@ static inline struct ibv_qp_init_attr qp_config(struct ibv_cq *cq, int sends, in
 static inline struct ibv_qp *new_qp(struct rig *r, struct ibv_cq *cq, int sends, int recvs)
 {
 	struct ibv_qp_init_attr config = qp_config(cq, sends, recvs);
+	config.cap.max_inline_data = r->max_inline;
 	struct ibv_qp_attr a = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ};
 	struct ibv_qp *qp;
 	CHECK(qp = ibv_create_qp(r->pd, &config));
@@ -58,6 +60,7 @@ static inline void connect_qp(struct rig *r, struct ibv_qp *qp, struct ibv_qp *p
 static inline struct ibv_qp *new_datagram_qp(struct rig *r, struct ibv_cq *cq, int sends, int recvs)
 {
 	struct ibv_qp_init_attr config = qp_config(cq, sends, recvs);
+	config.cap.max_inline_data = r->max_inline;
 	struct ibv_qp_attr a = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY};
 	struct ibv_qp *qp;
 	config.qp_type = IBV_QPT_UD;

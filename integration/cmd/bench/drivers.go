@@ -43,7 +43,9 @@ func timings(adapter guest.Adapter) []measure {
 		return trips
 	}
 	if adapter == guest.MLX5 {
-		trips = append(trips, writeRate())
+		trips = append(trips, writeRate(),
+			micro("write-one", measure{name: "WriteOne", unit: "ns", rounds: 1}),
+			micro("read-one", measure{name: "ReadOne", unit: "ns", rounds: 1}))
 	}
 	return append(trips,
 		micro("poll-empty", measure{name: "poll an empty CQ", unit: "ns", rounds: 1}),
@@ -51,6 +53,9 @@ func timings(adapter guest.Adapter) []measure {
 		micro("post-recv", measure{name: "post one receive", unit: "ns", rounds: 1}),
 		micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns", rounds: 1}),
 		micro("post-send", measure{name: "post one small send", unit: "ns", rounds: 1}),
+		micro("recv-one", measure{name: "RecvOne", unit: "ns", rounds: 1}),
+		micro("send-one", measure{name: "SendOne", unit: "ns", rounds: 1}),
+		micro("send-inline", measure{name: "SendInline", unit: "ns", rounds: 1}),
 	)
 }
 

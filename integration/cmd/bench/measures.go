@@ -40,6 +40,8 @@ var measures = []measure{
 	withCgo(micro("post-recv", measure{name: "post one receive", unit: "ns"})),
 	withCgo(micro("post-recv-batch", measure{name: "post 16 receives, each", unit: "ns"})),
 	withCgo(micro("post-send", measure{name: "post one small send", unit: "ns"})),
+	micro("recv-one", measure{name: "RecvOne", unit: "ns"}),
+	micro("send-one", measure{name: "SendOne", unit: "ns"}),
 	{name: "pingpong -e -s 64", unit: "µs/round trip", ours: pingpong("ibpingpong", "-g", "1"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
 	{name: "pingpong, doing the peer's work", unit: "µs/round trip", ours: pingpong("ibpingpong", "-g", "1", "--lockstep", "--inline", "0"), peer: pingpong("ibv_rc_pingpong", "-g", "1")},
 	micro("write", measure{name: "write 64 KiB", unit: "MB/s"}),

@@ -22,11 +22,25 @@ const guestAddress = "127.0.0.1"
 type samples struct{ Ours, Peer, Also []float64 }
 
 func printSamples(ctx context.Context, chosen []measure, prefix string, rounds int) error {
+	lib := prefix + "/lib/"
+	warmPageCache("./*", prefix+"/bin/ibv_*_pingpong", prefix+"/bin/rstream", "/usr/bin/ib_write_bw", "/usr/lib/*/libc.so.6",
+		lib+"libibverbs.so", lib+"librdmacm.so", lib+"libmlx5.so", lib+"libefa.so", lib+"libibverbs/librxe*", lib+"libnl*-3.so")
 	all, err := sampleAll(ctx, chosen, ".", prefix, rounds)
 	if err != nil {
 		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(all)
+}
+
+// warmPageCache reads files that the programs will run. Otherwise the first round would wait for
+// the host at each page that it touches, and the guest's clock leaps while it waits.
+func warmPageCache(patterns ...string) {
+	for _, pattern := range patterns {
+		paths, _ := filepath.Glob(pattern)
+		for _, path := range paths {
+			_, _ = os.ReadFile(path) // Some are directories.
+		}
+	}
 }
 
 // sampleAll takes the measures, with the programs and libraries of the rdma-core in prefix. The
