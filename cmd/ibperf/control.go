@@ -13,12 +13,12 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 )
 
 const (
-	beatInterval = time.Second
-	// grace is how long an end waits for its peer's last word.
+	heartbeatInterval = time.Second
+	// grace is how long an end waits for the reason that its peer has failed.
 	grace = time.Second
 	// maxReason keeps a failure within maxBody, even if JSON escapes every character.
 	maxReason = 500
@@ -42,10 +42,10 @@ func newControl(ctx context.Context, conn net.Conn, timeout time.Duration) (*con
 	c := &control{conn: conn, timeout: timeout, frames: make(chan frame), cancel: cancel}
 	c.tasks.Go(func() { cancel(c.listen(ctx)) })
 	c.tasks.Go(func() {
-		for ticks := time.Tick(beatInterval); ; {
+		for ticks := time.Tick(heartbeatInterval); ; {
 			select {
 			case <-ticks:
-				_ = c.send(&beat{}) // listen finds out why.
+				_ = c.send(&heartbeat{}) // listen finds out why.
 			case <-ctx.Done():
 				return
 			}
@@ -64,7 +64,7 @@ func (c *control) listen(ctx context.Context) error {
 			return c.explain(err)
 		}
 		switch f.kind {
-		case kindBeat:
+		case kindHeartbeat:
 		case kindFailure:
 			var m failure
 			if err := f.decode(&m); err != nil {
@@ -125,14 +125,14 @@ func (c *control) receive(ctx context.Context, m message) error {
 func (c *control) step(ctx context.Context, what string, f func(context.Context) error) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fmt.Errorf("no progress for %v while waiting for %s", c.timeout, what))
 	defer cancel()
-	return blame(ctx, f(ctx))
+	return causeOf(ctx, f(ctx))
 }
 
 // swap sends one message and receives another.
 func (c *control) swap(ctx context.Context, out, in message) error {
 	sendErr := c.send(out)
 	if err := c.receive(ctx, in); err != nil {
-		return err // What the peer said as it left tells more than that it has.
+		return err // This has the peer's reason for leaving, which says more than a failed send.
 	}
 	return sendErr
 }
@@ -148,8 +148,8 @@ func (c *control) agree(ctx context.Context, ours *plan) error {
 	return nil
 }
 
-// linger waits, after a whole run, until the peer has heard all of it and hung up. Once this end has
-// closed, a beat would reset the connection, and its last words, if lost, would not be sent again.
+// linger waits, after a whole run, until the peer has received everything and hung up. If this end
+// closed first, the peer's heartbeat would reset the connection, and a lost message would not be sent again.
 // ctx is the one from newControl.
 func (c *control) linger(ctx context.Context) {
 	select {
@@ -159,13 +159,13 @@ func (c *control) linger(ctx context.Context) {
 }
 
 // close tells the peer the reason, if there is one, and gives it a moment to hang up first: closing
-// with its words unread would reset the connection.
+// with its messages unread would reset the connection.
 func (c *control) close(reason error) {
 	defer time.AfterFunc(grace, func() { _ = c.conn.Close() }).Stop()
 	if errors.Is(reason, context.Canceled) {
 		reason = errors.New("interrupted")
 	}
-	// The outcome is settled, and the peer may have gone, so errors no longer matter.
+	// The outcome is decided, and the peer may have gone, so errors no longer matter.
 	if reason != nil {
 		_ = c.send(&failure{printable(reason.Error())})
 	}
@@ -177,8 +177,8 @@ func (c *control) close(reason error) {
 	_ = c.conn.Close()
 }
 
-func (c *control) localIP() netip.Addr { return reach.IP(c.conn.LocalAddr()) }
-func (c *control) peerIP() netip.Addr  { return reach.IP(c.conn.RemoteAddr()) }
+func (c *control) localIP() netip.Addr { return peer.IP(c.conn.LocalAddr()) }
+func (c *control) peerIP() netip.Addr  { return peer.IP(c.conn.RemoteAddr()) }
 
 // printable makes a peer's text fit for one line of a terminal.
 func printable(s string) string {

@@ -45,7 +45,7 @@ func TestWireFormat(t *testing.T) {
 
 func TestPeersOpening(t *testing.T) {
 	for _, c := range []struct{ sent, want string }{
-		{framed(kindBeat, "{}") + framed(kindPlan, sendLatPlan), ""},
+		{framed(kindHeartbeat, "{}") + framed(kindPlan, sendLatPlan), ""},
 		{"", "the peer hung up"},
 		{"ibp", "the peer hung up"},
 		{framed(kindPlan, sendLatPlan)[:30], "the peer hung up"},
@@ -53,7 +53,7 @@ func TestPeersOpening(t *testing.T) {
 		{"ibperf\x03\x02\x00\x00", "version 3 of ibperf's exchange, and this end version 2"},
 		{"ibperf\x02\x08\x00\x00", "unknown kind 8"},
 		{"ibperf\x02\x02\x10\x01", "4097 bytes, over the limit of 4096"},
-		{framed(kindTally, "{}"), "its count in place of its settings"},
+		{framed(kindServerCount, "{}"), "its count in place of its settings"},
 		{framed(kindPlan, ""), "settings message is malformed"},
 		{framed(kindPlan, `{"QPs":"many"}`), "settings message is malformed"},
 		{framed(kindPlan, `{"Colour":1}`), "unknown field"},

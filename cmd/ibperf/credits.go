@@ -6,11 +6,11 @@ import "github.com/goverbs/goverbs/uverbs/work"
 // credit on each message. It starts with one for each of the server's receives, and each empty
 // message from the server stands for half as many more.
 
-// creditDepth is more than the messages that a lane's credits can be spread over.
+// creditDepth exceeds the number of grants that can be on their way to one QP.
 const creditDepth = 8
 
 func (s *side) usesCredits() bool {
-	return s.op == work.SendMessage && !s.latency && s.dev.Attr().IWARP
+	return s.op == work.SendMessage && !s.latency && s.Dev.Attr().IWARP
 }
 
 // startCredits is given the number of the peer's receives.
@@ -20,19 +20,19 @@ func (s *side) startCredits(receives int) error {
 		return nil
 	}
 	s.creditStep = max(receives/2, 1)
-	for i := range s.lanes {
-		s.lanes[i].credits = receives
-		if err := s.lanes[i].awaitCredits(creditDepth); err != nil {
+	for i := range s.states {
+		s.states[i].credits = receives
+		if err := s.states[i].awaitCredits(creditDepth); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// grant tells the client of the receives that have been replaced on a lane.
-func (s *side) grant(l *lane, replaced int) error {
-	for l.credits += replaced; l.credits >= s.creditStep; l.credits -= s.creditStep {
-		if _, err := l.qp.PostSend([]work.Send{{}}); err != nil {
+// grant tells the client of the receives that have been replaced on a QP.
+func (s *side) grant(q *qpState, replaced int) error {
+	for q.credits += replaced; q.credits >= s.creditStep; q.credits -= s.creditStep {
+		if err := q.qp.SendInline(0, nil, 0); err != nil {
 			return err
 		}
 	}
@@ -40,8 +40,8 @@ func (s *side) grant(l *lane, replaced int) error {
 }
 
 // awaitCredits posts receives for the server's grants.
-func (l *lane) awaitCredits(n int) error {
+func (q *qpState) awaitCredits(n int) error {
 	var empty [creditDepth]work.Recv
-	_, err := l.qp.PostRecv(empty[:n])
+	_, err := q.qp.PostRecv(empty[:n])
 	return err
 }

@@ -15,11 +15,11 @@ import (
 // FuzzFrames reads a peer's stream to its end. Whatever decodes must survive being sent on, and
 // whatever is shown of it must be fit for a terminal.
 func FuzzFrames(f *testing.F) {
-	f.Add(framed(kindBeat, "{}") + framed(kindPlan, sendLatPlan) + framed(kindFailure, `{"Reason":"no\u001b"}`))
-	f.Add(framed(kindEndpoint, `{"Endpoint":"v1,RC,qp=17,psn=5,qkey=0,lid=0,mtu=4096,reads=8/128,gid=192.0.2.1"}`) + framed(kindRendezvous, `{"Port":1}`))
-	f.Add(framed(kindReady, `{"Target":{"Addr":4096,"Key":7},"Receives":512}`) + framed(kindTally, `{"Count":1000}`))
+	f.Add(framed(kindHeartbeat, "{}") + framed(kindPlan, sendLatPlan) + framed(kindFailure, `{"Reason":"no\u001b"}`))
+	f.Add(framed(kindEndpoint, `{"Endpoint":"v1,RC,qp=17,psn=5,qkey=0,lid=0,mtu=4096,reads=8/128,gid=192.0.2.1"}`) + framed(kindCMPort, `{"Port":1}`))
+	f.Add(framed(kindReady, `{"Target":{"Addr":4096,"Key":7},"Receives":512}`) + framed(kindServerCount, `{"Count":1000}`))
 	f.Add(framed(kindResult, `{"size":2,"iters":1000,"seconds":0.5,"latency_usec":{"half_round_trip":true}}`))
-	f.Add(framed(kindTally, "{"+strings.Repeat(" ", maxBody-2)+"}") + framed(kindTally, "{"+strings.Repeat(" ", maxBody-1)+"}"))
+	f.Add(framed(kindServerCount, "{"+strings.Repeat(" ", maxBody-2)+"}") + framed(kindServerCount, "{"+strings.Repeat(" ", maxBody-1)+"}"))
 	f.Fuzz(func(t *testing.T, stream string) {
 		o := parse(t, "send-lat")
 		for r := strings.NewReader(stream); ; {
@@ -59,7 +59,7 @@ func narrow(r rune) rune {
 }
 
 func blank(k kind) message {
-	return [len(kindNames)]message{new(beat), new(failure), new(plan), new(endpoint), new(rendezvous), new(ready), new(result), new(tally)}[k]
+	return [len(kindNames)]message{new(heartbeat), new(failure), new(plan), new(endpoint), new(cmPort), new(ready), new(result), new(serverCount)}[k]
 }
 
 func roundTrip(t *testing.T, m message) {

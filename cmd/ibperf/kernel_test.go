@@ -252,9 +252,9 @@ func TestPeerEndsMidRun(t *testing.T) {
 // join connects a side in this process to the peer at the other end of conn.
 func join(t *testing.T, args string, conn net.Conn) (*side, *control, context.Context) {
 	t.Helper()
-	s := &side{options: parse(t, args)}
+	s := newSide(parse(t, args))
 	c, ctx := newControl(t.Context(), conn, cmdtest.Patience)
-	t.Cleanup(func() { c.close(nil); s.close() })
+	t.Cleanup(func() { c.close(nil); s.Close() })
 	Check(t, c.agree(ctx, s.plan()))
 	Check(t, s.connect(ctx, c))
 	s.prepare(s.largest())
@@ -300,7 +300,7 @@ func TestClientThatMiscounts(t *testing.T) {
 			s.prepare(c.size)
 			Check(t, s.post(0, 1))
 			if s.atomic() {
-				Check(t, s.settle(ctx, 0))
+				Check(t, s.awaitSends(ctx, 0))
 				Check(t, link.send(&result{Size: 8, Iterations: 5, Bandwidth: &bandwidth{}}))
 			}
 			<-ctx.Done()
@@ -318,9 +318,9 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 	for _, test := range []string{"send-lat -e", "send-bw -e -s 64 -t 1", "write-bw -s 64 -Q 1", "atomic-lat"} {
 		t.Run(test, func(t *testing.T) {
 			args := fmt.Sprintf("%s -n %d ", test, iters)
-			server, client := &side{options: parse(t, args)}, &side{options: parse(t, args+here())}
-			defer server.close()
-			defer client.close()
+			server, client := newSide(parse(t, args)), newSide(parse(t, args+here()))
+			defer server.Close()
+			defer client.Close()
 			ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
 			defer cancel()
 			// The TCP connection is closed first, because its heartbeats allocate.

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -25,27 +25,27 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	if err != nil {
 		return err
 	}
-	conn, err := meet(ctx, o)
+	conn, err := connectTCP(ctx, o)
 	if err != nil {
 		return cmp.Or(ctx.Err(), err)
 	}
 	c, linked := newControl(ctx, conn, o.timeout)
-	s := &side{options: o}
-	defer s.close()
+	s := newSide(o)
+	defer s.Close()
 	err = s.run(linked, c, stdout, stderr)
 	if peerEnded(err) {
-		// The connection manager tells of a peer's end sooner than TCP does, but not why.
+		// A peer's failure shows on the QP first, and its reason follows over TCP.
 		select {
 		case <-linked.Done():
 		case <-time.After(grace):
 		}
 	}
 	if err != nil {
-		// What befalls this end can make the peer fail first.
-		if err = cmp.Or(ctx.Err(), blame(linked, err)); s.dev != nil {
-			err = reach.Blame(s.dev, s.gid, err)
+		// A fault at this end can make the peer fail first.
+		if err = cmp.Or(ctx.Err(), causeOf(linked, err)); s.Dev != nil {
+			err = s.Dev.Diagnose(s.GID, err)
 		}
-	} else if !o.isClient() { // The server has the last word.
+	} else if !o.isClient() { // The server sends the last message.
 		c.linger(linked)
 	}
 	c.close(err)
@@ -54,41 +54,41 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 
 func peerEnded(err error) bool {
 	var rejected *rdmacm.RejectError
-	return errors.Is(err, work.Flushed) && !reach.IsOwnLoss(err) || errors.As(err, &rejected)
+	return errors.Is(err, work.Flushed) && !peer.IsOwnLoss(err) || errors.As(err, &rejected)
 }
 
-// blame returns why ctx ended, if err is no more than an effect of that.
-func blame(ctx context.Context, err error) error {
+// causeOf returns why ctx ended, if err is no more than an effect of that.
+func causeOf(ctx context.Context, err error) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || peerEnded(err) {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	return err
 }
 
-// meet makes the TCP connection over which the two ends agree on the test.
-func meet(ctx context.Context, o *options) (conn net.Conn, err error) {
-	// A server takes one client, so a missing device should show before they meet.
+// connectTCP makes the TCP connection over which the two ends agree on the test.
+func connectTCP(ctx context.Context, o *options) (conn net.Conn, err error) {
+	// A server takes one client, so a missing device should show before they connect.
 	dev, err := uverbs.Open(o.device)
 	if err != nil {
 		return nil, err
 	}
 	defer dev.Close()
 	if o.isClient() {
-		return reach.Dial(ctx, o.host, o.service, o.timeout)
+		return peer.Dial(ctx, o.host, o.service, o.timeout)
 	}
 	fixedGID := o.gidIndex != automatic && !o.cm
 	if o.device == "" && !fixedGID { // The client's address decides which device serves.
-		return reach.AcceptOne(ctx, o.service)
+		return peer.AcceptOne(ctx, o.service)
 	}
 	var gid uverbs.GID
-	if fixedGID { // If there is none, both ends are told once they have met.
+	if fixedGID { // If there is none, both ends are told once they have connected.
 		if chosen, own, err := o.choice().Open(netip.Addr{}); err == nil {
 			defer chosen.Close()
 			dev, gid = chosen, own
 		}
 	}
-	err = reach.Watch(ctx, dev, gid, func(ctx context.Context) (err error) {
-		conn, err = reach.AcceptOne(ctx, o.service)
+	err = peer.Watch(ctx, dev, gid, func(ctx context.Context) (err error) {
+		conn, err = peer.AcceptOne(ctx, o.service)
 		return err
 	})
 	return conn, err
@@ -102,8 +102,8 @@ func (s *side) run(ctx context.Context, c *control, stdout, stderr io.Writer) er
 	if err := s.connect(ctx, c); err != nil {
 		return err
 	}
-	err := reach.Watch(ctx, s.dev, s.gid, func(ctx context.Context) error { return s.eachSize(ctx, c, stdout, stderr) })
-	return reach.Blame(s.dev, s.gid, err)
+	err := peer.Watch(ctx, s.Dev, s.GID, func(ctx context.Context) error { return s.eachSize(ctx, c, stdout, stderr) })
+	return s.Dev.Diagnose(s.GID, err)
 }
 
 func (s *side) eachSize(ctx context.Context, c *control, stdout, stderr io.Writer) error {
@@ -119,9 +119,9 @@ func (s *side) eachSize(ctx context.Context, c *control, stdout, stderr io.Write
 		s.prepare(size)
 		var r *result
 		if s.isClient() {
-			r, err = s.lead(ctx, c, stderr)
+			r, err = s.runClient(ctx, c, stderr)
 		} else {
-			r, err = s.follow(ctx, c)
+			r, err = s.runServer(ctx, c)
 		}
 		if err != nil {
 			return err

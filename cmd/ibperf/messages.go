@@ -14,9 +14,9 @@ import (
 )
 
 // On the wire, a message is the magic, a byte of version, a byte of kind, a big-endian 16-bit length,
-// and that much JSON. Both ends send a plan; then an endpoint for each QP, or from the server a
-// rendezvous; then a ready. For each size the client sends a result, and the server a tally.
-// A beat or a failure may come at any time.
+// and that much JSON. Both ends send a plan; then an endpoint for each QP, or with -R the server sends
+// a cmPort; then both send a ready. For each size the client sends a result, and the server a
+// serverCount. A heartbeat or a failure may come at any time.
 const (
 	magic      = "ibperf"
 	version    = 2
@@ -27,14 +27,14 @@ const (
 type kind uint8
 
 const (
-	kindBeat kind = iota
+	kindHeartbeat kind = iota
 	kindFailure
 	kindPlan
 	kindEndpoint
-	kindRendezvous
+	kindCMPort
 	kindReady
 	kindResult
-	kindTally
+	kindServerCount
 )
 
 var kindNames = [...]string{"heartbeat", "failure", "settings", "QP address", "rdma_cm port", "buffer address", "result", "count"}
@@ -45,8 +45,8 @@ func (k kind) String() string { return kindNames[k] }
 type message interface{ kind() kind }
 
 type (
-	// A beat shows that its sender is alive.
-	beat struct{}
+	// A heartbeat shows that its sender is alive.
+	heartbeat struct{}
 	// A failure is why its sender gave up.
 	failure struct{ Reason string }
 	// A plan holds the settings on which both ends must agree.
@@ -60,26 +60,26 @@ type (
 		CM, SRD          bool
 	}
 	endpoint struct{ Endpoint uverbs.Endpoint }
-	// A rendezvous is where the server's connection manager listens.
-	rendezvous struct{ Port uint16 }
+	// A cmPort is where the server's connection manager listens.
+	cmPort struct{ Port uint16 }
 	// A ready says that its sender's QPs are connected, where writes, reads and atomics go, and how
 	// many receives each QP has.
 	ready struct {
 		Target   work.Remote
 		Receives uint32
 	}
-	// A tally is how many messages the server saw, or zero in a test where it sees none.
-	tally struct{ Count int64 }
+	// A serverCount is how many messages the server saw, or zero in a test where it sees none.
+	serverCount struct{ Count int64 }
 )
 
-func (*beat) kind() kind       { return kindBeat }
-func (*failure) kind() kind    { return kindFailure }
-func (*plan) kind() kind       { return kindPlan }
-func (*endpoint) kind() kind   { return kindEndpoint }
-func (*rendezvous) kind() kind { return kindRendezvous }
-func (*ready) kind() kind      { return kindReady }
-func (*result) kind() kind     { return kindResult }
-func (*tally) kind() kind      { return kindTally }
+func (*heartbeat) kind() kind   { return kindHeartbeat }
+func (*failure) kind() kind     { return kindFailure }
+func (*plan) kind() kind        { return kindPlan }
+func (*endpoint) kind() kind    { return kindEndpoint }
+func (*cmPort) kind() kind      { return kindCMPort }
+func (*ready) kind() kind       { return kindReady }
+func (*result) kind() kind      { return kindResult }
+func (*serverCount) kind() kind { return kindServerCount }
 
 // String returns the plan as a command line.
 func (p *plan) String() string {

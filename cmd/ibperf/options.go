@@ -9,14 +9,14 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 const (
 	// automatic is the value of -x and -I that leaves the choice to the command.
-	automatic = reach.AnyGID
+	automatic = peer.AnyGID
 
 	atomicSize   = 8
 	largestOfAll = 1 << 23
@@ -84,8 +84,8 @@ func (o *options) isClient() bool { return o.host != "" }
 
 func (o *options) srd() bool { return o.transport == uverbs.SRD }
 
-func (o *options) choice() reach.Choice {
-	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x", Check: o.checkDevice}
+func (o *options) choice() peer.Choice {
+	return peer.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-x", Check: o.checkDevice}
 }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
@@ -123,7 +123,7 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	f.Bool("report_gbits", &o.gbits, "print bandwidth in Gb/sec, not MiB/sec")
 	f.Bool("json", &o.json, "print a line of JSON for each size")
 	f.Var("progress=TIME", cli.Duration(&o.progress, 0, maxDuration), "how often the client reports on standard error; 0 is never")
-	f.Var("timeout=TIME", cli.Duration(&o.timeout, 2*beatInterval, maxDuration), "give up after this long without progress")
+	f.Var("timeout=TIME", cli.Duration(&o.timeout, 2*heartbeatInterval, maxDuration), "give up after this long without progress")
 	f.Bool("F,CPU-freq", new(bool), "accepted and ignored: times do not depend on the CPU's frequency")
 	operands, err := f.Parse(args, stdout)
 	if err != nil {
@@ -166,23 +166,17 @@ func (o *options) setDuration(s string) (err error) {
 	return nil
 }
 
-func (o *options) setOperands(operands []string) error {
+func (o *options) setOperands(operands []string) (err error) {
 	if len(operands) == 0 {
 		return cli.Usagef("name a test: %s", testNames)
 	}
 	i := slices.IndexFunc(tests, func(t test) bool { return t.name == operands[0] })
-	switch {
-	case i < 0:
+	if i < 0 {
 		return cli.Usagef("%q is not a test; want %s", operands[0], testNames)
-	case len(operands) > 2:
-		return cli.Usagef("%q is one host too many; give only the server's", operands[2])
-	case len(operands) == 2:
-		if o.host = operands[1]; o.host == "" {
-			return cli.Usagef("the host is empty; name the server, or leave it out to be one")
-		}
 	}
 	o.test = tests[i]
-	return nil
+	o.host, err = cli.Host(operands[1:])
+	return err
 }
 
 func (o *options) conflict(f *cli.Flags, size int) error {

@@ -72,16 +72,16 @@ func (r *result) check(o *options, size int) error {
 
 // describe asks the driver, so that the report shows what is in effect.
 func (s *side) describe() (setup, error) {
-	qp := s.lanes[0].qp
+	qp := s.states[0].qp
 	attr, err := qp.Query()
 	d := setup{
 		Test: s.name, Operation: s.op.String(), Transport: s.transport.String(),
-		Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, GID: s.gid.Addr,
-		MTU: cmp.Or(attr.PathMTU, s.portMTU), ServiceLevel: attr.Address.ServiceLevel, TrafficClass: attr.Address.TrafficClass,
+		Device: s.Dev.Name(), Port: s.GID.Port, GIDIndex: s.GID.Index, GID: s.GID.Addr,
+		MTU: cmp.Or(attr.PathMTU, s.Port.ActiveMTU), ServiceLevel: attr.Address.ServiceLevel, TrafficClass: attr.Address.TrafficClass,
 		QPs: s.qps, RxDepth: len(s.recvs), MaxInline: s.maxInline, Events: s.events, CM: s.cm,
 	}
-	if s.dev.Attr().IWARP {
-		d.GID = s.conns[0].Local.IP
+	if s.Dev.Attr().IWARP {
+		d.GID = s.Conns[0].Local.IP
 	}
 	if depths := qp.ReadDepths(); s.fetches() && s.isClient() {
 		d.Outstanding = int(depths.InitiatorDepth)

@@ -12,20 +12,20 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// lead is the client's part for one size: it measures, and has the server confirm the count.
-func (s *side) lead(ctx context.Context, c *control, stderr io.Writer) (*result, error) {
+// runClient is the client's part for one size: it measures, and has the server confirm the count.
+func (s *side) runClient(ctx context.Context, c *control, stderr io.Writer) (*result, error) {
 	watched, cancel := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { cancel(watch(watched, s.options, s.size, &s.done, stderr)) })
 	r, err := s.measure(watched)
-	err = blame(watched, err)
+	err = causeOf(watched, err)
 	cancel(nil)
 	watching.Wait()
 	if err != nil {
 		return nil, err
 	}
 	r.Size, r.Inline = s.size, s.size <= s.maxInline
-	var t tally
+	var t serverCount
 	if err := c.swap(ctx, r, &t); err != nil {
 		return nil, err
 	}
@@ -39,8 +39,8 @@ func (s *side) measure(ctx context.Context) (*result, error) {
 	return s.stream(ctx)
 }
 
-// follow is the server's part for one size: it serves until the client's result comes.
-func (s *side) follow(ctx context.Context, c *control) (*result, error) {
+// runServer is the server's part for one size: it serves until the client's result comes.
+func (s *side) runServer(ctx context.Context, c *control) (*result, error) {
 	var r result
 	var resultErr error
 	var waiting sync.WaitGroup
@@ -71,7 +71,7 @@ func (s *side) follow(ctx context.Context, c *control) (*result, error) {
 	if err := s.confirm(&r, count); err != nil {
 		return nil, err
 	}
-	return &r, c.send(&tally{count})
+	return &r, c.send(&serverCount{count})
 }
 
 // serve handles so many messages, unless the device does that unaided.
@@ -90,7 +90,7 @@ func (s *side) count() (n int64) {
 	if !s.atomic() {
 		return s.arrived
 	}
-	for i := range s.lanes {
+	for i := range s.states {
 		n += int64(binary.NativeEndian.Uint64(s.target.Bytes()[i*wordStride:]))
 	}
 	return n

@@ -38,9 +38,9 @@ func (s *side) prepare(size int) {
 	if limit == 0 {
 		limit = math.MaxInt64
 	}
-	for i := range s.lanes {
-		l := &s.lanes[i]
-		l.posted, l.completed, l.unsignaled, l.limit = 0, 0, 0, limit
+	for i := range s.states {
+		q := &s.states[i]
+		q.posted, q.completed, q.unsignaled, q.limit = 0, 0, 0, limit
 	}
 	if !s.posts() {
 		return
@@ -56,9 +56,35 @@ func (s *side) prepare(size int) {
 	}
 }
 
-// post posts n requests on a lane, with one doorbell. A request's ID is how many its completion stands for.
-func (s *side) post(index, n int) error {
-	l := &s.lanes[index]
+// post posts n requests on a QP: as one list with -l, and otherwise one at a time.
+func (s *side) post(index, n int) (err error) {
+	q, r := &s.states[index], &s.sends[0]
+	if s.postList > 1 || s.atomic() {
+		for ; n > 0 && err == nil; n -= s.postList {
+			err = s.postBatch(index, min(n, s.postList))
+		}
+		return err
+	}
+	for to := q.qp.To(q.to); n > 0 && err == nil; n-- {
+		switch id, flags := q.next(s.signalEvery); {
+		case r.Inline == nil && r.Op == work.Write:
+			err = to.WriteOne(id, r.SGL[0], r.Remote, flags)
+		case r.Inline == nil && r.Op == work.Read:
+			err = to.ReadOne(id, r.SGL[0], r.Remote, flags)
+		case r.Inline == nil:
+			err = to.SendOne(id, r.SGL[0], flags)
+		case r.Op == work.Write:
+			err = q.qp.WriteInline(id, r.Inline, r.Remote, flags)
+		default:
+			err = to.SendInline(id, r.Inline, flags)
+		}
+	}
+	return err
+}
+
+// postBatch posts n requests with one doorbell.
+func (s *side) postBatch(index, n int) error {
+	q := &s.states[index]
 	for i := range s.sends[:n] {
 		r := &s.sends[i]
 		if s.atomic() {
@@ -66,33 +92,46 @@ func (s *side) post(index, n int) error {
 		}
 		if s.op == work.CompareSwap {
 			// A QP's atomics are carried out in order, so each finds what the last one left.
-			r.Compare, r.Value = uint64(l.posted), uint64(l.posted+1)
+			r.Compare, r.Value = uint64(q.posted), uint64(q.posted+1)
 		}
-		l.posted++
-		l.unsignaled++
-		r.ID, r.To, r.Flags = uint64(l.unsignaled), l.to, work.Unsignaled
-		if l.unsignaled == s.signalEvery || l.posted == l.limit {
-			r.Flags, l.unsignaled = 0, 0
-		}
+		r.To = q.to
+		r.ID, r.Flags = q.next(s.signalEvery)
 	}
-	_, err := l.qp.PostSend(s.sends[:n])
+	_, err := q.qp.PostSend(s.sends[:n])
 	return err
 }
 
-// refill replaces the receives that a lane has used.
-func (s *side) refill(l *lane) error {
-	if l.owed == 0 {
+// next counts a request, and returns its ID and flags. The ID is how many requests its completion stands for.
+func (q *qpState) next(signalEvery int) (uint64, work.Flags) {
+	q.posted++
+	q.unsignaled++
+	id := uint64(q.unsignaled)
+	if q.unsignaled != signalEvery && q.posted != q.limit {
+		return id, work.Unsignaled
+	}
+	q.unsignaled = 0
+	return id, 0
+}
+
+// refill replaces the receives that a QP has used.
+func (s *side) refill(q *qpState) (err error) {
+	n := q.usedRecvs
+	switch q.usedRecvs = 0; n {
+	case 0:
 		return nil
+	case 1:
+		err = q.qp.RecvOne(0, s.recvs[0].SGL[0])
+	default:
+		_, err = q.qp.PostRecv(s.recvs[:n])
 	}
-	n, err := l.qp.PostRecv(s.recvs[:l.owed])
-	if l.owed = 0; err == nil && s.creditStep > 0 {
-		return s.grant(l, n)
+	if err == nil && s.creditStep > 0 {
+		return s.grant(q, n)
 	}
 	return err
 }
 
-// reap counts and returns the next completions. It waits for some with -e, and otherwise polls once.
-func (s *side) reap(ctx context.Context) (batch []work.Completion, err error) {
+// poll counts and returns the next completions. It waits for some with -e, and otherwise polls once.
+func (s *side) poll(ctx context.Context) (batch []work.Completion, err error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -104,23 +143,23 @@ func (s *side) reap(ctx context.Context) (batch []work.Completion, err error) {
 	}
 	for i := range s.completions[:n] {
 		c := &s.completions[i]
-		l := &s.lanes[c.Tag]
+		q := &s.states[c.Tag]
 		switch {
 		case c.Status != work.Success:
 			return nil, c.Err()
 		case c.Kind != work.KindRecv:
 			s.finished += int64(c.ID)
-			l.completed += int64(c.ID)
+			q.completed += int64(c.ID)
 			s.signals++
 		case s.creditStep > 0 && s.isClient():
-			l.credits += s.creditStep
-			if err := l.awaitCredits(1); err != nil {
+			q.credits += s.creditStep
+			if err := q.awaitCredits(1); err != nil {
 				return nil, err
 			}
 		case int(c.Length) != s.size:
 			return nil, fmt.Errorf("the peer sent a message of %d bytes, not %d", c.Length, s.size)
 		default:
-			l.owed++
+			q.usedRecvs++
 			s.arrived++
 		}
 	}

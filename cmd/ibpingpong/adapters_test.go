@@ -66,19 +66,17 @@ func TestMemoryIsOlderThanTheQPs(t *testing.T) {
 	build := func(args string) (*side, error) {
 		o, err := parseOptions(strings.Fields("--srq -q 3 "+args), io.Discard)
 		Check(t, err)
-		s := &side{options: o}
-		s.dev, s.gid, err = o.choice().Open(netip.Addr{})
-		Check(t, err)
-		t.Cleanup(func() { Check(t, s.Close()) })
-		return s, s.build()
+		s := newSide(o)
+		t.Cleanup(func() { Check(t, s.Dev.Close()) })
+		return s, s.Open(netip.Addr{})
 	}
 	// The kernel's own have no pid.
 	regions := func() int { return strings.Count(rdmatest.Run(t, "rdma", "resource", "show", "mr"), " pid ") }
 	// The first QP is refused, which shows what is made before it.
-	if s, err := build("--inline 100000"); err == nil || !strings.Contains(err.Error(), "MaxInline") || len(s.lanes) != 0 || regions() != 2 {
-		t.Errorf("got %v, with %d QPs and %d of the 2 regions", err, len(s.lanes), regions())
+	if s, err := build("--inline 100000"); err == nil || !strings.Contains(err.Error(), "MaxInline") || len(s.QPs) != 0 || regions() != 2 {
+		t.Errorf("got %v, with %d QPs and %d of the 2 regions", err, len(s.QPs), regions())
 	}
-	if s, err := build("--inline 0"); err != nil || len(s.lanes) != 3 || regions() != 4 {
-		t.Errorf("got %v, with %d QPs and %d regions; want 3, and 2 more", err, len(s.lanes), regions())
+	if s, err := build("--inline 0"); err != nil || len(s.QPs) != 3 || regions() != 4 {
+		t.Errorf("got %v, with %d QPs and %d regions; want 3, and 2 more", err, len(s.QPs), regions())
 	}
 }

@@ -10,78 +10,24 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
-	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// A cmSide is a side whose lanes the connection manager connects, one after another.
-type cmSide struct {
-	*side
-	conns []*rdmacm.Conn
+// greeting is the private data with which a client connects its next QP.
+func (s *side) greeting() []byte {
+	return fmt.Appendf(nil, "ibpingpong QP %d of %d", len(s.Conns)+1, s.qps)
 }
 
-func (c *cmSide) Close() {
-	for _, conn := range c.conns {
-		_ = conn.Close() // The run's outcome is settled.
-	}
-	if c.side != nil {
-		_ = c.side.Close()
-	}
-}
-
-// nextQP returns the next lane's QP. The first time, it makes the side on the link's device.
-func (c *cmSide) nextQP(o *options, link *rdmacm.Link) (*uverbs.QP, error) {
-	if c.side != nil {
-		return c.lanes[len(c.conns)].qp, nil
-	}
-	dev, gid, err := o.choice().OpenLink(link)
-	if err != nil {
-		return nil, err
-	}
-	if c.side, err = newSide(o, dev, gid); err != nil {
-		return nil, err
-	}
-	return c.lanes[0].qp, nil
-}
-
-// add records a connection, with the addresses that the connection manager chose.
-func (c *cmSide) add(conn *rdmacm.Conn) error {
-	i := len(c.conns)
-	c.conns = append(c.conns, conn)
-	if c.dev.Attr().IWARP { // It has IP addresses in place of GIDs, and nothing else.
-		c.local[i].GID = conn.Local.IP
-		c.remote = append(c.remote, address{GID: conn.Remote.IP})
-		return nil
-	}
-	attr, err := c.lanes[i].qp.Query()
-	c.local[i].PSN, c.local[i].GID = attr.SendPSN, c.gid.Addr
-	c.remote = append(c.remote, address{LID: attr.Address.LID, QP: attr.DestQP, PSN: attr.RecvPSN, GID: attr.Address.GID})
-	return err
-}
-
-// greeting is the private data with which a client connects a lane.
-func greeting(o *options, lane int) []byte {
-	return fmt.Appendf(nil, "ibpingpong QP %d of %d", lane+1, o.qps)
-}
-
-// patience bounds a step by --timeout.
-func (o *options) patience(ctx context.Context) (context.Context, context.CancelFunc) {
-	if o.timeout == 0 {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, o.timeout)
-}
-
-// usableIP proves that the device and the flags will do, and returns the address of the GID that they choose.
+// usableIP checks that the device can do what the flags ask, and returns the address of the GID that they choose.
 func usableIP(o *options) (netip.Addr, error) {
-	s, err := openSide(o, netip.Addr{})
-	if err != nil {
+	s := newSide(o)
+	defer s.Close()
+	if err := s.Open(netip.Addr{}); err != nil {
 		return netip.Addr{}, err
 	}
-	ip, err := reach.LocalIP(s.dev, s.gid, netip.Addr{})
-	return ip, cmp.Or(err, s.Close())
+	return peer.LocalIP(s.Dev, s.GID, netip.Addr{})
 }
 
 func runCMServer(ctx context.Context, o *options, out *printer) error {
@@ -102,145 +48,136 @@ func runCMServer(ctx context.Context, o *options, out *printer) error {
 // serveCM serves one client, and closes the listener.
 func serveCM(ctx context.Context, o *options, listener *rdmacm.Listener, out *printer) error {
 	defer listener.Close()
-	var c cmSide
-	defer c.Close()
-	for len(c.conns) < o.qps {
-		if err := c.accept(ctx, o, listener); err != nil {
+	s := newSide(o)
+	defer s.Close()
+	for len(s.Conns) < o.qps {
+		if err := s.accept(ctx, listener); err != nil {
+			return err
+		}
+		if err := s.recordAddresses(); err != nil {
 			return err
 		}
 	}
 	if err := listener.Close(); err != nil {
 		return err
 	}
-	if _, err := c.playAndPrint(ctx, serverRole, out); err != nil {
+	if _, err := s.runOverCM(ctx, serverRole, out); err != nil {
 		return err
 	}
-	// An empty message says that this side needs nothing more. The client disconnects once that is true of both.
-	ctx, cancel := o.patience(ctx)
-	defer cancel()
-	if _, err := c.lanes[0].qp.PostSend([]work.Send{{}}); err == nil {
-		select {
-		case <-c.conns[0].Done():
-		case <-ctx.Done():
-		}
+	// An empty message says that the server has finished, and the client then disconnects. The run has succeeded either way.
+	if s.QPs[0].SendInline(0, nil, 0) == nil {
+		_ = peer.WithTimeout(ctx, o.timeout, func(ctx context.Context) error {
+			select {
+			case <-s.Conns[0].Done():
+			case <-ctx.Done():
+			}
+			return nil
+		})
 	}
 	return nil
 }
 
-func (c *cmSide) accept(ctx context.Context, o *options, listener *rdmacm.Listener) error {
-	limit := o.timeout
-	if len(c.conns) == 0 {
+func (s *side) accept(ctx context.Context, listener *rdmacm.Listener) error {
+	limit := s.timeout
+	if len(s.Conns) == 0 {
 		limit = 0
 	}
 	var request *rdmacm.Request
-	err := reach.Within(ctx, limit, func(ctx context.Context) (err error) {
+	err := peer.WithTimeout(ctx, limit, func(ctx context.Context) (err error) {
 		request, err = listener.Next(ctx)
 		return err
 	})
 	if err != nil {
-		return fmt.Errorf("waiting for QP %d of %d: %w", len(c.conns)+1, o.qps, err)
+		return fmt.Errorf("waiting for QP %d of %d: %w", len(s.Conns)+1, s.qps, err)
 	}
-	if got, want := bytes.TrimRight(request.PrivateData, "\x00"), greeting(o, len(c.conns)); !bytes.Equal(got, want) {
+	if got, want := bytes.TrimRight(request.PrivateData, "\x00"), s.greeting(); !bytes.Equal(got, want) {
 		_ = request.Reject(append([]byte("expected "), want...)) // The client may have gone.
 		return fmt.Errorf("the peer said %q, not %q; run ibpingpong -R at both ends, with the same --srq and -q", got, want)
 	}
-	qp, err := c.nextQP(o, &request.Link)
-	if err != nil {
-		_ = request.Reject([]byte("the server failed; see what it printed"))
-		return err
-	}
-	return reach.Within(ctx, o.timeout, func(ctx context.Context) error {
-		conn, err := request.Accept(ctx, qp, &rdmacm.Params{Retries: reach.Retries})
-		if err != nil {
-			return err
-		}
-		return c.add(conn)
-	})
+	return peer.WithTimeout(ctx, s.timeout, func(ctx context.Context) error { return s.Accept(ctx, request) })
 }
 
 func runCMClient(ctx context.Context, o *options, out *printer) error {
-	peers, err := lookUp(ctx, o.host)
-	if err != nil {
-		return err
-	}
-	var first error
-	for _, peer := range peers {
-		source, err := o.choice().SourceIP(peer)
+	addrs, first := lookUp(ctx, o.host)
+	for _, addr := range addrs {
+		source, err := o.choice().SourceIP(addr)
 		if err == nil {
-			if peer.IsLoopback() {
-				peer = source
+			if addr.IsLoopback() {
+				addr = source
 			}
-			return connectCM(ctx, o, rdmacm.Addr{IP: peer, Port: o.service}, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: source}}, out)
+			return connectCM(ctx, o, source, rdmacm.Addr{IP: addr, Port: o.service}, out)
 		}
 		first = cmp.Or(first, err)
 	}
 	return first
 }
 
-func connectCM(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig, out *printer) error {
-	var c cmSide
-	defer c.Close()
-	for len(c.conns) < o.qps {
-		if err := reach.Within(ctx, o.timeout, func(ctx context.Context) error { return c.dial(ctx, o, server, config) }); err != nil {
+func connectCM(ctx context.Context, o *options, source netip.Addr, server rdmacm.Addr, out *printer) error {
+	s := newSide(o)
+	defer s.Close()
+	for len(s.Conns) < o.qps {
+		err := peer.WithTimeout(ctx, o.timeout, func(ctx context.Context) error {
+			return s.Dial(ctx, server, &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: source}}, s.greeting())
+		})
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			return fmt.Errorf("%w; start the server first, with -R and the same -p, --srq and -q", err)
+		} else if err != nil {
+			return err
+		}
+		if err := s.recordAddresses(); err != nil {
 			return err
 		}
 	}
-	r, err := c.playAndPrint(ctx, clientRole, out)
+	r, err := s.runOverCM(ctx, clientRole, out)
 	if err != nil {
 		return err
 	}
-	// The run is whole, so a server that never signs off is only waited for.
-	ctx, cancel := o.patience(ctx)
-	defer cancel()
-	for last, signedOff := make([]work.Completion, 1), r.surplus > 0; !signedOff; {
-		_, err := c.next(ctx, last) // The last sends may still be completing.
-		signedOff = err != nil || last[0].Status != work.Success || last[0].Kind != work.KindSend
-	}
-	_ = c.conns[0].Disconnect(ctx)
+	// The run has succeeded, even if the server's empty message never comes.
+	_ = peer.WithTimeout(ctx, o.timeout, func(ctx context.Context) error {
+		for last, finished := make([]work.Completion, 1), r.surplus > 0; !finished; {
+			_, err := s.next(ctx, last) // The last sends may still be completing.
+			finished = err != nil || last[0].Status != work.Success || last[0].Kind != work.KindSend
+		}
+		return s.Conns[0].Disconnect(ctx)
+	})
 	return nil
 }
 
-func (c *cmSide) dial(ctx context.Context, o *options, server rdmacm.Addr, config *rdmacm.RouteConfig) error {
-	route, err := rdmacm.ResolveAddr(ctx, server, config)
-	if err != nil {
-		return err
+// recordAddresses notes the addresses that the connection manager chose for the latest connection.
+func (s *side) recordAddresses() error {
+	i := len(s.Conns) - 1
+	if s.Dev.Attr().IWARP { // It has IP addresses in place of GIDs, and nothing else.
+		s.local[i].GID, s.remote = s.Conns[i].Local.IP, append(s.remote, address{GID: s.Conns[i].Remote.IP})
+		return nil
 	}
-	defer route.Close()
-	qp, err := c.nextQP(o, &route.Link)
-	if err != nil {
-		return err
-	}
-	conn, err := route.Connect(ctx, qp, &rdmacm.Params{PrivateData: greeting(o, len(c.conns)), Retries: reach.Retries})
-	if errors.Is(err, syscall.ECONNREFUSED) {
-		return fmt.Errorf("%w; start the server first, with -R and the same -p, --srq and -q", err)
-	} else if err != nil {
-		return err
-	}
-	return c.add(conn)
+	attr, err := s.QPs[i].Query()
+	s.local[i].PSN, s.local[i].GID = attr.SendPSN, s.GID.Addr
+	s.remote = append(s.remote, address{LID: attr.Address.LID, QP: attr.DestQP, PSN: attr.RecvPSN, GID: attr.Address.GID})
+	return err
 }
 
-func (c *cmSide) playAndPrint(ctx context.Context, as role, out *printer) (*result, error) {
-	out.local(c.side)
-	out.remote(c.side)
-	r, err := c.play(ctx, as)
+func (s *side) runOverCM(ctx context.Context, as role, out *printer) (*result, error) {
+	out.local(s)
+	out.remote(s)
+	r, err := s.run(ctx, as)
 	if err != nil {
-		return nil, c.explain(err)
+		return nil, s.explain(err)
 	}
-	return r, out.result(c.side, r)
+	return r, out.result(s, r)
 }
 
 // explain asks the connections why a request has failed, and closes them.
-func (c *cmSide) explain(err error) error {
-	if !errors.As(err, new(*work.Error)) || reach.IsOwnLoss(err) {
+func (s *side) explain(err error) error {
+	if !errors.As(err, new(*work.Error)) || peer.IsOwnLoss(err) {
 		return err
 	}
-	hungUp := c.dev.Attr().IWARP // There the flush comes before the news.
-	for _, conn := range c.conns {
+	hungUp := s.Dev.Attr().IWARP // iWARP flushes requests before it reports the disconnection.
+	for _, conn := range s.Conns {
 		_ = conn.Close() // The run has failed already.
 		switch why := conn.Err(); {
 		case errors.Is(why, rdmacm.ErrDisconnected):
 			hungUp = true
-		case reach.IsOwnLoss(why):
+		case peer.IsOwnLoss(why):
 			return why
 		}
 	}
@@ -255,8 +192,7 @@ func runCMLoopback(ctx context.Context, o *options, out *printer) error {
 	if err != nil {
 		return err
 	}
-	local := rdmacm.Addr{IP: ip}
-	listener, err := rdmacm.ListenAddr(local, nil)
+	listener, err := rdmacm.ListenAddr(rdmacm.Addr{IP: ip}, nil)
 	if err != nil {
 		return err
 	}
@@ -264,6 +200,6 @@ func runCMLoopback(ctx context.Context, o *options, out *printer) error {
 	return both(ctx, func(ctx context.Context) error {
 		return serveCM(ctx, o, listener, &printer{options: o, w: io.Discard})
 	}, func(ctx context.Context) error {
-		return connectCM(ctx, o, server, &rdmacm.RouteConfig{Source: local}, out)
+		return connectCM(ctx, o, ip, server, out)
 	})
 }

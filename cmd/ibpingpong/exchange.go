@@ -30,12 +30,14 @@ type exchange struct {
 	conn net.Conn
 }
 
-// within runs one step, which ends early if the context does or if --timeout passes.
-func (x exchange) within(ctx context.Context, step func() error) error {
+// withTimeout runs one step, which ends early if the context does or if --timeout passes.
+func (x exchange) withTimeout(ctx context.Context, step func() error) error {
 	if x.timeout > 0 {
 		if err := x.conn.SetDeadline(time.Now().Add(x.timeout)); err != nil {
 			return err
 		}
+		// A pending deadline would slow each wait for a completion; see timing.Sleep.
+		defer func() { _ = x.conn.SetDeadline(time.Time{}) }()
 	}
 	defer context.AfterFunc(ctx, func() { _ = x.conn.Close() })()
 	err := step()
@@ -46,7 +48,7 @@ func (x exchange) within(ctx context.Context, step func() error) error {
 }
 
 func (x exchange) write(ctx context.Context, b []byte) error {
-	return x.within(ctx, func() error {
+	return x.withTimeout(ctx, func() error {
 		if _, err := x.conn.Write(b); err != nil {
 			return fmt.Errorf("the peer hung up (%w); see what it printed, and %s", err, isItAPingpong)
 		}
@@ -56,7 +58,7 @@ func (x exchange) write(ctx context.Context, b []byte) error {
 
 func (x exchange) read(ctx context.Context, what string, size int) ([]byte, error) {
 	b := make([]byte, size)
-	return b, x.within(ctx, func() error {
+	return b, x.withTimeout(ctx, func() error {
 		switch n, err := io.ReadFull(x.conn, b); {
 		case errors.Is(err, os.ErrDeadlineExceeded):
 			return fmt.Errorf("the peer at %s sent %d of the %d bytes of its %s in %v; %s", x.conn.RemoteAddr(), n, size, what, x.timeout, isItAPingpong)
@@ -84,7 +86,7 @@ func (x exchange) sendAddresses(ctx context.Context, local []address) error {
 	return x.write(ctx, b)
 }
 
-// receiveAddresses returns an address for each lane.
+// receiveAddresses returns an address for each QP.
 func (x exchange) receiveAddresses(ctx context.Context) ([]address, error) {
 	var remote []address
 	for range x.records() {

@@ -147,9 +147,9 @@ func newPuppet(t *testing.T, clientArgs string) *puppet {
 	t.Helper()
 	o, err := parseOptions(strings.Fields("-e -s 10000 --timeout 1m"), io.Discard)
 	Check(t, err)
-	s, err := openSide(o, netip.Addr{})
-	Check(t, err)
-	t.Cleanup(func() { s.Close() })
+	s := newSide(o)
+	t.Cleanup(s.Close)
+	Check(t, s.Open(netip.Addr{}))
 	listener := listen(t)
 	p := &puppet{side: s, client: ours(t).start(t, "-s 10000 "+clientArgs+" "+here())}
 	conn, err := listener.Accept()
@@ -178,7 +178,7 @@ func (p *puppet) await(t *testing.T, kind work.Kind) *work.Completion {
 
 func (p *puppet) send(t *testing.T) {
 	t.Helper()
-	_, err := p.lanes[0].qp.PostSend([]work.Send{{SGL: []work.SGE{p.inbox.mr.Slice(0, p.size)}}})
+	_, err := p.QPs[0].PostSend([]work.Send{{SGL: []work.SGE{p.inbox.mr.Slice(0, p.size)}}})
 	Check(t, err)
 }
 
@@ -220,7 +220,7 @@ func TestBadEchoIsCaught(t *testing.T) {
 	t.Run("at the server", func(t *testing.T) {
 		server := ours(t).serve(t, "-ec")
 		gid := cmdtest.GID(t, rdmatest.Device().Device, rdmatest.Device().Addr)
-		peer(t, "rc").start(t, fmt.Sprintf("-e -d %s -g %d %s", rdmatest.Device().Device, gid.Index, here())) // Without -c it sends no zeros.
+		cTool(t, "rc").start(t, fmt.Sprintf("-e -d %s -g %d %s", rdmatest.Device().Device, gid.Index, here())) // Without -c it sends no zeros.
 		server.Wait().Fails(1, "invalid data in page 0", "-c too")
 	})
 }
@@ -248,7 +248,7 @@ func TestStaysForLastAcknowledgement(t *testing.T) {
 	p.echo(t, 1, untouched)
 	Check(t, p.x.expect(t.Context(), finished))
 
-	qp := p.lanes[0].qp
+	qp := p.QPs[0]
 	attr, err := qp.Query()
 	Check(t, errors.Join(err, qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)))
 	for n := 1; n > 0; {

@@ -5,7 +5,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// An inbox keeps receives posted. They take turns among as many slots as there are lanes, so
+// An inbox keeps receives posted. They take turns among as many slots as there are QPs, so
 // messages that are on their way together land apart. A receive's ID is its slot.
 type inbox struct {
 	post func([]work.Recv) (int, error)
@@ -16,13 +16,13 @@ type inbox struct {
 	// requests holds a batch that starts at any slot.
 	requests []work.Recv
 	nextSlot int
-	// Receives are posted again once batch of them are owed.
-	owed, batch int
+	// Receives are posted again once batch of them have been used.
+	used, batch int
 }
 
 func newInbox(o *options, pd *uverbs.PD) (in *inbox, err error) {
 	const maxBatch = 32
-	// Every lane's next message must find a receive, because UC and UD drop it otherwise.
+	// Every QP's next message must find a receive, because UC and UD drop it otherwise.
 	in = &inbox{slots: o.qps, size: o.size, batch: min(maxBatch, o.rxDepth-o.qps+1)}
 	if o.transport == uverbs.UD {
 		in.header = work.GRHSize
@@ -49,13 +49,13 @@ func (in *inbox) open(post func([]work.Recv) (int, error), depth int) (err error
 
 func (in *inbox) refill(n int) error {
 	_, err := in.post(in.requests[in.nextSlot:][:n])
-	in.nextSlot, in.owed = (in.nextSlot+n)%in.slots, 0
+	in.nextSlot, in.used = (in.nextSlot+n)%in.slots, 0
 	return err
 }
 
 // take accounts for a completed receive, and returns where in the region its message lies.
 func (in *inbox) take(c *work.Completion) (offset, length int, err error) {
-	if in.owed++; in.owed == in.batch {
+	if in.used++; in.used == in.batch {
 		err = in.refill(in.batch)
 	}
 	return int(c.ID)*(in.header+in.size) + in.header, int(c.Length) - in.header, err

@@ -36,16 +36,13 @@ func run(ctx context.Context, args []string, stdout, _ io.Writer) error {
 
 // runLoopback connects two sides directly, and reports the client's view.
 func runLoopback(ctx context.Context, o *options, out *printer) error {
-	server, err := openSide(o, netip.Addr{})
-	if err != nil {
-		return err
+	server, client := newSide(o), newSide(o)
+	for _, s := range []*side{server, client} {
+		defer s.Close()
+		if err := s.Open(netip.Addr{}); err != nil {
+			return err
+		}
 	}
-	defer server.Close()
-	client, err := openSide(o, netip.Addr{})
-	if err != nil {
-		return err
-	}
-	defer client.Close()
 	if err := server.connect(client.local); err != nil {
 		return err
 	}
@@ -55,11 +52,11 @@ func runLoopback(ctx context.Context, o *options, out *printer) error {
 	out.local(client)
 	out.remote(client)
 	var r *result
-	err = both(ctx, func(ctx context.Context) error {
-		_, err := server.play(ctx, serverRole)
+	err := both(ctx, func(ctx context.Context) error {
+		_, err := server.run(ctx, serverRole)
 		return err
 	}, func(ctx context.Context) (err error) {
-		r, err = client.play(ctx, clientRole)
+		r, err = client.run(ctx, clientRole)
 		return err
 	})
 	if err != nil {

@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 const (
 	// automatic is the value of -g and --inline that leaves the choice to the command.
-	automatic = reach.AnyGID
+	automatic = peer.AnyGID
 
 	defaultDatagramSize = 1024 // ibv_ud_pingpong's, whatever its help says
 	defaultSharedQPs    = 16
@@ -53,8 +53,8 @@ var unavailable = []struct{ letter, name, feature string }{
 	{"j", "dm", "device memory"},
 }
 
-func (o *options) choice() reach.Choice {
-	return reach.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g", Check: o.checkDevice}
+func (o *options) choice() peer.Choice {
+	return peer.Choice{Device: o.device, Port: o.port, GIDIndex: o.gidIndex, GIDFlag: "-g", Check: o.checkDevice}
 }
 
 func (o *options) datagrams() bool { return o.transport == uverbs.UD || o.transport == uverbs.SRD }
@@ -96,13 +96,8 @@ func parseOptions(args []string, stdout io.Writer) (*options, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(operands) > 1 {
-		return nil, cli.Usagef("%q is one host too many; give only the server's", operands[1])
-	}
-	if len(operands) == 1 {
-		if o.host = operands[0]; o.host == "" {
-			return nil, cli.Usagef("the host is empty; name the server, or leave it out to be one")
-		}
+	if o.host, err = cli.Host(operands); err != nil {
+		return nil, err
 	}
 	if !o.srq {
 		o.qps = 1

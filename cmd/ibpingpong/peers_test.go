@@ -64,9 +64,9 @@ func (m match) overIPv6() match {
 }
 
 // play runs so many exchanges in both roles, checking the data. Our command is left to find its GID.
-func (m match) play(t *testing.T, kind string, iters int, args string) {
+func (m match) run(t *testing.T, kind string, iters int, args string) {
 	t.Helper()
-	us, them := ours(t).with("--transport "+kind), peer(t, kind).with("-d "+m.theirs.Device)
+	us, them := ours(t).with("--transport "+kind), cTool(t, kind).with("-d "+m.theirs.Device)
 	if kind == "srq" {
 		us = ours(t).with("--srq")
 	}
@@ -112,7 +112,7 @@ func (m match) play(t *testing.T, kind string, iters int, args string) {
 func TestAgainstEveryPingpong(t *testing.T) {
 	m := newMatch(t)
 	for _, kind := range []string{"rc", "srq", "uc", "ud"} {
-		m.play(t, kind, 48, "-e -r 20")
+		m.run(t, kind, 48, "-e -r 20")
 	}
 }
 
@@ -122,14 +122,14 @@ func TestAgainstRCPingpong(t *testing.T) {
 	rdmatest.SlowOn(t, rdmatest.MLX5)
 	rdmatest.NeedRC(t)
 	m := newMatch(t)
-	m.play(t, "rc", 20, "-s 1 -r 2")
-	m.play(t, "rc", 2, "-e -s 1048576")
-	m.overIPv6().play(t, "rc", 2, "-s 1048576 -r 1 -m 4096")
-	m.overIPv6().play(t, "rc", 300, "-e -s 1 -r 3")
-	m.overIPv6().play(t, "rc", 600, "-e")
+	m.run(t, "rc", 20, "-s 1 -r 2")
+	m.run(t, "rc", 2, "-e -s 1048576")
+	m.overIPv6().run(t, "rc", 2, "-s 1048576 -r 1 -m 4096")
+	m.overIPv6().run(t, "rc", 300, "-e -s 1 -r 3")
+	m.overIPv6().run(t, "rc", 600, "-e")
 	// Soft-RoCE cannot send this inline. An mlx5 can, in a request that is too long for BlueFlame.
 	m.flames = nil
-	m.play(t, "rc", 150, "-e -s 513 -r 40 -m 256 -l 1 -N")
+	m.run(t, "rc", 150, "-e -s 513 -r 40 -m 256 -l 1 -N")
 }
 
 func TestAgainstOtherPingpongs(t *testing.T) {
@@ -137,17 +137,17 @@ func TestAgainstOtherPingpongs(t *testing.T) {
 	rdmatest.NeedRC(t)
 	m := newMatch(t)
 	for _, kind := range []string{"srq", "uc", "ud"} {
-		m.play(t, kind, 150, "-e")
+		m.run(t, kind, 150, "-e")
 	}
 	for _, c := range []struct{ kind, polling string }{{"srq", "-s 64 -q 3 -r 8"}, {"uc", "-s 64 -r 2"}, {"ud", "-s 4096 -r 2"}} {
-		m.overIPv6().play(t, c.kind, 20, c.polling)
+		m.overIPv6().run(t, c.kind, 20, c.polling)
 	}
 }
 
 // An EFA numbers its QPs from 0, so on two adapters both ends have that one.
 func TestEFAPeersWithQPZero(t *testing.T) {
 	a, b := rdmatest.NeedPair(t, rdmatest.EFA)
-	us, them := ours(t).with("-d "+a.Device), peer(t, "ud").with("-g 0 -d "+b.Device)
+	us, them := ours(t).with("-d "+a.Device), cTool(t, "ud").with("-g 0 -d "+b.Device)
 	ud, srd := us.with("--transport ud"), us.with("--transport srd")
 	for name, ends := range map[string][2]tool{
 		"UD as server": {ud, them}, "UD as client": {them, ud}, "SRD": {srd, srd.with("-d " + b.Device)},

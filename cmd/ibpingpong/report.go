@@ -77,7 +77,7 @@ func (p *printer) addresses(label, separator string, all []address) {
 func (p *printer) result(s *side, r *result) error {
 	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(r.elapsed, 1))/float64(time.Microsecond)
 	sum := report{
-		Role: r.role, Device: s.dev.Name(), Port: s.gid.Port, GIDIndex: s.gid.Index, Transport: p.transport.String(),
+		Role: r.role, Device: s.Dev.Name(), Port: s.GID.Port, GIDIndex: s.GID.Index, Transport: p.transport.String(),
 		Local: s.local, Remote: s.remote, Size: p.size, Iters: p.iters, MaxInline: s.maxInline, Inline: p.size <= s.maxInline,
 		Checked: p.check, Bytes: bytes, Seconds: r.elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
 		UsecPerIter: usec / float64(p.iters), Latency: r.latency, Intervals: r.intervals,

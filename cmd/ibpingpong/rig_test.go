@@ -21,10 +21,10 @@ func here() string { return rdmatest.Device().Addr.String() }
 // A tool is a program and the arguments that every run of it starts with.
 type tool struct{ path, args string }
 
-// ours has the patience for a loaded machine, unless a later --timeout says otherwise.
+// ours has a time limit fit for a loaded machine, unless a later --timeout says otherwise.
 func ours(t *testing.T) tool { return tool{rdmatest.Command(t, "ibpingpong"), "--timeout 1m"} }
 
-func peer(t *testing.T, kind string) tool {
+func cTool(t *testing.T, kind string) tool {
 	return tool{path: rdmatest.NeedProgram(t, "ibv_"+kind+"_pingpong")}
 }
 

@@ -2,16 +2,13 @@ package main
 
 import (
 	"fmt"
-	"net/netip"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 const (
-	datagramKey work.QKey = 0x11111111 // ibv_ud_pingpong's
-
 	// A lone QP signals one send in signalEvery. Its queue leaves room for late acknowledgements.
 	signalEvery = 16
 	sendDepth   = 4 * signalEvery
@@ -20,87 +17,64 @@ const (
 // A side is one end's RDMA objects.
 type side struct {
 	*options
-	dev      *uverbs.Device
-	gid      uverbs.GID
-	portAttr uverbs.PortAttr
-	pd       *uverbs.PD
-	cq       *uverbs.CQ
-	lanes    []lane
-	inbox    *inbox
+	peer.End
+	cq    *uverbs.CQ
+	inbox *inbox
 	// outbox is what a client sends.
 	outbox *uverbs.MR
 	// maxInline is what the QPs were granted.
-	maxInline     int
+	maxInline int
+	// These have an entry for each QP.
 	local, remote []address
+	states        []qpState
 }
 
-// A lane is one QP, with at most one message on its way at a time.
-type lane struct {
-	qp *uverbs.QP
-	to work.Dest
-	// unacknowledged counts its signalled sends that have not completed.
+// A qpState is the sending side of one QP, which has at most one message on its way at a time.
+type qpState struct {
+	uverbs.Sender
+	// unacknowledged counts the signalled sends that have not completed.
 	unacknowledged int
-	// held is a message that waits for one of those, and lies at heldAt.
+	// held is a message that waits for one of those to complete, and heldAt is its SGE.
 	held   []byte
 	heldAt work.SGE
 }
 
-// openSide makes a side with its receives posted, on the device that leads to peer.
-func openSide(o *options, peer netip.Addr) (*side, error) {
-	dev, gid, err := o.choice().Open(peer)
-	if err != nil {
-		return nil, err
-	}
-	return newSide(o, dev, gid)
+// newSide returns a side that has no device yet.
+func newSide(o *options) *side {
+	s := &side{options: o}
+	s.Choice, s.Build = o.choice(), s.build
+	return s
 }
 
-// newSide owns dev, even if it fails.
-func newSide(o *options, dev *uverbs.Device, gid uverbs.GID) (*side, error) {
-	s := &side{options: o, dev: dev, gid: gid}
-	if err := s.build(); err != nil {
-		_ = dev.Close() // The first error is the one to tell.
-		return nil, err
-	}
-	return s, nil
-}
-
-func (s *side) Close() error { return s.dev.Close() }
-
+// build makes the queues and the memory, and posts the receives.
 func (s *side) build() (err error) {
-	if s.portAttr, err = s.dev.Port(s.gid.Port); err != nil {
-		return err
-	}
 	if err := s.checkSizes(); err != nil {
 		return err
 	}
-	if s.pd, err = s.dev.NewPD(); err != nil {
-		return err
-	}
-	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{Depth: s.rxDepth + s.qps*sendDepth, Timestamps: s.stamps}); err != nil {
+	if s.cq, err = s.Dev.NewCQ(uverbs.CQConfig{Depth: s.rxDepth + s.qps*sendDepth, Timestamps: s.stamps}); err != nil {
 		return fmt.Errorf("with -r %d: %w", s.rxDepth, err)
 	}
 	// Memory comes before the QPs, so that it outlasts them if the process is killed.
-	if s.outbox, err = s.pd.Alloc(s.size, uverbs.MRConfig{}); err != nil {
+	if s.outbox, err = s.PD.Alloc(s.size, uverbs.MRConfig{}); err != nil {
 		return err
 	}
-	if s.inbox, err = newInbox(s.options, s.pd); err != nil {
+	if s.inbox, err = newInbox(s.options, s.PD); err != nil {
 		return err
 	}
 	config, err := s.qpConfig()
 	if err != nil {
 		return err
 	}
-	for i := range s.qps {
-		config.Tag = uint64(i)
-		if err := s.addLane(config); err != nil {
+	for range s.qps {
+		if err := s.addQP(config); err != nil {
 			return err
 		}
 	}
-	s.maxInline = s.lanes[0].qp.Config().MaxInline
+	s.maxInline = s.QPs[0].Config().MaxInline
 	if s.inline == 0 {
 		s.maxInline = 0 // A device may grant some that was not asked for.
 	}
-	post := s.lanes[0].qp.PostRecv
+	post := s.QPs[0].PostRecv
 	if config.SRQ != nil {
 		post = config.SRQ.PostRecv
 	}
@@ -109,7 +83,7 @@ func (s *side) build() (err error) {
 
 // checkDevice says why a device cannot do what the flags ask.
 func (o *options) checkDevice(dev *uverbs.Device, gid uverbs.GID) error {
-	err := reach.CheckTransport(dev, gid, o.transport, "--transport", transports, o.cm)
+	err := peer.CheckTransport(dev, gid, o.transport, "--transport", transports, o.cm)
 	if err == nil && o.stamps && dev.Attr().ClockHz == 0 {
 		return fmt.Errorf("%s does not stamp its completions; leave out -t", dev)
 	}
@@ -117,52 +91,53 @@ func (o *options) checkDevice(dev *uverbs.Device, gid uverbs.GID) error {
 }
 
 func (s *side) checkSizes() error {
-	p := &s.portAttr
+	p := &s.Port
 	switch {
 	case p.State != uverbs.PortActive:
 		// Choosing a GID fails then, and says how to bring the port up.
-		_, err := s.dev.SelectGID(uverbs.GIDQuery{Port: s.gid.Port})
+		_, err := s.Dev.SelectGID(uverbs.GIDQuery{Port: s.GID.Port})
 		return err
 	case s.transport == uverbs.UD && s.size > int(p.ActiveMTU):
-		return fmt.Errorf("a datagram of %d bytes does not fit the MTU of %s port %d; use -s %d or less", s.size, s.dev, s.gid.Port, p.ActiveMTU)
+		return fmt.Errorf("a datagram of %d bytes does not fit the MTU of %s port %d; use -s %d or less", s.size, s.Dev, s.GID.Port, p.ActiveMTU)
 	case !s.datagrams() && s.mtu > p.ActiveMTU:
-		return fmt.Errorf("-m %d is above the MTU of %s port %d; use -m %d or less", s.mtu, s.dev, s.gid.Port, p.ActiveMTU)
+		return fmt.Errorf("-m %d is above the MTU of %s port %d; use -m %d or less", s.mtu, s.Dev, s.GID.Port, p.ActiveMTU)
 	case s.size > p.MaxMessageSize:
-		return fmt.Errorf("%s cannot carry a message of %d bytes; use -s %d or less", s.dev, s.size, p.MaxMessageSize)
+		return fmt.Errorf("%s cannot carry a message of %d bytes; use -s %d or less", s.Dev, s.size, p.MaxMessageSize)
 	}
 	return nil
 }
 
 func (s *side) qpConfig() (config uverbs.QPConfig, err error) {
-	config = uverbs.QPConfig{Transport: s.transport, SendCQ: s.cq, SendDepth: sendDepth, Source: s.gid}
+	config = uverbs.QPConfig{Transport: s.transport, SendCQ: s.cq, SendDepth: sendDepth, Source: s.GID}
 	if s.datagrams() {
-		config.QKey = datagramKey
+		config.QKey = peer.QKey
 	} else {
 		config.MTU = s.mtu
 	}
 	if !s.srq {
 		config.RecvDepth = s.rxDepth
-	} else if config.SRQ, err = s.pd.NewSRQ(uverbs.SRQConfig{Depth: s.rxDepth}); err != nil {
+	} else if config.SRQ, err = s.PD.NewSRQ(uverbs.SRQConfig{Depth: s.rxDepth}); err != nil {
 		return config, err
 	}
 	if s.inline != automatic {
 		config.MaxInline = s.inline
 		return config, nil
 	}
-	limits, err := s.dev.QPLimits(config)
+	limits, err := s.Dev.QPLimits(config)
 	if s.size <= limits.MaxInline {
 		config.MaxInline = s.size
 	}
 	return config, err
 }
 
-func (s *side) addLane(config uverbs.QPConfig) error {
-	qp, err := s.pd.NewQP(config)
+func (s *side) addQP(config uverbs.QPConfig) error {
+	qp, err := s.NewQP(config)
 	if err != nil {
 		return err
 	}
-	if s.cm { // The connection manager will settle the rest.
-		s.lanes, s.local = append(s.lanes, lane{qp: qp}), append(s.local, address{LID: s.portAttr.LID, QP: qp.Number()})
+	s.states = append(s.states, qpState{Sender: qp.To(work.Dest{})})
+	if s.cm { // The connection manager will choose the rest.
+		s.local = append(s.local, address{LID: s.Port.LID, QP: qp.Number()})
 		return nil
 	}
 	e, err := qp.Endpoint()
@@ -174,37 +149,30 @@ func (s *side) addLane(config uverbs.QPConfig) error {
 	if s.gidIndex != automatic || s.needsGID() {
 		a.GID = e.GID
 	}
-	s.lanes, s.local = append(s.lanes, lane{qp: qp}), append(s.local, a)
+	s.local = append(s.local, a)
 	return nil
 }
 
 func (s *side) needsGID() bool {
-	return s.portAttr.LinkLayer != uverbs.InfiniBand || s.portAttr.NeedsGRH
+	return s.Port.LinkLayer != uverbs.InfiniBand || s.Port.NeedsGRH
 }
 
-// connect joins each lane to the peer's QP of the same index.
+// connect connects each QP to the peer's QP of the same index.
 func (s *side) connect(remote []address) error {
 	s.remote = remote
 	for i, a := range remote {
 		if !a.GID.IsValid() && s.needsGID() {
-			return fmt.Errorf("the peer sent no GID, and %s cannot reach it without one; run the peer with -g", s.dev)
+			return fmt.Errorf("the peer sent no GID, and %s cannot reach it without one; run the peer with -g", s.Dev)
 		}
-		if err := s.connectLane(&s.lanes[i], a); err != nil {
+		endpoint := uverbs.Endpoint{Transport: s.transport, QP: a.QP, PSN: a.PSN, GID: a.GID, LID: a.LID}
+		if s.datagrams() {
+			endpoint.QKey = peer.QKey
+		}
+		to, err := peer.Connect(s.QPs[i], endpoint, uverbs.ConnectConfig{Retries: peer.Retries, ServiceLevel: s.serviceLevel, PeerMTU: s.mtu})
+		if err != nil {
 			return err
 		}
+		s.states[i].Sender = s.QPs[i].To(to)
 	}
 	return nil
-}
-
-func (s *side) connectLane(l *lane, a address) error {
-	if !s.datagrams() {
-		peer := uverbs.Endpoint{Transport: s.transport, QP: a.QP, PSN: a.PSN, GID: a.GID, LID: a.LID}
-		return l.qp.Connect(peer, &uverbs.ConnectConfig{Retries: reach.Retries, ServiceLevel: s.serviceLevel, PeerMTU: s.mtu})
-	}
-	ah, err := s.pd.NewAH(uverbs.Address{GID: a.GID, LID: a.LID, Source: s.gid, ServiceLevel: s.serviceLevel})
-	if err != nil {
-		return err
-	}
-	l.to = ah.Dest(a.QP, datagramKey)
-	return l.qp.Activate()
 }

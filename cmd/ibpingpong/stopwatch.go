@@ -7,24 +7,24 @@ import (
 	"github.com/goverbs/goverbs/cmd/internal/timing"
 )
 
-// A stopwatch times round trips: from a send to the next message on the same lane.
+// A stopwatch times round trips: from a send to the next message on the same QP.
 type stopwatch struct {
 	epoch time.Time
-	// started is when each lane's send was posted, or negative if it has had its answer.
+	// started is when each QP's send was posted, or negative if it has had its answer.
 	started []time.Duration
 	times   timing.Histogram
 }
 
-func newStopwatch(lanes int) *stopwatch {
-	return &stopwatch{epoch: time.Now(), started: slices.Repeat([]time.Duration{-1}, lanes)}
+func newStopwatch(qps int) *stopwatch {
+	return &stopwatch{epoch: time.Now(), started: slices.Repeat([]time.Duration{-1}, qps)}
 }
 
-func (w *stopwatch) start(lane int) { w.started[lane] = time.Since(w.epoch) }
+func (w *stopwatch) start(qp int) { w.started[qp] = time.Since(w.epoch) }
 
-func (w *stopwatch) stop(lane int) {
-	if started := w.started[lane]; started >= 0 {
+func (w *stopwatch) stop(qp int) {
+	if started := w.started[qp]; started >= 0 {
 		w.times.Add(time.Since(w.epoch) - started)
-		w.started[lane] = -1
+		w.started[qp] = -1
 	}
 }
 

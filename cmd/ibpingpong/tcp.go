@@ -7,26 +7,27 @@ import (
 	"net"
 	"net/netip"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 func runTCPServer(ctx context.Context, o *options, out *printer) error {
-	// Whatever is wrong with the device or the flags comes out here, before any client is let in.
-	s, err := openSide(o, netip.Addr{})
+	// A fault in the device or the flags shows here, before a client is accepted.
+	s := newSide(o)
+	defer s.Close()
+	err := s.Open(netip.Addr{})
 	if err != nil {
 		return err
 	}
-	defer s.Close()
-	settled := o.gidIndex != automatic
+	fixedGID := o.gidIndex != automatic
 	var conn net.Conn
 	accept := func(ctx context.Context) (err error) {
-		conn, err = reach.AcceptOne(ctx, o.service)
+		conn, err = peer.AcceptOne(ctx, o.service)
 		return err
 	}
-	if settled {
+	if fixedGID {
 		out.local(s)
-		err = reach.Watch(ctx, s.dev, s.gid, accept)
+		err = peer.Watch(ctx, s.Dev, s.GID, accept)
 	} else { // The client decides which device and address serve.
 		err = accept(ctx)
 	}
@@ -39,11 +40,10 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	if err != nil {
 		return err
 	}
-	if !settled {
-		if s, err = s.facing(remote[0], reach.IP(conn.RemoteAddr())); err != nil {
+	if !fixedGID {
+		if err := s.routeTo(remote[0], peer.IP(conn.RemoteAddr())); err != nil {
 			return err
 		}
-		defer s.Close()
 		out.local(s)
 	}
 	if err := s.connect(remote); err != nil {
@@ -55,12 +55,12 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	if err := x.expect(ctx, done); err != nil {
 		return err
 	}
-	return playOverTCP(ctx, s, serverRole, x, out)
+	return runOverTCP(ctx, s, serverRole, x, out)
 }
 
-// facing returns the side that leads to a client, whose connection came from this address: s, or
-// else a new one, for which s is closed.
-func (s *side) facing(client address, from netip.Addr) (*side, error) {
+// routeTo rebuilds the side, if need be, on the device and GID that lead to a client. from is the
+// client's TCP address.
+func (s *side) routeTo(client address, from netip.Addr) error {
 	choice := s.choice()
 	// A GID has a route of its own only on RoCE, and there only if it is not link-local.
 	if !client.GID.IsValid() || client.GID.Is6() && client.GID.IsLinkLocalUnicast() {
@@ -68,18 +68,19 @@ func (s *side) facing(client address, from netip.Addr) (*side, error) {
 	}
 	dev, gid, err := choice.Open(client.GID)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if dev.Name() == s.dev.Name() && gid == s.gid {
-		return s, dev.Close()
+	if dev.Name() == s.Dev.Name() && gid == s.GID {
+		return dev.Close()
 	}
-	_ = s.Close() // Nothing has used it, and its memory counts against the same limit as the new one's.
-	return newSide(s.options, dev, gid)
+	s.Close() // Its memory counts against the same limit as the new one's.
+	*s = side{options: s.options, End: peer.End{Build: s.build}}
+	return s.Adopt(dev, gid, nil)
 }
 
-// portLike narrows the choice to the port that leads to an IP address, among those that are on
-// InfiniBand if and only if the client is. If there is none, the choice stays as it was.
-func (o *options) portLike(client address, ip netip.Addr) reach.Choice {
+// portLike narrows the choice to the port that routes to ip, among those on the client's kind of
+// network: InfiniBand or not. If there is none, the choice stays as it was.
+func (o *options) portLike(client address, ip netip.Addr) peer.Choice {
 	choice, like := o.choice(), o.choice()
 	like.Check = func(dev *uverbs.Device, gid uverbs.GID) error {
 		if port, err := dev.Port(gid.Port); err != nil || (port.LinkLayer == uverbs.InfiniBand) != (client.LID != 0) {
@@ -116,28 +117,26 @@ func runTCPClient(ctx context.Context, o *options, out *printer) error {
 	if err := x.write(ctx, []byte(done)); err != nil {
 		return err
 	}
-	return playOverTCP(ctx, s, clientRole, x, out)
+	return runOverTCP(ctx, s, clientRole, x, out)
 }
 
 // dial tries the host's addresses in turn. The side comes first, because a server takes only one client.
 func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
-	peers, err := lookUp(ctx, o.host)
+	addrs, err := lookUp(ctx, o.host)
 	if err != nil {
 		return nil, nil, err
 	}
 	var sideErr, dialErr error
-	for _, peer := range peers {
-		s, err := openSide(o, peer)
-		if err != nil {
+	for _, addr := range addrs {
+		s := newSide(o)
+		if err := s.Open(addr); err != nil {
 			sideErr = cmp.Or(sideErr, err)
-			continue
-		}
-		conn, err := reach.Dial(ctx, peer.String(), o.service, o.timeout)
-		if err == nil {
+		} else if conn, err := peer.Dial(ctx, addr.String(), o.service, o.timeout); err != nil {
+			dialErr = cmp.Or(dialErr, err)
+		} else {
 			return s, conn, nil
 		}
-		_ = s.Close() // Nothing has used it.
-		dialErr = cmp.Or(dialErr, err)
+		s.Close()
 	}
 	return nil, nil, cmp.Or(dialErr, sideErr)
 }
@@ -154,9 +153,9 @@ func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
 	return addrs, err
 }
 
-func playOverTCP(ctx context.Context, s *side, as role, x exchange, out *printer) error {
+func runOverTCP(ctx context.Context, s *side, as role, x exchange, out *printer) error {
 	out.remote(s)
-	r, err := s.play(ctx, as)
+	r, err := s.run(ctx, as)
 	if err != nil {
 		return err
 	}

@@ -18,7 +18,6 @@ import (
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
-	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // FuzzServer gives the server a client whose two adverts have any bits changed and any lengths, and
@@ -52,7 +51,7 @@ func FuzzServer(f *testing.F) {
 					outbox.Bytes()[at] ^= flip
 				}
 				length := advertSize + int([]int8{firstExtra, secondExtra}[i]%advertSize)
-				err = errors.Join(err, client.post(work.Send{SGL: []work.SGE{outbox.Slice(0, length)}}))
+				err = errors.Join(err, client.qp.SendOne(0, outbox.Slice(0, length), 0))
 				if _, receiveErr := client.receive(ctx); err != nil || receiveErr != nil {
 					cancel()
 					return
@@ -81,7 +80,7 @@ func sessionPair(t *testing.T, size int, out *log.Logger) (client, server *sessi
 		if err != nil {
 			t.Fatal(err)
 		}
-		t.Cleanup(func() { s.dev.Close() })
+		t.Cleanup(func() { s.Dev.Close() })
 		pair[i], s.conn = s, new(rdmacm.Conn)
 	}
 	first, firstErr := pair[0].qp.Endpoint()

@@ -56,11 +56,11 @@ func runClient(ctx context.Context, o *options, out *log.Logger) error {
 			"see --responder-resources here and --initiator-depth there")
 	}
 	for n := 0; o.count == 0 || n < o.count; n++ {
-		if err := s.within(ctx, func(ctx context.Context) error { return s.ping(ctx, n) }); err != nil {
+		if err := s.withTimeout(ctx, func(ctx context.Context) error { return s.ping(ctx, n) }); err != nil {
 			return fmt.Errorf("ping %d: %w", n, err)
 		}
 	}
-	return s.within(ctx, s.conn.Disconnect)
+	return s.withTimeout(ctx, s.conn.Disconnect)
 }
 
 func resolve(ctx context.Context, o *options) (route *rdmacm.Route, err error) {
@@ -77,7 +77,7 @@ func resolve(ctx context.Context, o *options) (route *rdmacm.Route, err error) {
 	return route, err
 }
 
-func runServer(ctx context.Context, o *options, out, complaints *log.Logger) error {
+func runServer(ctx context.Context, o *options, out, errorLog *log.Logger) error {
 	o.address = cmp.Or(o.address, "0.0.0.0")
 	ln, err := rdmacm.Listen(o.hostPort(), nil)
 	if err != nil {
@@ -94,7 +94,7 @@ func runServer(ctx context.Context, o *options, out, complaints *log.Logger) err
 		if err != nil && (!o.persistent || ctx.Err() != nil || ln.Err() != nil) {
 			return err
 		} else if err != nil { // A shortage passes when a client leaves.
-			complaints.Printf("%v", err)
+			errorLog.Printf("%v", err)
 			time.Sleep(time.Second)
 			continue
 		}
@@ -104,7 +104,7 @@ func runServer(ctx context.Context, o *options, out, complaints *log.Logger) err
 		}
 		clients.Go(func() {
 			if err := serve(ctx, o, out, req); err != nil && ctx.Err() == nil {
-				complaints.Printf("%s: %v", req.Remote, err)
+				errorLog.Printf("%s: %v", req.Remote, err)
 			}
 		})
 	}
@@ -124,7 +124,7 @@ func serve(ctx context.Context, o *options, out *log.Logger, req *rdmacm.Request
 		return err
 	}
 	for err == nil {
-		err = s.within(ctx, s.pong)
+		err = s.withTimeout(ctx, s.pong)
 	}
 	if errors.Is(err, rdmacm.ErrDisconnected) {
 		return nil

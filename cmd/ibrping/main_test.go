@@ -119,7 +119,7 @@ func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Repla
 		program string
 	}
 	ours, theirs := player{ourEnd, rdmatest.Command(t, "ibrping")}, player{theirEnd, rdmatest.NeedProgram(t, "rping")}
-	flames := cmdtest.BlueFlames(t, ourEnd)
+	blueFlames := cmdtest.BlueFlames(t, ourEnd)
 	// IPv6 keeps to one device: the kernel refuses a request from another's local address (validate_ipv6_net_dev).
 	for name, c := range map[string]struct {
 		server, client string
@@ -142,9 +142,9 @@ func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Repla
 				return [2]string{s.exits(t, 0), said}
 			}
 			weServe := play(ours, theirs)
-			flames(t, 4*c.pings) // a read, a write and two sends
+			blueFlames(t, 4*c.pings) // a read, a write and two sends
 			weCall := play(theirs, ours)
-			flames(t, 2*c.pings)
+			blueFlames(t, 2*c.pings)
 			// Each of our ends must print just what rping prints in its place.
 			if diff := cmp.Diff(weServe, weCall); diff != "" {
 				t.Errorf("the output differs (-our server +our client):\n%.2000s", diff)
@@ -192,7 +192,7 @@ func TestPersistentServer(t *testing.T) {
 	if n := strings.Count(server.exits(t, 0), "server ping data"); n != 15 {
 		t.Errorf("the server printed %d pings, want 15", n)
 	}
-	if complaints := server.stderr.String(); strings.Count(complaints, "\n") != 1 || !strings.Contains(complaints, "--responder-resources") {
-		t.Errorf("the server complained:\n%s", complaints)
+	if errorLog := server.stderr.String(); strings.Count(errorLog, "\n") != 1 || !strings.Contains(errorLog, "--responder-resources") {
+		t.Errorf("the server complained:\n%s", errorLog)
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -33,7 +33,7 @@ type options struct {
 func (o *options) hostPort() string { return net.JoinHostPort(o.address, strconv.Itoa(int(o.port))) }
 
 func parseOptions(args []string, stdout io.Writer) (*options, error) {
-	o := &options{port: 7174, size: 64, timeout: 30 * time.Second, params: rdmacm.Params{Retries: reach.Retries}}
+	o := &options{port: 7174, size: 64, timeout: 30 * time.Second, params: rdmacm.Params{Retries: peer.Retries}}
 	flags := cli.NewFlags("ibrping -s|-c [OPTION]...",
 		"Connect by IP address, and have the server read a message from the client's memory and\n"+
 			"write it back. Either end can be rping.")

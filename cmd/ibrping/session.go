@@ -9,7 +9,7 @@ import (
 	"log"
 	"time"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -26,15 +26,15 @@ type advert struct {
 
 const advertSize = 16
 
-// farewell is how long an end that leaves early waits to be heard. The kernel says it again after 5 to 7 s.
-const farewell = 15 * time.Second
+// disconnectTimeout is how long an end that leaves early waits for the peer to acknowledge that.
+// The kernel repeats the request after 5 to 7 s.
+const disconnectTimeout = 15 * time.Second
 
 // session is one end of one connection.
 type session struct {
 	*options
+	peer.End
 	out  *log.Logger
-	dev  *uverbs.Device
-	gid  uverbs.GID
 	cq   *uverbs.CQ
 	qp   *uverbs.QP
 	conn *rdmacm.Conn
@@ -46,39 +46,32 @@ type session struct {
 }
 
 func newSession(o *options, out *log.Logger, link *rdmacm.Link) (*session, error) {
-	dev, gid, err := reach.Choice{}.OpenLink(link)
-	if err != nil {
-		return nil, err
-	}
-	s := &session{options: o, out: out, dev: dev, gid: gid}
-	if err := s.build(); err != nil {
-		s.close()
+	s := &session{options: o, out: out}
+	s.Build = s.build
+	if err := s.OpenLink(link); err != nil {
+		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *session) build() error {
-	pd, err := s.dev.NewPD()
-	if err != nil {
+func (s *session) build() (err error) {
+	if s.cq, err = s.Dev.NewCQ(uverbs.CQConfig{}); err != nil {
 		return err
 	}
-	if s.cq, err = s.dev.NewCQ(uverbs.CQConfig{}); err != nil {
-		return err
-	}
-	if s.inbox, err = pd.Alloc(advertSize, uverbs.MRConfig{}); err != nil {
+	if s.inbox, err = s.PD.Alloc(advertSize, uverbs.MRConfig{}); err != nil {
 		return err
 	}
 	if s.server {
-		s.text, err = pd.Alloc(maxSize, uverbs.MRConfig{})
-	} else if s.text, err = pd.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteRead}); err == nil {
-		s.echo, err = pd.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteWrite})
+		s.text, err = s.PD.Alloc(maxSize, uverbs.MRConfig{})
+	} else if s.text, err = s.PD.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteRead}); err == nil {
+		s.echo, err = s.PD.Alloc(s.size, uverbs.MRConfig{Access: uverbs.RemoteWrite})
 	}
 	if err != nil {
 		return err
 	}
-	s.qp, err = pd.NewQP(uverbs.QPConfig{
-		SendCQ: s.cq, Port: s.gid.Port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
+	s.qp, err = s.NewQP(uverbs.QPConfig{
+		SendCQ: s.cq, Port: s.GID.Port, MaxInline: advertSize, InitiatorDepth: s.initiatorDepth, ResponderResources: s.responderResources,
 	})
 	if err != nil {
 		return err
@@ -89,26 +82,26 @@ func (s *session) build() error {
 // close has nothing to report: whatever mattered has succeeded or failed by now.
 func (s *session) close() {
 	if s.conn != nil {
-		// Nothing tells the peer again once this process has exited, and rping waits for ever if that is lost.
+		// Once this process has exited, nothing repeats a lost disconnect request, and rping would wait for ever.
 		if !s.abandoned && s.conn.Err() == nil {
-			_ = reach.Within(context.Background(), farewell, s.conn.Disconnect)
+			_ = peer.WithTimeout(context.Background(), disconnectTimeout, s.conn.Disconnect)
 		}
 		_ = s.conn.Close()
 	}
-	_ = s.dev.Close()
+	s.Close()
 }
 
-// within bounds a step by --timeout.
-func (s *session) within(ctx context.Context, step func(context.Context) error) error {
-	err := reach.Blame(s.dev, s.gid, reach.Within(ctx, s.timeout, step))
-	s.abandoned = errors.Is(err, reach.ErrSilent) || reach.IsOwnLoss(err) || errors.Is(err, work.RetriesExceeded)
+// withTimeout bounds a step by --timeout.
+func (s *session) withTimeout(ctx context.Context, step func(context.Context) error) error {
+	err := s.Dev.Diagnose(s.GID, peer.WithTimeout(ctx, s.timeout, step))
+	s.abandoned = errors.Is(err, peer.ErrTimeout) || peer.IsOwnLoss(err) || errors.Is(err, work.RetriesExceeded)
 	return err
 }
 
 // open makes the connection, with Connect or Accept.
-func (s *session) open(ctx context.Context, shake func(context.Context, *uverbs.QP, *rdmacm.Params) (*rdmacm.Conn, error)) error {
-	err := s.within(ctx, func(ctx context.Context) (err error) {
-		s.conn, err = shake(ctx, s.qp, &s.params)
+func (s *session) open(ctx context.Context, handshake func(context.Context, *uverbs.QP, *rdmacm.Params) (*rdmacm.Conn, error)) error {
+	err := s.withTimeout(ctx, func(ctx context.Context) (err error) {
+		s.conn, err = handshake(ctx, s.qp, &s.params)
 		return err
 	})
 	if err != nil || !s.debug {
@@ -123,28 +116,20 @@ func (s *session) open(ctx context.Context, shake func(context.Context, *uverbs.
 		"agreed initiator depth %d (%d in effect), responder resources %d",
 		conn.Local, conn.Remote, conn.Port, conn.Device, attr.PathMTU,
 		conn.Agreed.InitiatorDepth, s.qp.ReadDepths().InitiatorDepth, conn.Agreed.ResponderResources)
-	if !s.qp.PD().Device().Attr().IWARP { // iWARP leaves the timers to TCP.
+	if !s.Dev.Attr().IWARP { // iWARP leaves the timers to TCP.
 		s.out.Printf("min RNR timer %v, ACK timeout %v, retries %d, RNR retries %d", attr.MinRNRTimer, attr.ACKTimeout, attr.Retries, attr.RNRRetries)
 	}
 	return nil
 }
 
-func (s *session) postReceive() error {
-	_, err := s.qp.PostRecv([]work.Recv{{SGL: []work.SGE{s.inbox.Slice(0, advertSize)}}})
-	return err
-}
-
-func (s *session) post(request work.Send) error {
-	_, err := s.qp.PostSend([]work.Send{request})
-	return err
-}
+func (s *session) postReceive() error { return s.qp.RecvOne(0, s.inbox.Slice(0, advertSize)) }
 
 func (s *session) send(a advert) error {
 	message, err := binary.Append(nil, binary.BigEndian, a)
 	if err != nil {
 		return err
 	}
-	return s.post(work.Send{Inline: message})
+	return s.qp.SendInline(0, message, 0)
 }
 
 // await waits for a completion of one kind, passing over those of sent messages.
@@ -156,7 +141,7 @@ func (s *session) await(ctx context.Context, kind work.Kind) (work.Completion, e
 		case err != nil:
 			return c, err
 		case c.Status == work.Flushed:
-			if err := reach.Blame(s.dev, s.gid, c.Err()); reach.IsOwnLoss(err) {
+			if err := s.Dev.Diagnose(s.GID, c.Err()); peer.IsOwnLoss(err) {
 				return c, err // A link that goes down does not end the connection.
 			}
 			select {
@@ -243,7 +228,7 @@ func (s *session) pong(ctx context.Context) error {
 	if source.Size == 0 || source.Size > maxSize {
 		return fmt.Errorf("the client's message has %d bytes, and must have from 1 to %d", source.Size, maxSize)
 	}
-	if err := s.transfer(ctx, work.Read, work.KindRead, source.Remote, int(source.Size)); err != nil {
+	if err := s.transfer(ctx, s.qp.ReadOne, work.KindRead, source.Remote, int(source.Size)); err != nil {
 		return err
 	}
 	text := untilZero(s.text.Bytes()[:source.Size])
@@ -261,14 +246,15 @@ func (s *session) pong(ctx context.Context) error {
 	if length > sink.Size {
 		return fmt.Errorf("the client has room for %d bytes of its message's %d", sink.Size, length)
 	}
-	if err := s.transfer(ctx, work.Write, work.KindWrite, sink.Remote, int(length)); err != nil {
+	if err := s.transfer(ctx, s.qp.WriteOne, work.KindWrite, sink.Remote, int(length)); err != nil {
 		return err
 	}
 	return s.send(advert{})
 }
 
-func (s *session) transfer(ctx context.Context, op work.Op, kind work.Kind, remote work.Remote, length int) error {
-	if err := s.post(work.Send{Op: op, SGL: []work.SGE{s.text.Slice(0, length)}, Remote: remote}); err != nil {
+// transfer posts a read or a write of the text, and waits for it.
+func (s *session) transfer(ctx context.Context, post func(uint64, work.SGE, work.Remote, work.Flags) error, kind work.Kind, remote work.Remote, length int) error {
+	if err := post(0, s.text.Slice(0, length), remote, 0); err != nil {
 		return err
 	}
 	_, err := s.await(ctx, kind)

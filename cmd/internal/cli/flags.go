@@ -233,3 +233,16 @@ func (fl *flag) synopsis() string {
 	}
 	return s
 }
+
+// Host returns the server that a command's operands name, or "" if there are none.
+func Host(operands []string) (string, error) {
+	switch {
+	case len(operands) == 0:
+		return "", nil
+	case len(operands) > 1:
+		return "", Usagef("%q is one host too many; give only the server's", operands[1])
+	case operands[0] == "":
+		return "", Usagef("the host is empty; name the server, or leave it out to be one")
+	}
+	return operands[0], nil
+}

@@ -60,7 +60,7 @@ func (t *target) checks(transport uverbs.Transport) (all []check) {
 	add("empty message", true, true, checkEmpty)
 	add("inline data", true, true, checkInline)
 	add("scatter and gather", true, true, checkPieces)
-	add("full queues", true, true, checkLaps)
+	add("full queues", true, true, checkWraparound)
 	add("unsignalled sends", true, t.attr.Unsignaled, checkUnsignaled)
 	add("fence", rc && reads, true, checkFence)
 	add("refused access", slices.Contains(reliable, transport), reads, checkRefusal)

@@ -15,8 +15,8 @@ var kinds = map[work.Op]work.Kind{
 	work.Flush: work.KindFlush, work.FlushPersistent: work.KindFlush, work.Bind: work.KindBind, work.LocalInvalidate: work.KindLocalInvalidate,
 }
 
-// A due is a completion that should come.
-type due struct {
+// An expectation is a completion that should come.
+type expectation struct {
 	id   uint64
 	kind work.Kind
 }
@@ -29,18 +29,38 @@ func describe(c *work.Completion) string {
 }
 
 // post numbers, addresses and posts requests, and returns the completions that they should have.
-func (e *endpoint) post(requests ...work.Send) (dues []due) {
+func (e *endpoint) post(requests ...work.Send) (expected []expectation) {
 	for i := range requests {
 		s := &requests[i]
 		if s.ID, s.To = e.rig.id(), e.to; s.Flags&work.Unsignaled == 0 {
-			dues = append(dues, due{s.ID, kinds[s.Op]})
+			expected = append(expected, expectation{s.ID, kinds[s.Op]})
 		}
 		if e.rig.tamper != nil {
 			e.rig.tamper(e.rig, s)
 		}
 	}
-	must(e.qp.PostSend(requests))
-	return dues
+	ok(e.postSends(requests))
+	return expected
+}
+
+// postSends uses the call for one request where there is one, so that the checks cover both ways to post.
+func (e *endpoint) postSends(requests []work.Send) error {
+	s, to := &requests[0], e.qp.To(e.to)
+	inline, oneSGE := len(requests) == 1 && len(s.Inline) > 0, len(requests) == 1 && len(s.SGL) == 1
+	switch {
+	case s.Op == work.SendMessage && inline:
+		return to.SendInline(s.ID, s.Inline, s.Flags)
+	case s.Op == work.SendMessage && oneSGE:
+		return to.SendOne(s.ID, s.SGL[0], s.Flags)
+	case s.Op == work.Write && inline:
+		return e.qp.WriteInline(s.ID, s.Inline, s.Remote, s.Flags)
+	case s.Op == work.Write && oneSGE:
+		return to.WriteOne(s.ID, s.SGL[0], s.Remote, s.Flags)
+	case s.Op == work.Read && oneSGE:
+		return to.ReadOne(s.ID, s.SGL[0], s.Remote, s.Flags)
+	}
+	_, err := e.qp.PostSend(requests)
+	return err
 }
 
 // do posts requests, and waits for them to succeed.
@@ -49,26 +69,30 @@ func (e *endpoint) do(requests ...work.Send) []work.Completion {
 }
 
 // receive posts a receive for each list of spans, in one batch.
-func (e *endpoint) receive(kind work.Kind, buffers ...[]span) (dues []due) {
+func (e *endpoint) receive(kind work.Kind, buffers ...[]span) (expected []expectation) {
 	var requests []work.Recv
 	for _, spans := range buffers {
 		id := e.rig.id()
-		requests, dues = append(requests, work.Recv{ID: id, SGL: e.sgl(spans...)}), append(dues, due{id, kind})
+		requests, expected = append(requests, work.Recv{ID: id, SGL: e.sgl(spans...)}), append(expected, expectation{id, kind})
 	}
-	post := e.qp.PostRecv
+	post, postOne := e.qp.PostRecv, e.qp.RecvOne
 	if srq := e.qp.Config().SRQ; srq != nil {
-		post = srq.PostRecv
+		post, postOne = srq.PostRecv, srq.RecvOne
 	}
-	must(post(requests))
-	return dues
+	if r := requests[0]; len(requests) == 1 && len(r.SGL) == 1 {
+		ok(postOne(r.ID, r.SGL[0]))
+	} else {
+		must(post(requests))
+	}
+	return expected
 }
 
 // next polls for a completion. It does not use Wait, so that events are a check of their own.
 func (e *endpoint) next() (c work.Completion, came bool) {
-	ctx, cancel := e.rig.within()
+	ctx, cancel := e.rig.withTimeout()
 	defer cancel()
 	var one [1]work.Completion
-	for nap := 10 * time.Microsecond; ; nap = min(2*nap, time.Millisecond) {
+	for sleep := 10 * time.Microsecond; ; sleep = min(2*sleep, time.Millisecond) {
 		late := ctx.Err() != nil
 		if must(e.cq.Poll(one[:])) == 1 {
 			return one[0], true
@@ -76,30 +100,30 @@ func (e *endpoint) next() (c work.Completion, came bool) {
 		if late {
 			return c, false
 		}
-		time.Sleep(nap) // A software device needs the processor.
+		time.Sleep(sleep) // A software device needs the processor.
 	}
 }
 
 // await returns the completions that are due, in that order. Only on a datagram transport may they come in another.
-func (e *endpoint) await(dues ...due) []work.Completion {
-	all, seen := make([]work.Completion, len(dues)), make([]bool, len(dues))
-	for n := range dues {
+func (e *endpoint) await(expected ...expectation) []work.Completion {
+	all, seen := make([]work.Completion, len(expected)), make([]bool, len(expected))
+	for n := range expected {
 		c, came := e.next()
 		oldest := slices.Index(seen, false)
 		if !came {
 			stallf("the %s got no completion (%s) for request %d in %v, after %d of %d",
-				e.name, dues[oldest].kind, dues[oldest].id, e.rig.patience, n, len(dues))
+				e.name, expected[oldest].kind, expected[oldest].id, e.rig.timeout, n, len(expected))
 		}
-		i := slices.IndexFunc(dues, func(d due) bool { return d.id == c.ID })
+		i := slices.IndexFunc(expected, func(d expectation) bool { return d.id == c.ID })
 		switch {
 		case c.Status != work.Success:
 			failf("the %s's %s", e.name, describe(&c))
 		case i < 0 || seen[i]:
 			failf("the %s got %s, which was not due", e.name, describe(&c))
 		case i != oldest && !datagram(e.rig.transport):
-			failf("the %s got %s, but none for request %d before it", e.name, describe(&c), dues[oldest].id)
-		case c.Kind != dues[i].kind:
-			failf("the %s got %s, not of the kind %q", e.name, describe(&c), dues[i].kind)
+			failf("the %s got %s, but none for request %d before it", e.name, describe(&c), expected[oldest].id)
+		case c.Kind != expected[i].kind:
+			failf("the %s got %s, not of the kind %q", e.name, describe(&c), expected[i].kind)
 		case c.QP != e.qp.Number():
 			failf("the %s got %s with the QP number %d, not %d", e.name, describe(&c), c.QP, e.qp.Number())
 		}
@@ -115,7 +139,7 @@ func (e *endpoint) wantRefused(request work.Send) work.Completion {
 	// An iWARP peer ends the connection instead, and its reason need not reach the completion.
 	switch {
 	case !came:
-		stallf("the %s got no completion for request %d in %v", e.name, id, e.rig.patience)
+		stallf("the %s got no completion for request %d in %v", e.name, id, e.rig.timeout)
 	case c.ID != id || c.Status == work.Success || c.Status != work.RemoteAccess && !e.rig.iWARP():
 		failf("request %d should end in a %s, but: %s", id, work.RemoteAccess, describe(&c))
 	}

@@ -20,7 +20,7 @@ func immediate(op work.Op, size int) uint32 {
 // eachSize runs a step for each size up to most.
 func (r *rig) eachSize(most int, step func(size int)) {
 	for _, size := range r.sizes(most) {
-		r.doing("%s", byteCount(size))
+		r.startStep("%s", byteCount(size))
 		step(size)
 	}
 	r.notef("1 to %d bytes", most)
@@ -59,7 +59,7 @@ func checkAtomic(r *rig, op work.Op) {
 		steps = []step{{start + 1, start, start}, {start, start, operand}}
 	}
 	for _, s := range steps {
-		r.doing("on %#x, with Compare %#x and Value %#x", s.old, s.compare, uint64(operand))
+		r.startStep("on %#x, with Compare %#x and Value %#x", s.old, s.compare, uint64(operand))
 		r.a.store(r.fresh(8), result)
 		r.a.expect(word(s.old), result)
 		r.b.expect(word(s.now), target)
@@ -71,7 +71,7 @@ func checkAtomic(r *rig, op work.Op) {
 func checkAtomicWrite(r *rig, op work.Op) {
 	r.pair(plan{})
 	const value = 0x1122334455667788
-	r.doing("storing %#x", value)
+	r.startStep("storing %#x", value)
 	r.write(work.Send{Op: op, Value: value}, word(value), 24)
 }
 
@@ -85,7 +85,7 @@ func checkFlush(r *rig, op work.Op) {
 	}
 	r.pair(plan{region: uverbs.MRConfig{Access: access}})
 	for _, length := range []uint32{100, 0} {
-		r.doing("a write, and a flush with FlushLength %d", length)
+		r.startStep("a write, and a flush with FlushLength %d", length)
 		m := r.message(100)
 		r.b.expect(m.data, span{0, 100})
 		r.a.do(work.Send{Op: work.Write, SGL: m.SGL, Remote: r.b.mr.Remote(0)}, work.Send{Op: op, FlushLength: length, Remote: r.b.mr.Remote(0)})
@@ -108,7 +108,7 @@ func (r *rig) bind(mw *uverbs.MW, offset int) work.Remote {
 // wantRevoked fails the QP, so it comes last. UC would drop the write in silence.
 func (r *rig) wantRevoked(remote work.Remote) {
 	if r.transport == uverbs.RC {
-		r.doing("a write through a revoked window")
+		r.startStep("a write through a revoked window")
 		r.a.wantRefused(work.Send{Op: work.Write, SGL: r.message(8).SGL, Remote: remote})
 	}
 }
@@ -117,7 +117,7 @@ func checkBind(r *rig, _ work.Op) {
 	r.windowed()
 	var revoked work.Remote
 	for _, windowType := range []uverbs.MWType{uverbs.MWType1, uverbs.MWType2} {
-		r.doing("a window of type %d", windowType)
+		r.startStep("a window of type %d", windowType)
 		mw, err := r.pd.NewMW(windowType)
 		if errors.Is(err, errors.ErrUnsupported) {
 			continue
@@ -156,9 +156,9 @@ func checkInvalidate(r *rig, op work.Op) {
 	// Only a window that has been revoked can be bound again.
 	var remote work.Remote
 	for round := 1; round <= 2; round++ {
-		r.doing("binding %d", round)
+		r.startStep("binding %d", round)
 		remote = r.bind(mw, 1000*round)
-		r.doing("revoking binding %d", round)
+		r.startStep("revoking binding %d", round)
 		if op == work.LocalInvalidate {
 			r.b.do(work.Send{Op: op, Invalidate: remote.Key})
 			continue

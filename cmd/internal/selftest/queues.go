@@ -9,14 +9,14 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// checkLaps posts batches that fill the queues, until each ring has come round to its start twice.
-func checkLaps(r *rig) {
+// checkWraparound posts batches that fill the queues, until each ring has come round to its start twice.
+func checkWraparound(r *rig) {
 	r.pair(plan{cq: uverbs.CQConfig{Depth: 4 * queueDepth}})
 	sends, receives := r.a.qp.Config().SendDepth, r.b.qp.Config().RecvDepth
 	batch, sent := min(sends, receives, r.a.cq.Depth()), 0
 	// The short batch makes those after it cross the rings' ends.
 	for n := 3; sent <= 2*max(sends, receives, r.a.cq.Depth())+batch; n = batch {
-		r.doing("a batch of %d, after %d messages", n, sent)
+		r.startStep("a batch of %d, after %d messages", n, sent)
 		r.exchange(r.batch(n)...)
 		sent += n
 	}
@@ -33,11 +33,11 @@ func checkSRQ(r *rig) {
 	}
 	c := srq.Config()
 	for round := range 2*c.Depth/queueDepth + pairs {
-		r.doing("batch %d, to QP %d of %d", round+1, round%pairs+1, pairs)
+		r.startStep("batch %d, to QP %d of %d", round+1, round%pairs+1, pairs)
 		r.a, r.b = a[round%pairs], b[round%pairs]
 		r.exchange(r.batch(queueDepth)...)
 	}
-	r.doing("a receive of %d pieces", c.MaxSGE)
+	r.startStep("a receive of %d pieces", c.MaxSGE)
 	r.exchange(r.gathered([]span{{3, 200}}, pieces(c.MaxSGE, r.header()+200)))
 	r.notef("%d QPs", pairs)
 }
@@ -46,18 +46,18 @@ func checkSRQLimit(r *rig) {
 	const limit = queueDepth / 2
 	srq := must(r.domain().NewSRQ(uverbs.SRQConfig{Depth: queueDepth}))
 	r.pair(plan{srq: srq})
-	r.doing("using up %d receives, with a limit of %d", queueDepth, limit)
+	r.startStep("using up %d receives, with a limit of %d", queueDepth, limit)
 	messages := r.batch(queueDepth)
 	receives := r.b.receive(work.KindRecv, buffersOf(messages)...)
 	offered(srq.SetLimit(limit))
 	r.a.do(requestsOf(messages)...)
-	r.arrived(messages, r.b.await(receives...))
-	ctx, cancel := r.within()
+	r.checkReceived(messages, r.b.await(receives...))
+	ctx, cancel := r.withTimeout()
 	defer cancel()
 	for {
 		event, err := r.dev.NextEvent(ctx)
 		if errors.Is(err, context.DeadlineExceeded) {
-			stallf("no event in %v", r.patience)
+			stallf("no event in %v", r.timeout)
 		}
 		if ok(err); event.Type == uverbs.EventSRQLimit && event.SRQ == srq {
 			return
@@ -70,7 +70,7 @@ func checkEvents(r *rig, flags work.Flags) {
 	r.pair(plan{cq: uverbs.CQConfig{SolicitedOnly: flags == work.Solicited}})
 	const rounds = 5
 	for round := 1; round <= rounds; round++ {
-		r.doing("wake-up %d", round)
+		r.startStep("wake-up %d", round)
 		m := r.message(100)
 		m.Flags = flags
 		r.wake(m)
@@ -81,7 +81,7 @@ func checkEvents(r *rig, flags work.Flags) {
 func (r *rig) wake(m message) {
 	// A goroutine gives no sign of having parked. If it has not by then, it finds the completion without an event.
 	const timeToPark = 5 * time.Millisecond
-	ctx, cancel := r.within()
+	ctx, cancel := r.withTimeout()
 	defer cancel()
 	got, woken := make([]work.Completion, 1), make(chan error, 1)
 	go func() {
@@ -95,12 +95,12 @@ func (r *rig) wake(m message) {
 	r.a.await(sends...)
 	if errors.Is(err, context.DeadlineExceeded) {
 		r.b.await(receive)
-		stallf("the completion came, but no event woke its waiter in %v", r.patience)
+		stallf("the completion came, but no event woke its waiter in %v", r.timeout)
 	}
 	if ok(err); got[0].Status != work.Success || got[0].ID != receive.id {
 		failf("waiting for request %d, the %s found: %s", receive.id, r.b.name, describe(&got[0]))
 	}
-	r.arrived([]message{m}, got)
+	r.checkReceived([]message{m}, got)
 }
 
 func checkTimestamps(r *rig) {
@@ -109,7 +109,7 @@ func checkTimestamps(r *rig) {
 	var stamps []uint64
 	var times []time.Time
 	for i := range 3 {
-		r.doing("message %d", i+1)
+		r.startStep("message %d", i+1)
 		stamps, times = append(stamps, r.exchange(r.message(100))[0].Timestamp), append(times, time.Now())
 		if i > 0 {
 			if cycles := (stamps[i] - stamps[i-1]) & mask; cycles == 0 || cycles > mask/2 {
@@ -125,31 +125,31 @@ func checkTimestamps(r *rig) {
 func checkResize(r *rig) {
 	r.pair(plan{cq: uverbs.CQConfig{Depth: queueDepth}})
 	for _, depth := range []int{32 * queueDepth, queueDepth} {
-		r.doing("to a depth of %d, with completions in it", depth)
+		r.startStep("to a depth of %d, with completions in it", depth)
 		messages := r.batch(queueDepth / 2)
-		sends, receives := r.launch(messages)
+		sends, receives := r.postMessages(messages)
 		r.a.await(sends...)
 		offered(r.b.cq.Resize(depth))
 		if got := r.b.cq.Depth(); got < depth {
 			failf("the depth is %d", got)
 		}
-		r.arrived(messages, r.b.await(receives...))
-		r.doing("a batch at a depth of %d", depth)
+		r.checkReceived(messages, r.b.await(receives...))
+		r.startStep("a batch at a depth of %d", depth)
 		r.exchange(r.batch(queueDepth)...)
 	}
 }
 
 func checkDrain(r *rig) {
 	r.pair(plan{})
-	r.doing("a send")
+	r.startStep("a send")
 	r.exchange(r.message(100))
-	r.doing("draining %d receives", queueDepth)
+	r.startStep("draining %d receives", queueDepth)
 	receives := r.b.receive(work.KindRecv, buffersOf(r.batch(queueDepth))...)
-	ctx, cancel := r.within()
+	ctx, cancel := r.withTimeout()
 	defer cancel()
 	flushed, err := r.b.qp.Drain(ctx)
 	if errors.Is(err, context.DeadlineExceeded) {
-		stallf("they had not been flushed after %v", r.patience)
+		stallf("they had not been flushed after %v", r.timeout)
 	}
 	if offered(err); len(flushed) != len(receives) {
 		failf("%d came back", len(flushed))

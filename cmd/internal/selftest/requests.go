@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -12,14 +13,14 @@ import (
 
 func checkEmpty(r *rig) {
 	r.pair(plan{})
-	r.doing("a send with no SGL")
+	r.startStep("a send with no SGL")
 	m := r.message(0)
 	m.SGL = nil
 	r.exchange(m)
 }
 
 func checkInline(r *rig) {
-	r.doing("finding the limit")
+	r.startStep("finding the limit")
 	limit := must(r.dev.QPLimits(uverbs.QPConfig{Transport: r.transport, SendDepth: queueDepth, RecvDepth: queueDepth})).MaxInline
 	if limit == 0 {
 		end(notOffered, "")
@@ -33,12 +34,12 @@ func checkInline(r *rig) {
 			data := r.fresh(size)
 			messages = append(messages, message{work.Send{Inline: data}, data, []span{{len(messages) * stride, stride}}})
 		}
-		r.doing("sends of %d to %d bytes", size-len(messages), size-1)
+		r.startStep("sends of %d to %d bytes", size-len(messages), size-1)
 		r.exchange(messages...)
 	}
 	if r.supports(work.Write) && !datagram(r.transport) {
 		for _, size := range r.sizes(limit) {
-			r.doing("a write of %s", byteCount(size))
+			r.startStep("a write of %s", byteCount(size))
 			data := r.fresh(size)
 			r.write(work.Send{Op: work.Write, Inline: data}, data, 5)
 		}
@@ -70,14 +71,14 @@ func checkPieces(r *rig) {
 	most := max(c.MaxSendSGE, c.MaxRecvSGE)
 	for _, n := range slices.Compact([]int{min(2, most), min(3, most), min(4, most), most}) {
 		from, into := min(n, c.MaxSendSGE), min(n, c.MaxRecvSGE)
-		r.doing("a send from %d pieces into %d", from, into)
+		r.startStep("a send from %d pieces into %d", from, into)
 		r.exchange(r.gathered(pieces(from, length), pieces(into, r.header()+length+1)))
 		if r.supports(work.Write) {
-			r.doing("a write from %d pieces", min(n, writes))
+			r.startStep("a write from %d pieces", min(n, writes))
 			r.writeFrom(work.Send{Op: work.Write}, 5, pieces(min(n, writes), length)...)
 		}
 		if r.supports(work.Read) {
-			r.doing("a read into %d pieces", min(n, reads))
+			r.startStep("a read into %d pieces", min(n, reads))
 			r.read(3, pieces(min(n, reads), length)...)
 		}
 	}
@@ -92,7 +93,7 @@ func checkUnsignaled(r *rig) {
 	depth := min(r.a.qp.Config().SendDepth, r.b.qp.Config().RecvDepth, r.b.cq.Depth())
 	// Each round's places in the queue must be freed by its one completion.
 	for round := 1; round <= 3; round++ {
-		r.doing("round %d, with one signalled send in %d", round, depth)
+		r.startStep("round %d, with one signalled send in %d", round, depth)
 		messages := r.batch(depth)
 		for i := range depth - 1 {
 			messages[i].Flags = work.Unsignaled
@@ -104,33 +105,33 @@ func checkUnsignaled(r *rig) {
 
 func checkFence(r *rig) {
 	r.pair(plan{})
-	r.doing("a read, and a fenced send of what it brings")
+	r.startStep("a read, and a fenced send of what it brings")
 	const size = 32 << 10
 	data, low, high := r.fresh(size), span{0, size}, span{size, size}
 	r.b.store(data, low)
 	r.a.expect(data, low)
 	receives := r.b.receive(work.KindRecv, []span{high})
 	r.a.do(work.Send{Op: work.Read, SGL: r.a.sgl(low), Remote: r.b.mr.Remote(0)}, work.Send{Flags: work.Fence, SGL: r.a.sgl(low)})
-	r.arrived([]message{{data: data, into: []span{high}}}, r.b.await(receives...))
+	r.checkReceived([]message{{data: data, into: []span{high}}}, r.b.await(receives...))
 }
 
 func checkRefusal(r *rig) {
 	r.pair(plan{})
-	r.doing("a read beyond the end of a region")
+	r.startStep("a read beyond the end of a region")
 	c := r.a.wantRefused(work.Send{Op: work.Read, SGL: r.a.sgl(span{0, 8}), Remote: r.b.mr.Remote(0).Add(regionSize)})
 	r.notef("%s, vendor code %#x", c.Status, c.VendorError)
 }
 
-// carry shows that a pair works.
-func (r *rig) carry() []work.Completion {
-	r.doing("a send")
+// checkTraffic shows that a pair works.
+func (r *rig) checkTraffic() []work.Completion {
+	r.startStep("a send")
 	completions := r.exchange(r.message(200))
 	if r.supports(work.Write) {
-		r.doing("a write")
+		r.startStep("a write")
 		r.writeFrom(work.Send{Op: work.Write}, 1000, span{2000, 200})
 	}
 	if r.supports(work.Read) {
-		r.doing("a read")
+		r.startStep("a read")
 		r.read(3000, span{4000, 200})
 	}
 	return completions
@@ -138,25 +139,25 @@ func (r *rig) carry() []work.Completion {
 
 func checkByGID(r *rig) {
 	r.pair(plan{byGID: true})
-	if c := &r.carry()[0]; r.transport == uverbs.UD {
+	if c := &r.checkTraffic()[0]; r.transport == uverbs.UD {
 		wantField(c, "HasGRH", c.HasGRH(), true)
 	}
 }
 
 func checkCM(r *rig) {
 	r.pair(plan{byCM: true})
-	r.carry()
+	r.checkTraffic()
 }
 
 func checkReply(r *rig) {
 	r.pair(plan{})
-	r.doing("the question")
+	r.startStep("the question")
 	m := r.message(100)
 	c := &r.exchange(m)[0]
-	r.doing("the reply")
+	r.startStep("the reply")
 	address, err := r.b.qp.ReplyAddress(c, r.b.load(m.into...))
 	offered(err)
-	r.b.to = must(r.pd.NewAH(address)).Dest(c.SourceQP, datagramKey)
+	r.b.to = must(r.pd.NewAH(address)).Dest(c.SourceQP, peer.QKey)
 	r.a, r.b = r.b, r.a
 	r.exchange(r.message(100))
 }
@@ -166,14 +167,14 @@ func checkZeroBased(r *rig) {
 	_, err := r.domain().Alloc(8, region)
 	offered(err)
 	r.pair(plan{region: region})
-	r.carry()
+	r.checkTraffic()
 }
 
 func checkReregister(r *rig) {
 	r.pair(plan{})
-	r.doing("opening a local region to the peer")
+	r.startStep("opening a local region to the peer")
 	mr := must(r.pd.Register(r.b.mr.Bytes(), uverbs.MRConfig{}))
 	offered(mr.Reregister(nil, nil, uverbs.MRConfig{Access: r.access()}))
 	r.b.mr = mr
-	r.carry()
+	r.checkTraffic()
 }

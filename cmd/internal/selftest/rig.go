@@ -10,23 +10,20 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-const (
-	queueDepth            = 16
-	datagramKey work.QKey = 0x11111111
-)
+const queueDepth = 16
 
 // A rig is one check's device and objects.
 type rig struct {
 	target
 	transport uverbs.Transport
 	ctx       context.Context
-	patience  time.Duration
+	timeout   time.Duration
 	tamper    func(*rig, *work.Send)
 
 	watchdog *time.Timer
@@ -55,14 +52,14 @@ type endpoint struct {
 	to work.Dest
 }
 
-// doing names the step that a failure will be blamed on, and tells the supervisor of progress.
-func (r *rig) doing(format string, args ...any) {
+// startStep names the step that a failure will be reported under, and tells the supervisor of progress.
+func (r *rig) startStep(format string, args ...any) {
 	step := fmt.Sprintf(format, args...)
 	r.current.Store(&step)
 	r.progress()
 }
 
-func (r *rig) progress() { r.watchdog.Reset(r.leash()) }
+func (r *rig) progress() { r.watchdog.Reset(r.hangTimeout()) }
 
 func (r *rig) step() string {
 	if step := r.current.Load(); step != nil {
@@ -73,10 +70,10 @@ func (r *rig) step() string {
 
 func (r *rig) notef(format string, args ...any) { r.note = fmt.Sprintf(format, args...) }
 
-// within bounds one wait.
-func (r *rig) within() (context.Context, context.CancelFunc) {
+// withTimeout bounds one wait.
+func (r *rig) withTimeout() (context.Context, context.CancelFunc) {
 	r.progress()
-	return context.WithTimeout(r.ctx, r.patience)
+	return context.WithTimeout(r.ctx, r.timeout)
 }
 
 func (r *rig) id() uint64 {
@@ -108,31 +105,24 @@ func (r *rig) domain() *uverbs.PD {
 
 // pair makes a and b, ready for traffic.
 func (r *rig) pair(p plan) {
-	r.doing("creating QPs")
+	r.startStep("creating QPs")
 	r.a, r.b = r.newEndpoint("requester", p, nil), r.newEndpoint("responder", p, p.srq)
-	r.doing("connecting")
+	r.startStep("connecting")
 	if p.byCM || r.iWARP() {
 		r.connectByCM()
 		return
 	}
 	for _, ends := range [][2]*endpoint{{r.a, r.b}, {r.b, r.a}} {
-		e, peer := ends[0], must(ends[1].qp.Endpoint())
+		e, remote := ends[0], must(ends[1].qp.Endpoint())
 		if p.byGID {
-			peer.GRHOptional = false
+			remote.GRHOptional = false
 		}
-		if !datagram(r.transport) {
-			ok(e.qp.Connect(peer, &uverbs.ConnectConfig{ACKTimeout: r.ackTimeout()}))
-			continue
-		}
-		ok(e.qp.Activate())
-		address := peer.Address()
-		address.Source = r.gid
-		e.to = must(r.pd.NewAH(address)).Dest(peer.QP, datagramKey)
+		e.to = must(peer.Connect(e.qp, remote, uverbs.ConnectConfig{ACKTimeout: r.ackTimeout()}))
 	}
 }
 
-// ackTimeout lets the retries run out, and say so, before the check's patience does.
-func (r *rig) ackTimeout() time.Duration { return min(r.patience/16, time.Minute) }
+// ackTimeout lets the retries run out, which gives a better error, before the check times out.
+func (r *rig) ackTimeout() time.Duration { return min(r.timeout/16, time.Minute) }
 
 // access returns what the transport's operations need, since a device may refuse any more.
 func (r *rig) access() uverbs.Access {
@@ -163,7 +153,7 @@ func (r *rig) newEndpoint(name string, p plan, srq *uverbs.SRQ) *endpoint {
 		c.RecvDepth = queueDepth
 	}
 	if datagram(r.transport) {
-		c.QKey = datagramKey
+		c.QKey = peer.QKey
 	} else if r.supports(work.Read) {
 		c.InitiatorDepth = min(4, r.attr.MaxInitiatorDepth)
 	}
@@ -179,7 +169,7 @@ func (r *rig) connectByCM() {
 	if r.iWARP() {
 		lacking = failed
 	}
-	ip, err := reach.LocalIP(r.dev, r.gid, netip.Addr{})
+	ip, err := peer.LocalIP(r.dev, r.gid, netip.Addr{})
 	if err != nil {
 		end(lacking, "%v", err)
 	}
@@ -189,7 +179,7 @@ func (r *rig) connectByCM() {
 		end(lacking, "%v", err)
 	}
 	r.closers = append(r.closers, listener)
-	ctx, cancel := r.within()
+	ctx, cancel := r.withTimeout()
 	defer cancel()
 	route := must(rdmacm.ResolveAddr(ctx, listener.Addr(), &rdmacm.RouteConfig{Source: local}))
 	defer route.Close()
@@ -219,7 +209,7 @@ func (r *rig) connectByCM() {
 		}
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		stallf("no connection in %v", r.patience)
+		stallf("no connection in %v", r.timeout)
 	}
 	ok(err)
 }

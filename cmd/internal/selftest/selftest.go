@@ -11,7 +11,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -112,14 +112,14 @@ func (s *session) testDevice(ctx context.Context, info *uverbs.DeviceInfo) {
 	})
 	for port := 1; opened && port <= found.attr.Ports; port++ {
 		t := found
-		if s.run(ctx, label{Device: info.Name, Port: port, Check: fmt.Sprint("port ", port)}, found, func(r *rig) { r.survey(&t, port) }) {
+		if s.run(ctx, label{Device: info.Name, Port: port, Check: fmt.Sprint("port ", port)}, found, func(r *rig) { r.queryPort(&t, port) }) {
 			s.testPort(ctx, t)
 		}
 	}
 }
 
-// survey fills in a target's port and GID.
-func (r *rig) survey(t *target, number int) {
+// queryPort fills in a target's port and GID.
+func (r *rig) queryPort(t *target, number int) {
 	t.port = must(r.dev.Port(number))
 	p := &t.port
 	if p.State != uverbs.PortActive && p.State != uverbs.PortActiveDefer {
@@ -135,7 +135,7 @@ func (r *rig) survey(t *target, number int) {
 		text += fmt.Sprint(", LID ", p.LID)
 	}
 	if t.iWARP() {
-		ip, err := reach.LocalIP(r.dev, t.gid, netip.Addr{})
+		ip, err := peer.LocalIP(r.dev, t.gid, netip.Addr{})
 		if err != nil {
 			end(notTested, "%v", err)
 		}
@@ -183,13 +183,13 @@ func (s *session) run(ctx context.Context, l label, t target, check func(*rig)) 
 		return false
 	}
 	// A device that answers nothing would otherwise take minutes to say so.
-	patience := s.Timeout
+	timeout := s.Timeout
 	if s.stalls >= 2 {
-		patience /= 10
+		timeout /= 10
 	}
 	s.out.begin(l)
 	start := time.Now()
-	v := supervise(ctx, &rig{target: t, patience: patience, tamper: s.tamper}, check)
+	v := supervise(ctx, &rig{target: t, timeout: timeout, tamper: s.tamper}, check)
 	if v.stalled {
 		s.stalls++
 	} else if v.outcome == passed {

@@ -161,7 +161,7 @@ func TestFaultsAreCaught(t *testing.T) {
 					return
 				}
 				if f.stalls { // Only what follows is hurried.
-					r.patience = 2 * time.Second
+					r.timeout = 2 * time.Second
 					r.progress()
 				}
 				f.spoil(s)

@@ -60,12 +60,12 @@ func offered(err error) {
 	ok(err)
 }
 
-// supervise runs a check in a goroutine, which it abandons if that sticks in a call. Each check has
+// supervise runs a check in a goroutine, which it abandons if that hangs in a call. Each check has
 // the device open for itself, so one that is stuck holds no lock that the next will need.
 func supervise(ctx context.Context, r *rig, check func(*rig)) verdict {
-	r.ctx, r.watchdog = ctx, time.NewTimer(r.leash())
+	r.ctx, r.watchdog = ctx, time.NewTimer(r.hangTimeout())
 	defer r.watchdog.Stop()
-	// The first verdict is the check's own, and the second adds what came of looking round and closing.
+	// The first verdict is the check's own, and the second adds the evidence gathered and any failure to close.
 	verdicts := make(chan verdict, 2)
 	go func() {
 		defer close(verdicts)
@@ -92,8 +92,8 @@ func supervise(ctx context.Context, r *rig, check func(*rig)) verdict {
 	}
 }
 
-// leash is longer than any wait that ends by itself, and leaves a driver time for its slow commands.
-func (r *rig) leash() time.Duration { return r.patience + max(r.patience, time.Second) }
+// hangTimeout is longer than any wait that ends by itself, and leaves a driver time for its slow commands.
+func (r *rig) hangTimeout() time.Duration { return r.timeout + max(r.timeout, time.Second) }
 
 // and adds a later verdict, which counts only if it is a failure.
 func (v verdict) and(later verdict) verdict {
@@ -138,13 +138,13 @@ func origin() string {
 }
 
 func (r *rig) open() {
-	r.doing("opening the device")
+	r.startStep("opening the device")
 	var err error
 	if r.dev, err = uverbs.Open(r.info.Name); err != nil && !r.info.HasProvider {
 		end(notTested, "%v", err)
 	}
 	ok(err)
-	r.doing("setting up")
+	r.startStep("setting up")
 }
 
 // finish gathers what else bears on a failure, and closes everything.
@@ -154,13 +154,13 @@ func (r *rig) finish(v verdict) verdict {
 	}
 	if v.outcome == failed {
 		looked := r.attempt(func() {
-			r.doing("looking for the cause")
+			r.startStep("looking for the cause")
 			v.detail += r.evidence()
 		})
 		v = v.and(looked)
 	}
 	return v.and(r.attempt(func() {
-		r.doing("closing")
+		r.startStep("closing")
 		var errs []error
 		for _, c := range r.closers {
 			errs = append(errs, c.Close())

@@ -62,12 +62,12 @@ func (r *rig) batch(n int) (messages []message) {
 
 // exchange sends messages from a to b in one batch, and checks all that comes of them. It returns the receives' completions.
 func (r *rig) exchange(messages ...message) []work.Completion {
-	sends, receives := r.launch(messages)
+	sends, receives := r.postMessages(messages)
 	r.a.await(sends...)
-	return r.arrived(messages, r.b.await(receives...))
+	return r.checkReceived(messages, r.b.await(receives...))
 }
 
-func (r *rig) launch(messages []message) (sends, receives []due) {
+func (r *rig) postMessages(messages []message) (sends, receives []expectation) {
 	receives = r.b.receive(work.KindRecv, buffersOf(messages)...)
 	return r.a.post(requestsOf(messages)...), receives
 }
@@ -86,8 +86,8 @@ func buffersOf(messages []message) (buffers [][]span) {
 	return buffers
 }
 
-// arrived checks the completions of the messages' receives, and the memory.
-func (r *rig) arrived(messages []message, completions []work.Completion) []work.Completion {
+// checkReceived checks the completions of the messages' receives, and the memory.
+func (r *rig) checkReceived(messages []message, completions []work.Completion) []work.Completion {
 	waiting := slices.Clone(messages)
 	for i := range completions {
 		c, into := &completions[i], messages[i].into

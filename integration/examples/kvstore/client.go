@@ -9,7 +9,6 @@ import (
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
-	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // A client is one connection to a server, for one goroutine at a time. If a call fails midway, as
@@ -124,11 +123,11 @@ func (c *client) call(ctx context.Context, request header, key string) (header, 
 }
 
 func (c *client) exchange(ctx context.Context, request []byte) (header, error) {
-	if _, err := c.qp.PostRecv([]work.Recv{{SGL: []work.SGE{c.messages.Slice(maxRequest, headerSize)}}}); err != nil {
+	if err := c.qp.RecvOne(0, c.messages.Slice(maxRequest, headerSize)); err != nil {
 		return header{}, err
 	}
 	n := copy(c.messages.Bytes(), request)
-	if err := do(ctx, c.qp, work.Send{SGL: []work.SGE{c.messages.Slice(0, n)}}); err != nil {
+	if err := await(ctx, c.qp, c.qp.SendOne(0, c.messages.Slice(0, n), 0)); err != nil {
 		return header{}, err
 	}
 	received, err := next(ctx, c.replies)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"testing"
@@ -20,7 +21,7 @@ func (r *rig) send(c *client, message []byte) {
 
 func TestNonsenseHarmsNobodyElse(t *testing.T) {
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
+	r := start(t, anyPort, limits{keys: 1, clients: 2, timeout: time.Minute})
 	good := r.dial()
 	r.check(good.put(r.ctx, "a", valueOf("a", 1)))
 	get := encode(header{Code: codeGet}, "a")
@@ -96,7 +97,7 @@ func (r *rig) wantAllReceives() {
 func TestAVanishedClientLosesItsPlace(t *testing.T) {
 	rdmatest.SlowOn(t, rdmatest.MLX5RoCE)
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: 3 * time.Second})
+	r := start(t, anyPort, limits{keys: 1, clients: 2, timeout: 3 * time.Second})
 	idle, gone := r.dial(), r.dial()
 	r.check(idle.put(r.ctx, "a", valueOf("a", 1)))
 	r.wantValue(gone, "a", valueOf("a", 1))
@@ -108,4 +109,10 @@ func TestAVanishedClientLosesItsPlace(t *testing.T) {
 	}
 	r.wantValue(idle, "a", valueOf("a", 1)) // It was probed first, and passed.
 	r.wantValue(r.dial(), "a", valueOf("a", 1))
+}
+
+// do posts any request, and waits for it.
+func do(ctx context.Context, qp *uverbs.QP, request work.Send) error {
+	_, err := qp.PostSend([]work.Send{request})
+	return await(ctx, qp, err)
 }

@@ -37,7 +37,7 @@ func TestManyClientsUnderTheRaceDetector(t *testing.T) {
 
 // crowd has clients fight over three keys, while each also keeps one of its own, whose value it knows.
 func crowd(t *testing.T, address string, clients, steps int) {
-	r := start(t, address, limits{keys: clients + 3, clients: clients, patience: time.Minute})
+	r := start(t, address, limits{keys: clients + 3, clients: clients, timeout: time.Minute})
 	var all []*client
 	for range clients {
 		all = append(all, r.dial())
@@ -92,7 +92,7 @@ func crowd(t *testing.T, address string, clients, steps int) {
 
 func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
+	r := start(t, anyPort, limits{keys: 2, clients: 2, timeout: time.Minute})
 	reader, writer := r.dial(), r.dial()
 	for name, lose := range map[string]func() error{
 		"replaced": func() error { return writer.put(r.ctx, "a", valueOf("a", 2)) },
@@ -114,7 +114,7 @@ func TestAValueOutlastsItsKeyWhileItIsRead(t *testing.T) {
 
 func TestLimits(t *testing.T) {
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 2, clients: 1, patience: time.Minute})
+	r := start(t, anyPort, limits{keys: 2, clients: 1, timeout: time.Minute})
 	c := r.dial()
 	longKey, longValue := strings.Repeat("k", maxKey), bytes.Repeat([]byte("goverbs!"), maxValue/8)
 	r.check(c.put(r.ctx, longKey, longValue))
@@ -142,7 +142,7 @@ func TestLimits(t *testing.T) {
 
 func TestACancelledCallEndsTheConnection(t *testing.T) {
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 2, clients: 2, patience: time.Minute})
+	r := start(t, anyPort, limits{keys: 2, clients: 2, timeout: time.Minute})
 	c := r.dial()
 	ctx, cancel := context.WithCancel(r.ctx)
 	cancel()
@@ -164,7 +164,7 @@ func TestACancelledCallEndsTheConnection(t *testing.T) {
 func TestShutdownUnderLoad(t *testing.T) {
 	rdmatest.NeedRC(t)
 	round := func(t *testing.T) {
-		r := start(t, host+":7471", limits{keys: 1, clients: 5, patience: time.Minute})
+		r := start(t, host+":7471", limits{keys: 1, clients: 5, timeout: time.Minute})
 		idle := r.dial()
 		r.check(idle.put(r.ctx, "a", valueOf("a", 0)))
 		var steps atomic.Uint64

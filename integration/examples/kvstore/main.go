@@ -41,7 +41,7 @@ func run(ctx context.Context, args []string, in io.Reader, out io.Writer) error 
 	switch {
 	case len(args) == 2 && args[0] == "serve":
 		// These limits lock about 5 MiB, of the 8 that most systems allow a user.
-		s, err := listen(args[1], limits{keys: 256, clients: 64, patience: 30 * time.Second}, log.Printf)
+		s, err := listen(args[1], limits{keys: 256, clients: 64, timeout: 30 * time.Second}, log.Printf)
 		if err != nil {
 			return err
 		}

@@ -99,7 +99,7 @@ func TestTheCommand(t *testing.T) {
 func TestAKilledClientHarmsNobodyElse(t *testing.T) {
 	rdmatest.Slow(t)
 	rdmatest.NeedRC(t)
-	r := start(t, anyPort, limits{keys: 1, clients: 2, patience: time.Minute})
+	r := start(t, anyPort, limits{keys: 1, clients: 2, timeout: time.Minute})
 	good := r.dial()
 	for version := range uint64(2) {
 		victim, line := spawn(t, "busy", r.address)

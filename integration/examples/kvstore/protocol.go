@@ -73,11 +73,12 @@ func decode(message []byte) (h header, key string, err error) {
 	return h, string(message[n:]), nil
 }
 
-// do posts one request and waits for it. Nothing else may use the QP's send CQ. After an error the
-// request may still be under way, so its memory is not free until the QP has been closed.
-func do(ctx context.Context, qp *uverbs.QP, request work.Send) error {
-	if _, err := qp.PostSend([]work.Send{request}); err != nil {
-		return err
+// await takes the result of posting one request, and waits for the request. Nothing else may use the
+// QP's send CQ. After an error the request may still be under way, so its memory is not free until
+// the QP has been closed.
+func await(ctx context.Context, qp *uverbs.QP, postErr error) error {
+	if postErr != nil {
+		return postErr
 	}
 	_, err := next(ctx, qp.Config().SendCQ)
 	return err
@@ -97,5 +98,5 @@ func read(ctx context.Context, qp *uverbs.QP, to work.SGE, from work.Remote) err
 	if to.Length == 0 {
 		return nil
 	}
-	return do(ctx, qp, work.Send{Op: work.Read, SGL: []work.SGE{to}, Remote: from})
+	return await(ctx, qp, qp.ReadOne(0, to, from, 0))
 }

@@ -19,9 +19,9 @@ const receives = 32
 
 type limits struct {
 	keys, clients int
-	// patience is how long a client's device may take to answer, and how long a client may be
+	// timeout is how long a client's device may take to answer, and how long a client may be
 	// silent before the server checks that it is still there.
-	patience time.Duration
+	timeout time.Duration
 }
 
 // A server has one goroutine that accepts, one that receives for all, and a session for each client.
@@ -86,8 +86,7 @@ func (s *server) setUp() (err error) {
 func offsetOf(id uint64) int { return int(id-1) * maxRequest }
 
 func (s *server) post(id uint64) error {
-	_, err := s.srq.PostRecv([]work.Recv{{ID: id, SGL: []work.SGE{s.buffers.Slice(offsetOf(id), maxRequest)}}})
-	return err
+	return s.srq.RecvOne(id, s.buffers.Slice(offsetOf(id), maxRequest))
 }
 
 // serve runs until ctx ends, which is no error, or the device fails. It then disconnects the

@@ -52,7 +52,7 @@ func (s *server) serveClient(ctx context.Context, request *rdmacm.Request) error
 	defer c.qp.Close()
 	defer c.drain()
 
-	handshake, cancel := context.WithTimeout(ctx, s.patience)
+	handshake, cancel := context.WithTimeout(ctx, s.timeout)
 	defer cancel()
 	conn, err := request.Accept(handshake, c.qp, nil)
 	if err != nil {
@@ -69,7 +69,7 @@ func refuse(request *rdmacm.Request, reason error) error {
 
 // drain gives back to the SRQ whatever receives the QP had taken from it.
 func (c *session) drain() {
-	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
+	ctx, cancel := context.WithTimeout(context.Background(), c.timeout)
 	defer cancel()
 	left, err := c.qp.Drain(ctx)
 	for _, done := range left {
@@ -87,7 +87,7 @@ func (c *session) run(ctx context.Context, conn *rdmacm.Conn) (err error) {
 		select {
 		case request := <-c.inbox:
 			err = c.answer(ctx, request)
-		case <-time.After(c.patience):
+		case <-time.After(c.timeout):
 			err = c.probe(ctx)
 		case <-conn.Done():
 			err = conn.Err()
@@ -101,13 +101,13 @@ func (c *session) run(ctx context.Context, conn *rdmacm.Conn) (err error) {
 // probe finds a client whose machine has vanished, which says nothing. The client's device
 // acknowledges a write of no bytes, and its program never knows.
 func (c *session) probe(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, c.patience)
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
-	return do(ctx, c.qp, work.Send{Op: work.Write})
+	return await(ctx, c.qp, c.qp.WriteInline(0, nil, work.Remote{}, 0))
 }
 
 func (c *session) answer(ctx context.Context, message []byte) error {
-	ctx, cancel := context.WithTimeout(ctx, c.patience)
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
 	request, key, err := decode(message)
 	if err != nil {
@@ -140,5 +140,5 @@ func (c *session) answer(ctx context.Context, message []byte) error {
 	default:
 		return fmt.Errorf("%w: a request with code %d", errProtocol, request.Code)
 	}
-	return do(ctx, c.qp, work.Send{Inline: encode(reply, "")})
+	return await(ctx, c.qp, c.qp.SendInline(0, encode(reply, ""), 0))
 }

@@ -1,12 +1,11 @@
 //go:build linux
 
-package reach
+package peer
 
 import (
 	"context"
 	"errors"
 	"net/netip"
-	"strings"
 	"testing"
 	"time"
 
@@ -14,30 +13,6 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
-
-// On 6.1, the sends before the one that fails for want of an address can be reported first, as flushed.
-func TestAFlushIsBlamedOnWhatHasGone(t *testing.T) {
-	rdmatest.NeedSoftRoCE(t) // It takes the links of Wire apart.
-	end, _ := rdmatest.Wire(t)
-	dev, gid, err := uverbs.OpenFor(end.Device, uverbs.GIDQuery{Addr: end.Addr})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer dev.Close()
-	if err := Blame(dev, gid, work.Flushed); IsOwnLoss(err) {
-		t.Errorf("with nothing gone, got %v", err)
-	}
-	for _, step := range []struct{ command, words string }{
-		{"addr flush dev " + end.Link, "the local address " + end.Addr.String() + " was removed"},
-		{"link set " + end.Link + " down", "went down"},
-		{"link del " + end.Link, "the device was removed"},
-	} {
-		rdmatest.Run(t, "ip", strings.Fields(step.command)...)
-		if err := Blame(dev, gid, work.Flushed); !IsOwnLoss(err) || !errors.Is(err, work.Flushed) || !strings.Contains(err.Error(), step.words) {
-			t.Errorf("after ip %s, got %v", step.command, err)
-		}
-	}
-}
 
 // An interface that goes down loses its IPv6 addresses, which is the effect and not the cause.
 func TestWatchNamesTheLinkBeforeTheAddress(t *testing.T) {

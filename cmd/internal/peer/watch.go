@@ -1,15 +1,21 @@
-package reach
+package peer
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// Watch runs a step, and ends it if the device goes, or the address of gid, which may be zero. An
-// end that is waiting for its peer has no request that would fail. Watch takes the device's events.
+// IsOwnLoss reports whether an error says that this end has lost its device, its link or its address.
+func IsOwnLoss(err error) bool {
+	return errors.Is(err, uverbs.ErrRemoved) || errors.Is(err, uverbs.ErrPortDown) || errors.Is(err, syscall.EADDRNOTAVAIL)
+}
+
+// Watch runs a step, and cancels it if the device or the address of gid is removed, which an end with
+// no send outstanding would not notice. gid may be zero. Watch consumes the device's events.
 func Watch(ctx context.Context, dev *uverbs.Device, gid uverbs.GID, step func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -43,7 +49,15 @@ func awaitLoss(ctx context.Context, dev *uverbs.Device, gid uverbs.GID) error {
 			continue
 		}
 		if now, err := dev.GID(gid.Port, gid.Index); errors.Is(err, uverbs.ErrNoGID) || err == nil && now.Addr != gid.Addr {
-			return Blame(dev, gid, addressRemoved(gid))
+			return dev.Diagnose(gid, addressRemovedError(gid))
 		}
 	}
 }
+
+type addressRemovedError uverbs.GID
+
+func (e addressRemovedError) Error() string {
+	return fmt.Sprintf("the local address %s was removed", e.Addr)
+}
+
+func (addressRemovedError) Unwrap() error { return syscall.EADDRNOTAVAIL }

@@ -8,7 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/cmd/internal/reach"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
+	"github.com/goverbs/goverbs/cmd/internal/timing"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -19,30 +20,27 @@ const (
 	serverRole role = "server" // echoes
 )
 
-// A rally is one side's part in the exchanges. Its loop allocates nothing, and reads the clock
-// only for --json.
-type rally struct {
+// A pingLoop is one side's part in the exchanges. It allocates nothing, and reads the clock only
+// for --json.
+type pingLoop struct {
 	*side
 	echoes         bool
 	sent, received int
 	// unacknowledged counts the signalled sends that have not completed.
 	unacknowledged int
 	signalAll      bool
-	// window is how many of them a lane may have.
+	// window is how many of them a QP may have.
 	window    int
 	progress  atomic.Int64
 	watch     *stopwatch
 	intervals *intervals
-
-	request [1]work.Send
-	sge     [1]work.SGE
 }
 
-// play runs every exchange, and returns once the peer is known to have all that this side sent.
-func (s *side) play(ctx context.Context, as role) (*result, error) {
-	// With several lanes, any send may turn out to be its lane's last, whose completion is needed.
-	attr := s.dev.Attr()
-	r := &rally{side: s, echoes: as == serverRole, signalAll: len(s.lanes) > 1 || s.lockstep || !attr.Unsignaled}
+// run makes every exchange, and returns once the peer is known to have all that this side sent.
+func (s *side) run(ctx context.Context, as role) (*result, error) {
+	// With several QPs, any send may turn out to be its QP's last, whose completion is needed.
+	attr := s.Dev.Attr()
+	r := &pingLoop{side: s, echoes: as == serverRole, signalAll: len(s.states) > 1 || s.lockstep || !attr.Unsignaled}
 	switch {
 	case s.lockstep:
 		r.window = 1
@@ -55,23 +53,23 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 		r.intervals = &intervals{ClockHz: attr.ClockHz, mask: attr.ClockMask}
 	}
 	if s.json {
-		r.watch = newStopwatch(len(s.lanes))
+		r.watch = newStopwatch(len(s.states))
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	if s.timeout > 0 {
-		go r.guard(ctx, cancel)
+		go r.cancelIfStalled(ctx, cancel)
 	}
 	start := time.Now()
-	if err := reach.Watch(ctx, s.dev, s.gid, r.loop); err != nil {
+	if err := peer.Watch(ctx, s.Dev, s.GID, r.loop); err != nil {
 		switch stalled := errors.Is(context.Cause(ctx), errStalled); {
 		case r.received >= s.iters && (stalled || errors.Is(err, work.RetriesExceeded)):
 			err = errors.New("the peer did not acknowledge the last echo; the C tools leave at once, so it may have had it all the same")
 		case stalled:
 			err = fmt.Errorf("%w for %v; check that the peer is running with the same -n, -s, -m and transport, and can reach %s",
-				errStalled, s.timeout, s.gid)
+				errStalled, s.timeout, s.GID)
 		}
-		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, reach.Blame(s.dev, s.gid, err))
+		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, s.Dev.Diagnose(s.GID, err))
 	}
 	return &result{
 		role: as, elapsed: time.Since(start), latency: r.watch.summary(), intervals: r.intervals.summary(), surplus: r.received - s.iters,
@@ -80,17 +78,11 @@ func (s *side) play(ctx context.Context, as role) (*result, error) {
 
 var errStalled = errors.New("no progress")
 
-// guard ends a rally that has stalled. Looking in from outside spares the loop a timer of its own.
-func (r *rally) guard(ctx context.Context, cancel context.CancelCauseFunc) {
-	const looks = 8
-	ticker := time.NewTicker(max(r.timeout/looks, time.Microsecond))
-	defer ticker.Stop()
-	for seen, idle := int64(0), 0; idle < looks; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
+// cancelIfStalled runs beside the loop, which then needs no timer of its own.
+func (r *pingLoop) cancelIfStalled(ctx context.Context, cancel context.CancelCauseFunc) {
+	const checks = 8
+	for seen, idle := int64(0), 0; idle < checks && ctx.Err() == nil; {
+		timing.Sleep(ctx, max(r.timeout/checks, time.Microsecond))
 		idle++
 		if now := r.progress.Load(); now != seen {
 			seen, idle = now, 0
@@ -99,14 +91,15 @@ func (r *rally) guard(ctx context.Context, cancel context.CancelCauseFunc) {
 	cancel(errStalled)
 }
 
-func (r *rally) loop(ctx context.Context) error {
+func (r *pingLoop) loop(ctx context.Context) error {
 	if !r.echoes {
 		if err := r.startRound(); err != nil {
 			return err
 		}
 	}
-	completions := make([]work.Completion, 2*len(r.lanes))
-	// A client's echoes prove that it was heard, and a C server does not stay to repeat a lost acknowledgement.
+	completions := make([]work.Completion, 2*len(r.states))
+	// A client does not wait for its sends to complete: the echoes prove that they arrived, and a C server
+	// exits without repeating a lost acknowledgement.
 	for r.received < r.iters || r.echoes && r.unacknowledged > 0 {
 		n, err := r.next(ctx, completions)
 		if err != nil {
@@ -125,7 +118,7 @@ func (r *rally) loop(ctx context.Context) error {
 				return err
 			}
 		}
-		// A CQ that is never empty never looks at the context.
+		// Wait checks the context only when the CQ is empty.
 		if r.progress.Add(1)%1024 == 0 && ctx.Err() != nil {
 			return ctx.Err()
 		}
@@ -152,18 +145,18 @@ func (s *side) next(ctx context.Context, dst []work.Completion) (int, error) {
 }
 
 // acknowledge counts a send's completion, and posts the message that was held back for it.
-func (r *rally) acknowledge(index int) error {
-	l := &r.lanes[index]
+func (r *pingLoop) acknowledge(index int) error {
+	q := &r.states[index]
 	r.unacknowledged--
-	l.unacknowledged--
-	message := l.held
-	if l.held = nil; message == nil {
+	q.unacknowledged--
+	message := q.held
+	if q.held = nil; message == nil {
 		return nil
 	}
-	return r.post(index, message, l.heldAt)
+	return r.post(index, message, q.heldAt)
 }
 
-func (r *rally) receive(c *work.Completion) error {
+func (r *pingLoop) receive(c *work.Completion) error {
 	index := int(c.Tag)
 	if r.watch != nil {
 		r.watch.stop(index)
@@ -172,7 +165,7 @@ func (r *rally) receive(c *work.Completion) error {
 	if err != nil {
 		return err
 	}
-	// ibv_srq_pingpong sends a few more messages than it was asked to, and with -R a server signs off.
+	// ibv_srq_pingpong sends a few more messages than it was asked to, and with -R a server sends an empty one at the end.
 	if r.received >= r.iters {
 		r.received++
 		return nil
@@ -200,7 +193,7 @@ func (r *rally) receive(c *work.Completion) error {
 	return nil
 }
 
-func (r *rally) verify(message []byte) error {
+func (r *pingLoop) verify(message []byte) error {
 	if len(message) != r.size {
 		return fmt.Errorf("a message has %d bytes, not %d; give both ends the same -s", len(message), r.size)
 	}
@@ -212,14 +205,14 @@ func (r *rally) verify(message []byte) error {
 	return err
 }
 
-// startRound sends on every lane. With -c the lanes keep in step and share a pattern, because
+// startRound sends on every QP. With -c the QPs keep in step and share a pattern, because
 // ibv_srq_pingpong echoes them all from one buffer. The pattern may change although the last
 // round's sends have not completed: their echoes show that they arrived.
-func (r *rally) startRound() error {
+func (r *pingLoop) startRound() error {
 	if r.check {
 		fillPattern(r.outbox.Bytes(), r.sent)
 	}
-	for index := range min(len(r.lanes), r.iters-r.sent) {
+	for index := range min(len(r.states), r.iters-r.sent) {
 		if err := r.sendOutbox(index); err != nil {
 			return err
 		}
@@ -227,39 +220,33 @@ func (r *rally) startRound() error {
 	return nil
 }
 
-func (r *rally) sendOutbox(index int) error {
+func (r *pingLoop) sendOutbox(index int) error {
 	return r.send(index, r.outbox.Bytes(), r.outbox.Slice(0, r.size))
 }
 
-// send posts a message, which lies at sge, on a lane. If the lane's window is full, as when the
+// send posts a message, which lies at sge, on a QP. If the QP's window is full, as when the
 // peer's message has overtaken acknowledgements, that waits for the next of them.
-func (r *rally) send(index int, message []byte, sge work.SGE) error {
+func (r *pingLoop) send(index int, message []byte, sge work.SGE) error {
 	r.sent++
-	if l := &r.lanes[index]; l.unacknowledged == r.window {
-		l.held, l.heldAt = message, sge
+	if q := &r.states[index]; q.unacknowledged == r.window {
+		q.held, q.heldAt = message, sge
 		return nil
 	}
 	return r.post(index, message, sge)
 }
 
-func (r *rally) post(index int, message []byte, sge work.SGE) error {
-	l, request := &r.lanes[index], &r.request[0]
-	request.ID, request.To, request.Flags = uint64(r.sent), l.to, 0
-	if len(message) <= r.maxInline {
-		request.Inline, request.SGL = message, nil
-	} else {
-		r.sge[0] = sge
-		request.Inline, request.SGL = nil, r.sge[:]
-	}
+func (r *pingLoop) post(index int, message []byte, sge work.SGE) error {
 	if r.watch != nil {
 		r.watch.start(index)
 	}
-	if !r.signalAll && r.sent%signalEvery != 0 && r.sent != r.iters {
-		request.Flags = work.Unsignaled
-	} else {
+	q, flags := &r.states[index], work.Unsignaled
+	if r.signalAll || r.sent%signalEvery == 0 || r.sent == r.iters {
+		flags = 0
 		r.unacknowledged++
-		l.unacknowledged++
+		q.unacknowledged++
 	}
-	_, err := l.qp.PostSend(r.request[:])
-	return err
+	if len(message) <= r.maxInline {
+		return q.SendInline(uint64(r.sent), message, flags)
+	}
+	return q.SendOne(uint64(r.sent), sge, flags)
 }

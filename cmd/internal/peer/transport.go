@@ -1,4 +1,4 @@
-package reach
+package peer
 
 import (
 	"fmt"
@@ -14,16 +14,14 @@ import (
 func CheckTransport(dev *uverbs.Device, gid uverbs.GID, transport uverbs.Transport, flag string, choices []uverbs.Transport, cm bool) error {
 	offered := slices.DeleteFunc(dev.Transports(), func(t uverbs.Transport) bool { return !slices.Contains(choices, t) })
 	if !slices.Contains(offered, transport) {
-		var names string
-		for i, t := range offered {
-			if i > 0 && i == len(offered)-1 {
-				names += " or "
-			} else if i > 0 {
-				names += ", "
-			}
-			names += strings.ToLower(t.String())
+		var names []string
+		for _, t := range offered {
+			names = append(names, strings.ToLower(t.String()))
 		}
-		return fmt.Errorf("%s has no %s QPs; use %s %s", dev, transport, flag, names)
+		if n := len(names) - 1; n > 0 {
+			names = []string{strings.Join(names[:n], ", "), names[n]}
+		}
+		return fmt.Errorf("%s has no %s QPs; use %s %s", dev, transport, flag, strings.Join(names, " or "))
 	}
 	if cm {
 		_, err := LocalIP(dev, gid, netip.Addr{})
