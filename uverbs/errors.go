@@ -78,7 +78,7 @@ func fail(op string, subject fmt.Stringer, err error) error {
 	}
 	advice := ""
 	if errors.Is(err, syscall.EMFILE) {
-		advice = "; a device takes three file descriptors and each CQ one, so raise ulimit -n"
+		advice = "; a device takes up to four file descriptors and each CQ one, so raise ulimit -n"
 	}
 	return fmt.Errorf("uverbs: %s %s: %w%s", op, subject, err, advice)
 }

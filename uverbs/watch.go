@@ -8,7 +8,6 @@ import (
 	"os"
 	"path"
 	"syscall"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/nldev"
@@ -16,12 +15,9 @@ import (
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
-// removalInterval is how often an open device is checked for removal. If its driver has no
-// disassociate_ucontext, ib_uverbs_remove_one sends no event, and waits until every user has closed it.
-const removalInterval = 500 * time.Millisecond
-
-// removalCheck tells whether a device is being removed. It holds its fd from the start, so that it
-// keeps working after a chroot or a change of user.
+// removalCheck tells whether a device is being removed, and is asked at each tick. If the driver has no
+// disassociate_ucontext, ib_uverbs_remove_one sends no event, and waits until every user has closed the
+// device. The check holds its fd from the start, so that it keeps working after a chroot or a change of user.
 type removalCheck struct {
 	removed func() bool
 	close   func() error
@@ -57,8 +53,8 @@ func (d *Device) readEvents(gone removalCheck) error {
 		return got || readErr != nil
 	}
 	monitor, _ := d.provider.(provider.Monitor)
-	for due := time.Now(); ; got = false {
-		if now := time.Now(); !now.Before(due) {
+	for {
+		if !got { // This is the start, or a tick.
 			if gone.removed() {
 				return ErrRemoved
 			}
@@ -66,9 +62,8 @@ func (d *Device) readEvents(gone removalCheck) error {
 				monitor.Tick()
 			}
 			d.checkWatches()
-			due = now.Add(removalInterval)
 		}
-		d.async.InterruptAt(due)
+		got = false
 		if err := cmp.Or(d.async.Wait(context.Background(), read), readErr); err != nil {
 			// Either Close has ended the device already, or the kernel has taken it away.
 			return fmt.Errorf("%w (%w)", ErrRemoved, err)

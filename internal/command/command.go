@@ -35,6 +35,7 @@ func GetContext(dev *sys.Device, drv Driver) (vectors uint32, err error) {
 }
 
 // NewAsyncFile returns the file of asynchronous events. It must precede every other object.
+// A wait on it also returns at each [sys.TickInterval].
 func NewAsyncFile(dev *sys.Device) (*sys.EventFile, error) {
 	var fd sys.Handle
 	err := dev.Call(sys.Method{Object: abi.UVERBS_OBJECT_ASYNC_EVENT, ID: abi.UVERBS_METHOD_ASYNC_EVENT_ALLOC},
@@ -42,7 +43,14 @@ func NewAsyncFile(dev *sys.Device) (*sys.EventFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	return sys.NewEventFile(int(fd), "device events")
+	file, err := sys.NewEventFile(int(fd), "device events")
+	if err != nil {
+		return nil, err
+	}
+	if err = file.StartTicks(); err != nil {
+		_ = file.Close() // Nothing has used it.
+	}
+	return file, err
 }
 
 // QueryDevice returns the device's limits.

@@ -37,7 +37,7 @@ func NewEventFile(fd int, name string) (*EventFile, error) {
 }
 
 // Wait calls ready, and again whenever the fd becomes readable, until it returns true. It also
-// returns nil after Interrupt or when a deadline passes, so the caller must loop. It returns the
+// returns nil after Interrupt, so the caller must loop. It returns the
 // context's error if that has ended, and some other error if the file is closed or dead.
 func (e *EventFile) Wait(ctx context.Context, ready func(fd uintptr) bool) error {
 	if done := ctx.Done(); done != nil {
@@ -72,15 +72,13 @@ func (e *EventFile) watch(ctx context.Context) {
 }
 
 // Interrupt makes the current Wait return, or else the next.
-func (e *EventFile) Interrupt() { e.InterruptAt(time.Unix(1, 0)) }
-
-// InterruptAt is Interrupt at a later time. It replaces any earlier request.
-func (e *EventFile) InterruptAt(t time.Time) {
-	_ = e.file.SetReadDeadline(t) // It fails only once the file is closed, when nobody waits.
+func (e *EventFile) Interrupt() {
+	_ = e.file.SetReadDeadline(time.Unix(1, 0)) // It fails only once the file is closed, when nobody waits.
 }
 
 // Close wakes the waiter and returns once its ready function is no longer running.
 func (e *EventFile) Close() error {
+	e.stopTicks()
 	e.mu.Lock()
 	e.closed = true
 	if e.unwatch != nil {

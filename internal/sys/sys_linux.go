@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"math"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -140,3 +141,16 @@ func readNow(fd uintptr, b []byte) (int, syscall.Errno) {
 }
 
 func setNonblock(fd int) error { return unix.SetNonblock(fd, true) }
+
+// newTimer returns an fd that becomes readable once in each period.
+func newTimer(period time.Duration) (int, error) {
+	fd, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC)
+	if err != nil {
+		return 0, err
+	}
+	each := unix.NsecToTimespec(int64(period))
+	if err = unix.TimerfdSettime(fd, 0, &unix.ItimerSpec{Interval: each, Value: each}, nil); err != nil {
+		_ = unix.Close(fd)
+	}
+	return fd, err
+}

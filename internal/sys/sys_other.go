@@ -4,6 +4,7 @@ package sys
 
 import (
 	"syscall"
+	"time"
 	"unsafe"
 )
 
@@ -37,3 +38,4 @@ func write(int, unsafe.Pointer, uintptr, bool) syscall.Errno { return syscall.EN
 func readNow(uintptr, []byte) (int, syscall.Errno)           { return 0, syscall.ENOSYS }
 func rawIoctl(int, []byte) syscall.Errno                     { return syscall.ENOSYS }
 func setNonblock(int) error                                  { return ErrPlatform }
+func newTimer(time.Duration) (int, error)                    { return 0, ErrPlatform }
