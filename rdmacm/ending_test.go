@@ -191,9 +191,9 @@ func TestNoWaitForThePeerIsEndless(t *testing.T) {
 		return resolve(ctx, t, ln.Addr().String(), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: a.Addr}, Transport: transport})
 	}
 	route, lookup := toB(uverbs.RC), toB(uverbs.UD)
-	patient, giveUp := context.WithCancel(ctx)
+	longWait, giveUp := context.WithCancel(ctx)
 	defer giveUp()
-	connected := connecting(patient, toB(uverbs.RC), client.side.qp(t, uverbs.QPConfig{}), nil)
+	connected := connecting(longWait, toB(uverbs.RC), client.side.qp(t, uverbs.QPConfig{}), nil)
 	request := next(ctx, t, ln)
 
 	rdmacm.SetAnswerLimit(t, 50*time.Millisecond)

@@ -24,7 +24,7 @@ func TestClosingAfterThePeer(t *testing.T) {
 	rdmatest.NeedRC(t)
 	noLeaks(t)
 	dev, ln := openDevice(t, local), listen(t, local, rsocket.ListenConfig{Config: rsocket.Config{Linger: time.Hour}})
-	farewell := func() (*mock, *rsocket.Conn) {
+	closedByPeer := func() (*mock, *rsocket.Conn) {
 		m := newMock(t, dev)
 		conn := m.join(ln, m.hello())
 		m.send(control, m.buffer, nil)
@@ -32,16 +32,16 @@ func TestClosingAfterThePeer(t *testing.T) {
 		return m, conn
 	}
 
-	m, conn := farewell()
+	m, conn := closedByPeer()
 	Check(t, conn.Close())
 	m.await(work.KindRecvWrite) // The offer of the second buffer comes first.
 	if c := m.await(work.KindRecvWrite); c.Status != work.Success || c.Imm != control {
-		t.Errorf("the peer got %+v, want a farewell", c)
+		t.Errorf("the peer got %+v, want a disconnect message", c)
 	}
 
 	// This peer goes with no word to the connection manager, and so never answers.
 	replace(t, rsocket.LateCloseLimit, 50*time.Millisecond)
-	m, conn = farewell()
+	m, conn = closedByPeer()
 	qpwatch.Start(m.qp, func() {}) // This takes the watch from its connection, which would tell.
 	Check(t, m.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState))
 	closed := make(chan error, 1)

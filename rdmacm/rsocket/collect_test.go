@@ -24,10 +24,10 @@ func TestWhatIsDroppedIsClosed(t *testing.T) {
 		Check(t, err)
 		defer runtime.KeepAlive(ln)
 		address = ln.Addr().String()
-		client, err := rsocket.Dial(timely(t), address)
+		client, err := rsocket.Dial(testContext(t), address)
 		Check(t, err)
 		server = keep(t)(ln.AcceptConn())
-		Check(t, ErrOf(rsocket.Dial(timely(t), address))) // It is never accepted.
+		Check(t, ErrOf(rsocket.Dial(testContext(t), address))) // It is never accepted.
 		Check(t, ErrOf(io.WriteString(client, "last words")))
 		read = background(func() error { return ErrOf(client.Read(make([]byte, 1))) })
 	}()

@@ -341,7 +341,7 @@ func testListener(t *testing.T, on rdmatest.End) {
 	address, dialer := ln.Addr().String(), rsocket.Dialer{Config: tiny}
 	wantError(t, ErrOf(rsocket.Listen(address)), syscall.EADDRINUSE)
 	client, server := connect(t, dialer, ln)
-	unaccepted := keep(t)(dialer.Dial(timely(t), address))
+	unaccepted := keep(t)(dialer.Dial(testContext(t), address))
 	Check(t, ln.Close())
 	wantError(t, ln.Close(), net.ErrClosed)
 	if c, err := ln.Accept(); c != nil {
@@ -352,8 +352,8 @@ func testListener(t *testing.T, on rdmatest.End) {
 	wantError(t, ErrOf(unaccepted.Read(make([]byte, 1))), syscall.ECONNRESET)
 	say(t, client, server, "accepted connections go on")
 
-	wantError(t, ErrOf(dialer.DialContext(timely(t), "tcp", address)), syscall.ECONNREFUSED, address)
-	wantError(t, ErrOf(dialer.DialContext(timely(t), "udp", address)), net.UnknownNetworkError("udp"))
+	wantError(t, ErrOf(dialer.DialContext(testContext(t), "tcp", address)), syscall.ECONNREFUSED, address)
+	wantError(t, ErrOf(dialer.DialContext(testContext(t), "udp", address)), net.UnknownNetworkError("udp"))
 	past, cancel := context.WithDeadline(t.Context(), time.Unix(1, 0))
 	defer cancel()
 	wantTimeout(t, ErrOf(dialer.Dial(past, address)), context.DeadlineExceeded)

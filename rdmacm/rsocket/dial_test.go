@@ -29,7 +29,7 @@ func TestDialTriesEachAddress(t *testing.T) {
 	dialer := rsocket.Dialer{Config: tiny}
 	dialer.HandshakeTimeout = hangTimeout
 	dial := func(network, host string) (net.Conn, error) {
-		return dialer.DialContext(timely(t), network, net.JoinHostPort(host, port))
+		return dialer.DialContext(testContext(t), network, net.JoinHostPort(host, port))
 	}
 	reaches := func(network, host string, ln *rsocket.Listener) {
 		t.Helper()

@@ -30,9 +30,9 @@ func TestBesideEFA(t *testing.T) {
 	for _, address := range []string{":7471", "127.0.0.1:7471"} {
 		wantError(t, ErrOf(rsocket.Listen(address)), errors.ErrUnsupported, words+efa.Device)
 	}
-	wantError(t, ErrOf(rsocket.Dial(timely(t), "127.0.0.1:7471")), errors.ErrUnsupported, words+efa.Device)
+	wantError(t, ErrOf(rsocket.Dial(testContext(t), "127.0.0.1:7471")), errors.ErrUnsupported, words+efa.Device)
 	datagrams := &rdmacm.RouteConfig{Transport: uverbs.UD}
-	for _, err := range []error{ErrOf(rdmacm.Listen(":7471", nil)), ErrOf(rdmacm.Resolve(timely(t), "127.0.0.1:7471", datagrams))} {
+	for _, err := range []error{ErrOf(rdmacm.Listen(":7471", nil)), ErrOf(rdmacm.Resolve(testContext(t), "127.0.0.1:7471", datagrams))} {
 		if !errors.Is(err, errors.ErrUnsupported) || !errors.Is(err, uverbs.ErrNoRDMA) || !strings.Contains(err.Error(), "exchange uverbs.Endpoint") {
 			t.Errorf("rdmacm gave %v", err)
 		}

@@ -68,7 +68,7 @@ func TestDeviceRemoval(t *testing.T) {
 	// The device comes back under the same name, and the listener on every address serves both.
 	dial := func() (client, server *rsocket.Conn) {
 		eventually(t, "the device works", func() bool {
-			client, err = rsocket.Dial(timely(t), rdmacm.Addr{IP: on.Addr, Port: port}.String())
+			client, err = rsocket.Dial(testContext(t), rdmacm.Addr{IP: on.Addr, Port: port}.String())
 			return err == nil
 		})
 		return keep(t)(client, nil), keep(t)(ln.AcceptConn())
@@ -83,7 +83,7 @@ func TestDeviceRemoval(t *testing.T) {
 	remove()
 	wantError(t, ErrOf(bound.Accept()), uverbs.ErrRemoved)
 	for _, err := range []error{read(), ErrOf(server.Write([]byte{1}))} {
-		// Whichever end is told first hangs up on the other.
+		// Whichever end is told first disconnects on the other.
 		if !errors.Is(err, uverbs.ErrRemoved) {
 			wantError(t, err, syscall.ECONNRESET)
 		}
@@ -109,7 +109,7 @@ func testFailedAccept(t *testing.T, on rdmatest.End) {
 	beforeFirstAccept(t, func(qp *uverbs.QP) { _ = qp.Close() })
 	ln := listen(t, on, rsocket.ListenConfig{Config: tiny, Backlog: 1})
 	defer time.AfterFunc(hangTimeout, func() { ln.Close() }).Stop()
-	wantError(t, ErrOf(rsocket.Dial(timely(t), ln.Addr().String())), syscall.ECONNREFUSED)
+	wantError(t, ErrOf(rsocket.Dial(testContext(t), ln.Addr().String())), syscall.ECONNREFUSED)
 	_, err := ln.Accept()
 	wantError(t, err, uverbs.ErrClosed, "rdmacm: accept")
 	if op, _ := errors.AsType[*net.OpError](err); !op.Temporary() {
@@ -122,7 +122,7 @@ func testFailedAccept(t *testing.T, on rdmatest.End) {
 func TestAcceptPassesOverAPeerThatLeft(t *testing.T) {
 	rdmatest.NeedRC(t)
 	noLeaks(t)
-	dialing, giveUp := context.WithCancel(timely(t))
+	dialing, giveUp := context.WithCancel(testContext(t))
 	defer giveUp()
 	left, leave := context.WithCancel(t.Context())
 	defer leave()

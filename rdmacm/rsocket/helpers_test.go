@@ -112,7 +112,7 @@ func background(f func() error) func() error {
 	return sync.OnceValue(func() error { return <-result })
 }
 
-func timely(t testing.TB) context.Context {
+func testContext(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), hangTimeout)
 	t.Cleanup(cancel)
 	return ctx
@@ -139,7 +139,7 @@ func keep(t testing.TB) func(*rsocket.Conn, error) *rsocket.Conn {
 
 func connect(t testing.TB, d rsocket.Dialer, ln *rsocket.Listener) (client, server *rsocket.Conn) {
 	t.Helper()
-	return keep(t)(d.Dial(timely(t), ln.Addr().String())), keep(t)(ln.AcceptConn())
+	return keep(t)(d.Dial(testContext(t), ln.Addr().String())), keep(t)(ln.AcceptConn())
 }
 
 func pair(t testing.TB, on rdmatest.End, config rsocket.Config) (client, server *rsocket.Conn) {

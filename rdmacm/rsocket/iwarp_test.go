@@ -94,7 +94,7 @@ func TestEndsInAnOutageOnIWARP(t *testing.T) {
 	endsInAnOutage(t, rsocket.Dialer{}, listen(t, siw, rsocket.ListenConfig{}), rdmatest.End{Link: "lo"})
 }
 
-// A peer that hangs up as soon as it has read io.EOF must not make Close think that data was lost.
+// A peer that disconnects as soon as it has read io.EOF must not make Close think that data was lost.
 func TestPeerHangsUpAtOnceOnIWARP(t *testing.T) {
 	rdmatest.Slow(t)
 	siw := rdmatest.NeedSIW(t)

@@ -24,8 +24,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// patiently returns a Dialer that waits as long as the test does.
-func patiently(config rsocket.Config) *rsocket.Dialer {
+// slowDialer returns a Dialer that waits as long as the test does.
+func slowDialer(config rsocket.Config) *rsocket.Dialer {
 	config.HandshakeTimeout = hangTimeout
 	return &rsocket.Dialer{Config: config}
 }
@@ -41,7 +41,7 @@ func reachesItself(t *testing.T, address string, hosts ...string) {
 		targets = append(targets, net.JoinHostPort(host, portOf(ln)))
 	}
 	for _, target := range targets {
-		client, server := keep(t)(patiently(tiny).Dial(timely(t), target)), keep(t)(ln.AcceptConn())
+		client, server := keep(t)(slowDialer(tiny).Dial(testContext(t), target)), keep(t)(ln.AcceptConn())
 		say(t, client, server, address)
 		Check(t, errors.Join(client.Close(), server.Close()))
 	}
@@ -62,7 +62,7 @@ func TestDialSelf(t *testing.T) {
 	Check(t, err)
 	defer ln.Close()
 	for network, want4 := range map[string]bool{"tcp4": true, "tcp6": false} {
-		c, err := patiently(tiny).DialContext(timely(t), network, ln.Addr().String())
+		c, err := slowDialer(tiny).DialContext(testContext(t), network, ln.Addr().String())
 		Check(t, err)
 		if got := endOf(c.RemoteAddr()).Addr(); got.Is4() != want4 {
 			t.Errorf("%s reached %s", network, got)
@@ -81,7 +81,7 @@ func TestDialSelfOnIWARP(t *testing.T) {
 	defer func() {
 		restore()
 		eventually(t, "Soft-RoCE is back", func() bool {
-			route, err := rdmacm.ResolveAddr(timely(t), rdmacm.Addr{IP: local.Addr6, Port: 1}, nil)
+			route, err := rdmacm.ResolveAddr(testContext(t), rdmacm.Addr{IP: local.Addr6, Port: 1}, nil)
 			return errors.Join(err, route.Close()) == nil
 		})
 	}()
@@ -97,7 +97,7 @@ func TestLoopbackListenerServesNoOtherHost(t *testing.T) {
 	Check(t, err)
 	defer ln.Close()
 	outsider := rsocket.Dialer{Config: tiny, Source: rdmacm.Addr{IP: a.Addr}}
-	wantError(t, ErrOf(outsider.Dial(timely(t), net.JoinHostPort(b.Addr.String(), portOf(ln)))), syscall.ECONNREFUSED, "only its own machine")
+	wantError(t, ErrOf(outsider.Dial(testContext(t), net.JoinHostPort(b.Addr.String(), portOf(ln)))), syscall.ECONNREFUSED, "only its own machine")
 }
 
 func requestsInKernel(t *testing.T) int {
@@ -115,7 +115,7 @@ func TestDialsBeyondTheBacklogWait(t *testing.T) {
 	dials := make([]func() error, n)
 	for i := range dials {
 		dials[i] = background(func() error {
-			c, err := patiently(tiny).Dial(timely(t), ln.Addr().String())
+			c, err := slowDialer(tiny).Dial(testContext(t), ln.Addr().String())
 			if connected.Add(1); err == nil {
 				t.Cleanup(func() { c.Close() })
 			}
@@ -144,7 +144,7 @@ func TestAcceptGoesPastASlowHandshake(t *testing.T) {
 	})
 	stallFirstAccept(t, &calls)
 	ln := listen(t, local, rsocket.ListenConfig{Config: tiny, Backlog: 1})
-	stalled := background(func() error { return ErrOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
+	stalled := background(func() error { return ErrOf(slowDialer(tiny).Dial(testContext(t), ln.Addr().String())) })
 	eventually(t, "the handshake stalls", func() bool { return calls.Load() == 1 })
 	served := background(func() error {
 		c, err := ln.Accept()
@@ -153,7 +153,7 @@ func TestAcceptGoesPastASlowHandshake(t *testing.T) {
 		}
 		return c.Close()
 	})
-	keep(t)(patiently(tiny).Dial(timely(t), ln.Addr().String()))
+	keep(t)(slowDialer(tiny).Dial(testContext(t), ln.Addr().String()))
 	Check(t, errors.Join(served(), ln.Close()))
 	wantError(t, stalled(), syscall.ECONNREFUSED)
 }
@@ -165,7 +165,7 @@ func TestListenersDefaultTimeout(t *testing.T) {
 		got.Store(int64(timeout))
 		return context.WithCancel(ctx)
 	})
-	connect(t, *patiently(tiny), listen(t, local, rsocket.ListenConfig{}))
+	connect(t, *slowDialer(tiny), listen(t, local, rsocket.ListenConfig{}))
 	if timeout := time.Duration(got.Load()); timeout != time.Minute {
 		t.Errorf("the handshake was given %v", timeout)
 	}
@@ -177,7 +177,7 @@ func TestDialOutwaitsTheDriverOnIWARP(t *testing.T) {
 	siw := rdmatest.NeedSIW(t)
 	noLeaks(t)
 	ln := listen(t, siw, rsocket.ListenConfig{Config: tiny, Backlog: 1})
-	keep(t)(patiently(tiny).Dial(timely(t), ln.Addr().String()))
+	keep(t)(slowDialer(tiny).Dial(testContext(t), ln.Addr().String()))
 	var attempts atomic.Int32
 	replace(t, rsocket.ResolveRoute, func(ctx context.Context, address string, config *rdmacm.RouteConfig) (*rdmacm.Route, error) {
 		attempts.Add(1)
@@ -185,7 +185,7 @@ func TestDialOutwaitsTheDriverOnIWARP(t *testing.T) {
 	})
 	var client *rsocket.Conn
 	dialled := background(func() (err error) {
-		client, err = patiently(tiny).Dial(timely(t), ln.Addr().String())
+		client, err = slowDialer(tiny).Dial(testContext(t), ln.Addr().String())
 		return err
 	})
 	eventually(t, "the client asks again", func() bool { return attempts.Load() > 1 })
@@ -200,9 +200,9 @@ func TestDialAsksAgainAtAFullListener(t *testing.T) {
 	ln, err := rdmacm.ListenAddr(rdmacm.Addr{IP: local.Addr}, nil)
 	Check(t, err)
 	defer ln.Close()
-	dialled := background(func() error { return ErrOf(patiently(tiny).Dial(timely(t), ln.Addr().String())) })
+	dialled := background(func() error { return ErrOf(slowDialer(tiny).Dial(testContext(t), ln.Addr().String())) })
 	for _, reason := range []string{ucma.BacklogFull, ucma.BacklogFull, "go away"} {
-		request, err := ln.Next(timely(t))
+		request, err := ln.Next(testContext(t))
 		Check(t, err)
 		Check(t, request.Reject([]byte(reason)))
 	}
@@ -216,11 +216,11 @@ func TestDialAsksAgainIfNoAnswerComes(t *testing.T) {
 	ln, err := rdmacm.ListenAddr(rdmacm.Addr{IP: local.Addr}, nil)
 	Check(t, err)
 	defer ln.Close()
-	dialling, giveUp := context.WithCancel(timely(t))
+	dialling, giveUp := context.WithCancel(testContext(t))
 	defer giveUp()
-	dialled := background(func() error { return ErrOf(patiently(tiny).Dial(dialling, ln.Addr().String())) })
+	dialled := background(func() error { return ErrOf(slowDialer(tiny).Dial(dialling, ln.Addr().String())) })
 	for range 2 {
-		request, err := ln.Next(timely(t))
+		request, err := ln.Next(testContext(t))
 		Check(t, err)
 		t.Cleanup(func() { _ = request.Reject(nil) })
 	}
@@ -253,7 +253,7 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	}
 	visit := func(ctx context.Context, config rsocket.Config, ln net.Listener) func() error {
 		return background(func() error {
-			c, err := patiently(config).Dial(ctx, ln.Addr().String())
+			c, err := slowDialer(config).Dial(ctx, ln.Addr().String())
 			if err != nil {
 				return err
 			}
@@ -264,12 +264,12 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	t.Run("at the server", func(t *testing.T) {
 		noLeaks(t)
 		ln := listen(t, local, rsocket.ListenConfig{Config: large})
-		_, hog := connect(t, *patiently(tiny), ln)
+		_, hog := connect(t, *slowDialer(tiny), ln)
 		leaving, leave := context.WithCancel(t.Context())
 		defer leave()
 		leavers := []func() error{visit(leaving, tiny, ln), visit(leaving, tiny, ln)}
 		waiting(t, 2)
-		stayers := []func() error{visit(timely(t), tiny, ln), visit(timely(t), tiny, ln)}
+		stayers := []func() error{visit(testContext(t), tiny, ln), visit(testContext(t), tiny, ln)}
 		waiting(t, 4)
 		leave()
 		for _, left := range leavers {
@@ -286,11 +286,11 @@ func TestShortageOfLockedMemory(t *testing.T) {
 		replace(t, rsocket.HandshakeContext, func(ctx context.Context, _ time.Duration) (context.Context, context.CancelFunc) {
 			return context.WithCancel(ctx)
 		})
-		_, hog := connect(t, *patiently(tiny), listen(t, local, rsocket.ListenConfig{Config: large}))
+		_, hog := connect(t, *slowDialer(tiny), listen(t, local, rsocket.ListenConfig{Config: large}))
 		hasty := large
 		hasty.HandshakeTimeout = 100 * time.Millisecond
 		ln := listen(t, local, rsocket.ListenConfig{Config: hasty})
-		visited := visit(timely(t), tiny, ln)
+		visited := visit(testContext(t), tiny, ln)
 		_, err := ln.Accept()
 		if wantError(t, err, syscall.ENOMEM, "RLIMIT_MEMLOCK"); !temporary(err) {
 			t.Error("the error is not temporary")
@@ -304,22 +304,22 @@ func TestShortageOfLockedMemory(t *testing.T) {
 	t.Run("at the client", func(t *testing.T) {
 		noLeaks(t)
 		ln := listen(t, local, rsocket.ListenConfig{Config: tiny})
-		hog, _ := connect(t, *patiently(large), ln)
+		hog, _ := connect(t, *slowDialer(large), ln)
 		leaving, leave := context.WithCancel(t.Context())
 		defer leave()
-		left, stayed := visit(leaving, large, ln), visit(timely(t), large, ln)
+		left, stayed := visit(leaving, large, ln), visit(testContext(t), large, ln)
 		waiting(t, 2)
 		leave()
 		wantError(t, left(), context.Canceled)
 		wantError(t, left(), syscall.ENOMEM, "RLIMIT_MEMLOCK")
-		wantError(t, visit(timely(t), tooLarge, ln)(), syscall.ENOMEM, "RLIMIT_MEMLOCK")
+		wantError(t, visit(testContext(t), tooLarge, ln)(), syscall.ENOMEM, "RLIMIT_MEMLOCK")
 		Check(t, errors.Join(hog.Close(), stayed()))
 	})
 	t.Run("that can never end", func(t *testing.T) {
 		noLeaks(t)
 		ln := listen(t, local, rsocket.ListenConfig{Config: tooLarge})
 		for range 3 {
-			wantError(t, visit(timely(t), tiny, ln)(), syscall.ECONNREFUSED, "could not set up")
+			wantError(t, visit(testContext(t), tiny, ln)(), syscall.ECONNREFUSED, "could not set up")
 		}
 		wantError(t, ErrOf(ln.Accept()), syscall.ENOMEM, "RLIMIT_MEMLOCK")
 	})
@@ -334,7 +334,7 @@ func TestEndedListenerIsNotTemporary(t *testing.T) {
 	ln := listen(t, local, rsocket.ListenConfig{})
 	lift := rdmatest.SetLimit(t, syscall.RLIMIT_NOFILE, 0)
 	Check(t, syscall.Setgid(65534))
-	_, _ = rsocket.Dial(timely(t), ln.Addr().String())
+	_, _ = rsocket.Dial(testContext(t), ln.Addr().String())
 	lift()
 	for range 2 {
 		_, err := ln.Accept()

@@ -71,7 +71,7 @@ func TestManyConnections(t *testing.T) {
 	rdmatest.Concurrently(t, 2*n, func(i int) (err error) {
 		if i < n {
 			servers[i], err = ln.AcceptConn()
-		} else if clients[i-n], err = (&rsocket.Dialer{Config: config}).Dial(timely(t), ln.Addr().String()); err != nil && ln.Close() == nil {
+		} else if clients[i-n], err = (&rsocket.Dialer{Config: config}).Dial(testContext(t), ln.Addr().String()); err != nil && ln.Close() == nil {
 			t.Log("the first dial to fail:", err)
 		}
 		return err

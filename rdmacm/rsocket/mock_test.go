@@ -89,9 +89,9 @@ func (m *mock) hello() []byte {
 }
 
 func (m *mock) dial(address string, hello []byte) error {
-	route, err := rdmacm.Resolve(timely(m.t), address, nil)
+	route, err := rdmacm.Resolve(testContext(m.t), address, nil)
 	Check(m.t, err)
-	if m.conn, err = route.Connect(timely(m.t), m.qp, &rdmacm.Params{PrivateData: hello}); err != nil {
+	if m.conn, err = route.Connect(testContext(m.t), m.qp, &rdmacm.Params{PrivateData: hello}); err != nil {
 		return err
 	}
 	m.t.Cleanup(func() { m.conn.Close() })
@@ -130,7 +130,7 @@ func (m *mock) offer(slot int, buffer work.Remote, length uint32) {
 func (m *mock) await(kind work.Kind) work.Completion {
 	for {
 		var c [1]work.Completion
-		if Check(m.t, ErrOf(m.cq.Wait(timely(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
+		if Check(m.t, ErrOf(m.cq.Wait(testContext(m.t), c[:]))); c[0].Status != work.Success || c[0].Kind == kind {
 			return c[0]
 		}
 	}
@@ -191,7 +191,7 @@ func testViolations(t *testing.T, on rdmatest.End) {
 		commit(m)
 		select { // The peer is cut off although no call is in progress.
 		case <-m.conn.Done():
-		case <-timely(t).Done():
+		case <-testContext(t).Done():
 			t.Fatal("the connection did not end")
 		}
 		got, err := io.ReadAll(conn)
@@ -257,17 +257,17 @@ func testBadHandshakes(t *testing.T, on rdmatest.End) {
 	other, err := rdmacm.Listen(netip.AddrPortFrom(on.Addr, 0).String(), nil)
 	Check(t, err)
 	defer other.Close()
-	dialed := background(func() error { return ErrOf(rsocket.Dial(timely(t), other.Addr().String())) })
-	request, err := other.Next(timely(t))
+	dialed := background(func() error { return ErrOf(rsocket.Dial(testContext(t), other.Addr().String())) })
+	request, err := other.Next(testContext(t))
 	Check(t, err)
-	if conn, err := request.Accept(timely(t), newMock(t, dev).qp, nil); err == nil {
+	if conn, err := request.Accept(testContext(t), newMock(t, dev).qp, nil); err == nil {
 		defer conn.Close()
 	}
 	wantError(t, dialed(), rsocket.ErrProtocol, "is it an rsocket?")
 
 	// Now the server never answers.
 	impatient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: 200 * time.Millisecond}}
-	wantTimeout(t, ErrOf(impatient.Dial(timely(t), other.Addr().String())), context.DeadlineExceeded)
+	wantTimeout(t, ErrOf(impatient.Dial(testContext(t), other.Addr().String())), context.DeadlineExceeded)
 	if rsocket.KernelSlotsTaken() != 0 {
 		t.Error("the abandoned handshake holds up other connections")
 	}
@@ -343,7 +343,7 @@ func TestStalledHandshake(t *testing.T) {
 		stalls <- ctx
 		return ctx, cancel
 	})
-	patient := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: hangTimeout}}
+	longWait := rsocket.Dialer{Config: rsocket.Config{HandshakeTimeout: hangTimeout}}
 	accepting := func() bool { return bytes.Contains([]byte(stacks()), []byte("(*Request).Accept(")) }
 	for _, c := range []struct {
 		backlog int
@@ -356,7 +356,7 @@ func TestStalledHandshake(t *testing.T) {
 		// With the backlog full, the staller's request waits unanswered until it has been stopped.
 		var fillers []*rsocket.Conn
 		for range c.backlog {
-			fillers = append(fillers, keep(t)(patient.Dial(timely(t), ln.Addr().String())))
+			fillers = append(fillers, keep(t)(longWait.Dial(testContext(t), ln.Addr().String())))
 		}
 		staller := exec.Command(os.Args[0], "-test.run=^TestStalledHandshake$")
 		staller.Env = append(os.Environ(), stallEnv+"="+ln.Addr().String())
@@ -375,7 +375,7 @@ func TestStalledHandshake(t *testing.T) {
 		// The next client goes past it, or takes its place once it has timed out.
 		stall := <-stalls
 		eventually(t, "the handshake stalls", func() bool { return accepting() || stall.Err() != nil })
-		client, server := connect(t, patient, ln)
+		client, server := connect(t, longWait, ln)
 		say(t, client, server, "not held up")
 		if stalled := accepting(); stalled != (c.backlog > 1) {
 			t.Errorf("with a backlog of %d, the stalled handshake is still going on: %v", c.backlog, stalled)

@@ -26,7 +26,7 @@ import (
 // spawn starts a program, and returns its output and a function that waits for it to succeed.
 func spawn(t *testing.T, program string, args ...string) (*bufio.Reader, func() string) {
 	t.Helper()
-	return start(t, exec.CommandContext(timely(t), program, args...))
+	return start(t, exec.CommandContext(testContext(t), program, args...))
 }
 
 func start(t *testing.T, cmd *exec.Cmd) (*bufio.Reader, func() string) {
@@ -71,7 +71,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 	}
 	var release io.Writer
 	run := func(role, port string) (*bufio.Reader, func() string) {
-		cmd := exec.CommandContext(timely(t), peer, append([]string{role, on.Addr.String(), port}, strings.Fields(theirs)...)...)
+		cmd := exec.CommandContext(testContext(t), peer, append([]string{role, on.Addr.String(), port}, strings.Fields(theirs)...)...)
 		var err error
 		release, err = cmd.StdinPipe()
 		Check(t, err)
@@ -85,7 +85,7 @@ func against(t *testing.T, on rdmatest.End, peerListens bool, config rsocket.Con
 		port, err := stdout.ReadString('\n')
 		Check(t, err)
 		open = func() (*rsocket.Conn, error) {
-			return (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), strings.TrimSpace(port)))
+			return (&rsocket.Dialer{Config: config}).Dial(testContext(t), net.JoinHostPort(on.Addr.String(), strings.TrimSpace(port)))
 		}
 	} else {
 		ln := listen(t, on, rsocket.ListenConfig{Config: config})
@@ -230,7 +230,7 @@ func againstRstream(t *testing.T, on rdmatest.End) {
 		_, wait = spawn(t, rstream, append(args, "-b", on.Addr.String(), "-p", strconv.Itoa(port))...)
 		eventually(t, "rstream listens", func() bool {
 			time.Sleep(50 * time.Millisecond)
-			c, err = (&rsocket.Dialer{Config: config}).Dial(timely(t), net.JoinHostPort(on.Addr.String(), strconv.Itoa(port)))
+			c, err = (&rsocket.Dialer{Config: config}).Dial(testContext(t), net.JoinHostPort(on.Addr.String(), strconv.Itoa(port)))
 			return !errors.Is(err, syscall.ECONNREFUSED)
 		})
 		if on.Device != "siw0" || !errors.Is(err, syscall.EINVAL) {
@@ -267,6 +267,6 @@ func TestAgainstPreload(t *testing.T) {
 	stdout, wait := spawn(t, "env", preload, echo, local.Addr.String(), "0")
 	port, err := stdout.ReadString('\n')
 	Check(t, err)
-	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(timely(t), net.JoinHostPort(local.Addr.String(), strings.TrimSpace(port)))))
+	exchange(keep(t)((&rsocket.Dialer{Config: usual}).Dial(testContext(t), net.JoinHostPort(local.Addr.String(), strings.TrimSpace(port)))))
 	wait()
 }

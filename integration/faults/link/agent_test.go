@@ -157,13 +157,13 @@ func (t *task) run(ctx context.Context) {
 		t.failed("GIDs", t.agent.awaitGIDs(ctx))
 	case t.Chore == takeStock:
 		t.failed("GIDs", t.agent.awaitGIDs(ctx))
-		t.agent.stock = rdmatest.Held(stocktaker{task: t})
+		t.agent.stock = rdmatest.Held(leakChecker{task: t})
 	case t.Chore == checkStock:
-		t.agent.stock.WantRestored(stocktaker{task: t})
+		t.agent.stock.WantRestored(leakChecker{task: t})
 	case t.Chore == divertWarnings:
-		rdmatest.DivertWarnings(stocktaker{task: t})
+		rdmatest.DivertWarnings(leakChecker{task: t})
 	case t.Chore == checkWarnings:
-		rdmatest.WantOnlyWarningsIn(stocktaker{task: t}, "rxe_completer")
+		rdmatest.WantOnlyWarningsIn(leakChecker{task: t}, "rxe_completer")
 	case t.Chore == checkIdle:
 		t.failed("idle", idle())
 	default:
@@ -221,15 +221,15 @@ func (j *job) serverAddress() netip.AddrPort {
 	return netip.AddrPortFrom(j.Peer, j.Port)
 }
 
-// A stocktaker is as much of a test as the leak check uses.
-type stocktaker struct {
+// A leakChecker is as much of a test as the leak check uses.
+type leakChecker struct {
 	testing.TB
 	task *task
 }
 
-func (stocktaker) Helper() {}
+func (leakChecker) Helper() {}
 
-func (s stocktaker) Fatalf(format string, args ...any) {
+func (s leakChecker) Fatalf(format string, args ...any) {
 	s.task.failed("stock", fmt.Errorf(format, args...))
 	runtime.Goexit()
 }

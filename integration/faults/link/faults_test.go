@@ -11,16 +11,16 @@ import (
 // A fault makes the judge of one scenario's packets, which is called for one at a time.
 type fault func(rng *rand.Rand) func(*packet) fate
 
-// weather is what a bad link does at random, to so great a part of the packets.
-type weather struct {
+// impairment is what a bad link does at random, to so great a part of the packets.
+type impairment struct {
 	loss, reordering, duplication float64
 	delay                         time.Duration
-	// spareACKs is for a side that does not linger, and so cannot make good the loss of its last.
+	// spareACKs is for a side that does not linger, and so cannot repeat a last ACK that is lost.
 	spareACKs [2]bool
 }
 
 // fault spares ARP. Whether an address is found in time would be a matter of luck, and has scenarios of its own.
-func (w weather) fault(rng *rand.Rand) func(*packet) fate {
+func (w impairment) fault(rng *rand.Rand) func(*packet) fate {
 	// With a generator for each side, a side's nth packet has the same fate however they interleave.
 	sides := [2]*rand.Rand{rand.New(rand.NewPCG(rng.Uint64(), 0)), rand.New(rand.NewPCG(rng.Uint64(), 0))}
 	return func(p *packet) fate {
@@ -77,8 +77,8 @@ func inTraffic(rng *rand.Rand) func(*packet) bool {
 	}
 }
 
-// atFarewell picks the message with which an rsocket closes.
-func atFarewell(*rand.Rand) func(*packet) bool {
+// atDisconnect picks the message with which an rsocket closes.
+func atDisconnect(*rand.Rand) func(*packet) bool {
 	const reth, disconnect = 16, 7 << 29
 	return func(p *packet) bool {
 		return p.opcode == opWriteOnlyImm && binary.BigEndian.Uint32(p.body[reth:]) == disconnect

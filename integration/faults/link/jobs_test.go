@@ -17,22 +17,22 @@ const (
 	endless = math.MaxInt32
 )
 
-// A cast says which sides are C programs, on rdma-core.
-type cast [2]bool
+// A pairing says which sides are C programs, on rdma-core.
+type pairing [2]bool
 
 var (
-	allGo   = cast{}
-	cServer = cast{server: true}
-	cClient = cast{client: true}
-	casts   = []cast{allGo, cServer, cClient}
+	allGo    = pairing{}
+	cServer  = pairing{server: true}
+	cClient  = pairing{client: true}
+	pairings = []pairing{allGo, cServer, cClient}
 )
 
-func (c cast) String() string {
-	return map[cast]string{allGo: "Go to Go", cServer: "Go to C", cClient: "C to Go"}[c]
+func (c pairing) String() string {
+	return map[pairing]string{allGo: "Go to Go", cServer: "Go to C", cClient: "C to Go"}[c]
 }
 
 // commands is a scenario with a command on each side, ours or theirs. Each side's own arguments follow.
-func commands(name string, c cast, ours, theirs, ofServer, ofClient string) scenario {
+func commands(name string, c pairing, ours, theirs, ofServer, ofClient string) scenario {
 	s := scenario{name: strings.TrimSpace(name) + " " + c.String()}
 	for i, arguments := range []string{ofServer, ofClient} {
 		if s.jobs[i].Command = ours + " " + arguments; c[i] {
@@ -42,12 +42,12 @@ func commands(name string, c cast, ours, theirs, ofServer, ofClient string) scen
 	return s
 }
 
-func pingpong(c cast, flags string, exchanges, size int, limit time.Duration) scenario {
+func pingpong(c pairing, flags string, exchanges, size int, limit time.Duration) scenario {
 	both := fmt.Sprintf("-e -c -r 50 -p {port} -n %d -s %d", exchanges, size)
 	return commands("ibpingpong "+flags, c, fmt.Sprintf("ibpingpong %s --timeout %v", flags, limit), "ibv_rc_pingpong -g {gid}", both, both+" {server}")
 }
 
-func rping(c cast, pings, size int, limit time.Duration) scenario {
+func rping(c pairing, pings, size int, limit time.Duration) scenario {
 	both := fmt.Sprintf("-V -a {server} -p {port} -S %d", size)
 	return commands("ibrping", c, fmt.Sprintf("ibrping --timeout %v", limit), "rping", "-s "+both, fmt.Sprintf("-c -C %d %s", pings, both))
 }
@@ -66,17 +66,17 @@ func verbs(o ops, v verbsJob) scenario {
 	return s
 }
 
-// patient and wary are for sockets that should outlast a fault, and that should notice one.
+// longTimeouts and shortTimeouts are for sockets that should outlast a fault, and that should notice one.
 var (
-	patient = rsocket.Config{HandshakeTimeout: longWait, KeepAliveTimeout: longWait, Linger: longWait}
-	wary    = rsocket.Config{
+	longTimeouts  = rsocket.Config{HandshakeTimeout: longWait, KeepAliveTimeout: longWait, Linger: longWait}
+	shortTimeouts = rsocket.Config{
 		KeepAlive: time.Second, KeepAliveTimeout: shortWait - 2*time.Second, Linger: shortWait,
 		RecvBuffer: 16 << 10, // Less of the traffic that never ends leaves more time for the rest.
 	}
 )
 
 // socket moves so many bytes each way.
-func socket(c cast, size int, config rsocket.Config) scenario {
+func socket(c pairing, size int, config rsocket.Config) scenario {
 	// The C side does not shut down first. If it then met the end of ours, librdmacm would close
 	// without waiting for its own last packets, which may have been lost.
 	script := fmt.Sprintf("{server} {port} open:0 both:%d:20000 eof close", size)

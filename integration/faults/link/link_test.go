@@ -27,8 +27,8 @@ func TestTwoGuests(t *testing.T) {
 	// Those that wait longest start first.
 	part("lanes", 210*time.Second, func(t *testing.T, rng *rand.Rand, n *tally) {
 		r.runAll(t, rng, n, slices.Concat(
-			group("weather", badWeather(rng)), group("outage", outages(rng)), group("silence", silences()),
-			group("one loss", singleLosses()), group("sound", soundLink())))
+			group("weather", impairedLink(rng)), group("outage", outages(rng)), group("silence", silences()),
+			group("one loss", singleLosses()), group("sound", healthyLink())))
 	})
 	part("interface down", 30*time.Second, r.interfaceDown)
 	part("power cut", 60*time.Second, r.powerCut)
@@ -44,11 +44,11 @@ func group(name string, scenarios []scenario) []scenario {
 	return scenarios
 }
 
-// soundLink has every pairing, with the server on each kernel.
-func soundLink() (all []scenario) {
+// healthyLink has every pairing, with the server on each kernel.
+func healthyLink() (all []scenario) {
 	scenarios := []scenario{verbs(mixture, verbsJob{Requests: 60, Size: 20_000, ACKTimeout: longWait}), pingpong(allGo, "-R", 20, 4096, longWait)}
-	for _, c := range casts {
-		scenarios = append(scenarios, pingpong(c, "", 20, 4096, longWait), rping(c, 5, 4000, longWait), socket(c, 200_000, patient))
+	for _, c := range pairings {
+		scenarios = append(scenarios, pingpong(c, "", 20, 4096, longWait), rping(c, 5, 4000, longWait), socket(c, 200_000, longTimeouts))
 	}
 	for _, s := range scenarios {
 		for node := 1; node <= 2; node++ {
@@ -60,16 +60,16 @@ func soundLink() (all []scenario) {
 	return all
 }
 
-// badWeather demands success of everything, since nothing here should use up its retries.
-func badWeather(rng *rand.Rand) (all []scenario) {
-	storm := weather{loss: 0.05, reordering: 0.05, duplication: 0.05, delay: 5 * time.Millisecond}
-	add := func(s scenario, name string, w weather) {
+// impairedLink demands success of everything, since nothing here should use up its retries.
+func impairedLink(rng *rand.Rand) (all []scenario) {
+	storm := impairment{loss: 0.05, reordering: 0.05, duplication: 0.05, delay: 5 * time.Millisecond}
+	add := func(s scenario, name string, w impairment) {
 		s.random = true
 		all = append(all, s.with(name, w.fault))
 	}
 	// A loss among a request's last packets costs a whole ACK timeout, so the counts are small.
-	for _, c := range casts {
-		add(socket(c, 30_000, patient), "storm", storm)
+	for _, c := range pairings {
+		add(socket(c, 30_000, longTimeouts), "storm", storm)
 		add(rping(c, 2, 1000, longWait), "storm", storm) // It mixes sends with reads, so those must fit a packet.
 		w := storm
 		w.spareACKs[client] = c[client]
@@ -83,32 +83,32 @@ func badWeather(rng *rand.Rand) (all []scenario) {
 	}
 	for _, w := range []struct {
 		name string
-		weather
+		impairment
 	}{
 		{"storm", storm},
-		{"loss", weather{loss: 0.05}},
-		{"reordering", weather{reordering: 0.1}},
-		{"duplication", weather{duplication: 0.1}},
-		{"delay", weather{delay: 40 * time.Millisecond}}, // there and back, more than the ACK timeout
+		{"loss", impairment{loss: 0.05}},
+		{"reordering", impairment{reordering: 0.1}},
+		{"duplication", impairment{duplication: 0.1}},
+		{"delay", impairment{delay: 40 * time.Millisecond}}, // there and back, more than the ACK timeout
 	} {
 		// So short a timeout needs Soft-RoCE's endless retries, or a busy host would be a fault too.
 		for _, o := range []ops{pushes, fetches} {
-			add(verbs(o, verbsJob{Managed: rng.IntN(2) == 0, Requests: 40, Size: 5000, ACKTimeout: 60 * time.Millisecond, Retries: 7}), w.name, w.weather)
+			add(verbs(o, verbsJob{Managed: rng.IntN(2) == 0, Requests: 40, Size: 5000, ACKTimeout: 60 * time.Millisecond, Retries: 7}), w.name, w.impairment)
 		}
 		if w.name != "storm" {
-			add(socket(allGo, 30_000, patient), w.name, w.weather)
+			add(socket(allGo, 30_000, longTimeouts), w.name, w.impairment)
 		}
 	}
 	return all
 }
 
-// singleLosses loses just the packet whose loss is hardest to make good.
+// singleLosses loses just the packet whose loss is hardest to recover from.
 func singleLosses() (all []scenario) {
 	for _, k := range []kind{cmREQ, cmREP, cmRTU, cmDREQ, cmDREP} {
 		name := string(k) + " lost"
 		all = append(all, verbs(pushes, verbsJob{Managed: true, Requests: 10, Size: 100, Retries: 7}).with(name, lose(at(k))))
 		if k == cmRTU {
-			all = append(all, socket(allGo, 10_000, patient).with(name, lose(at(k))))
+			all = append(all, socket(allGo, 10_000, longTimeouts).with(name, lose(at(k))))
 		}
 		if k == cmRTU || k == cmDREQ {
 			all = append(all, rping(allGo, 2, 100, longWait).with(name, lose(at(k))), pingpong(allGo, "-R", 3, 100, longWait).with(name, lose(at(k))))
@@ -121,8 +121,8 @@ func singleLosses() (all []scenario) {
 	interrupted.interrupt = true
 	all = append(all, cold, interrupted,
 		perf("send-lat", 3, longWait).with("the last word held up", only(atText(`{"Count"`), silence(at(tcp), 4*time.Second))))
-	for _, c := range casts {
-		all = append(all, socket(c, 10_000, patient).with("last ACK lost", loseAnswer(atFarewell, always)))
+	for _, c := range pairings {
+		all = append(all, socket(c, 10_000, longTimeouts).with("last ACK lost", loseAnswer(atDisconnect, always)))
 	}
 
 	const n = 3
@@ -134,7 +134,7 @@ func singleLosses() (all []scenario) {
 			lastACK(pingpong(allGo, "", n, 100, longWait), victim, n, 2),
 			lastACK(pingpong(allGo, "-R", n, 100, longWait), victim, n, 1),
 			lastACK(perf("send-lat", n, longWait), victim, n, 3))
-		for _, c := range casts { // In a ping the server makes four requests, and the client two.
+		for _, c := range pairings { // In a ping the server makes four requests, and the client two.
 			all = append(all, lastACK(rping(c, n, 100, longWait), victim, n*[]int{server: 4, client: 2}[victim], always))
 		}
 	}

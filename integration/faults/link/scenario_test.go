@@ -134,16 +134,16 @@ func (n *tally) log(t *testing.T) {
 type trial struct {
 	scenario
 	calls [2]*call
-	// struck is closed at the first packet that the fault touches, and flowing once there is traffic.
-	struck, flowing chan struct{}
+	// faultHit is closed at the first packet that the fault touches, and flowing once there is traffic.
+	faultHit, flowing chan struct{}
 
 	mu sync.Mutex
 	// trace holds the latest packets.
 	trace []string
-	// lost is the first packet that was lost, at lostAt. madeGood is set once a repeat of it has got through.
-	lost     *packet
-	lostAt   time.Time
-	madeGood bool
+	// lost is the first packet that was lost, at lostAt. retransmitted is set once a repeat of it has got through.
+	lost          *packet
+	lostAt        time.Time
+	retransmitted bool
 }
 
 const traced = 200
@@ -154,7 +154,7 @@ func (p *trial) record(packet *packet, f fate) {
 	if f.lost && p.lost == nil {
 		p.lost, p.lostAt = packet, time.Now()
 	} else if l := p.lost; !f.lost && l != nil && l.from == packet.from && l.kind == packet.kind && l.psn == packet.psn {
-		p.madeGood = true
+		p.retransmitted = true
 	}
 	line := fmt.Sprintf("%s %s: %s, opcode %#02x, PSN %d, %d bytes", time.Now().Format("04:05.000"), packet.from, packet.kind, packet.opcode, packet.psn, len(packet.body))
 	if packet.opcode == opAck {
@@ -172,7 +172,7 @@ func (r *rig) begin(t *testing.T, s scenario, l *subnet, rng *rand.Rand, n *tall
 	if s.serverNode == 0 {
 		s.serverNode = 1 + rng.IntN(2)
 	}
-	p := &trial{scenario: s, struck: make(chan struct{}), flowing: make(chan struct{})}
+	p := &trial{scenario: s, faultHit: make(chan struct{}), flowing: make(chan struct{})}
 	r.mu.Lock()
 	r.port = max(20000, (r.port+1)%30000) // below the kernel's own choices
 	port := r.port
@@ -191,7 +191,7 @@ func (r *rig) begin(t *testing.T, s scenario, l *subnet, rng *rand.Rand, n *tall
 	if s.fault != nil {
 		judge = s.fault(rng)
 	}
-	flows, strike, flow := inTraffic(rng), sync.OnceFunc(func() { close(p.struck) }), sync.OnceFunc(func() { close(p.flowing) })
+	flows, strike, flow := inTraffic(rng), sync.OnceFunc(func() { close(p.faultHit) }), sync.OnceFunc(func() { close(p.flowing) })
 	stray := strays()
 	l.set(s.serverNode, func(packet *packet) fate {
 		if stray(packet) {
@@ -250,7 +250,7 @@ func (p *trial) outpaced(t *testing.T) bool {
 		return false
 	}
 	p.mu.Lock()
-	stranded, stayed := p.lost != nil && !p.madeGood, time.Since(p.lostAt)
+	stranded, stayed := p.lost != nil && !p.retransmitted, time.Since(p.lostAt)
 	p.mu.Unlock()
 	if !stranded {
 		return false
@@ -294,7 +294,7 @@ func (p *trial) finish(t *testing.T, sides ...side) {
 		}
 	}
 	select {
-	case <-p.struck:
+	case <-p.faultHit:
 	default:
 		if p.fault != nil && !p.random {
 			t.Error("the fault never struck")
@@ -307,14 +307,14 @@ func (p *trial) finish(t *testing.T, sides ...side) {
 	}
 }
 
-// busiest is how many scenarios may keep the guests busy at once. One that waits for a time limit does not.
-const busiest = 5
+// maxBusy is how many scenarios may keep the guests busy at once. One that waits for a time limit does not.
+const maxBusy = 5
 
 // runAll runs scenarios side by side.
 func (r *rig) runAll(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenario) {
 	t.Helper()
 	var plays sync.WaitGroup
-	busy := make(chan struct{}, busiest)
+	busy := make(chan struct{}, maxBusy)
 	for _, s := range scenarios {
 		rng := rand.New(rand.NewPCG(rng.Uint64(), 0))
 		busy <- struct{}{}
@@ -338,7 +338,7 @@ func (r *rig) runAll(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenari
 					if s.fault != nil {
 						go func() {
 							select {
-							case <-p.struck:
+							case <-p.faultHit:
 								if s.random { // Its traffic goes on, but in the end it mostly waits to send again.
 									time.Sleep(time.Second)
 								}

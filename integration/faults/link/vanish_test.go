@@ -20,18 +20,18 @@ func recovery() []scenario {
 	return []scenario{
 		verbs(fetches, verbsJob{Requests: 20, Size: 3000}),
 		verbs(pushes, verbsJob{Managed: true, Requests: 20, Size: 3000}),
-		socket(allGo, 20_000, patient),
+		socket(allGo, 20_000, longTimeouts),
 	}
 }
 
-// doomed is traffic that never ends, and how each side must fail when it hears no more of the other.
-func doomed() []scenario {
+// endlessTraffic is traffic that never ends, and how each side must fail when it hears no more of the other.
+func endlessTraffic() []scenario {
 	both := func(s scenario, v verdict) scenario { return s.wanting(v, v) }
 	exhausted := fails(work.RetriesExceeded, "traffic")
 	return []scenario{
 		both(verbs(fetches, verbsJob{Requests: endless, Size: 3000}), exhausted),
 		both(verbs(pushes, verbsJob{Managed: true, Requests: endless, Size: 3000, ACKTimeout: 500 * time.Millisecond}), exhausted),
-		both(socket(allGo, endless, wary), fails(syscall.ETIMEDOUT, "read", "write")),
+		both(socket(allGo, endless, shortTimeouts), fails(syscall.ETIMEDOUT, "read", "write")),
 		both(pingpong(allGo, "", endless, 2000, shortWait), exits("no progress for 8s")),
 		both(rping(allGo, 0, 2000, shortWait), exits("did not answer within 8s")),
 		both(perf("write-bw -s 2000 -t 4", endless, shortWait), exits("no progress for 8s")),
@@ -40,7 +40,7 @@ func doomed() []scenario {
 
 // silences has the link fall silent, which to each side is as if the other's machine had vanished.
 func silences() (all []scenario) {
-	for _, s := range append(doomed(),
+	for _, s := range append(endlessTraffic(),
 		pingpong(allGo, "-R", endless, 2000, shortWait).wanting(exits("no progress for 8s"), exits("no progress for 8s")),
 	) {
 		all = append(all, s.with("gone in traffic", silence(inTraffic, forGood)))
@@ -58,10 +58,10 @@ func silences() (all []scenario) {
 	gone(managed("accept"), "REP", at(cmREP), late("accept"), unaware)
 	gone(managed("disconnect"), "DREQ", at(cmDREQ), unaware, late("disconnect"))
 
-	hasty, deaf := wary, wary
+	hasty, deaf := shortTimeouts, shortTimeouts
 	hasty.HandshakeTimeout, deaf.KeepAlive = shortWait, uverbs.None
 	gone(socket(allGo, 100, hasty), "REP", at(cmREP), unaware, late("open"))
-	gone(sockets("idle", socketJob{Config: wary, Mute: true}, socketJob{Config: wary, Mute: true}), "its first message", at(request),
+	gone(sockets("idle", socketJob{Config: shortTimeouts, Mute: true}, socketJob{Config: shortTimeouts, Mute: true}), "its first message", at(request),
 		fails(syscall.ETIMEDOUT, "read"), fails(syscall.ETIMEDOUT, "read"))
 	gone(sockets("closing", socketJob{Config: deaf, Mute: true}, socketJob{Config: deaf, Write: 1000, Abrupt: true}), "its data", at(request),
 		unaware, fails(syscall.ETIMEDOUT, "close"))
@@ -89,9 +89,9 @@ func outages(rng *rand.Rand) []scenario {
 		verbs(pushes, verbsJob{Requests: 30, Size: 3000}).with("a brief outage", brief),
 		verbs(fetches, verbsJob{Requests: 30, Size: 3000}).with("a brief outage", brief),
 		verbs(pushes, verbsJob{Managed: true, Requests: 30, Size: 3000}).with("a brief outage", brief),
-		socket(casts[rng.IntN(len(casts))], 300_000, patient).with("a long outage", long),
+		socket(pairings[rng.IntN(len(pairings))], 300_000, longTimeouts).with("a long outage", long),
 		pingpong(allGo, "", 20, 2000, longWait).with("a long outage", long),
-		rping(casts[rng.IntN(len(casts))], 5, 2000, longWait).with("a long outage", long),
+		rping(pairings[rng.IntN(len(pairings))], 5, 2000, longWait).with("a long outage", long),
 		perf("read-bw -s 2000", 30, longWait).with("a long outage", long),
 	}
 }
@@ -128,7 +128,7 @@ func (r *rig) disturb(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenar
 		flows := sync.OnceFunc(flowing.Done)
 		held := s.fault != nil
 		if !held { // The delay keeps traffic that never ends from starving what has yet to start.
-			s.fault, s.random = weather{delay: 100 * time.Millisecond}.fault, true
+			s.fault, s.random = impairment{delay: 100 * time.Millisecond}.fault, true
 		}
 		plays.Go(func() {
 			defer flows()
@@ -141,7 +141,7 @@ func (r *rig) disturb(t *testing.T, rng *rand.Rand, n *tally, scenarios []scenar
 				}
 				underWay := p.flowing
 				if held {
-					underWay = p.struck
+					underWay = p.faultHit
 				}
 				if !p.calls[client].await(t, underWay) {
 					return
@@ -173,7 +173,7 @@ func (r *rig) powerCut(t *testing.T, rng *rand.Rand, n *tally) {
 			r.relay[i].set(0, func(*packet) fate { return fate{lost: true} })
 		}
 	}
-	r.disturb(t, rng, n, doomed(), func() {
+	r.disturb(t, rng, n, endlessTraffic(), func() {
 		victim.kill()
 		silent()
 		r.boot(node)
@@ -207,7 +207,7 @@ func halfDone() []scenario {
 		held(managed, cmREQ, unaware, down("connect")),
 		held(managed, cmREP, down("accept"), down("connect")),
 		held(managed, cmDREQ, idle, down("disconnect")),
-		held(socket(allGo, 100, patient), cmREP, unaware, down("open")),
+		held(socket(allGo, 100, longTimeouts), cmREP, unaware, down("open")),
 	}
 }
 
@@ -232,7 +232,7 @@ func ownLinkDown(j job) verdict {
 // guests', during traffic and set-up. The next two take one guest's, during traffic.
 func (r *rig) interfaceDown(t *testing.T, rng *rand.Rand, n *tally) {
 	victims := [][]*machine{r.machines[:1], r.machines[:], r.machines[1:]}[r.round%3]
-	scenarios := doomed()
+	scenarios := endlessTraffic()
 	for i := range scenarios {
 		s := &scenarios[i]
 		s.serverNode = 1 + rng.IntN(2)

@@ -76,7 +76,7 @@ func wildcard(t *testing.T) *rsocket.Listener {
 	return ln
 }
 
-// A stream that fails hangs up at once. If that message left before the kernel had dropped the GID,
+// A stream that fails disconnects at once. If that message left before the kernel had dropped the GID,
 // no program could connect through the device again. A listener on every address outlives it all.
 func TestAddressComesAndGoes(t *testing.T) {
 	rdmatest.Slow(t)
@@ -98,7 +98,7 @@ func TestAddressComesAndGoes(t *testing.T) {
 					a.add()
 				}
 				for range 2 {
-					// Once the address is back, the server's end, which is told first, can hang up.
+					// Once the address is back, the server's end, which is told first, can disconnect.
 					if err := await(t, "a stream", ended); !lost.explains(err) && (!brief || !reset.explains(err)) {
 						t.Errorf("the cause is not named: %v", err)
 					}

@@ -36,7 +36,7 @@ const (
 	busyConn
 	handshake // one that the peer has yet to answer, or one after another
 	stream
-	parting // a disconnection that the peer has yet to answer
+	disconnecting // a disconnection that the peer has yet to answer
 )
 
 // A verdict is what a fault must do to a kind of call.
@@ -62,13 +62,13 @@ var (
 	noAdapter = cause{syscall.ENODEV, "no RDMA device has the address " + nearAddr()}
 	notOurs   = cause{syscall.EADDRNOTAVAIL, nearAddr() + " is this machine's"}
 
-	hungUp     = cause{rdmacm.ErrDisconnected, "the peer disconnected"}
-	refused    = cause{syscall.ECONNREFUSED, "the peer refused"}
-	gaveUp     = cause{syscall.ECONNABORTED, "the peer gave up or exited"}
-	reset      = cause{syscall.ECONNRESET, "the peer went away"}
-	unanswered = cause{work.RetriesExceeded, "the peer did not answer"}
-	timedOut   = cause{syscall.ETIMEDOUT, "answer"}
-	unreached  = cause{syscall.EHOSTUNREACH, ""}
+	disconnected = cause{rdmacm.ErrDisconnected, "the peer disconnected"}
+	refused      = cause{syscall.ECONNREFUSED, "the peer refused"}
+	gaveUp       = cause{syscall.ECONNABORTED, "the peer gave up or exited"}
+	reset        = cause{syscall.ECONNRESET, "the peer went away"}
+	unanswered   = cause{work.RetriesExceeded, "the peer did not answer"}
+	timedOut     = cause{syscall.ETIMEDOUT, "answer"}
+	unreached    = cause{syscall.EHOSTUNREACH, ""}
 
 	// A bare QP has only its completions to tell with.
 	unsendable = cause{work.LocalOperation, "address was removed"}
@@ -112,19 +112,19 @@ func (f fault) verdict(k kind) verdict {
 	case f == linkDown:
 		return map[kind]verdict{
 			busyConn: {causes: []cause{unanswered}}, stream: {causes: []cause{portDown}},
-			handshake: {causes: []cause{portDown, unanswered}}, parting: {causes: []cause{portDown}},
+			handshake: {causes: []cause{portDown, unanswered}}, disconnecting: {causes: []cause{portDown}},
 		}[k]
-	case f == peerKilled && k == parting: // Its kernel answers for it.
+	case f == peerKilled && k == disconnecting: // Its kernel answers for it.
 		return verdict{succeeds: true}
 	case f == peerKilled:
 		return verdict{causes: map[kind][]cause{
-			idleConn: {hungUp}, busyConn: {hungUp, unanswered}, stream: {reset}, handshake: {hungUp, refused, gaveUp, reset},
+			idleConn: {disconnected}, busyConn: {disconnected, unanswered}, stream: {reset}, handshake: {disconnected, refused, gaveUp, reset},
 		}[k]}
 	}
 	return map[kind]verdict{
 		busyConn: {causes: []cause{unanswered}}, stream: {causes: []cause{timedOut}},
-		handshake: {causes: []cause{timedOut, unanswered, unreached}, slow: true},
-		parting:   {causes: []cause{timedOut}, slow: true},
+		handshake:     {causes: []cause{timedOut, unanswered, unreached}, slow: true},
+		disconnecting: {causes: []cause{timedOut}, slow: true},
 	}[k]
 }
 

@@ -55,7 +55,7 @@ func (p *program) exited() bool {
 	}
 }
 
-func (p *program) wantComplaint(t *testing.T, what fault) {
+func (p *program) wantErrorLine(t *testing.T, what fault) {
 	t.Helper()
 	line, status := p.stderr.String(), p.cmd.ProcessState.ExitCode()
 	if status != 1 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, filepath.Base(p.cmd.Path)+": ") || !names(line, what) {
@@ -88,8 +88,8 @@ var measurements = []pairing{
 	{name: "ibperf send-lat", command: "ibperf", server: "send-lat" + measure, client: "send-lat" + measure + " 127.0.0.1", overTCP: true},
 }
 
-// complaints holds what the near end's one line may say of each fault.
-var complaints = map[fault]*regexp.Regexp{
+// errorPatterns holds what the near end's one line may say of each fault.
+var errorPatterns = map[fault]*regexp.Regexp{
 	peerKilled:         regexp.MustCompile(`peer (disconnected|hung up|did not answer)|check that the peer is running`),
 	deviceDeleted:      regexp.MustCompile(`the device was removed`),
 	interfaceDeleted:   regexp.MustCompile(`the device was removed|the link of \S+ went down|port 1 of \S+ is down|address 198.51.100.1 was removed`),
@@ -107,7 +107,7 @@ func names(complaint string, what fault) bool {
 	if what.isLocal() {
 		complaint, _, _ = strings.Cut(complaint, "the peer")
 	}
-	return complaints[what].MatchString(complaint)
+	return errorPatterns[what].MatchString(complaint)
 }
 
 // A status lists every cause that it can have, which is not to name one.
@@ -116,7 +116,7 @@ func TestAGuessNamesNoFault(t *testing.T) {
 	for status := range work.General + 1 {
 		guesses = append(guesses, (&work.Error{Status: status}).Error())
 	}
-	for what := range complaints {
+	for what := range errorPatterns {
 		for _, guess := range guesses {
 			if what.isLocal() && names(guess, what) {
 				t.Errorf("%q passes for %s", guess, what)
@@ -185,12 +185,12 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 	if what == peerKilled {
 		far.kill()
 	}
-	f.inflict(t, what, func() {})
+	f.inject(t, what, func() {})
 	await(t, p.name, near.ended)
 	far.kill()
 	// As with rping, a client ends its run by going.
 	if quiet := near.cmd.ProcessState.Success() && near.stderr.Len() == 0; !quiet || what != peerKilled || p.command != "ibrping" || !nearServes {
-		near.wantComplaint(t, what)
+		near.wantErrorLine(t, what)
 	}
 	if what == addressRemoved && !p.overTCP { // A listener waits for its address to come back.
 		if lonely.exited() {
@@ -199,7 +199,7 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 		lonely.kill()
 	} else if lonely != nil {
 		await(t, p.name+" with no client", lonely.ended)
-		lonely.wantComplaint(t, what)
+		lonely.wantErrorLine(t, what)
 	}
 	f.undo(t, what)
 	if end, ok := f.stripped(what); ok {

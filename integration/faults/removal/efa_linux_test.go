@@ -71,7 +71,7 @@ func TestEFARemoved(t *testing.T) {
 	rdmatest.NoLeaks(t)
 	ctx := t.Context()
 	for range rdmatest.Rounds(t, 1, hangTimeout/3) {
-		adapter.Delay(lateness)
+		adapter.Delay(doorbellDelay)
 		busy, idle := newSRDPair(t, near, far), newSRDPair(t, far, near)
 		Check(t, busy.transfer(ctx))
 		Check(t, idle.transfer(ctx))

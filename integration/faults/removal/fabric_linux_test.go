@@ -20,8 +20,8 @@ import (
 // connection manager takes to give up by itself.
 const hangTimeout = 45 * time.Second
 
-// lateness is the time from an adapter's doorbell to its work.
-const lateness = time.Millisecond
+// doorbellDelay is the time from an adapter's doorbell to its work.
+const doorbellDelay = time.Millisecond
 
 // A fault is something that befalls the near end, which is under test, or the far end, its peer.
 type fault string
@@ -89,8 +89,8 @@ func (f fabric) each(t *testing.T, faults []fault, test func(*testing.T, fabric,
 		t.Run(string(what), func(t *testing.T) {
 			if !softRoCE {
 				f.nearAdapter, f.farAdapter = rdmatest.Control(t, f.near), rdmatest.Control(t, f.far)
-				f.nearAdapter.Delay(lateness)
-				f.farAdapter.Delay(lateness)
+				f.nearAdapter.Delay(doorbellDelay)
+				f.farAdapter.Delay(doorbellDelay)
 				cmtest.WarmUp(t, f.near.Device)
 				cmtest.WarmUp(t, f.far.Device)
 			}
@@ -99,10 +99,10 @@ func (f fabric) each(t *testing.T, faults []fault, test func(*testing.T, fabric,
 	}
 }
 
-// inflict returns once the kernel has finished, which for a device means that every user has let go.
+// inject returns once the kernel has finished, which for a device means that every user has let go.
 // Killing is left to the caller. The far device goes with the near interface, so thaw is called
 // to have the peer let go of that.
-func (f fabric) inflict(t *testing.T, what fault, thaw func()) {
+func (f fabric) inject(t *testing.T, what fault, thaw func()) {
 	t.Helper()
 	switch what {
 	case deviceDeleted:
@@ -138,10 +138,10 @@ func (f fabric) undo(t *testing.T, what fault) {
 		f.restore(t)
 	case what.silences():
 		f.farAdapter.Restore()
-		f.farAdapter.Delay(lateness)
+		f.farAdapter.Delay(doorbellDelay)
 	case what != peerKilled:
 		f.nearAdapter.Restore()
-		f.nearAdapter.Delay(lateness)
+		f.nearAdapter.Delay(doorbellDelay)
 	}
 }
 

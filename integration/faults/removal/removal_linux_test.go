@@ -26,13 +26,13 @@ func TestWhileBlocked(t *testing.T) {
 	waitedOut := false
 	eachFault(t, share(0), 30*time.Second, func(r *round, _ *rand.Rand) {
 		if r.fault.silences() && rdmatest.Soaking() && !waitedOut {
-			r.patient, waitedOut = true, true
+			r.waitsForSlow, waitedOut = true, true
 		}
 		r.waitOnDevice()
 		r.waitOnConnections()
 		afterwards := r.waitOnHandshakes()
 		r.wantQuiet("while it waits")
-		r.strike()
+		r.injectFault()
 		afterwards()
 		r.wantQuiet("after the fault")
 	})
@@ -74,12 +74,12 @@ func (r *round) waitOnDevice() {
 	Check(r.t, err)
 	r.closing(func() { port.Close() })
 	Check(r.t, port.Listen(mad.ListenConfig{Class: mad.ClassVendor, ClassVersion: 1, OUI: 0x001405}))
-	r.askInVain(port)
+	r.sendUnanswered(port)
 	r.start("mad.Port.Receive", onPort, func() error { return ErrOf(port.Receive(r.ctx)) })
 }
 
-// askInVain returns once a service has taken a request, which it will never answer.
-func (r *round) askInVain(service *mad.Port) {
+// sendUnanswered returns once a service has taken a request, which it will never answer.
+func (r *round) sendUnanswered(service *mad.Port) {
 	port, err := mad.Open(r.near.Device, 1)
 	Check(r.t, err)
 	client, err := mad.NewClient(port, &mad.ClientConfig{Timeout: time.Hour, Retries: uverbs.None})
@@ -146,7 +146,7 @@ func (r *round) waitOnHandshakes() (afterwards func()) {
 	Check(r.t, leaving.transfer(r.ctx))
 	r.peer.freeze()
 
-	r.start("Conn.Disconnect", parting, func() error { return leaving.conn.Disconnect(r.ctx) })
+	r.start("Conn.Disconnect", disconnecting, func() error { return leaving.conn.Disconnect(r.ctx) })
 	await(r.t, "the start of Disconnect", leaving.conn.Done())
 	nobody := at(r.nobody(), connPort)
 	r.start("Resolve", onSubnet, func() error { return ErrOf(resolve(r.ctx, r.near.Addr, nobody, uverbs.RC)) })
@@ -226,7 +226,7 @@ func TestWhileBusy(t *testing.T) {
 		loop("Open and Drain", onDevice, r.openAndDrain)
 		warm.Wait()
 		time.Sleep(time.Duration(random.Int64N(int64(200 * time.Millisecond))))
-		r.strike()
+		r.injectFault()
 	})
 }
 

@@ -30,7 +30,7 @@ func messages(t *testing.T, end rdmatest.End, counter string) (n int) {
 	return n
 }
 
-// revive makes a device again if its connection manager has gone deaf, and reports whether it had.
+// revive makes a device again if its connection manager no longer receives, and reports whether it had.
 // Soft-RoCE fails a port's management QP for good if the kernel repeats a handshake's message, or
 // refuses a lookup, from an address that has just been removed.
 //

@@ -28,8 +28,8 @@ type round struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	struck atomic.Bool
-	// patient rounds wait for the slow verdicts too.
-	patient bool
+	// waitsForSlow makes a round wait for the slow verdicts too.
+	waitsForSlow bool
 
 	calls   []*call
 	running sync.WaitGroup
@@ -48,7 +48,7 @@ type call struct {
 	ended chan struct{}
 }
 
-// eachFault runs rounds of each fault. test must call strike. Each round ends by proving that the same
+// eachFault runs rounds of each fault. test must call injectFault. Each round ends by proving that the same
 // process can move data again, and has leaked nothing.
 func eachFault(t *testing.T, faults []fault, soak time.Duration, test func(*round, *rand.Rand)) {
 	newFabric(t).each(t, faults, func(t *testing.T, f fabric, what fault) {
@@ -139,24 +139,24 @@ func (r *round) checkCause(name string, k kind, err error) {
 	}
 }
 
-func (r *round) strike() {
+func (r *round) injectFault() {
 	r.struck.Store(true)
 	if r.fault == peerKilled {
 		r.peer.kill()
 	}
-	r.inflict(r.t, r.fault, r.peer.thaw)
+	r.inject(r.t, r.fault, r.peer.thaw)
 }
 
 // judge waits for every call that the fault must end, and sees that the rest go on.
 func (r *round) judge() {
 	limit := hangTimeout
-	if r.patient {
+	if r.waitsForSlow {
 		limit = 3 * time.Minute
 	}
 	overdue, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	for _, c := range r.calls {
-		if len(c.causes) == 0 && !c.succeeds || c.possible || c.slow && !r.patient {
+		if len(c.causes) == 0 && !c.succeeds || c.possible || c.slow && !r.waitsForSlow {
 			continue
 		}
 		select {
