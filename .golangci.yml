@@ -14,6 +14,8 @@ linters:
     - unconvert
     - wastedassign
   settings:
+    staticcheck:
+      dot-import-whitelist: [github.com/goverbs/goverbs/internal/testutil/errtest]
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -66,7 +68,7 @@ linters:
             - github.com/goverbs/goverbs/internal/errs$
         internal:
           list-mode: strict
-          files: ["**/internal/**", "!$test", "!**/cmd/**", "!**/integration/**", "!**/mad/**", "!**/testutil/**", "!**/ucma/**"]
+          files: ["**/internal/**", "!$test", "!**/cmd/**", "!**/integration/**", "!**/mad/**", "!**/testutil/**"]
           allow:
             - $gostd
             - golang.org/x/sys
