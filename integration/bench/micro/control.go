@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"runtime"
 	"runtime/debug"
 	"strconv"
 	"strings"
@@ -12,6 +13,12 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
+
+// startClock first finishes any collection that the setup has caused, as package testing does.
+func startClock() time.Time {
+	runtime.GC()
+	return time.Now()
+}
 
 func microsEach(start time.Time, count int) float64 { return nanosEach(time.Since(start), count) / 1e3 }
 
@@ -27,7 +34,7 @@ func (r *rig) connectedQP() *uverbs.QP {
 
 func qpCycle(r *rig) float64 {
 	count := must(strconv.Atoi(r.operand))
-	start := time.Now()
+	start := startClock()
 	for range count {
 		check(r.connectedQP().Close())
 	}
@@ -40,7 +47,7 @@ func register(r *rig) float64 {
 	mr := must(r.pd.Alloc(1<<20, uverbs.MRConfig{HugePages: true}))
 	check(mr.Close())
 	buf := mr.Bytes()
-	start := time.Now()
+	start := startClock()
 	for range count {
 		check(must(r.pd.Register(buf, uverbs.MRConfig{})).Close())
 	}
