@@ -38,7 +38,7 @@ type recording struct {
 	steps       []*step
 	// cases holds the names of what happened in it.
 	cases map[string]bool
-	// lonePosts counts, by name, the requests that a replay has posted through the calls for one.
+	// lonePosts counts, by name, the requests that a replay has posted on the fast paths of the calls for one.
 	lonePosts map[string]int
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// This file notes which cases a scenario reached. It goes by what the C library accepted and did,
+// This file records which cases a scenario reached. It goes by what the C library accepted and did,
 // not by what the generator meant.
 
 var be = binary.BigEndian

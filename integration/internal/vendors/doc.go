@@ -11,7 +11,11 @@
 //   - bytes in every WQE, which on mlx5 must also be intact when the request completes;
 //   - stores to the adapter, in place, width, bytes and order (the C library is single-stepped);
 //   - doorbell records, at each store and after each call;
-//   - completions, granted sizes, and number of requests that fitted.
+//   - completions, granted sizes, and number of requests that fitted;
+//   - bytes in the receives' buffers, after mlx5 has scattered messages to their CQEs.
+//
+// Each scenario is played a second time through the calls that post one request, such as SendOne, and
+// one puts a thousand requests through each of their fast paths.
 //
 // The test fails unless the scenarios reach every case on a list. The list has every operation on every
 // transport, each number of SGEs, inline data on both sides of each 16-byte edge, full and wrapping

@@ -78,7 +78,7 @@ func (g *generator) do(st step) {
 	g.observe(&st)
 }
 
-// ask is do for a step with a result. It notes the result, and returns the C library's.
+// ask is do for a step with a result. It records the result, and returns the C library's.
 func ask[T any](g *generator, q *qpState, name string, f func(*side) T) (theirs T) {
 	g.do(step{name: name, qp: q, run: func(s *side) {
 		result := f(s)

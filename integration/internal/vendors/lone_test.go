@@ -2,21 +2,48 @@
 
 package vendors
 
-import "github.com/goverbs/goverbs/uverbs/work"
+import (
+	"runtime"
+	"strings"
 
-// loneVerbs posts through the calls for one request wherever it can, and counts what each has posted.
+	"github.com/goverbs/goverbs/internal/testutil/fakedev"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// loneVerbs posts through the calls for one request wherever it can, and counts what each has
+// posted without falling back on the provider's general post.
 type loneVerbs struct {
 	*ourVerbs
 	counts map[string]int
 }
 
+// postOne tells a fallback by the stack at the first store to the adapter. A receive on mlx5 has no store.
 func (v loneVerbs) postOne(call string, f func() error) int {
+	watch, fellBack := v.kernel.Store, false
+	defer func() { v.kernel.Store = watch }()
+	v.kernel.Store = func(s fakedev.Store) {
+		v.kernel.Store, fellBack = watch, inGeneralPost()
+		watch(s)
+	}
 	n := v.post(func() (int, error) {
 		err := f()
 		return int(flag(err == nil)), err
 	})
-	v.counts[call] += n
+	if !fellBack {
+		v.counts[call] += n
+	}
 	return n
+}
+
+func inGeneralPost() bool {
+	var stack [32]uintptr
+	frames := runtime.CallersFrames(stack[:runtime.Callers(0, stack[:])])
+	for frame, more := frames.Next(); more; frame, more = frames.Next() {
+		if strings.HasSuffix(frame.Function, "(*QP).PostSend") || strings.HasSuffix(frame.Function, "(*QP).PostRecv") {
+			return true
+		}
+	}
+	return false
 }
 
 // sender is a connected QP, or a datagram QP with a destination.

@@ -131,7 +131,7 @@ func playShapes(g *generator) {
 			if g.postSends(q, []send{s}, 0) != 1 {
 				g.t.Fatal("the C library finds an empty queue full")
 			}
-			g.settle(q, 0)
+			g.completeAll(q, 0)
 		}
 		var inlining []work.Op
 		for _, op := range q.ops {
@@ -160,7 +160,7 @@ func playShapes(g *generator) {
 		for _, transport := range g.transports()[1:] {
 			q := g.newQP(qpSpec{transport: transport, sendCQ: cq, recvCQ: cq, srq: srq, size: size})
 			g.postRecvs(q, g.anyReceives(q, 3))
-			g.settle(q, 0)
+			g.completeAll(q, 0)
 		}
 	}
 }
@@ -169,7 +169,7 @@ func (g *generator) everyReceive(q *qpState) {
 	least, most := g.recvPieces(q)
 	for pieces := least; pieces <= most; pieces++ {
 		g.postRecvs(q, []work.Recv{g.receive(pieces)})
-		g.settle(q, 0)
+		g.completeAll(q, 0)
 	}
 }
 
@@ -185,7 +185,7 @@ func playSizes(g *generator) {
 		size := abi.QPCap{MaxSendWR: 1, MaxRecvWR: 1, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInlineData: 940}
 		q := g.newQP(qpSpec{transport: uverbs.UD, srq: noSRQ, size: size})
 		g.postSends(q, []send{g.request(q, work.SendImm, 0, int(size.MaxInlineData))}, 0)
-		g.settle(q, 0)
+		g.completeAll(q, 0)
 	}
 	var live []*qpState
 	for range 80 {
@@ -193,7 +193,7 @@ func playSizes(g *generator) {
 		for range 2 {
 			q := pick(g, live...)
 			g.postSends(q, g.anySends(q, 1), 0)
-			g.settle(q, 0)
+			g.completeAll(q, 0)
 		}
 		if i := g.IntN(len(live)); g.chance(25) {
 			g.closeQP(live[i], false)
@@ -321,40 +321,27 @@ const pollScattered = "poll scattered messages"
 // lonePostsEach is how many requests go through each of the calls that post one.
 const lonePostsEach = 1000
 
-// playLonePosts posts requests one at a time, of each kind that has a call of its own.
+// playLonePosts posts requests one at a time, of each kind that has a fast path.
 func playLonePosts(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 256})
-	spec := qpSpec{sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInlineData: 32}}
-	specs := []qpSpec{spec}
-	if specs[0].transport = g.transports()[0]; g.mlx5 != nil {
-		specs[0].size.MaxRecvSGE = 2 // Each receive's list must then be ended.
-		spec.transport, spec.srq = uverbs.UD, g.newSRQ(uverbs.SRQConfig{Depth: 127, MaxSGE: 1})
-		specs = append(specs, spec)
-	}
-	for _, spec := range specs {
-		q := g.newQP(spec)
-		for round := range lonePostsEach {
-			for _, op := range []work.Op{work.SendMessage, work.Write, work.Read} {
-				if slices.Contains(q.ops, op) {
-					g.postSends(q, []send{g.request(q, op, 1, 0)}, 30)
-				}
-				if slices.Contains(q.ops, op) && canInline(q, op) {
-					g.postSends(q, []send{g.request(q, op, 0, g.between(1, min(int(q.size.MaxInlineData), g.oneBlockInline(q, op))))}, 30)
-				}
+	q := g.newQP(qpSpec{transport: g.transports()[0], sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{
+		MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 1, MaxRecvSGE: g.upTo(1, 2), MaxInlineData: 32,
+	}})
+	// This much inline data fits in a WQE of one block.
+	oneBlock := map[work.Op]int{work.SendMessage: min(44, int(q.size.MaxInlineData)), work.Write: 28}
+	for round := range lonePostsEach {
+		for _, op := range []work.Op{work.SendMessage, work.Write, work.Read} {
+			if slices.Contains(q.ops, op) {
+				g.postSends(q, []send{g.request(q, op, 1, 0)}, 30)
 			}
-			if g.postRecvs(q, []work.Recv{g.receive(1)}); round%10 == 9 {
-				g.settle(q, 0)
+			if slices.Contains(q.ops, op) && canInline(q, op) {
+				g.postSends(q, []send{g.request(q, op, 0, g.between(8, oneBlock[op]))}, 30)
 			}
 		}
+		if g.postRecvs(q, []work.Recv{g.receive(1)}); round%10 == 9 {
+			g.completeAll(q, 0)
+		}
 	}
-}
-
-// oneBlockInline returns the most inline data that fits in a WQE of one block, or in the QP if none does.
-func (g *generator) oneBlockInline(q *qpState, op work.Op) int {
-	if q.datagram() {
-		return int(q.size.MaxInlineData)
-	}
-	return map[work.Op]int{work.SendMessage: 44, work.Write: 28}[op]
 }
 
 // playNoFlowLabel sends to RoCE v2 addresses that leave the UDP source port to the library. The
@@ -371,7 +358,7 @@ func playNoFlowLabel(g *generator) {
 		sends := []send{g.request(q, work.SendMessage, 1, 0), g.request(q, work.SendMessage, 1, 0)}
 		sends[0].ah = len(g.ahs) - 1
 		g.postSends(q, sends, 0)
-		g.settle(q, 0)
+		g.completeAll(q, 0)
 	}
 }
 

@@ -57,7 +57,7 @@ func (e event) String() string {
 	return fmt.Sprintf("%s %s at %#x: %s", e.of, e.class, e.at, strings.Join(words, " "))
 }
 
-// A side is one library on its own kernel, with an adapter that notes all that it sees.
+// A side is one library on its own kernel, with an adapter that records all that it sees.
 type side struct {
 	verbs
 	kernel *fakedev.Kernel
@@ -112,7 +112,7 @@ func newSide(v verbs, k *fakedev.Kernel, quiet bool) *side {
 
 func (s *side) note(e event) { s.events = append(s.events, e) }
 
-// report notes what a call returned.
+// report records what a call returned.
 func (s *side) report(what string, value any) {
 	s.look()
 	s.note(event{class: outcome, of: what, data: fmt.Sprintf("%+v", value)})
@@ -178,7 +178,7 @@ func (s *side) pair(qp *fakedev.QP) *queuePair {
 	return first(s.qps, func(q *queuePair) bool { return q.QP == qp })
 }
 
-// stored notes each store after what memory then held, so that a record written late is a difference.
+// stored records each store after what memory then held, so that a record written late is a difference.
 func (s *side) stored(st fakedev.Store) {
 	if s.quiet && st.Caching == fakedev.WriteCombined {
 		return
@@ -193,7 +193,7 @@ func (s *side) stored(st fakedev.Store) {
 	}
 }
 
-// look notes each doorbell record that has changed, and fetches the receives that have been announced.
+// look records each doorbell record that has changed, and fetches the receives that have been announced.
 func (s *side) look() {
 	if s.meddle != nil {
 		s.meddle()
@@ -286,7 +286,7 @@ func remove[T any](list []T, i int) []T {
 	return list[1:]
 }
 
-// pollInto notes a poll's completions, of each only the fields that both APIs call valid.
+// pollInto records a poll's completions, of each only the fields that both APIs call valid.
 func (s *side) pollInto(cq, room int) []work.Completion {
 	completions := s.poll(cq, room)
 	for _, c := range completions {

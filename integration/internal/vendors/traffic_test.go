@@ -320,8 +320,8 @@ func (g *generator) drain(cq int) {
 	}
 }
 
-// settle completes and polls all that a QP has outstanding.
-func (g *generator) settle(q *qpState, status uint8) {
+// completeAll completes and polls all that a QP has outstanding.
+func (g *generator) completeAll(q *qpState, status uint8) {
 	for len(q.outstanding) > 0 {
 		g.completeSends(q, len(q.outstanding), status)
 		g.drain(q.sendCQ)
@@ -422,7 +422,7 @@ func (g *generator) fail(q *qpState, status uint8) {
 		g.completeRecvs(q, 1, status)
 	}
 	if g.mlx5 != nil {
-		g.settle(q, mlx5Flushed)
+		g.completeAll(q, mlx5Flushed)
 		g.reset(q)
 	}
 }
@@ -432,7 +432,7 @@ func (g *generator) reset(q *qpState) {
 	g.drain(q.sendCQ)
 	g.drain(q.recvCQ)
 	if g.efa != nil { // libefa does not take back the numbers of requests that a reset discards.
-		g.settle(q, efaFlushed)
+		g.completeAll(q, efaFlushed)
 	}
 	g.saw(len(q.outstanding) > 0, "a reset discards sends")
 	g.do(step{name: fmt.Sprintf("reset QP %d", q.index+1), qp: q, run: func(s *side) {

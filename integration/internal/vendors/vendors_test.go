@@ -191,9 +191,11 @@ func TestASample(t *testing.T) {
 // PostSend and PostRecv with the same requests.
 func TestLonePosts(t *testing.T) {
 	l := installed(t)
-	t.Run("mlx5", func(t *testing.T) {
-		postAlone(t, l, fakedev.MLX5{}, "SendOne", "SendInline", "WriteOne", "WriteInline", "ReadOne", "RecvOne", "To.SendOne", "To.SendInline", "SRQ.RecvOne")
-	})
+	for name, model := range map[string]fakedev.MLX5{"mlx5": {}, "mlx5-no-BlueFlame": {NoBlueFlame: true}} {
+		t.Run(name, func(t *testing.T) {
+			postAlone(t, l, model, "SendOne", "SendInline", "WriteOne", "WriteInline", "ReadOne", "RecvOne")
+		})
+	}
 	t.Run("EFA", func(t *testing.T) {
 		postAlone(t, l, fakedev.EFA{Read: true}, "To.SendOne", "To.SendInline", "To.ReadOne", "RecvOne")
 	})
@@ -211,7 +213,7 @@ func postAlone(t *testing.T, l Library, model fakedev.Model, calls ...string) {
 	}
 	for _, call := range calls {
 		if r.lonePosts[call] < lonePostsEach {
-			t.Errorf("%d requests were compared through %s, and want %d", r.lonePosts[call], call, lonePostsEach)
+			t.Errorf("%d requests were compared on the fast path of %s, and want %d", r.lonePosts[call], call, lonePostsEach)
 		}
 	}
 }

@@ -9,8 +9,8 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// addressHandle is copied into each datagram's request. Only on RoCE has it an object in the
-// kernel, which finds the peer's MAC address.
+// addressHandle is copied into each datagram's WQE. Only on RoCE does it have a kernel object,
+// because there the kernel must resolve the peer's MAC address.
 type addressHandle struct {
 	vector abi.Mlx5AV
 	kernel *command.Object
@@ -58,8 +58,8 @@ const (
 	pathBitsMask  = 0x7f
 )
 
-// sourcePort returns the UDP port by which switches spread RoCE v2 flows over their paths. A flow
-// label is folded into it as the kernel does for a connection. With none, any port will do.
+// sourcePort returns the UDP port by which switches spread RoCE v2 flows over their paths. It is
+// derived from the flow label, as in the kernel's rdma_flow_label_to_udp_sport, or else is random.
 func sourcePort(flowLabel uint32) uint16 {
 	const first, width = 0xc000, 14
 	if flowLabel == 0 {
@@ -69,7 +69,7 @@ func sourcePort(flowLabel uint32) uint16 {
 }
 
 // rateCode turns a path's rate into a datagram's limit. The adapter has codes for InfiniBand's first
-// nine rates. A later one takes the next of those above it, or no limit.
+// nine rates. A newer rate is rounded up to one of those, or else has no limit.
 func rateCode(rate uint8) uint8 {
 	switch rate {
 	case abi.IB_RATE_14_GBPS:
@@ -89,7 +89,7 @@ func rateCode(rate uint8) uint8 {
 
 // putDestination writes a datagram's address. One that is posted only to be flushed has no handle.
 func putDestination(to *abi.Mlx5AV, dest *work.Dest, ref *provider.Ref) {
-	vector := &nowhere
+	vector := &noAddress
 	if ref != nil {
 		if ah, ok := ref.AH.(*addressHandle); ok {
 			vector = &ah.vector
@@ -99,4 +99,4 @@ func putDestination(to *abi.Mlx5AV, dest *work.Dest, ref *provider.Ref) {
 	to.QKey, to.DQPDCT = be32(uint32(dest.QKey)), be32(uint32(dest.QP)|abi.MLX5_EXTENDED_UD_AV)
 }
 
-var nowhere abi.Mlx5AV
+var noAddress abi.Mlx5AV

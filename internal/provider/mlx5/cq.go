@@ -36,7 +36,7 @@ type CQ struct {
 
 	command.CQ
 	number uint32
-	// events counts those read. The adapter ignores a request for an event unless it has this count.
+	// events counts the events read. The adapter ignores an arming that does not carry this count.
 	events uint32
 }
 
@@ -49,7 +49,7 @@ type cqRing struct {
 	mapping *sys.Mapping
 }
 
-// newCQRing leaves one entry over, for the mark that ends a ring when the CQ is resized.
+// newCQRing leaves one entry over, for the resize CQE with which the adapter ends a ring.
 func newCQRing(depth uint32) (*cqRing, error) {
 	size := provider.CeilPow2(uint64(max(depth, 1)) + 1)
 	if size > max24+1 {
@@ -81,13 +81,13 @@ func trailerOf(e *abi.Mlx5CQE) *uint32 { return (*uint32)(unsafe.Pointer(&e.WQEC
 func (t trailer) kind() uint32    { return uint32(t >> 28) }
 func (t trailer) counter() uint32 { return uint32(be16(uint16(t))) }
 
-// look returns an entry's trailer, and whether it has been written. The owner bit flips with each lap.
-func (r *cqRing) look(e *abi.Mlx5CQE, count uint32) (t trailer, written bool) {
+// load returns an entry's trailer, and whether it has been written. The owner bit flips with each lap.
+func (r *cqRing) load(e *abi.Mlx5CQE, count uint32) (t trailer, written bool) {
 	t = trailer(atomic.LoadUint32(trailerOf(e)))
 	return t, (uint32(t)>>24^count>>(r.logSize&31))&1 == 0 && t < abi.MLX5_CQE_INVALID<<28
 }
 
-// watch points the peek at the next entry, given what look said of it.
+// watch points the peek at the next entry, given what load returned for it.
 func (r *cqRing) watch(e *abi.Mlx5CQE, t trailer, written bool) {
 	if written || t == math.MaxUint32 {
 		t ^= ownerBit // Any other value sends the next poll to the ring.
@@ -98,7 +98,7 @@ func (r *cqRing) watch(e *abi.Mlx5CQE, t trailer, written bool) {
 func (cq *CQ) adopt(r *cqRing) {
 	cq.ring = r
 	e := r.entry(cq.consumed)
-	t, written := r.look(e, cq.consumed)
+	t, written := r.load(e, cq.consumed)
 	r.watch(e, t, written)
 }
 
@@ -145,7 +145,7 @@ func (cq *CQ) Empty() bool {
 	if cq.ring == nil {
 		return true
 	}
-	_, written := cq.ring.look(cq.ring.entry(cq.consumed), cq.consumed)
+	_, written := cq.ring.load(cq.ring.entry(cq.consumed), cq.consumed)
 	return !written
 }
 
@@ -166,7 +166,7 @@ func (cq *CQ) Arm(solicitedOnly bool) error {
 // Event counts an event.
 func (cq *CQ) Event() { cq.events++ }
 
-// Resize gives the CQ a new ring. The adapter ends the old one with a mark, and goes on counting in the new.
+// Resize gives the CQ a new ring. The adapter ends the old one with a resize CQE, and goes on counting in the new.
 func (cq *CQ) Resize(depth uint32) error {
 	old := cq.ring
 	if provider.CeilPow2(uint64(max(depth, 1))+1) == uint64(old.size) {
@@ -190,7 +190,7 @@ func (cq *CQ) Resize(depth uint32) error {
 		err = carryOver(ring, old, cq.consumed)
 	}
 	old.mapping.Retire()
-	cq.consumed++ // the mark
+	cq.consumed++ // the resize CQE
 	cq.adopt(ring)
 	if err != nil {
 		return &provider.BrokenError{Err: err}
@@ -200,15 +200,16 @@ func (cq *CQ) Resize(depth uint32) error {
 	return nil
 }
 
-// markTimeout is how long to wait for the mark, which should be there before the kernel answers.
-const markTimeout = 100 * time.Millisecond
+// resizeTimeout is how long to wait for the resize CQE, which should be there before the kernel answers.
+const resizeTimeout = 100 * time.Millisecond
 
-// carryOver copies the entries that came before the mark, each one place on, so that they close the gap that it leaves.
+// carryOver copies the entries before the resize CQE to the new ring. That CQE uses up an index, so each
+// entry moves to the next index.
 func carryOver(to, from *cqRing, count uint32) error {
-	deadline := time.Now().Add(markTimeout)
+	deadline := time.Now().Add(resizeTimeout)
 	for copied := uint32(0); copied < min(from.size, to.size); {
 		e := from.entry(count)
-		t, written := from.look(e, count)
+		t, written := from.load(e, count)
 		if !written {
 			if time.Now().After(deadline) {
 				break

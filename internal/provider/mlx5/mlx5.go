@@ -62,7 +62,7 @@ func open(dev *sys.Device) (provider.Context, error) {
 	if err := d.doorbells.open(dev, &resp); err != nil {
 		return nil, err
 	}
-	d.qps.entries.Store(new([]qpEntry))
+	d.qps.entries.Store(new([]atomic.Pointer[QP]))
 	return d, nil
 }
 

@@ -43,7 +43,7 @@ func (cq *CQ) pollBatches(dst []work.Completion) (n int, failed bool) {
 func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bool) {
 	for r := cq.ring; ; cq.consumed++ {
 		e := r.entry(cq.consumed)
-		t, written := r.look(e, cq.consumed)
+		t, written := r.load(e, cq.consumed)
 		if !written || uint(n) >= uint(len(dst)) {
 			r.watch(e, t, written)
 			return n, false

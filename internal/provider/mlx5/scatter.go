@@ -57,9 +57,11 @@ func (mr *memoryRegion) publish(spec command.MRSpec) {
 func (mr *memoryRegion) withdraw() {
 	mr.owner.regions.Delete(mr.LKey)
 	if mr.region.closed.Store(true); mr.region.used.Load() {
-		for qp := range mr.owner.qps.all {
-			qp.recvCQ.copying.Lock()
-			qp.recvCQ.copying.Unlock() //nolint:staticcheck // It only waits.
+		for index := range len(*mr.owner.qps.entries.Load()) {
+			if qp := mr.owner.qps.find(uint32(index)); qp != nil {
+				qp.recvCQ.copying.Lock()
+				qp.recvCQ.copying.Unlock() //nolint:staticcheck // It only waits.
+			}
 		}
 	}
 }

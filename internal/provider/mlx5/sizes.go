@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// A request, or WQE, is a row of segments. A send takes a whole number of blocks.
+	// A WQE is made of 16-byte segments. A send WQE takes a whole number of 64-byte blocks (WQEBBs).
 	segmentSize = abi.MLX5_SEND_WQE_DS
 	blockSize   = abi.MLX5_SEND_WQE_BB
 	// largestSend is as many segments as a send's header can count.

@@ -8,37 +8,29 @@ import (
 // qpTable finds a QP from the user index in its completions, with no lock.
 type qpTable struct {
 	// entries is replaced when it grows.
-	entries atomic.Pointer[[]qpEntry]
+	entries atomic.Pointer[[]atomic.Pointer[QP]]
 
 	mu sync.Mutex
 	// lowest is at or below the lowest free index.
 	lowest int
 }
 
-type qpEntry struct {
-	// qp is nil until the kernel has made it.
-	qp    atomic.Pointer[QP]
-	taken bool
-}
+// reserved holds an index until the kernel has created its QP. No completion matches it.
+var reserved = &QP{number: max24 + 1, recvCQ: new(CQ)}
 
 // reserve returns the lowest free index. The adapter runs out of QPs before the indices do.
 func (t *qpTable) reserve() uint32 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	entries := *t.entries.Load()
-	for t.lowest < len(entries) && entries[t.lowest].taken {
+	for t.lowest < len(entries) && entries[t.lowest].Load() != nil {
 		t.lowest++
 	}
 	if t.lowest == len(entries) {
-		grown := make([]qpEntry, max(2*len(entries), 16))
-		for i := range entries {
-			grown[i].qp.Store(entries[i].qp.Load())
-			grown[i].taken = true
-		}
+		grown := append(entries[:t.lowest:t.lowest], make([]atomic.Pointer[QP], max(t.lowest, 16))...)
 		t.entries.Store(&grown)
-		entries = grown
 	}
-	entries[t.lowest].taken = true
+	(*t.entries.Load())[t.lowest].Store(reserved)
 	return uint32(t.lowest)
 }
 
@@ -46,26 +38,16 @@ func (t *qpTable) reserve() uint32 {
 func (t *qpTable) set(index uint32, qp *QP) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	entry := &(*t.entries.Load())[index]
-	entry.qp.Store(qp)
+	(*t.entries.Load())[index].Store(qp)
 	if qp == nil {
-		entry.taken, t.lowest = false, min(t.lowest, int(index))
-	}
-}
-
-func (t *qpTable) all(yield func(*QP) bool) {
-	entries := *t.entries.Load()
-	for i := range entries {
-		if qp := entries[i].qp.Load(); qp != nil && !yield(qp) {
-			return
-		}
+		t.lowest = min(t.lowest, int(index))
 	}
 }
 
 // find returns nil if no QP has this index.
 func (t *qpTable) find(index uint32) *QP {
 	if entries := *t.entries.Load(); uint(index) < uint(len(entries)) {
-		return entries[index].qp.Load()
+		return entries[index].Load()
 	}
 	return nil
 }

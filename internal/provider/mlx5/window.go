@@ -6,12 +6,12 @@ import (
 )
 
 // A window is bound and revoked by a UMR request, which rewrites the adapter's entry for its key.
-// One block says which fields change, the next has their values, and a third, only when binding,
-// points into the region.
+// Its first block says which fields change, and its second has their values. A bind has a third, whose
+// data segment names part of the region.
 const (
 	revokeSize = 2 * blockSize
 	bindSize   = 3 * blockSize
-	// maxWindow is the most that one such pointer covers.
+	// maxWindow is the most that one data segment covers.
 	maxWindow = 1 << 31
 	// checkQP makes the request fail unless the window is bound to this QP.
 	checkQP = 1 << 3

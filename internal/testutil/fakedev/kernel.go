@@ -79,7 +79,7 @@ type Kernel struct {
 	serials  map[kind]uint32
 	channels map[uint32]io.WriteCloser
 	async    io.WriteCloser
-	// hasContext and userIndexes are settled by the first command.
+	// hasContext and userIndexes are set by the first command.
 	hasContext, userIndexes bool
 	uars                    map[uint32]*uar
 	faults                  []error

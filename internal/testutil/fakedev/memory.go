@@ -143,7 +143,7 @@ func (k *Kernel) Place(key uint64, length int, access sys.Protection) (Placement
 	case pageAlign(length) != len(a.bytes):
 		return Placement{}, refuse(syscall.EINVAL, "%s has %d bytes, and must be mapped whole, not %d", a.name, len(a.bytes), length)
 	case a.caching != RAM && access&sys.WriteOnly == 0:
-		k.fault("%s is mapped with no leave to write", a.name)
+		k.fault("%s is mapped without write access", a.name)
 	}
 	return Placement{a.name, a.at, a.caching}, nil
 }

@@ -121,7 +121,7 @@ func (qp *QP) Ring() {
 	}
 }
 
-// rungSend notes a doorbell that announces blocks up to this count.
+// rungSend records a doorbell that announces blocks up to this count.
 func (qp *QP) rungSend(count uint16) {
 	if state := qp.Attr.QPState; state < abi.IB_QPS_RTS {
 		qp.k.fault("%s: a doorbell for sends in state %d", qp, state)
