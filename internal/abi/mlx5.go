@@ -7,15 +7,10 @@ const MLX5_IB_UVERBS_ABI_VERSION = 1
 
 // What a context is asked for, and what it answers.
 const (
-	MLX5_LIB_CAP_4K_UAR     = 1 << 0
-	MLX5_LIB_CAP_DYN_UAR    = 1 << 1
-	MLX5_IB_ALLOC_UCTX_DEVX = 1 << 0
+	MLX5_LIB_CAP_4K_UAR  = 1 << 0
+	MLX5_LIB_CAP_DYN_UAR = 1 << 1
 
-	MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET = 1 << 0
-	MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE               = 1 << 2
-
-	MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE = 1 << 0
-	MLX5_USER_CMDS_SUPP_UHW_CREATE_AH    = 1 << 1
+	MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE = 1 << 2
 )
 
 // The flags of a new CQ or QP.

@@ -14,7 +14,6 @@ const (
 
 // The operations of a send queue.
 const (
-	MLX5_OPCODE_NOP            = 0x00
 	MLX5_OPCODE_SEND_INVAL     = 0x01
 	MLX5_OPCODE_RDMA_WRITE     = 0x08
 	MLX5_OPCODE_RDMA_WRITE_IMM = 0x09
@@ -58,7 +57,6 @@ const (
 	MLX5_MKEY_MASK_FREE       = 1 << 29
 
 	MLX5_MKEY_STATUS_FREE  = 1 << 6
-	MLX5_PERM_LOCAL_WRITE  = 1 << 3
 	MLX5_PERM_REMOTE_READ  = 1 << 4
 	MLX5_PERM_REMOTE_WRITE = 1 << 5
 	MLX5_PERM_ATOMIC       = 1 << 6

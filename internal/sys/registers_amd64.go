@@ -8,3 +8,9 @@ func (r *Registers) Store32(at int, value uint32) {
 		report32(r, at, value)
 	}
 }
+
+// ToDevice needs no instruction on amd64, since the processor and Go's compiler keep stores in order.
+func ToDevice() {}
+
+// FromDevice needs none either: both keep an atomic load ahead of whatever follows it.
+func FromDevice() {}

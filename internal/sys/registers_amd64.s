@@ -68,12 +68,3 @@ TEXT ·burstBlock(SB), NOSPLIT, $0-24
 	COPY8(32); COPY8(40); COPY8(48); COPY8(56)
 	SFENCE // The copy leaves now, before a later doorbell or the unlock.
 	REPORT(·reportBlock)
-
-// The processor keeps stores in order, and the call keeps the compiler from moving them.
-TEXT ·ToDevice(SB), NOSPLIT, $0-0
-	RET
-
-// The processor keeps loads from ordinary memory in order, and ahead of later stores, and a
-// device's writes to it are coherent. The call keeps the compiler from moving them.
-TEXT ·FromDevice(SB), NOSPLIT, $0-0
-	RET

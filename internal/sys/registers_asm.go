@@ -37,11 +37,3 @@ func report64(r *Registers, at int, value uint64) {
 func reportBlock(r *Registers, at int, _ *[BlockSize]byte) {
 	r.watcher.Stored(r.offset, at, 8, r.mapping.Bytes[at:at+BlockSize])
 }
-
-// ToDevice makes a device see earlier stores to ordinary memory before later ones: a request
-// before the record that announces it.
-func ToDevice()
-
-// FromDevice keeps later loads and stores behind earlier loads: an entry's body behind the bit that
-// says it is valid, and the record that frees the entry behind its body.
-func FromDevice()

@@ -42,7 +42,7 @@ type cqRing struct {
 }
 
 func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
-	if most := d.caps.Device.Base.MaxCQE; spec.Depth > most {
+	if most := d.Caps.Device.Base.MaxCQE; spec.Depth > most {
 		return nil, fmt.Errorf("a CQ of %d is deeper than the limit of %d: %w", spec.Depth, most, syscall.EINVAL)
 	}
 	spec.Depth = provider.CeilPow2(spec.Depth)
@@ -51,13 +51,13 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 		cmd.CQEntrySize = uint32(unsafe.Sizeof(wideCQE{}))
 	}
 	if spec.Channel != nil {
-		if d.caps.NoEvents { // The kernel does not check this, and would use an event queue that it lacks.
+		if d.Caps.NoEvents { // The kernel does not check this, and would use an event queue that it lacks.
 			return nil, fmt.Errorf("this adapter has no completion events: %w", errors.ErrUnsupported)
 		}
 		cmd.Flags = abi.EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL
 	}
 	var resp abi.EFACreateCQResp
-	core, err := command.NewCQ(d.dev, spec, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)})
+	core, err := command.NewCQ(d.Dev, spec, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
@@ -135,7 +135,7 @@ func (cq *CQ) Arm(solicitedOnly bool) error {
 func (cq *CQ) Event() { cq.events++ }
 
 func (cq *CQ) report(flags uint32) {
-	cq.doorbell.ring(cq.taken&0xffff | cq.events%4<<cqEventShift | flags)
+	cq.doorbell.page.Store32(cq.doorbell.at, cq.taken&0xffff|cq.events%4<<cqEventShift|flags)
 }
 
 // next returns the ring's next entry, or nil if the adapter has not written it yet.
@@ -179,7 +179,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 			continue
 		}
 		for alone := empty == len(cq.rings)-1; e != nil; e = r.next() {
-			fromDevice()
+			sys.FromDevice()
 			if c := &dst[n]; cq.decode(e, c) {
 				failed = failed || c.Status != work.Success
 				n++
@@ -195,7 +195,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		empty = 0
 	}
 	if cq.taken != before && cq.doorbell.page != nil {
-		fromDevice()
+		sys.FromDevice()
 		cq.report(0)
 	}
 	return n, failed

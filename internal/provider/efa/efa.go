@@ -20,15 +20,14 @@ import (
 var Driver = provider.Driver{MinABI: abi.EFA_UVERBS_ABI_VERSION, MaxABI: abi.EFA_UVERBS_ABI_VERSION, Open: open}
 
 type device struct {
-	dev     *sys.Device
-	caps    provider.Capabilities
+	provider.Base
 	context abi.EFAAllocContextResp
 	attr    abi.EFAQueryDeviceResp
 	qps     qpTable
 }
 
 func open(dev *sys.Device) (provider.Context, error) {
-	d := &device{dev: dev}
+	d := &device{Base: provider.Base{Dev: dev}}
 	d.qps.changed.L = &d.qps.mu
 	// The kernel refuses a program that does not promise to respect these two limits.
 	cmd := abi.EFAAllocContext{CompMask: abi.EFA_ALLOC_UCONTEXT_CMD_COMP_TX_BATCH | abi.EFA_ALLOC_UCONTEXT_CMD_COMP_MIN_SQ_WR}
@@ -40,13 +39,13 @@ func open(dev *sys.Device) (provider.Context, error) {
 	if d.context.CmdsSuppUdataMask&needed != needed {
 		return nil, fmt.Errorf("the efa driver does not report its limits and its address handles' numbers: %w", errors.ErrUnsupported)
 	}
-	if d.caps.Device, err = command.QueryDevice(dev, command.Driver{Out: abi.Bytes(&d.attr)}); err != nil {
+	if d.Caps.Device, err = command.QueryDevice(dev, command.Driver{Out: abi.Bytes(&d.attr)}); err != nil {
 		return nil, err
 	}
 	if err := d.checkLimits(); err != nil {
 		return nil, err
 	}
-	d.caps.Vectors = int(vectors)
+	d.Caps.Vectors = int(vectors)
 	d.describe()
 	return d, nil
 }
@@ -54,15 +53,15 @@ func open(dev *sys.Device) (provider.Context, error) {
 func (d *device) checkLimits() error {
 	most := d.QPLimits(0, abi.QPCap{})
 	if d.context.SubCQsPerCQ == 0 || most.MaxSendWR < max(uint32(d.context.MinSQWR), 1) || most.MaxRecvWR == 0 ||
-		most.MaxSendSGE == 0 || most.MaxRecvSGE == 0 || d.caps.Device.Base.MaxCQE == 0 {
-		return fmt.Errorf("the kernel reported limits that no queue can meet: %+v, %+v, CQs of %d", d.context, d.attr, d.caps.Device.Base.MaxCQE)
+		most.MaxSendSGE == 0 || most.MaxRecvSGE == 0 || d.Caps.Device.Base.MaxCQE == 0 {
+		return fmt.Errorf("the kernel reported limits that no queue can meet: %+v, %+v, CQs of %d", d.context, d.attr, d.Caps.Device.Base.MaxCQE)
 	}
 	return nil
 }
 
 // describe fills in the capabilities, and lowers the kernel's limits to what can really be had.
 func (d *device) describe() {
-	c, base := &d.caps, &d.caps.Device.Base
+	c, base := &d.Caps, &d.Caps.Device.Base
 	most := d.QPLimits(0, abi.QPCap{})
 	base.MaxQPWR = min(most.MaxSendWR, most.MaxRecvWR)
 	base.MaxSGE = min(most.MaxSendSGE, most.MaxRecvSGE)
@@ -90,8 +89,6 @@ func (d *device) describe() {
 
 func (d *device) has(capability uint32) bool { return d.attr.DeviceCaps&capability != 0 }
 
-func (d *device) Capabilities() *provider.Capabilities { return &d.caps }
-
 // QPLimits allows for rings being powers of two, and for the kernel counting a receive queue in SGEs.
 func (d *device) QPLimits(_ uint8, want abi.QPCap) abi.QPCap {
 	descriptors := provider.FloorPow2(min(d.attr.MaxRQWR, maxRing))
@@ -104,7 +101,7 @@ func (d *device) QPLimits(_ uint8, want abi.QPCap) abi.QPCap {
 }
 
 func (d *device) NewMR(spec command.MRSpec) (provider.MR, error) {
-	return command.NewMR(d.dev, spec, command.Driver{})
+	return command.NewMR(d.Dev, spec, command.Driver{})
 }
 
 func (*device) NewMW(provider.Object, uint8, string) (provider.MR, error) {
@@ -115,8 +112,6 @@ func (*device) NewSRQ(command.SRQSpec, func()) (provider.SRQ, error) { return ni
 
 var errNoSRQ = fmt.Errorf("EFA has no shared receive queues: %w", errors.ErrUnsupported)
 
-func (*device) Release() {}
-
 // addressHandle is looked up by number when a request is carried out, not when it is posted.
 type addressHandle struct {
 	command.Object
@@ -125,7 +120,7 @@ type addressHandle struct {
 
 func (d *device) NewAH(pd provider.Object, attr abi.AHAttr, _ uint8) (provider.AH, error) {
 	var resp abi.EFACreateAHResp
-	object, err := command.NewAH(d.dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
+	object, err := command.NewAH(d.Dev, pd.Handle(), attr, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
@@ -160,8 +155,6 @@ func mapDoorbell(dev *sys.Device, key uint64, offset uint32) (doorbell, error) {
 	page, err := dev.MapRegisters(key, size)
 	return doorbell{page, int(offset)}, err
 }
-
-func (b *doorbell) ring(value uint32) { b.page.Store32(b.at, value) }
 
 func (b *doorbell) unmap() {
 	if b.page != nil {

@@ -27,7 +27,7 @@ type domain struct {
 
 func (d *device) NewPD() (provider.Object, error) {
 	var resp abi.EFAAllocPDResp
-	pd, err := command.NewPD(d.dev, command.Driver{Out: abi.Bytes(&resp)})
+	pd, err := command.NewPD(d.Dev, command.Driver{Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}

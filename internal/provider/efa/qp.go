@@ -38,7 +38,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		DriverQPType: abi.EFA_QP_DRIVER_TYPE_SRD, // The kernel ignores it for UD.
 	}
 	var resp abi.EFACreateQPResp
-	core, err := command.NewQP(d.dev, spec.Command, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)})
+	core, err := command.NewQP(d.Dev, spec.Command, command.Driver{In: abi.Bytes(&cmd), Out: abi.Bytes(&resp)})
 	if err != nil {
 		return nil, err
 	}
@@ -69,10 +69,10 @@ func (d *device) sizeQP(want abi.QPCap) (size abi.QPCap, descriptors uint32, err
 // adopt maps what the kernel has made, and lets the CQs find the QP.
 func (qp *QP) adopt(descriptors uint32, resp *abi.EFACreateQPResp) error {
 	d := qp.device
-	if err := qp.recv.init(d.dev, qp.Granted, descriptors, resp); err != nil {
+	if err := qp.recv.init(d.Dev, qp.Granted, descriptors, resp); err != nil {
 		return err
 	}
-	if err := qp.send.init(d.dev, qp.Granted.MaxSendWR, &d.context, resp); err != nil {
+	if err := qp.send.init(d.Dev, qp.Granted.MaxSendWR, &d.context, resp); err != nil {
 		return err
 	}
 	qp.send.pd = qp.pd

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -46,8 +47,9 @@ type slot struct {
 // written before it was published.
 type counter struct{ value uint64 }
 
-func (c *counter) load() uint64  { return atomic.LoadUint64(&c.value) }
-func (c *counter) clear() uint64 { return atomic.SwapUint64(&c.value, 0) }
+func (c *counter) load() uint64         { return atomic.LoadUint64(&c.value) }
+func (c *counter) publish(value uint64) { sys.Publish64(&c.value, value) }
+func (c *counter) clear() uint64        { return atomic.SwapUint64(&c.value, 0) }
 
 func (t *requestTable) init(depth uint32) {
 	t.slots, t.returned, t.limit = make([]slot, depth), make([]uint16, provider.CeilPow2(depth)), uint64(depth)

@@ -94,7 +94,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 		q.stage(requests[n:n+count], refs[min(n, len(refs)-1):])
 		q.ring.Burst(q.advance(count), abi.Bytes(&q.staged)[:count*wqeSize], nil)
 		if n, unannounced = n+count, unannounced+count; unannounced == q.batch || n == len(requests) {
-			q.doorbell.ring(uint32(q.produced))
+			q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
 			unannounced = 0
 		}
 	}

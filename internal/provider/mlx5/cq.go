@@ -195,7 +195,7 @@ func (cq *CQ) Resize(depth uint32) error {
 	if err != nil {
 		return &provider.BrokenError{Err: err}
 	}
-	toDevice()
+	sys.ToDevice()
 	cq.record[recordConsumed] = be32(cq.consumed & max24)
 	return nil
 }
@@ -220,7 +220,7 @@ func carryOver(to, from *cqRing, count uint32) error {
 		if t.kind() == abi.MLX5_CQE_RESIZE_CQ {
 			return nil
 		}
-		fromDevice()
+		sys.FromDevice()
 		count++
 		copied++
 		moved := to.entry(count)

@@ -19,7 +19,8 @@ func be64(v uint64) uint64 { return bits.ReverseBytes64(v) }
 // written before it was published.
 type counter struct{ value uint32 }
 
-func (c *counter) load() uint32 { return atomic.LoadUint32(&c.value) }
+func (c *counter) load() uint32         { return atomic.LoadUint32(&c.value) }
+func (c *counter) publish(value uint32) { sys.Publish32(&c.value, value) }
 
 // cacheLine is the largest that any supported processor has.
 const cacheLine = 128

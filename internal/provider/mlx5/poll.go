@@ -6,6 +6,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -22,7 +23,7 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		n, more = cq.decodeScattered(dst, n)
 	}
 	if cq.consumed != start {
-		fromDevice()
+		sys.FromDevice()
 		cq.record[recordConsumed] = be32(cq.consumed & max24)
 	}
 	return n, cq.failed
@@ -48,7 +49,7 @@ func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bo
 			r.watch(e, t, written)
 			return n, false
 		}
-		fromDevice()
+		sys.FromDevice()
 		c, qp := &dst[n], cq.owner.qps.find(be32(e.UserIndex)&max24)
 		if qp == nil || qp.number != be32(e.OpcodeQPN)&max24 {
 			continue

@@ -5,6 +5,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -60,7 +61,7 @@ func (qp *QP) RecvOne(id uint64, sge work.SGE) bool {
 
 func (q *recvQueue) announce(posted uint32) {
 	q.posted.publish(posted)
-	toDevice()
+	sys.ToDevice()
 	q.record[recordRecvs] = be32(posted & 0xffff)
 }
 

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -170,7 +171,7 @@ func (q *sendQueue) room() uint32 { return q.depth - (q.posted.load() - q.done.l
 
 // announce updates the doorbell record, and returns where to ring.
 func (q *sendQueue) announce() (at int) {
-	toDevice()
+	sys.ToDevice()
 	q.record[recordSends] = be32(q.head & 0xffff)
 	at = q.bell.at
 	q.bell.at ^= q.bell.half

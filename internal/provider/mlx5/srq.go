@@ -117,7 +117,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (n int) {
 	}
 	if n > 0 {
 		srq.posted += uint32(n)
-		toDevice()
+		sys.ToDevice()
 		srq.memory.record[recordRecvs] = be32(srq.posted & 0xffff)
 	}
 	return n
