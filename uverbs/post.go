@@ -107,7 +107,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int, err error) {
 	}
 	qp.recvMu.Lock()
 	if len(requests) == 1 && len(requests[0].SGL) == 1 && requests[0].SGL[0].Length-1 < qp.maxDirectRecv {
-		if qp.direct.RecvOne(requests[0].ID, requests[0].SGL[0]) {
+		if qp.directRecv.RecvOne(requests[0].ID, requests[0].SGL[0]) {
 			qp.recvMu.Unlock()
 			return 1, nil
 		}

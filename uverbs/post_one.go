@@ -69,7 +69,7 @@ func (qp *QP) RecvOne(id uint64, sge work.SGE) error {
 	if qp != nil {
 		qp.recvMu.Lock()
 		if sge.Length-1 < qp.maxDirectRecv {
-			if qp.direct.RecvOne(id, sge) {
+			if qp.directRecv.RecvOne(id, sge) {
 				qp.recvMu.Unlock()
 				return nil
 			}

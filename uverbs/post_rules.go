@@ -24,6 +24,7 @@ func (rules *sendRules) of(op work.Op) *sendRule { return &rules[op%work.Op(len(
 func (qp *QP) initSends() {
 	caps, depth := qp.obj.dev.caps, qp.granted.SendDepth
 	qp.direct, _ = qp.provider.(provider.Direct)
+	qp.directRecv, _ = qp.provider.(provider.DirectRecv)
 	qp.badFlags = ^knownFlags | caps.NoFlags
 	if caps.Unsignaled {
 		qp.maxRun = depth - 1
@@ -39,7 +40,7 @@ func (qp *QP) updateRules() {
 	if !qp.datagram {
 		qp.route.qpns = 1
 	}
-	if qp.direct != nil && qp.noRecvs == nil {
+	if qp.directRecv != nil && qp.noRecvs == nil {
 		qp.maxDirectRecv = provider.MaxLength
 	}
 	if qp.direct == nil || qp.noSends != nil {

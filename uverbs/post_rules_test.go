@@ -27,7 +27,6 @@ func (d *directSpy) PostInline(id uint64, op work.Op, flags work.Flags, _ []byte
 	return d.PostOne(id, op, flags, work.SGE{}, remote, x)
 }
 
-func (*directSpy) RecvOne(uint64, work.SGE) bool                     { return false }
 func (*directSpy) PostSend([]work.Send, []provider.Ref) (int, error) { return 0, nil }
 
 type numberedAH int

@@ -22,15 +22,16 @@ import (
 type QP struct {
 	// These never change.
 	provider provider.QP
-	// direct is the provider again, or nil if it has no such methods.
-	direct   provider.Direct
-	pd       *PD
-	number   work.QPN
-	tag      uint64
-	ops      provider.OpSet
-	datagram bool
-	rdma     provider.RDMALimits
-	maxDest  work.QPN
+	// direct and directRecv are the provider again, or nil if it has no such methods.
+	direct     provider.Direct
+	directRecv provider.DirectRecv
+	pd         *PD
+	number     work.QPN
+	tag        uint64
+	ops        provider.OpSet
+	datagram   bool
+	rdma       provider.RDMALimits
+	maxDest    work.QPN
 	// badFlags holds the flags that no send may have.
 	badFlags work.Flags
 	// maxRun is the most unsignalled sends that may come in a row.

@@ -16,6 +16,10 @@ type Direct interface {
 	PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, x Extra) bool
 	// PostInline does the same with inline data.
 	PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, x Extra) bool
+}
+
+// DirectRecv is the same for a receive. It is worth having on any device.
+type DirectRecv interface {
 	RecvOne(id uint64, sge work.SGE) bool
 }
 

@@ -61,7 +61,7 @@ func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	return n
 }
 
-// RecvOne implements provider.Direct.
+// RecvOne implements provider.DirectRecv.
 func (qp *QP) RecvOne(id uint64, sge work.SGE) bool {
 	q := &qp.recv
 	if q.requests.room() == 0 {

@@ -33,46 +33,48 @@ func (q *recvQueue) init(dev *sys.Device, info abi.RxeMmapInfo, depth, maxSGE in
 	return err
 }
 
+// RecvOne implements provider.DirectRecv.
+func (q *recvQueue) RecvOne(id uint64, sge work.SGE) bool {
+	index := q.head.ProducerIndex
+	if !q.gate.Admits(1) || q.pending() >= q.depth {
+		return false
+	}
+	slot := q.slot(index)
+	*(*work.SGE)(unsafe.Add(slot, recvHeadSize)) = sge
+	putRecv(slot, id, sge.Length, 1)
+	if q.publish(index + 1); q.mayNeedFlush(index) {
+		q.qp.scheduleFlushCheck()
+	}
+	return true
+}
+
 // PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
 func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
 	if !q.gate.Admits(len(requests)) {
 		requests = requests[:q.renew(len(requests))]
 	}
-	head := q.head
-	first := head.ProducerIndex
-	index := first
-	pending := (index - atomic.LoadUint32(&head.ConsumerIndex)) & q.mask
-	for room := int(q.depth) - int(pending); n < len(requests) && n < room; n++ {
-		request, slot := &requests[n], q.slot(index)
-		if len(request.SGL) != 1 || request.SGL[0].Length > provider.MaxLength {
-			n, index = q.putScattered(requests, n, index)
+	first := q.head.ProducerIndex
+	for requests = requests[:q.room(len(requests))]; n < len(requests); n++ {
+		request, slot := &requests[n], q.slot(first+uint32(n))
+		if len(request.SGL) > q.maxSGE {
 			break
 		}
-		sge := request.SGL[0]
-		*(*work.SGE)(unsafe.Add(slot, recvHeadSize)) = sge
-		putRecv(slot, request.ID, sge.Length, 1)
-		index++
-	}
-	atomic.StoreUint32(&head.ProducerIndex, index&q.mask)
-	// This is read after publishing, or the queue could have run dry in between.
-	if q.failed.Load() || !q.scheduled.Load() && atomic.LoadUint32(&head.ConsumerIndex) == first {
-		q.qp.scheduleFlushCheck()
-	}
-	return n
-}
-
-// putScattered carries PostRecv on from request n, at this index, for any number of SGEs.
-func (q *recvQueue) putScattered(requests []work.Recv, n int, index uint32) (int, uint32) {
-	for room := q.room(len(requests)); n < room && len(requests[n].SGL) <= q.maxSGE; n++ {
-		request, slot := &requests[n], q.slot(index)
 		length := putSGL(slot, recvHeadSize, request.SGL)
 		if length > provider.MaxLength {
 			break
 		}
 		putRecv(slot, request.ID, uint32(length), uint32(len(request.SGL)))
-		index++
 	}
-	return n, index
+	if q.publish(first + uint32(n)); q.mayNeedFlush(first) {
+		q.qp.scheduleFlushCheck()
+	}
+	return n
+}
+
+// mayNeedFlush reports whether a post that began at this index found the QP failed, or the queue empty.
+// It follows publish, because the queue may run dry until then.
+func (q *recvQueue) mayNeedFlush(first uint32) bool {
+	return q.failed.Load() || !q.scheduled.Load() && atomic.LoadUint32(&q.head.ConsumerIndex) == first
 }
 
 func putRecv(slot unsafe.Pointer, id uint64, length, sges uint32) {
