@@ -55,7 +55,7 @@ func newCQRing(depth uint32) (*cqRing, error) {
 	if size > max24+1 {
 		return nil, fmt.Errorf("a queue of %d completions is too large: %w", depth, syscall.EINVAL)
 	}
-	mapping, err := newRing(int(size) * entrySize)
+	mapping, err := sys.MapAnonymous(int(size) * entrySize)
 	if err != nil {
 		return nil, err
 	}
@@ -123,8 +123,7 @@ func (d *device) NewCQ(spec command.CQSpec) (provider.CQ, error) {
 	}
 	spec.Depth = ring.size - 1
 	if cq.CQ, err = command.NewCQ(d.Dev, spec, drv); err != nil {
-		ring.mapping.Unmap()
-		d.records.put(cq.record)
+		cq.Release()
 		return nil, err
 	}
 	if cq.number = resp.CQN; cq.number > max24 || cq.Depth() != int(spec.Depth) {

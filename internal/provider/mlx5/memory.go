@@ -25,23 +25,6 @@ func (c *counter) publish(value uint32) { sys.Publish32(&c.value, value) }
 // cacheLine is the largest that any supported processor has.
 const cacheLine = 128
 
-// newRing returns zeroed memory for a queue.
-func newRing(size int) (*sys.Mapping, error) {
-	ring, err := sys.MapAnonymous(size)
-	if err == nil {
-		touch(ring)
-	}
-	return ring, err
-}
-
-// touch writes to each page of a zeroed ring. The kernel pins most queues for reading only, and must pin this
-// process's own pages, never the zero page or one shared since a fork. A fork leaves pinned pages with the parent.
-func touch(ring *sys.Mapping) {
-	for at, page := 0, os.Getpagesize(); at < len(ring.Bytes); at += page {
-		ring.Bytes[at] = 0
-	}
-}
-
 // record is a doorbell record: two words that the adapter reads to learn how far a queue has got.
 type record [2]uint32
 
@@ -92,7 +75,6 @@ func (rs *records) release() {
 	for _, page := range rs.pages {
 		page.Unmap()
 	}
-	rs.pages, rs.free = nil, nil
 }
 
 // queueMemory is the ring and the record of a QP or an SRQ.
@@ -105,15 +87,19 @@ func (d *device) newQueueMemory(size int) (m queueMemory, err error) {
 	if m.record, err = d.records.get(); err != nil {
 		return m, err
 	}
-	if m.ring = d.spareRing.Swap(nil); m.ring != nil && len(m.ring.Bytes) == size {
-		touch(m.ring)
-		return m, nil
+	if m.ring = d.spareRing.Swap(nil); m.ring == nil || len(m.ring.Bytes) != size {
+		sys.UnmapBoth(m.ring, nil)
+		if m.ring, err = sys.MapAnonymous(size); err != nil {
+			d.records.put(m.record)
+			return m, err
+		}
 	}
-	sys.UnmapBoth(m.ring, nil)
-	if m.ring, err = newRing(size); err != nil {
-		d.records.put(m.record)
+	// The kernel pins most queues for reading only, and must pin this process's own pages, never the zero
+	// page or one shared since a fork. So each is written first. A fork leaves pinned pages with the parent.
+	for at, page := 0, os.Getpagesize(); at < size; at += page {
+		m.ring.Bytes[at] = 0
 	}
-	return m, err
+	return m, nil
 }
 
 // freeQueueMemory keeps a small ring for the next queue, which then needs no mmap, page faults or munmap.

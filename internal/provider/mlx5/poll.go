@@ -13,28 +13,18 @@ import (
 // Poll moves completions into dst. It skips an entry that names no pending request of this CQ's, and
 // trusts nothing in one as an index.
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
-	if len(dst) > provider.PollBatch {
-		return cq.pollBatches(dst)
-	}
-	start := cq.consumed
 	cq.failed = false
-	n, more := cq.decode(dst, 0, false)
-	for more {
-		n, more = cq.decodeScattered(dst, n)
-	}
-	if cq.consumed != start {
-		sys.FromDevice()
-		cq.record[recordConsumed] = be32(cq.consumed & max24)
-	}
-	return n, cq.failed
-}
-
-// pollBatches gives entries back as it goes, since another goroutine may refill the slots that it frees.
-func (cq *CQ) pollBatches(dst []work.Completion) (n int, failed bool) {
-	for {
-		got, anyFailed := cq.Poll(dst[n:min(n+provider.PollBatch, len(dst))])
-		if n, failed = n+got, failed || anyFailed; got < provider.PollBatch {
-			return n, failed
+	for { // It gives entries back in batches, since another goroutine may refill the slots that it frees.
+		start, batch, more := cq.consumed, dst[:min(n+provider.PollBatch, len(dst))], false
+		for n, more = cq.decode(batch, n, false); more; {
+			n, more = cq.decodeScattered(batch, n)
+		}
+		if cq.consumed != start {
+			sys.FromDevice()
+			cq.record[recordConsumed] = be32(cq.consumed & max24)
+		}
+		if n < len(batch) || n == len(dst) {
+			return n, cq.failed
 		}
 	}
 }

@@ -50,10 +50,6 @@ type QP struct {
 // NewQP asks for scatter to CQE, as libmlx5 does. The kernel turns it on for receives on RC and UC.
 // For reads and atomics it does so only if every send is signalled, which we never ask for.
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
-	return d.newQP(spec, abi.MLX5_QP_FLAG_SCATTER_CQE)
-}
-
-func (d *device) newQP(spec provider.QPSpec, flags uint32) (*QP, error) {
 	shape, err := d.limits.shapeQP(spec.Command.Type, &spec.Command.Cap, spec.SRQ != nil)
 	if err != nil {
 		return nil, err
@@ -66,12 +62,24 @@ func (d *device) newQP(spec provider.QPSpec, flags uint32) (*QP, error) {
 		return nil, err
 	}
 	qp.index = d.qps.reserve()
-	qp.layOut(&shape, spec.Command.Type, d.doorbells.get())
+	ring, granted := qp.memory.ring.Bytes, &shape.granted
+	qp.rq = recvQueue{
+		ring: unsafe.Pointer(&ring[0]), record: qp.memory.record, shift: shape.recvShift,
+		maxSGE: int(granted.MaxRecvSGE), ids: make([]uint64, granted.MaxRecvWR),
+	}
+	qp.sq = sendQueue{
+		ring:   sendRing{unsafe.Pointer(&ring[shape.recvBytes()]), uint32(shape.sendBytes() - 1)},
+		record: qp.memory.record, bell: d.doorbells.get(), datagram: spec.Command.Type == abi.IB_UVERBS_QPT_UD,
+		depth: granted.MaxSendWR, wqeInfos: make([]wqeInfo, shape.blocks),
+	}
 
 	cmd := abi.Mlx5CreateQP{
 		BufAddr: sys.Address(qp.memory.ring.Bytes), DBAddr: qp.memory.record.address(),
 		SQWQECount: shape.blocks, RQWQECount: shape.granted.MaxRecvWR, RQWQEShift: shape.recvShift,
-		Flags: flags | abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
+		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
+	}
+	if spec.Owner != nil { // A relay's QP has none.
+		cmd.Flags |= abi.MLX5_QP_FLAG_SCATTER_CQE
 	}
 	if d.hasECE {
 		cmd.ECEOptions = eceVersion
@@ -89,19 +97,6 @@ func (d *device) newQP(spec provider.QPSpec, flags uint32) (*QP, error) {
 	qp.Granted, qp.sq.qpn = shape.granted, qp.number
 	d.qps.set(qp.index, qp)
 	return qp, nil
-}
-
-func (qp *QP) layOut(shape *qpShape, qpType uint8, bell doorbell) {
-	ring, granted := qp.memory.ring.Bytes, &shape.granted
-	qp.rq = recvQueue{
-		ring: unsafe.Pointer(&ring[0]), record: qp.memory.record, shift: shape.recvShift,
-		maxSGE: int(granted.MaxRecvSGE), ids: make([]uint64, granted.MaxRecvWR),
-	}
-	qp.sq = sendQueue{
-		ring:   sendRing{unsafe.Pointer(&ring[shape.recvBytes()]), uint32(shape.sendBytes() - 1)},
-		record: qp.memory.record, bell: bell, datagram: qpType == abi.IB_UVERBS_QPT_UD,
-		depth: granted.MaxSendWR, wqeInfos: make([]wqeInfo, shape.blocks),
-	}
 }
 
 // Destroy destroys the kernel's QP.
@@ -140,7 +135,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	err := qp.QP.Modify(cmd)
 	// mlx5_ib_modify_qp judges by the state that it last saw, and learns of SQE only from a query.
 	if errors.Is(err, syscall.EINVAL) && cmd.AttrMask&abi.IB_QP_STATE != 0 && cmd.QPState == abi.IB_QPS_RTS {
-		if resp, _ := qp.QP.Query(abi.IB_QP_STATE); resp.QPState == abi.IB_QPS_SQE {
+		if resp, _ := qp.Query(abi.IB_QP_STATE); resp.QPState == abi.IB_QPS_SQE {
 			err = qp.QP.Modify(cmd)
 		}
 	}
@@ -163,15 +158,6 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		}
 	}
 	return nil
-}
-
-// Query returns the QP's attributes. The kernel does not know its capacities.
-func (qp *QP) Query(mask uint32) (abi.QueryQPResp, error) {
-	resp, err := qp.QP.Query(mask)
-	c := &qp.Granted
-	resp.MaxSendWR, resp.MaxSendSGE, resp.MaxInlineData = c.MaxSendWR, c.MaxSendSGE, c.MaxInlineData
-	resp.MaxRecvWR, resp.MaxRecvSGE = c.MaxRecvWR, c.MaxRecvSGE
-	return resp, err
 }
 
 // PendingSends counts the sends after the last whose completion has been polled.

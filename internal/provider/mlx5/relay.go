@@ -57,13 +57,14 @@ func (r *relay) open(served *QP) error {
 	if err != nil {
 		return err
 	}
-	r.qp, err = d.newQP(provider.QPSpec{SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
+	qp, err := d.NewQP(provider.QPSpec{SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 		Type: abi.IB_UVERBS_QPT_RC, PD: served.recvPD, SendCQ: cq.Handle(), RecvCQ: cq.Handle(),
 		Cap: abi.QPCap{MaxSendWR: 1, MaxRecvWR: 1, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInlineData: maxScattered},
-	}}, 0)
+	}})
 	if err != nil {
 		return provider.Abandon(cq, err)
 	}
+	r.qp = qp.(*QP)
 	const mtu256, timeout67ms, retries = 1, 14, 7
 	cmd := abi.ModifyQP{
 		Dest: path, PortNum: path.PortNum, PKeyIndex: r.pkeyIndex, DestQPNum: r.qp.number, PathMTU: mtu256, Timeout: timeout67ms, RetryCnt: retries,

@@ -76,10 +76,9 @@ func (mr *memoryRegion) Reregister(flags uint32, spec command.MRSpec) error {
 	return err
 }
 
-func (mr *memoryRegion) Destroy() error {
+func (mr *memoryRegion) Destroy() (err error) {
 	mr.withdraw()
-	err := mr.MR.Destroy()
-	if err != nil {
+	if err = mr.MR.Destroy(); err != nil {
 		mr.publish(mr.region.MRSpec)
 	}
 	return err
