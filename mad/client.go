@@ -34,8 +34,8 @@ type Client struct {
 	slots     chan struct{}
 
 	close func() error
-	done  chan struct{} // closed when the receiver has stopped
-	err   error         // why, once done is closed
+	// life ends when the client is closed or its transport fails. Its cause says which.
+	life context.Context
 
 	mu      sync.Mutex
 	lastTID uint32
@@ -80,18 +80,18 @@ func NewClient(t Transport, config *ClientConfig) (*Client, error) {
 		timeout:   cmp.Or(cfg.Timeout, time.Second),
 		attempts:  1 + max(cmp.Or(cfg.Retries, 2), 0),
 		slots:     make(chan struct{}, cmp.Or(cfg.MaxInFlight, 32)),
-		done:      make(chan struct{}),
 		lastTID:   rand.Uint32(),
 		calls:     make(map[uint32]*call),
 	}
-	ctx, cancel := context.WithCancel(context.Background())
+	var stop context.CancelCauseFunc
+	var receiver sync.WaitGroup
+	c.life, stop = context.WithCancelCause(context.Background())
 	c.close = sync.OnceValue(func() error {
-		cancel()
-		err := t.Close()
-		<-c.done
-		return err
+		stop(uverbs.ErrClosed)
+		defer receiver.Wait()
+		return t.Close()
 	})
-	go c.receive(ctx)
+	receiver.Go(func() { stop(c.receive()) })
 	return c, nil
 }
 
@@ -182,7 +182,7 @@ func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error)
 
 	var busy *Message
 	for left := c.attempts; left > 0; left-- {
-		if err := cmp.Or(ctx.Err(), c.stopped()); err != nil {
+		if err := cmp.Or(ctx.Err(), context.Cause(c.life)); err != nil {
 			return nil, err
 		}
 		tid := c.assignTID(call)
@@ -240,18 +240,9 @@ func (c *Client) await(ctx context.Context, call *call, tid uint32, last bool) (
 			return busy, nil
 		case <-ctx.Done():
 			return nil, ctx.Err()
-		case <-c.done:
-			return nil, c.err
+		case <-c.life.Done():
+			return nil, context.Cause(c.life)
 		}
-	}
-}
-
-func (c *Client) stopped() error {
-	select {
-	case <-c.done:
-		return c.err
-	default:
-		return nil
 	}
 }
 
@@ -276,19 +267,15 @@ func (c *Client) forget(call *call) {
 	}
 }
 
-func (c *Client) receive(ctx context.Context) {
-	defer close(c.done)
-	for {
-		p, err := c.transport.Receive(ctx)
-		if ctx.Err() != nil {
-			err = uverbs.ErrClosed
-		}
+func (c *Client) receive() error {
+	for c.life.Err() == nil {
+		p, err := c.transport.Receive(c.life)
 		if err != nil {
-			c.err = err
-			return
+			return err
 		}
 		c.deliver(p)
 	}
+	return nil
 }
 
 // deliver hands a packet to the call that it belongs to, if there is one.

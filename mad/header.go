@@ -1,6 +1,7 @@
 package mad
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/goverbs/goverbs/mad/internal/wire"
@@ -28,20 +29,9 @@ const (
 	classBootInfo    Class = 0x12
 )
 
-func (c Class) String() string {
-	switch c {
-	case ClassSubnet, ClassSubnetDirected:
-		return "Subn"
-	case ClassSA:
-		return "SubnAdm"
-	case ClassPerf:
-		return "Perf"
-	case ClassCM:
-		return "ComMgt"
-	default:
-		return fmt.Sprintf("Class(%#02x)", uint8(c))
-	}
-}
+var classNames = map[Class]string{ClassSubnet: "Subn", ClassSubnetDirected: "Subn", ClassSA: "SubnAdm", ClassPerf: "Perf", ClassCM: "ComMgt"}
+
+func (c Class) String() string { return cmp.Or(classNames[c], fmt.Sprintf("Class(%#02x)", uint8(c))) }
 
 // QPN returns the queue pair that receives the class: 0 or 1.
 func (c Class) QPN() work.QPN {
@@ -95,10 +85,7 @@ var methodNames = map[Method]string{
 }
 
 func (m Method) String() string {
-	if name, ok := methodNames[m]; ok {
-		return name
-	}
-	return fmt.Sprintf("Method(%#02x)", uint8(m))
+	return cmp.Or(methodNames[m], fmt.Sprintf("Method(%#02x)", uint8(m)))
 }
 
 // An AttrID names an attribute within its class.

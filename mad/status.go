@@ -5,24 +5,21 @@ import (
 	"fmt"
 	"strings"
 	"syscall"
+
+	"github.com/goverbs/goverbs/internal/errs"
 )
 
 // The errors that are not a peer's [Status].
 var (
 	// ErrTimeout means that no response came. It matches syscall.ETIMEDOUT, as
 	// a timeout in package rdmacm does.
-	ErrTimeout error = timeoutError{}
+	ErrTimeout = errs.Explain(syscall.ETIMEDOUT, "no response")
 	// ErrTooLarge means that a message is over [Size], or over
 	// [MaxMessageSize] in a class with RMPP.
 	ErrTooLarge = errors.New("message too large")
 	// ErrNoSubnetManager means that the port has no subnet manager to ask.
 	ErrNoSubnetManager = errors.New("no subnet manager")
 )
-
-type timeoutError struct{}
-
-func (timeoutError) Error() string { return "no response" }
-func (timeoutError) Unwrap() error { return syscall.ETIMEDOUT }
 
 // A Status is a response's status field. Any but zero is an error, and
 // errors.Is matches it against each constant that it includes. The top byte

@@ -40,30 +40,18 @@ type Conn struct{ socket socket }
 // the kernel would refuse this process's replies, and with uverbs.ErrNoRDMA if
 // the host has no RDMA device.
 func Listen() (*Conn, error) {
-	err := checkSomeDevice()
-	if err == nil { // Anyone may subscribe. This reply tests the right to answer, and has no effect.
-		err = command(failure(netlink.Message{Type: kindIPResolve}))
-	}
 	var s socket
-	if err == nil {
+	devices, err := nldev.List()
+	if err == nil && len(devices) == 0 {
+		err = sys.ErrNoDevices
+	} else if err = command(failure(netlink.Message{Type: kindIPResolve})); err == nil {
+		// Anyone may subscribe. That reply has tested the right to answer, with no effect.
 		s, err = subscribe()
 	}
 	if err != nil {
 		return nil, fmt.Errorf("listen for the kernel's path queries: %w", err)
 	}
 	return &Conn{s}, nil
-}
-
-func checkSomeDevice() error {
-	conn, err := nldev.Dial()
-	if err != nil {
-		return nil // The first command will say why.
-	}
-	defer conn.Close()
-	if devices, err := conn.Devices(); err == nil && len(devices) == 0 {
-		return sys.ErrNoDevices
-	}
-	return nil
 }
 
 // Close ends the subscription, and fails the requests that have not been read.

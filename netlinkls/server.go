@@ -102,6 +102,7 @@ func (s *Server) start(c *Conn) (*session, error) {
 		maxWaiting: cmp.Or(s.MaxWaiting, 4096),
 		ctx:        ctx,
 		cancel:     cancel,
+		lastWarn:   map[string]time.Time{},
 	}
 	return s.session, nil
 }

@@ -229,9 +229,6 @@ func (s *session) warn(msg string, args ...any) {
 	level := slog.LevelDebug
 	s.mu.Lock()
 	if time.Since(s.lastWarn[msg]) >= time.Second {
-		if s.lastWarn == nil {
-			s.lastWarn = map[string]time.Time{}
-		}
 		s.lastWarn[msg], level = time.Now(), slog.LevelWarn
 	}
 	s.mu.Unlock()

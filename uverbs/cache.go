@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -108,10 +109,8 @@ func (d *Device) interfaceMTU(port int) MTU {
 	// interface from another namespace's with the same index.
 	id := first.GID[8:]
 	room := ifaddr.RunningMTU(first.NetdevIfindex, [6]byte{id[0] ^ 2, id[1], id[2], id[5], id[6], id[7]}) - headers
-	for mtu := 4096; mtu >= 256; mtu /= 2 {
-		if mtu <= room {
-			return MTU(mtu)
-		}
+	if room < 256 {
+		return None
 	}
-	return None
+	return MTU(min(1<<(bits.Len(uint(room))-1), 4096))
 }

@@ -52,17 +52,17 @@ type Device struct {
 	ports      []portCache // from port 1
 	gidTables  ttlCache[int, []GID]
 	gidEntries ttlCache[[2]int, GID] // by port and index
+	maxInline  sync.Map              // from inlineKey to int
 
-	mu        sync.Mutex
-	objects   map[uint64]*object
-	maxInline map[inlineKey]int
+	mu      sync.Mutex
+	objects map[uint64]*object
 }
 
 // Open opens the named device, or with "" the first that has an active port and can be opened.
 // If this process can use no device, the error matches [ErrNoRDMA].
 func Open(deviceName string) (*Device, error) {
 	d, err := openNamed(deviceName)
-	return d, fail("open", name(cmp.Or(deviceName, "a device")), err)
+	return d, fail("open", cmp.Or(deviceName, "a device"), err)
 }
 
 func openNamed(deviceName string) (*Device, error) {
@@ -192,7 +192,7 @@ func start(info *DeviceInfo, node *sys.Device, driver provider.Driver, gone remo
 	d := &Device{
 		name: info.Name, node: node, index: info.index,
 		events: make(chan Event, eventBacklog), done: make(chan struct{}),
-		objects: map[uint64]*object{}, maxInline: map[inlineKey]int{},
+		objects: map[uint64]*object{},
 	}
 	var err error
 	if d.provider, err = driver.Open(node); err == nil {

@@ -104,7 +104,7 @@ func Devices() ([]DeviceInfo, error) {
 		infos[i].describe(class)
 	}
 	if err = cmp.Or(err, class.Shortage); err != nil {
-		return nil, fail("list", name("devices"), err)
+		return nil, fail("list", "devices", err)
 	}
 	return infos, nil
 }
@@ -188,14 +188,6 @@ func portsByNetlink(conn *nldev.Conn, d *nldev.Device) (ports []PortInfo) {
 	return ports
 }
 
-// netlinkPort queries a port through netlink, given its device's netlink index or nil.
-func netlinkPort(device *uint32, port int) (nldev.Port, error) {
-	if device == nil {
-		return nldev.Port{}, errors.ErrUnsupported
-	}
-	return nldev.QueryPort(*device, port)
-}
-
 // Counters returns the port's current counters under the kernel's names: the standard ones, such as
 // "port_rcv_errors", and the driver's own. A counter that the device cannot read is left out.
 func (p *PortInfo) Counters() (map[string]uint64, error) {
@@ -209,7 +201,7 @@ func (p *PortInfo) PKeys() ([]PKey, error) { return readPort(p, "read the P_Keys
 // readPort reads something from a port's directory in sysfs.
 func readPort[T any](p *PortInfo, op string, read func(sysfs.Dir) T) (none T, err error) {
 	if p == nil || p.Device == "" {
-		return none, fail(op, name("a port"), errs.Invalid("the PortInfo is nil, or did not come from Devices"))
+		return none, fail(op, "a port", errs.Invalid("the PortInfo is nil, or did not come from Devices"))
 	}
 	dir := sysClass().Port(p.Device, p.Number)
 	result := read(dir)
@@ -217,7 +209,7 @@ func readPort[T any](p *PortInfo, op string, read func(sysfs.Dir) T) (none T, er
 		err = errs.Explain(ErrNoDevice, "%w; the device is gone, or /sys is not mounted", gone)
 	}
 	if err = cmp.Or(err, dir.Shortage); err != nil {
-		return none, fail(op, name(fmt.Sprintf("%s port %d", p.Device, p.Number)), err)
+		return none, fail(op, fmt.Sprintf("%s port %d", p.Device, p.Number), err)
 	}
 	return result, nil
 }

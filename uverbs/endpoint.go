@@ -90,7 +90,7 @@ func endpointGID(addr netip.Addr) netip.Addr {
 // MarshalText returns the text that String does.
 func (e Endpoint) MarshalText() ([]byte, error) {
 	if err := e.check(); err != nil {
-		return nil, fail("marshal", name("an endpoint"), err)
+		return nil, fail("marshal", "an endpoint", err)
 	}
 	return []byte(e.String()), nil
 }
@@ -107,7 +107,7 @@ func (e *Endpoint) set(decoded Endpoint, err error) error {
 	if err == nil {
 		*e = decoded
 	}
-	return fail("unmarshal", name("an endpoint"), err)
+	return fail("unmarshal", "an endpoint", err)
 }
 
 func checkEndpointVersion(version int) error {
@@ -157,7 +157,7 @@ type endpointWire struct {
 // MarshalBinary returns 37 bytes.
 func (e Endpoint) MarshalBinary() ([]byte, error) {
 	if err := e.check(); err != nil {
-		return nil, fail("marshal", name("an endpoint"), err)
+		return nil, fail("marshal", "an endpoint", err)
 	}
 	w := endpointWire{
 		Version: e.version(), Transport: uint8(e.Transport), QP: uint32(e.QP), PSN: uint32(e.PSN), QKey: uint32(e.QKey),

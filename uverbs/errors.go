@@ -72,7 +72,7 @@ func capacity(field string, value, usual, limit int) (int, error) {
 }
 
 // fail names the operation and the object in an error, and adds advice for the errnos that any command can give.
-func fail(op string, subject fmt.Stringer, err error) error {
+func fail(op string, subject any, err error) error {
 	if err == nil {
 		return nil
 	}
@@ -82,11 +82,6 @@ func fail(op string, subject fmt.Stringer, err error) error {
 	}
 	return fmt.Errorf("uverbs: %s %s: %w%s", op, subject, err, advice)
 }
-
-// name is a subject of fail that is not yet an object.
-type name string
-
-func (n name) String() string { return string(n) }
 
 // enumName returns the name of an open-ended enumeration's value.
 func enumName[T ~uint8 | ~uint32](names map[T]string, kind string, v T) string {

@@ -3,12 +3,14 @@ package uverbs
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/ifaddr"
+	"github.com/goverbs/goverbs/internal/nldev"
 	"github.com/goverbs/goverbs/internal/sys"
 )
 
@@ -29,7 +31,10 @@ func (d *Device) ipAddrs(given GID) (addrs []netip.Addr, err error) {
 		return nil, err
 	}
 	if d.caps.IWARP && gid.Interface == "" { // In Linux 6.1, config_non_roce_gid_cache records no interface.
-		port, err := netlinkPort(d.index, gid.Port)
+		port, err := nldev.Port{}, errors.ErrUnsupported
+		if d.index != nil {
+			port, err = nldev.QueryPort(*d.index, gid.Port)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("find the interface of port %d: %w", gid.Port, err)
 		}

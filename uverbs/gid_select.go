@@ -76,13 +76,13 @@ func openAnyFor(q GIDQuery) (*Device, GID, error) {
 	}
 	if !q.Peer.IsValid() {
 		d, err := try(mainRouteOrNone)
-		return d, gid, fail("open", name("a device"), err)
+		return d, gid, fail("open", "a device", err)
 	}
 	d, err := try(mainRoute)
 	if err != nil && !sys.IsShortage(err) {
 		d, err = try(mainRouteOrNone)
 	}
-	return d, gid, fail("open", name("a device for "+q.Peer.String()), err)
+	return d, gid, fail("open", "a device for "+q.Peer.String(), err)
 }
 
 // routeKind says which ways of reaching a peer count.

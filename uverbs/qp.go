@@ -78,8 +78,8 @@ type QP struct {
 	psn PSN
 	// rnrRetries is what Recover gives an SRD QP.
 	rnrRetries int
-	// local is the QP's endpoint, once its GID and MTU have been chosen.
-	local *Endpoint
+	// local is the QP's endpoint, once its GID and MTU have been chosen. Until then it is zero.
+	local Endpoint
 	// sourceGuessed is set if that GID was chosen with no peer known. unroutedPeer is a peer that it then did not route to.
 	sourceGuessed bool
 	unroutedPeer  netip.Addr

@@ -120,11 +120,7 @@ var attrNames = map[QPAttrMask]string{
 func (m QPAttrMask) String() string {
 	var names []string
 	for ; m != 0; m &= m - 1 {
-		name, ok := attrNames[m&-m]
-		if !ok {
-			name = fmt.Sprintf("bit %d", bits.TrailingZeros32(uint32(m)))
-		}
-		names = append(names, name)
+		names = append(names, cmp.Or(attrNames[m&-m], fmt.Sprintf("bit %d", bits.TrailingZeros32(uint32(m)))))
 	}
 	return strings.Join(names, "|")
 }

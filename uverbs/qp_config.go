@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"sort"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -141,19 +142,14 @@ type inlineKey struct {
 // inlineLimit returns the most inline data that a QP with these other sizes can have.
 func (d *Device) inlineLimit(qpType uint8, want abi.QPCap) (int, error) {
 	key := inlineKey{qpType, max(want.MaxSendWR, 1), want.MaxSendSGE}
-	d.mu.Lock()
-	limit, ok := d.maxInline[key]
-	d.mu.Unlock()
-	if ok {
-		return limit, nil
+	if limit, ok := d.maxInline.Load(key); ok {
+		return limit.(int), nil
 	}
 	limit, err := d.probeInline(key)
 	if err != nil {
 		return 0, fmt.Errorf("find the inline limit: %w", explainMemlock(err, 0))
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.maxInline[key] = limit
+	d.maxInline.Store(key, limit)
 	return limit, nil
 }
 
@@ -188,24 +184,14 @@ func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 	})
 }
 
-// searchLimit returns the largest size up to ceiling that fits. It searches from above, because a
-// size that fits creates a QP and so costs more to try.
-func searchLimit(ceiling int, fits func(size int) (bool, error)) (int, error) {
-	low, high := -1, ceiling+1 // low fits and high does not
-	for high-low > 1 {
-		size := (low + high) / 2
-		if low < 0 {
-			size = high / 2
+// searchLimit returns the largest size up to ceiling that fits.
+func searchLimit(ceiling int, fits func(size int) (bool, error)) (limit int, err error) {
+	tooLarge := sort.Search(ceiling+1, func(size int) (over bool) {
+		ok := false
+		if err == nil {
+			ok, err = fits(size)
 		}
-		ok, err := fits(size)
-		if err != nil {
-			return 0, err
-		}
-		if ok {
-			low = size
-		} else {
-			high = size
-		}
-	}
-	return max(low, 0), nil
+		return !ok
+	})
+	return max(tooLarge-1, 0), err
 }

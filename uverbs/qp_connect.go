@@ -60,7 +60,7 @@ func setting[T int | time.Duration](value, usual T) T {
 func (qp *QP) Endpoint() (e Endpoint, err error) {
 	err = qp.control("describe", func() error {
 		if qp.unroutedPeer.IsValid() && qp.state == StateInit {
-			qp.local = nil
+			qp.local = Endpoint{}
 		}
 		if e, err = qp.endpoint(qp.unroutedPeer); err == nil {
 			qp.unroutedPeer = netip.Addr{}
@@ -76,10 +76,9 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	if qp.obj.dev.caps.IWARP {
 		return Endpoint{}, errNeedsManager
 	}
-	if qp.local != nil {
-		e := *qp.local
-		e.QKey = qp.qkey
-		return e, nil
+	if qp.local.HasDepths {
+		qp.local.QKey = qp.qkey
+		return qp.local, nil
 	}
 	d, c := qp.obj.dev, &qp.granted
 	port, err := d.cachedLivePort(qp.port)
@@ -97,12 +96,12 @@ func (qp *QP) endpoint(peer netip.Addr) (Endpoint, error) {
 	qp.source = source
 	qp.unlockPosts()
 	qp.sourceGuessed = c.Source == GID{} && !peer.IsValid()
-	qp.local = &Endpoint{
+	qp.local = Endpoint{
 		Transport: c.Transport, QP: qp.number, PSN: qp.psn, QKey: qp.qkey, GID: source.Addr, LID: port.LID,
 		GRHOptional: grhOptional(port.NeedsGRH, source),
 		MTU:         cmp.Or(c.MTU, port.ActiveMTU), Depths: qp.Negotiation().Request(), HasDepths: true,
 	}
-	return *qp.local, nil
+	return qp.local, nil
 }
 
 // Connect connects an RC or UC QP to its peer, which must do the same with this QP's Endpoint.
@@ -134,11 +133,11 @@ func (qp *QP) connect(peer Endpoint, o *ConnectConfig) error {
 	if err := cmp.Or(peer.check(), o.PeerMTU.check("PeerMTU")); err != nil {
 		return err
 	}
-	if qp.local == nil { // A GID that was chosen for this peer alone must not outlive a failure.
+	if !qp.local.HasDepths { // A GID that was chosen for this peer alone must not outlive a failure.
 		defer func() {
 			if qp.state == StateInit {
 				qp.lockPosts()
-				qp.local, qp.source = nil, qp.granted.Source
+				qp.local, qp.source = Endpoint{}, qp.granted.Source
 				qp.unlockPosts()
 			}
 		}()
@@ -198,6 +197,39 @@ func (qp *QP) checkGuessedSource(peer netip.Addr) error {
 	qp.unroutedPeer = peer
 	return errs.Explain(ErrNoGID, "its Endpoint was taken before the peer was known and has the GID %s, but the route to %s leaves from %s; "+
 		"send the peer a new Endpoint, which will have that, and connect again, or set QPConfig.Source", offered.Addr, peer, routed.Addr)
+}
+
+// Activate lets a UD or SRD QP send and receive. If the device supports RNR retries, an SRD QP retries
+// without limit while its peer has no receive posted. To set a limit, use Modify with AttrRNRRetries instead.
+func (qp *QP) Activate() error {
+	return qp.control("activate", func() error {
+		switch {
+		case !qp.datagram:
+			return errs.Invalid("an %s QP is made ready by Connect", qp.granted.Transport)
+		case qp.state != StateInit:
+			return qp.errNotInit("activated")
+		}
+		return qp.activate(ibtime.MaxRetries)
+	})
+}
+
+func (qp *QP) activate(rnrRetries int) error {
+	if _, err := qp.obj.dev.cachedLivePort(qp.port); err != nil {
+		return err
+	}
+	if qp.obj.dev.findTransport(qp.granted.Transport).RNRRetry {
+		return qp.makeReady(&QPAttr{SendPSN: qp.psn, RNRRetries: rnrRetries}, 0, AttrRNRRetries)
+	}
+	return qp.makeReady(&QPAttr{SendPSN: qp.psn}, 0, 0)
+}
+
+// errNotInit is the error for a call that needs a QP in INIT. It queries the state, since the device may have changed it.
+func (qp *QP) errNotInit(verb string) error {
+	state, err := qp.kernelState()
+	if err != nil {
+		return err
+	}
+	return errs.Explain(ErrState, "it is in %s, and can be %s only from INIT%s", state, verb, state.advice())
 }
 
 // makeReady takes the QP from INIT to RTS, with each step's required attributes, plus toRTR and toRTS.

@@ -184,7 +184,7 @@ func (qp *QP) forgetConnection() {
 	qp.markers.Store(0)
 	qp.lastWQE.Store(false)
 	qp.depths, qp.unsignaled = negotiation.Agreement{}, 0
-	qp.psn, qp.local, qp.source = rand.N[PSN](max24+1), nil, qp.granted.Source
+	qp.psn, qp.local, qp.source = rand.N[PSN](max24+1), Endpoint{}, qp.granted.Source
 	qp.unroutedPeer = netip.Addr{}
 }
 
@@ -203,7 +203,7 @@ func (qp *QP) explainModify(err error, attr *QPAttr, mask QPAttrMask) error {
 	if mask&AttrPort != 0 { // A new QP has no port yet.
 		number = attr.Port
 	}
-	if from == StateError && qp.state != StateError { // Soft-RoCE fails every QP, even a new one, when its link goes down.
+	if from == StateError && qp.state != StateError { // In Linux 6.12, rxe_flush_qps fails even a new QP when its link goes down.
 		if down := linkloss.Cause(func() error { _, err := qp.obj.dev.livePort(number); return err }, netip.Addr{}); down != nil {
 			return errs.Explain(err, "%w", down)
 		}

@@ -40,9 +40,9 @@ func (o *Object) Destroy() (err error) {
 	done := false
 	switch o.how {
 	case destroyQP:
-		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DESTROY_QP, abi.Bytes(&abi.DestroyQP{QPHandle: uint32(o.handle)}), resp[:o.how.respSize])
+		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DESTROY_QP, false, abi.Bytes(&abi.DestroyQP{QPHandle: uint32(o.handle)}), resp[:o.how.respSize])
 	case destroyMR:
-		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DEREG_MR, abi.Bytes(&abi.DeregMR{MRHandle: uint32(o.handle)}), nil)
+		done, err = o.Device.TryWrite(abi.IB_USER_VERBS_CMD_DEREG_MR, false, abi.Bytes(&abi.DeregMR{MRHandle: uint32(o.handle)}), nil)
 	}
 	if done {
 		return err

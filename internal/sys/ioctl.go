@@ -190,22 +190,3 @@ func decode(lists [][]Attr, wire []abi.IoctlAttr, payload []byte) {
 		}
 	}
 }
-
-// Invoke runs one of the write ABI's commands, by write if it can and otherwise by ioctl.
-func (d *Device) Invoke(command uint32, in, out, driverIn, driverOut []byte) error {
-	if len(driverIn)+len(driverOut) == 0 {
-		if done, err := d.TryWrite(command, in, out); done {
-			return err
-		}
-	}
-	return d.invokeByIoctl(command, false, in, out, driverIn, driverOut)
-}
-
-// invokeByIoctl is Invoke by ioctl, for a call that may be brief, as in CallLists.
-func (d *Device) invokeByIoctl(command uint32, brief bool, in, out, driverIn, driverOut []byte) error {
-	return d.CallLists(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE}, brief, []Attr{
-		Value(abi.UVERBS_ATTR_WRITE_CMD, uint64(command)),
-		In(abi.UVERBS_ATTR_CORE_IN, in), Out(abi.UVERBS_ATTR_CORE_OUT, out),
-		In(abi.UVERBS_ATTR_UHW_IN, driverIn), Out(abi.UVERBS_ATTR_UHW_OUT, driverOut),
-	})
-}

@@ -16,16 +16,7 @@ type Mapping struct {
 }
 
 // Map maps one of the device's rings.
-func (d *Device) Map(offset uint64, length int) (*Mapping, error) {
-	return d.mapRing(offset, length, ReadWrite)
-}
-
-// MapReadOnly maps a ring that only the device writes.
-func (d *Device) MapReadOnly(offset uint64, length int) (*Mapping, error) {
-	return d.mapRing(offset, length, ReadOnly)
-}
-
-func (d *Device) mapRing(offset uint64, length int, access Protection) (*Mapping, error) {
+func (d *Device) Map(offset uint64, length int, access Protection) (*Mapping, error) {
 	b, err := d.kernel.Mmap(offset, length, access)
 	if err != nil {
 		return nil, fmt.Errorf("map a queue of %d bytes (each queue counts against vm.max_map_count): %w", length, err)

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -31,9 +30,8 @@ var errRemoved = fmt.Errorf("%w: %w", errs.ErrRemoved, syscall.ENODEV)
 
 // A File is an open umad device. It is safe for concurrent use.
 type File struct {
-	file   *os.File
-	raw    syscall.RawConn
-	closed atomic.Bool
+	file *os.File
+	raw  syscall.RawConn
 	// buffer holds the read buffer. Whoever takes it owns the read deadline and fatal.
 	buffer chan []byte
 	// fatal is the result of the last check.
@@ -61,10 +59,10 @@ func Open(path string) (*File, error) {
 
 // Close wakes every Read. It may be called twice.
 func (f *File) Close() error {
-	if f.closed.Swap(true) {
-		return nil
+	if err := f.file.Close(); !errors.Is(err, os.ErrClosed) {
+		return err
 	}
-	return f.file.Close()
+	return nil
 }
 
 // control runs a system call that does not wait for the file to be ready.
@@ -118,7 +116,7 @@ func (f *File) Read(ctx context.Context, check func() error) (hdr abi.UserMADHdr
 	defer context.AfterFunc(ctx, func() { _ = f.file.SetReadDeadline(time.Unix(1, 0)) })()
 
 	for {
-		n, err := f.read(buf)
+		n, err := f.file.Read(buf)
 		copy(abi.Bytes(&hdr), buf)
 		switch {
 		case errors.Is(err, syscall.ENOSPC) && int(hdr.Length) > len(buf):
@@ -131,6 +129,11 @@ func (f *File) Read(ctx context.Context, check func() error) (hdr abi.UserMADHdr
 			if err := cmp.Or(ctx.Err(), f.fatal); err != nil {
 				return hdr, nil, err
 			}
+		case errors.Is(err, os.ErrClosed):
+			return hdr, nil, errs.ErrClosed
+		// A removed device reads as EIO and polls as EPOLLERR, for which the runtime has no errno.
+		case errors.Is(err, syscall.EIO), err != nil && !errors.As(err, new(syscall.Errno)):
+			return hdr, nil, errRemoved
 		case err != nil:
 			return hdr, nil, err
 		case n < headerSize:
@@ -141,22 +144,4 @@ func (f *File) Read(ctx context.Context, check func() error) (hdr abi.UserMADHdr
 			return hdr, append([]byte(nil), buf[headerSize:n]...), nil
 		}
 	}
-}
-
-func (f *File) read(buf []byte) (n int, err error) {
-	waitErr := f.raw.Read(func(fd uintptr) bool {
-		n, err = read(fd, buf)
-		return !errors.Is(err, syscall.EAGAIN)
-	})
-	switch {
-	case waitErr == nil && !errors.Is(err, syscall.EIO):
-		return n, err
-	case f.closed.Load():
-		return 0, errs.ErrClosed
-	case errors.Is(waitErr, os.ErrDeadlineExceeded):
-		return 0, waitErr
-	}
-	// A removed device reads as EIO and polls as EPOLLERR, for which the
-	// runtime has no exported error.
-	return 0, errRemoved
 }

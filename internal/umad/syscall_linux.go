@@ -21,14 +21,6 @@ func register(fd uintptr, req *abi.UserMADRegReq2) error {
 	return nil
 }
 
-func read(fd uintptr, b []byte) (int, error) {
-	for {
-		if n, err := unix.Read(int(fd), b); !errors.Is(err, unix.EINTR) {
-			return n, err
-		}
-	}
-}
-
 // write needs no count: the device takes a whole message or none of it.
 func write(fd uintptr, b []byte) error {
 	for {

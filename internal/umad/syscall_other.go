@@ -14,5 +14,4 @@ const Supported = false
 const nonblock = 0
 
 func register(uintptr, *abi.UserMADRegReq2) error { return errors.ErrUnsupported }
-func read(uintptr, []byte) (int, error)           { return 0, errors.ErrUnsupported }
 func write(uintptr, []byte) error                 { return errors.ErrUnsupported }

@@ -6,9 +6,11 @@
 package cm
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
+	"sync"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
@@ -31,38 +33,24 @@ type codec struct {
 	unmarshal func([]byte) error
 }
 
-func bind[T any](attr mad.AttrID) func(*T) codec {
-	layout := wire.New[T](232)
-	return func(m *T) codec {
-		return codec{
-			attr,
-			func() ([]byte, error) { return layout.Marshal(m) },
-			func(b []byte) error { return layout.Unmarshal(b, m) },
-		}
-	}
+// layouts holds the wire.Layout of each attribute ID.
+var layouts sync.Map
+
+func bind[T any](m *T, attr mad.AttrID) codec {
+	cached, _ := layouts.LoadOrStore(attr, wire.New[T](232))
+	layout := cached.(wire.Layout[T])
+	return codec{attr, func() ([]byte, error) { return layout.Marshal(m) }, func(b []byte) error { return layout.Unmarshal(b, m) }}
 }
 
-var (
-	reqCodec     = bind[REQ](0x10)
-	mraCodec     = bind[MRA](0x11)
-	rejCodec     = bind[REJ](0x12)
-	repCodec     = bind[REP](0x13)
-	rtuCodec     = bind[RTU](0x14)
-	dreqCodec    = bind[DREQ](0x15)
-	drepCodec    = bind[DREP](0x16)
-	sidrREQCodec = bind[SIDRREQ](0x17)
-	sidrREPCodec = bind[SIDRREP](0x18)
-)
-
-func (m *REQ) codec() codec     { return reqCodec(m) }
-func (m *MRA) codec() codec     { return mraCodec(m) }
-func (m *REJ) codec() codec     { return rejCodec(m) }
-func (m *REP) codec() codec     { return repCodec(m) }
-func (m *RTU) codec() codec     { return rtuCodec(m) }
-func (m *DREQ) codec() codec    { return dreqCodec(m) }
-func (m *DREP) codec() codec    { return drepCodec(m) }
-func (m *SIDRREQ) codec() codec { return sidrREQCodec(m) }
-func (m *SIDRREP) codec() codec { return sidrREPCodec(m) }
+func (m *REQ) codec() codec     { return bind(m, 0x10) }
+func (m *MRA) codec() codec     { return bind(m, 0x11) }
+func (m *REJ) codec() codec     { return bind(m, 0x12) }
+func (m *REP) codec() codec     { return bind(m, 0x13) }
+func (m *RTU) codec() codec     { return bind(m, 0x14) }
+func (m *DREQ) codec() codec    { return bind(m, 0x15) }
+func (m *DREP) codec() codec    { return bind(m, 0x16) }
+func (m *SIDRREQ) codec() codec { return bind(m, 0x17) }
+func (m *SIDRREP) codec() codec { return bind(m, 0x18) }
 
 var errNoMessage = fmt.Errorf("%w: the Message is nil", uverbs.ErrInvalid)
 
@@ -100,10 +88,7 @@ func Decode(d *mad.Message) (Message, error) {
 		if c.attr != d.Attr {
 			continue
 		}
-		if err := c.unmarshal(d.Data); err != nil {
-			return nil, err
-		}
-		if err := checkLengths(m); err != nil {
+		if err := cmp.Or(c.unmarshal(d.Data), checkLengths(m)); err != nil {
 			return nil, err
 		}
 		return m, nil

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/goverbs/goverbs/mad/internal/wire"
@@ -59,12 +60,7 @@ var reasonTexts = map[Reason]string{
 	32: "invalid primary flow label", 33: "invalid alternate flow label", 35: "vendor option not supported",
 }
 
-func (r Reason) String() string {
-	if text, ok := reasonTexts[r]; ok {
-		return text
-	}
-	return fmt.Sprintf("Reason(%d)", uint16(r))
-}
+func (r Reason) String() string { return cmp.Or(reasonTexts[r], fmt.Sprintf("Reason(%d)", uint16(r))) }
 
 // A SIDRStatus is the outcome in a [SIDRREP].
 type SIDRStatus uint8

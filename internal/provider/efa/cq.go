@@ -81,7 +81,7 @@ func (cq *CQ) adopt(spec *command.CQSpec, rings int, resp *abi.EFACreateCQResp) 
 	if err := checkRing("CQ", resp.QMmapSize, uint64(rings*size)); err != nil {
 		return err
 	}
-	mapping, err := cq.Device.MapReadOnly(resp.QMmapKey, int(resp.QMmapSize))
+	mapping, err := cq.Device.Map(resp.QMmapKey, int(resp.QMmapSize), sys.ReadOnly)
 	if err != nil {
 		return err
 	}

@@ -29,7 +29,7 @@ func (q *recvQueue) init(dev *sys.Device, size abi.QPCap, descriptors uint32, re
 	if q.doorbell, err = mapDoorbell(dev, resp.RQDBMmapKey, resp.RQDBOffset); err != nil {
 		return err
 	}
-	if q.mapping, err = dev.Map(resp.RQMmapKey, int(resp.RQMmapSize)); err != nil {
+	if q.mapping, err = dev.Map(resp.RQMmapKey, int(resp.RQMmapSize), sys.ReadWrite); err != nil {
 		return err
 	}
 	q.ring = unsafe.Slice((*recvDescriptor)(unsafe.Pointer(&q.mapping.Bytes[0])), descriptors)

@@ -29,7 +29,7 @@ func mapRing(dev *sys.Device, info abi.RxeMmapInfo, depth uint32, slotSize uintp
 	if uintptr(info.Size) < ringHeadSize {
 		return ring{}, fmt.Errorf("the kernel offered a ring of only %d bytes", info.Size)
 	}
-	mapping, err := dev.Map(info.Offset, int(info.Size))
+	mapping, err := dev.Map(info.Offset, int(info.Size), sys.ReadWrite)
 	if err != nil {
 		return ring{}, err
 	}

@@ -48,7 +48,7 @@ func mapRing(dev *sys.Device, key uint64, size, atLeast, atMost uint32, stride, 
 	if size == 0 || size&(size-1) != 0 || size < atLeast {
 		return ring{}, fmt.Errorf("the kernel offered a ring of %d entries, not a power of two that holds %d", size, atLeast)
 	}
-	mapping, err := dev.Map(key, int(uintptr(size)*stride+trailer))
+	mapping, err := dev.Map(key, int(uintptr(size)*stride+trailer), sys.ReadWrite)
 	if err != nil {
 		return ring{}, err
 	}
