@@ -157,7 +157,7 @@ func (cq *CQ) resizeLocked(depth int) error {
 	cq.holdPeek()
 	defer cq.updateSlowPath()
 	err := cq.provider.Resize(uint32(depth))
-	if _, ok := errors.AsType[*provider.BrokenError](err); ok {
+	if errors.Is(err, provider.ErrBroken) {
 		cq.breakLocked(err)
 	}
 	return explainQuota(explainMemlock(err, 0), "hca_object")

@@ -63,8 +63,8 @@ func (qp *QP) postBatch(requests []work.Send) (int, error) {
 		qp.undoChanges(requests[:good], refs, n)
 		fault = nil
 	}
-	if refused, ok := errors.AsType[*provider.RefusedError](err); ok {
-		err, fault = nil, refused.Err
+	if errors.Is(err, provider.ErrRefused) {
+		err, fault = nil, err
 	}
 	for i := range requests[:n] {
 		qp.count(requests[i].Flags)

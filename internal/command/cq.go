@@ -58,6 +58,9 @@ func (cq *CQ) Depth() int { return int(cq.depth) }
 // Capacity returns the depth. A provider whose CQ is several rings has its own.
 func (cq *CQ) Capacity() int { return cq.Depth() }
 
+// Event does nothing. A provider whose device counts events has its own.
+func (*CQ) Event() {}
+
 // ResizeWith changes the CQ's depth.
 func (cq *CQ) ResizeWith(depth uint32, drv Driver) error {
 	cmd := abi.ResizeCQ{CQHandle: uint32(cq.handle), CQE: depth}

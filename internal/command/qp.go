@@ -1,6 +1,9 @@
 package command
 
 import (
+	"errors"
+	"fmt"
+
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -41,6 +44,9 @@ func NewQP(dev *sys.Device, spec QPSpec, drv Driver) (QP, error) {
 		sys.Out(abi.UVERBS_ATTR_CREATE_QP_RESP_CAP, abi.Bytes(&qp.Granted)),
 		sys.Out(abi.UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, abi.Bytes(&qp.number)),
 		srq)
+	if err == nil && qp.number >= 1<<24 {
+		err = errors.Join(fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", qp.number), qp.Destroy())
+	}
 	return qp, err
 }
 

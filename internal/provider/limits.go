@@ -22,11 +22,3 @@ func CheckGranted(what string, got int, want uint32) error {
 	}
 	return nil
 }
-
-// CheckQPNumber refuses a number that no packet can carry.
-func CheckQPNumber(number uint32) error {
-	if number >= 1<<24 {
-		return fmt.Errorf("the kernel gave the QP the number %#x, which has more than 24 bits", number)
-	}
-	return nil
-}

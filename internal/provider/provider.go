@@ -176,7 +176,7 @@ type QP interface {
 	Number() uint32
 	Cap() abi.QPCap
 	// PostSend posts as many requests as fit, in order, and rings one doorbell. uverbs has checked
-	// them. The error is a *RefusedError about requests[n], or else the doorbell's.
+	// them. An error that matches ErrRefused is about requests[n], and any other is the doorbell's.
 	PostSend(requests []work.Send, refs []Ref) (n int, err error)
 	// PostRecv does the same. It also stops at a request with too many SGEs, or longer than MaxLength.
 	PostRecv(requests []work.Recv) (n int)
@@ -244,17 +244,13 @@ func Length(sgl []work.SGE) (total uint64) {
 	return total
 }
 
-// RefusedError says why PostSend will not post a request. It has posted those before it.
-type RefusedError struct{ Err error }
-
-func (e *RefusedError) Error() string { return e.Err.Error() }
-func (e *RefusedError) Unwrap() error { return e.Err }
-
-// BrokenError is a failure that has left an object unfit for anything but Destroy and Release.
-type BrokenError struct{ Err error }
-
-func (e *BrokenError) Error() string { return e.Err.Error() }
-func (e *BrokenError) Unwrap() error { return e.Err }
+// These mark an error, through errs.Match.
+var (
+	// ErrRefused says that PostSend will not post a request. It has posted those before it.
+	ErrRefused = errors.New("the provider refused the request")
+	// ErrBroken says that a failure has left an object unfit for anything but Destroy and Release.
+	ErrBroken = errors.New("the object is broken")
+)
 
 // InUse returns an ErrInUse that names the first few of the objects in the way, and says what to do.
 func InUse(holders []string, advice string) error {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 )
@@ -192,7 +193,7 @@ func (cq *CQ) Resize(depth uint32) error {
 	cq.consumed++ // the resize CQE
 	cq.adopt(ring)
 	if err != nil {
-		return &provider.BrokenError{Err: err}
+		return errs.Match(err, provider.ErrBroken)
 	}
 	sys.ToDevice()
 	cq.record[recordConsumed] = be32(cq.consumed & max24)

@@ -91,9 +91,6 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		return nil, err
 	}
 	qp.number = qp.Number()
-	if err := provider.CheckQPNumber(qp.number); err != nil {
-		return nil, provider.Abandon(qp, err)
-	}
 	qp.Granted, qp.sq.qpn = shape.granted, qp.number
 	d.qps.set(qp.index, qp)
 	return qp, nil

@@ -24,21 +24,21 @@ import (
 type audit struct {
 	mu sync.Mutex
 	auditState
+	// resetting is set while the kernel may wipe the ring, so that no result can be checked.
+	resetting atomic.Bool
+	// failed is set once a false success has been found.
+	failed atomic.Bool
 }
 
 type auditState struct {
 	// on is set while the QP may issue reads. It changes only while nothing is being posted.
 	on bool
-	// resetting is set while the kernel may wipe the ring, so that no result can be checked.
-	resetting bool
 	// next is the first slot that has not been read.
 	next uint32
 	// valid counts the completions still to come from the slots before a short one.
 	valid int
 	// short is set once a slot lacks its result, as one that has been flushed does too.
 	short bool
-	// failed is set once a false success has been found.
-	failed bool
 
 	// localError is the status of the send with localID, if that failed before it left.
 	localError work.Status
@@ -81,19 +81,13 @@ func (qp *QP) restartAudit(on bool) {
 	a, audited := &qp.audit, &qp.sendCQ.audited
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.on {
+	if a.failed.Store(false); a.on {
 		audited.Add(-1)
 	}
 	if a.auditState = (auditState{on: on}); on {
 		a.next = atomic.LoadUint32(&qp.sq.head.ConsumerIndex)
 		audited.Add(1)
 	}
-}
-
-func (a *audit) setResetting(resetting bool) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.resetting = resetting
 }
 
 // checkSuccess takes each of the QP's successful completions of sends, in order. It reports whether
@@ -103,17 +97,17 @@ func (qp *QP) checkSuccess(c *work.Completion) (failed bool) {
 	a.mu.Lock()
 	switch {
 	case !a.on:
-	case a.failed:
+	case a.failed.Load():
 		c.Status = work.Flushed
 	case !a.resultsValid(&qp.sq):
-		c.Status, a.failed = work.BadResponse, true
+		c.Status = work.BadResponse
+		a.failed.Store(true)
 		go qp.failAfterAudit()
-	case a.resetting:
+	case a.resetting.Load():
 		c.Status = work.Flushed
 	}
-	failed = a.failed
 	a.mu.Unlock()
-	return failed
+	return a.failed.Load()
 }
 
 // resultsValid reports whether the next request to succeed, and all before it, have their results.
@@ -153,10 +147,7 @@ func (a *audit) read(sq *ring) {
 func (qp *QP) failAfterAudit() {
 	qp.ctl.Lock()
 	defer qp.ctl.Unlock()
-	qp.audit.mu.Lock()
-	failed := qp.audit.failed
-	qp.audit.mu.Unlock()
-	if failed && !qp.destroyed.Load() {
+	if qp.audit.failed.Load() && !qp.destroyed.Load() {
 		_ = qp.QP.Modify(toError) // This fails only when the device is going.
 		qp.noteFailure()
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -60,7 +61,7 @@ func (cq *CQ) Resize(depth uint32) error {
 		return err
 	}
 	if err := cq.adopt(resp.MI, depth); err != nil {
-		return &provider.BrokenError{Err: err}
+		return errs.Match(err, provider.ErrBroken)
 	}
 	return nil
 }
@@ -76,20 +77,11 @@ func (cq *CQ) Release() {
 // Arm asks for an event.
 func (cq *CQ) Arm(solicitedOnly bool) error { return cq.Device.Arm(cq.Handle(), solicitedOnly) }
 
-// Event has nothing to do: the kernel keeps the arming state.
-func (*CQ) Event() {}
-
 // Empty reports whether there is nothing to poll.
-func (cq *CQ) Empty() bool {
-	r := cq.ring
-	return r == nil || (atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask == 0
-}
+func (cq *CQ) Empty() bool { return cq.ring == nil || cq.ring.pending() == 0 }
 
 // Exceeds implements provider.Gauge.
-func (cq *CQ) Exceeds(n int) bool {
-	r := cq.ring
-	return int((atomic.LoadUint32(&r.head.ProducerIndex)-r.head.ConsumerIndex)&r.mask) > n
-}
+func (cq *CQ) Exceeds(n int) bool { return int(cq.ring.pending()) > n }
 
 // Peek watches the ring's producer index.
 func (cq *CQ) Peek() *provider.Peek { return &cq.ring.peek }
@@ -102,8 +94,10 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	if n == 0 {
 		return 0, false
 	}
-	if toEnd := int(r.mask + 1 - index); n > toEnd {
-		return cq.pollAround(dst[:toEnd], dst[toEnd:n])
+	if toEnd := int(r.mask + 1 - index); n > toEnd { // They go round the ring's end.
+		_, failed = cq.Poll(dst[:toEnd])
+		_, alsoFailed := cq.Poll(dst[toEnd:n])
+		return n, failed || alsoFailed
 	}
 	statuses, flags, kinds := copyCompletions(dst[:n], r.slot(index), 1<<(r.shift&31))
 	index = (index + uint32(n)) & r.mask
@@ -116,13 +110,6 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 		return n, cq.inspect(dst[:n])
 	}
 	return n, false
-}
-
-// pollAround takes the completions before the ring's end, and those after it.
-func (cq *CQ) pollAround(before, after []work.Completion) (int, bool) {
-	n, failed := cq.Poll(before)
-	m, alsoFailed := cq.Poll(after)
-	return n + m, failed || alsoFailed
 }
 
 // fixImmediates turns immediate data to host order. In Linux 6.1 and 6.12, make_send_cqe also flags

@@ -28,7 +28,7 @@ func TestOnlyReceivesSeesASendAnywhere(t *testing.T) {
 			cq := CQ{ring: &cqRing{ring: r}}
 			cq.lastQP = &QP{sq: plainRing(slots, 9), sendCQ: &cq}
 			cq.lastQP.restartAudit(true)
-			cq.lastQP.audit.failed = true // So the audit marks each send that it sees.
+			cq.lastQP.audit.failed.Store(true) // So the audit marks each send that it sees.
 			got := make([]work.Completion, polled)
 			if n, seen := cq.Poll(got); n != polled || seen != (send < polled) || seen && got[send].Status != work.Flushed {
 				t.Errorf("from slot %d, with a send %d on: %d completions, seen %v: %+v", start, send, n, seen, got)

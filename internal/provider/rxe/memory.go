@@ -120,10 +120,10 @@ func (d *device) trackWindow(s *work.Send) error {
 	}
 	switch w := d.window(s.Invalidate); {
 	case w == nil:
-		return &provider.RefusedError{Err: errs.Invalid("key %#x names no open window of type 2 on this Device", uint32(s.Invalidate))}
+		return errs.Invalid("key %#x names no open window of type 2 on this Device", uint32(s.Invalidate))
 	case !w.bound[s.Invalidate&provider.KeyVariant].Swap(false):
-		return &provider.RefusedError{Err: errs.Invalid("key %#x of %s has had a revocation posted already, or its binding was never posted; "+
-			"if that revocation did not succeed, the window is still open, so close it", uint32(s.Invalidate), w.name)}
+		return errs.Invalid("key %#x of %s has had a revocation posted already, or its binding was never posted; "+
+			"if that revocation did not succeed, the window is still open, so close it", uint32(s.Invalidate), w.name)
 	}
 	return nil
 }

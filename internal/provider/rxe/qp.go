@@ -1,7 +1,6 @@
 package rxe
 
 import (
-	"cmp"
 	"math/bits"
 	"sync"
 	"sync/atomic"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
+	"github.com/goverbs/goverbs/internal/errs"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -58,7 +58,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err == nil && spec.SRQ == nil {
 		err = qp.init(d.Dev, resp.RQMI, int(granted.MaxRecvWR), int(granted.MaxRecvSGE), spec.MakeRecvRoom)
 	}
-	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
+	if err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
 	d.mu.Lock()
@@ -111,8 +111,8 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		// slot, and would never end the draining.
 		(*abi.RxeSendWQE)(qp.sq.slot(qp.sq.head.ProducerIndex)).State = 0
 	case cmd.AttrMask == abi.IB_QP_STATE && cmd.QPState == abi.IB_QPS_RESET: // The kernel refuses a reset with more.
-		qp.audit.setResetting(true)
-		defer qp.audit.setResetting(false)
+		qp.audit.resetting.Store(true)
+		defer qp.audit.resetting.Store(false)
 	}
 	if err := qp.QP.Modify(cmd); err != nil {
 		return err
@@ -170,7 +170,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 		s, slot := &requests[i], qp.sq.slot(index)
 		if s.Op == work.Bind || s.Op == work.LocalInvalidate {
 			if refused = qp.dev.trackWindow(s); refused != nil {
-				n = i
+				n, refused = i, errs.Match(refused, provider.ErrRefused)
 				break
 			}
 		}
@@ -237,10 +237,8 @@ func putSend(slot unsafe.Pointer, s *work.Send) (length uint64) {
 		wqe.Ex = bits.ReverseBytes32(s.Imm)
 	case work.SendInvalidate, work.LocalInvalidate:
 		wqe.Ex = uint32(s.Invalidate)
-	case work.WriteImm:
-		wqe.Ex = bits.ReverseBytes32(s.Imm)
-		putRemote(slot, s.Remote)
-	case work.Write, work.Read:
+	case work.Write, work.WriteImm, work.Read:
+		wqe.Ex = bits.ReverseBytes32(s.Imm) // It is zero but for WriteImm.
 		putRemote(slot, s.Remote)
 	case work.AtomicWrite:
 		putRemote(slot, s.Remote)
@@ -252,14 +250,13 @@ func putSend(slot unsafe.Pointer, s *work.Send) (length uint64) {
 		putFlush(slot, s)
 		length = uint64(s.FlushLength)
 	}
-	wqe.DMA.Length, wqe.DMA.Resid = uint32(length), uint32(length)
+	wqe.IOVA, wqe.DMA.Length, wqe.DMA.Resid = s.Remote.Addr, uint32(length), uint32(length)
 	return length
 }
 
 func putRemote(slot unsafe.Pointer, remote work.Remote) {
 	wr := (*abi.RxeRDMAWR)(slot)
 	wr.RemoteAddr, wr.RKey = remote.Addr, uint32(remote.Key)
-	(*abi.RxeSendWQE)(slot).IOVA = remote.Addr
 }
 
 func putAtomic(slot unsafe.Pointer, s *work.Send) {
@@ -268,7 +265,6 @@ func putAtomic(slot unsafe.Pointer, s *work.Send) {
 	if s.Op == work.CompareSwap {
 		wr.CompareAdd, wr.Swap = s.Compare, s.Value
 	}
-	(*abi.RxeSendWQE)(slot).IOVA = s.Remote.Addr
 }
 
 func putFlush(slot unsafe.Pointer, s *work.Send) {
@@ -281,7 +277,6 @@ func putFlush(slot unsafe.Pointer, s *work.Send) {
 	if s.FlushLength == 0 {
 		wr.Level = abi.IB_FLUSH_MR
 	}
-	(*abi.RxeSendWQE)(slot).IOVA = s.Remote.Addr
 }
 
 func putRef(slot unsafe.Pointer, s *work.Send, ref *provider.Ref) {

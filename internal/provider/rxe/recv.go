@@ -56,14 +56,14 @@ func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
 	first := q.head.ProducerIndex
 	for requests = requests[:q.room(len(requests))]; n < len(requests); n++ {
 		request, slot := &requests[n], q.slot(first+uint32(n))
-		if len(request.SGL) > q.maxSGE {
+		if sgl := request.SGL; len(sgl) == 1 && sgl[0].Length <= provider.MaxLength {
+			putRecv(slot, request.ID, sgl[0].Length, 1)
+			*(*work.SGE)(unsafe.Add(slot, recvHeadSize)) = sgl[0]
+		} else if len(sgl) <= q.maxSGE && provider.Length(sgl) <= provider.MaxLength {
+			putRecv(slot, request.ID, uint32(putSGL(slot, recvHeadSize, sgl)), uint32(len(sgl)))
+		} else {
 			break
 		}
-		length := putSGL(slot, recvHeadSize, request.SGL)
-		if length > provider.MaxLength {
-			break
-		}
-		putRecv(slot, request.ID, uint32(length), uint32(len(request.SGL)))
 	}
 	if q.publish(first + uint32(n)); q.mayNeedFlush(first) {
 		q.qp.scheduleFlushCheck()

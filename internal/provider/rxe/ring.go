@@ -49,7 +49,7 @@ func (r *ring) slot(index uint32) unsafe.Pointer {
 	return unsafe.Add(unsafe.Pointer(r.head), ringHeadSize+uintptr(index&r.mask)<<(r.shift&31))
 }
 
-// pending returns how many entries the kernel has yet to consume.
+// pending returns how many entries have been produced and not consumed.
 func (r *ring) pending() uint32 {
 	return (atomic.LoadUint32(&r.head.ProducerIndex) - atomic.LoadUint32(&r.head.ConsumerIndex)) & r.mask
 }

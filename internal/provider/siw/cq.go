@@ -71,9 +71,6 @@ func (cq *CQ) Arm(bool) error {
 	return nil
 }
 
-// Event has nothing to do: the kernel disarms the CQ.
-func (*CQ) Event() {}
-
 // Empty reports whether there is nothing to poll.
 func (cq *CQ) Empty() bool { return cq.ring == nil || !written(cq.ring.at(cq.ring.next)) }
 

@@ -1,7 +1,6 @@
 package siw
 
 import (
-	"cmp"
 	"errors"
 	"sync/atomic"
 	"syscall"
@@ -51,7 +50,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		qp.rq, err = mapRecvQueue(d.Dev, resp.RQKey, resp.NumRQE, want.MaxRecvWR, want.MaxRecvSGE)
 		qp.rq.spare, qp.rq.gate.MakeRoom = spareEntries, spec.MakeRecvRoom
 	}
-	if err = cmp.Or(err, provider.CheckQPNumber(qp.Number())); err != nil {
+	if err != nil {
 		return nil, provider.Abandon(qp, err)
 	}
 	qp.aliases = aliases{work.QPN(qp.Number()), make([]atomic.Uint64, aliasLaps*qp.sq.size)}
@@ -122,7 +121,7 @@ func (qp *QP) inferState() (uint8, error) {
 // PostRecv posts as many receives as fit.
 func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	if !qp.failed {
-		return qp.rq.post(requests)
+		return qp.rq.PostRecv(requests)
 	}
 	for ; n < len(requests) && qp.rq.admits(&requests[n]); n++ {
 		qp.owner.Flushed(requests[n].ID, false)

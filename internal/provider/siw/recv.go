@@ -25,8 +25,8 @@ func (q *recvQueue) admits(r *work.Recv) bool {
 	return len(r.SGL) <= q.maxSGE && provider.Length(r.SGL) <= provider.MaxLength
 }
 
-// post posts as many receives as fit. The kernel finds them with no doorbell.
-func (q *recvQueue) post(requests []work.Recv) (n int) {
+// PostRecv posts as many receives as fit. The kernel finds them with no doorbell.
+func (q *recvQueue) PostRecv(requests []work.Recv) (n int) {
 	for requests = requests[:q.admit(len(requests))]; n < len(requests); n++ {
 		request, h := &requests[n], q.at(q.next)
 		if q.full() || !q.admits(request) {
@@ -53,7 +53,7 @@ func putSGL(dst *[abi.SIW_MAX_SGE]abi.SGE, sgl []work.SGE) (n int) {
 
 // SRQ is a shared receive queue.
 type SRQ struct {
-	queue recvQueue
+	recvQueue
 	command.SRQ
 }
 
@@ -64,24 +64,18 @@ func (d *device) NewSRQ(spec command.SRQSpec, makeRoom func()) (provider.SRQ, er
 		return nil, err
 	}
 	srq := &SRQ{SRQ: core}
-	if srq.queue, err = mapRecvQueue(d.Dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
+	if srq.recvQueue, err = mapRecvQueue(d.Dev, resp.SRQKey, resp.NumRQE, spec.Depth, spec.MaxSGE); err != nil {
 		return nil, provider.Abandon(srq, err)
 	}
-	srq.queue.gate.MakeRoom = makeRoom
+	srq.gate.MakeRoom = makeRoom
 	return srq, nil
 }
 
 // Cap returns the ring's true size, which siw_create_srq leaves out of its general answer.
-func (srq *SRQ) Cap() (depth, maxSGE int) { return int(srq.queue.size), srq.queue.maxSGE }
-
-// PostRecv posts as many receives as fit.
-func (srq *SRQ) PostRecv(requests []work.Recv) int { return srq.queue.post(requests) }
+func (srq *SRQ) Cap() (depth, maxSGE int) { return int(srq.size), srq.maxSGE }
 
 // SetLimit arms the limit event.
 func (srq *SRQ) SetLimit(limit uint32) error { return srq.SetLimitWith(limit, command.Driver{}) }
 
 // Release unmaps the ring.
-func (srq *SRQ) Release() {
-	sys.UnmapBoth(srq.queue.mapping, nil)
-	srq.queue.ring = ring{}
-}
+func (srq *SRQ) Release() { sys.UnmapBoth(srq.mapping, nil) }
