@@ -161,7 +161,7 @@ func (c *Conn) rootCause(trigger error) error {
 // Done returns a channel that is closed once the connection has ended and its QP is in the error state.
 func (c *Conn) Done() <-chan struct{} {
 	if !c.ok() {
-		return closedChan()
+		return doneForNil()
 	}
 	return c.ended.done()
 }

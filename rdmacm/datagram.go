@@ -185,7 +185,7 @@ func (m *Membership) end(cause error) { m.ended.set(fail("membership of", m.grou
 // loses memberships when the subnet manager changes; close this one and join again.
 func (m *Membership) Done() <-chan struct{} {
 	if !m.ok() {
-		return closedChan()
+		return doneForNil()
 	}
 	return m.ended.done()
 }

@@ -31,6 +31,9 @@ func (l *latch) set(cause error, cleanup func()) {
 	})
 }
 
+// doneForNil is the Done of a nil or zero object.
+func doneForNil() <-chan struct{} { return (&latch{finished: true}).done() }
+
 func (l *latch) done() <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -49,11 +52,4 @@ func (l *latch) err() error {
 	}
 	<-l.done()
 	return l.cause
-}
-
-// closedChan is the Done of a nil or zero object.
-func closedChan() <-chan struct{} {
-	ch := make(chan struct{})
-	close(ch)
-	return ch
 }

@@ -39,15 +39,13 @@ type Listener struct {
 	addr   Addr
 	config ListenConfig
 	// bound changes with mu held.
-	bound atomic.Pointer[binding]
+	bound atomic.Pointer[location]
 	// checked is when the device was last checked for a fatal error, and changed when the network last changed.
 	checked, changed atomic.Pointer[time.Time]
 	rebindTimer      *time.Timer
 
 	mu    sync.Mutex
 	ended error
-	// deferred holds the requests that a shortage kept Next from taking.
-	deferred []ucma.Event
 }
 
 var errNoListener = errs.Invalid("rdmacm: the Listener is nil, or was not made by Listen")
@@ -90,7 +88,7 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	l.rebindTimer = time.AfterFunc(math.MaxInt64, l.checkBinding)
 	l.rebindTimer.Stop()
 	// A port that the kernel chooses may be taken in the other address family, or on iWARP by TCP.
-	var b *binding
+	var b *location
 	for range portTries {
 		if b, l.addr, l.ended = l.open(local); local.Port != 0 || !errors.Is(l.ended, syscall.EADDRINUSE) {
 			break
@@ -105,7 +103,7 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 
 // open gives "::" an ID for each family. With one ID for both, the kernel would drop
 // IPv4 requests on iWARP.
-func (l *Listener) open(local Addr) (_ *binding, _ Addr, err error) {
+func (l *Listener) open(local Addr) (_ *location, _ Addr, err error) {
 	id, err := newID(local, l.config.Transport)
 	if err != nil {
 		return nil, local, err
@@ -139,7 +137,8 @@ func (l *Listener) open(local Addr) (_ *binding, _ Addr, err error) {
 			err = l.config.listen(child, ipv4)
 		}
 	}
-	return &binding{id, at}, local, err
+	at.id = id
+	return &at, local, err
 }
 
 func (c *ListenConfig) listen(id *ucma.ID, local Addr) error {
@@ -187,7 +186,8 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		return nil, errNoListener
 	}
 	for {
-		event, err := l.nextEvent(ctx)
+		b := l.bound.Load()
+		event, err := l.nextEvent(ctx, b)
 		if err != nil && ctx.Err() != nil {
 			return nil, fail("wait for a request on", l.addr, err)
 		} else if err != nil {
@@ -195,7 +195,7 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 				return nil, err
 			}
 		} else if event.Type == abi.RDMA_CM_EVENT_CONNECT_REQUEST {
-			if r, err := l.take(event); r != nil || err != nil {
+			if r, err := l.take(b.id, event); r != nil || err != nil {
 				return r, fail("take a request on", l.addr, err)
 			}
 		}
@@ -203,10 +203,11 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 }
 
 // take returns nil, nil for a request that is to be skipped.
-func (l *Listener) take(event ucma.Event) (*Request, error) {
+func (l *Listener) take(from *ucma.ID, event ucma.Event) (*Request, error) {
 	e := &endpoint{id: event.Request, transport: l.config.Transport}
 	err := e.query()
-	if sys.IsShortage(err) && l.putBack(event) {
+	if sys.IsShortage(err) {
+		from.Unread(event)
 		return nil, err
 	}
 	if err == nil && l.addr.host().IsLoopback() && !e.fromThisMachine() {
@@ -223,25 +224,8 @@ func (l *Listener) take(event ucma.Event) (*Request, error) {
 	return nil, err
 }
 
-func (l *Listener) putBack(event ucma.Event) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.ended == nil {
-		l.deferred = append(l.deferred, event)
-	}
-	return l.ended == nil
-}
-
 // nextEvent also checks the device for a fatal error, for which the connection manager sends no event.
-func (l *Listener) nextEvent(ctx context.Context) (e ucma.Event, err error) {
-	l.mu.Lock()
-	if len(l.deferred) > 0 && ctx.Err() == nil {
-		defer l.mu.Unlock()
-		e, l.deferred = l.deferred[0], l.deferred[1:]
-		return e, nil
-	}
-	b := l.bound.Load()
-	l.mu.Unlock()
+func (l *Listener) nextEvent(ctx context.Context, b *location) (e ucma.Event, err error) {
 	if b.device == "" {
 		return b.id.Next(ctx, 0)
 	}
@@ -266,13 +250,9 @@ func (l *Listener) Close() error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	err := l.bound.Load().id.Close()
-	for _, e := range l.deferred {
-		err = cmp.Or(err, e.Request.Close())
-	}
-	l.deferred, l.ended = nil, uverbs.ErrClosed
+	l.ended = uverbs.ErrClosed
 	l.rebindTimer.Stop()
-	return fail("close the listener on", l.addr, err)
+	return fail("close the listener on", l.addr, l.bound.Load().id.Close())
 }
 
 // Request is a peer's request. Make exactly one call to Accept, Answer or Reject. The request is

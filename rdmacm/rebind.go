@@ -22,6 +22,8 @@ import (
 
 // A location is where the kernel puts an ID that is bound to an address. The zero location is on no device.
 type location struct {
+	// id is set only in a listener's own location. While the listener is between devices, its ID is not bound.
+	id     *ucma.ID
 	device string
 	index  uint32
 	port   int
@@ -69,12 +71,6 @@ func locate(ip netip.Addr) (location, error) {
 	return locationOf(&bound)
 }
 
-// A binding is a listener's ID. While the listener is between devices, it has one that is not bound.
-type binding struct {
-	id *ucma.ID
-	location
-}
-
 // The GID tables follow a change some time after its notification, and send none of their own.
 const (
 	minRebindDelay = 10 * time.Millisecond
@@ -103,7 +99,7 @@ func (l *Listener) checkBinding() {
 // rebind moves the listener to where its address is, and reports whether it is there. The caller holds l.mu.
 func (l *Listener) rebind() bool {
 	at, err := locate(l.addr.IP)
-	if err != nil || at.same(l.bound.Load().location) {
+	if err != nil || at.same(*l.bound.Load()) {
 		return err == nil
 	}
 	if l.unbind() != nil { // The kernel gives the port to only one ID.
@@ -129,12 +125,12 @@ func (l *Listener) unbind() error {
 	id, err := newID(l.addr, l.config.Transport)
 	if err == nil {
 		id.WatchNetwork(l.networkChanged)
-		l.replace(&binding{id: id})
+		l.replace(&location{id: id})
 	}
 	return err
 }
 
-func (l *Listener) replace(b *binding) {
+func (l *Listener) replace(b *location) {
 	_ = l.bound.Swap(b).id.Close() // This rejects the requests that came through the old device.
 }
 

@@ -32,8 +32,6 @@ type channel struct {
 	losses    uint64
 	// onLoss is the function that New was given.
 	onLoss func(netip.Addr)
-	// networkWatchers has what WatchNetwork was given for each ID.
-	networkWatchers map[*ID]func()
 	// devices has those on which a goroutine is waiting, until done is closed.
 	devices map[Device]bool
 	done    chan struct{}
@@ -57,7 +55,7 @@ func allocate(datagram bool, onLoss func(netip.Addr)) (*ID, error) {
 		if err != nil {
 			return nil, err
 		}
-		c := &channel{ids: map[uint64]*ID{}, networkWatchers: map[*ID]func(){}, devices: map[Device]bool{}, done: make(chan struct{}), onLoss: onLoss, file: f}
+		c := &channel{ids: map[uint64]*ID{}, devices: map[Device]bool{}, done: make(chan struct{}), onLoss: onLoss, file: f}
 		if c.addresses, err = ifaddr.Watch(c.addressesLost, c.networkChanged); err != nil {
 			_ = f.Close() // It holds nothing yet.
 			return nil, err
@@ -82,7 +80,6 @@ func (c *channel) add(datagram bool) *ID {
 func (c *channel) remove(id *ID) {
 	table.Lock()
 	delete(c.ids, id.uid)
-	delete(c.networkWatchers, id)
 	last := len(c.ids) == 0
 	if last && shared == c {
 		shared = nil

@@ -63,8 +63,7 @@ func (id *ID) ResolveAddr(addr []byte, timeout time.Duration) error {
 
 // ResolveRoute starts to find the path.
 func (id *ID) ResolveRoute(timeout time.Duration) error {
-	cmd := abi.UCMResolveRoute{ID: id.number, TimeoutMS: milliseconds(timeout)}
-	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ROUTE, quick, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_RESOLVE_ROUTE, quick, abi.Bytes(&abi.UCMResolveRoute{ID: id.number, TimeoutMS: milliseconds(timeout)}), nil, nil)
 }
 
 // Addresses returns the ID's two addresses, its device and its port.
@@ -98,8 +97,7 @@ func (id *ID) Listen(backlog int) error {
 	id.backlog = backlog
 	id.mu.Unlock()
 	// The kernel's own backlog holds only what has not been read yet. Ask for its largest.
-	cmd := abi.UCMListen{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_LISTEN, 0, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_LISTEN, 0, abi.Bytes(&abi.UCMListen{ID: id.number}), nil, nil)
 }
 
 func withData(p abi.UCMConnParam, data []byte) abi.UCMConnParam {
@@ -114,8 +112,7 @@ func (id *ID) Connect(p abi.UCMConnParam, data []byte, iwarp bool) error {
 	if iwarp {
 		how = transmits | waitsForTCP
 	}
-	cmd := abi.UCMConnect{ID: id.number, ConnParam: withData(p, data)}
-	return id.do(abi.RDMA_USER_CM_CMD_CONNECT, how, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_CONNECT, how, abi.Bytes(&abi.UCMConnect{ID: id.number, ConnParam: withData(p, data)}), nil, nil)
 }
 
 // Accept replies to a request. The request's ID gets no events until then.
@@ -124,14 +121,12 @@ func (id *ID) Accept(p abi.UCMConnParam, data []byte, iwarp bool) error {
 	if iwarp {
 		how = transmits
 	}
-	cmd := abi.UCMAccept{UID: id.uid, ID: id.number, ConnParam: withData(p, data)}
-	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, how, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, how, abi.Bytes(&abi.UCMAccept{UID: id.uid, ID: id.number, ConnParam: withData(p, data)}), nil, nil)
 }
 
 // Confirm accepts a reply, by sending the RTU. iWARP has no such step.
 func (id *ID) Confirm() error {
-	cmd := abi.UCMAccept{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, transmits|quick, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_ACCEPT, transmits|quick, abi.Bytes(&abi.UCMAccept{ID: id.number}), nil, nil)
 }
 
 // Reject refuses a request or a reply.
@@ -143,8 +138,7 @@ func (id *ID) Reject(data []byte) error {
 
 // Disconnect starts a disconnection, or answers the peer's.
 func (id *ID) Disconnect() error {
-	cmd := abi.UCMDisconnect{ID: id.number}
-	return id.do(abi.RDMA_USER_CM_CMD_DISCONNECT, transmits, abi.Bytes(&cmd), nil, nil)
+	return id.do(abi.RDMA_USER_CM_CMD_DISCONNECT, transmits, abi.Bytes(&abi.UCMDisconnect{ID: id.number}), nil, nil)
 }
 
 // Join starts to join the group at a sockaddr. Close leaves it.

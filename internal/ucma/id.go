@@ -22,9 +22,10 @@ type ID struct {
 	// table guards this group. owner receives this ID's events, and child is the reverse link.
 	owner, child *ID
 	// local and device are what the ID watches. losses is the channel's count when the ID was made.
-	local  netip.Addr
-	device Device
-	losses uint64
+	local          netip.Addr
+	device         Device
+	networkChanged func()
+	losses         uint64
 
 	// busy is held by every command, so that none can use a number that Close has given back.
 	busy   sync.Mutex
@@ -74,6 +75,7 @@ func New(portSpace uint16, datagram bool, onLoss func(netip.Addr)) (*ID, error) 
 }
 
 // Adopt makes the events of another new ID arrive at this one. Close then closes both.
+// Call it before any other goroutine can call Close.
 func (id *ID) Adopt(child *ID) {
 	table.Lock()
 	defer table.Unlock()
@@ -196,6 +198,17 @@ func (id *ID) Next(ctx context.Context, timeout time.Duration) (Event, error) {
 	return Event{}, ctx.Err()
 }
 
+// Unread puts a request back, for the next call of Next. If the ID has ended, it closes the request.
+func (id *ID) Unread(e Event) {
+	id.mu.Lock()
+	if id.cause == nil {
+		id.queue, e.Request = append([]Event{e}, id.queue...), nil
+		id.notify()
+	}
+	id.mu.Unlock()
+	_ = e.Request.Close() // There is nobody to tell.
+}
+
 // Watch takes the place of Next. It calls handle with each event in turn, and finally with the reason
 // why there will be no more. A goroutine exists only while there is a call to make.
 func (id *ID) Watch(handle func(Event, error)) {
@@ -242,8 +255,11 @@ func (id *ID) pop() (e Event, ok bool, cause error) {
 }
 
 // Close destroys the ID and the requests in its queue, and wakes its waiters. The kernel tells the
-// peer, with a rejection or a disconnection as the state demands.
+// peer, with a rejection or a disconnection as the state demands. id may be nil.
 func (id *ID) Close() error {
+	if id == nil {
+		return nil
+	}
 	id.busy.Lock()
 	defer id.busy.Unlock()
 	if id.closed {
@@ -272,17 +288,10 @@ func (id *ID) Close() error {
 			return err
 		})
 	})
-	table.Lock()
-	child := id.child
-	table.Unlock()
-	if child != nil {
-		refused = errors.Join(refused, child.Close())
-	}
 	for _, e := range unread {
-		if e.Request != nil {
-			refused = errors.Join(refused, e.Request.Close())
-		}
+		refused = errors.Join(refused, e.Request.Close())
 	}
+	refused = errors.Join(refused, id.child.Close())
 	id.channel.remove(id)
 	return refused
 }

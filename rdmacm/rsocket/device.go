@@ -37,14 +37,11 @@ func holdDevice(name string) (*device, error) {
 	return d, nil
 }
 
-// share adds a holder to a device that the caller holds.
-func (d *device) share() {
-	devices.Lock()
-	defer devices.Unlock()
-	d.holders++
-}
-
+// release does nothing to a nil device.
 func (d *device) release() error {
+	if d == nil {
+		return nil
+	}
 	devices.Lock()
 	defer devices.Unlock()
 	if d.holders--; d.holders > 0 {

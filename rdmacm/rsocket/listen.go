@@ -246,15 +246,13 @@ func peerLeft(err error, iwarp bool) bool {
 func (l *acceptor) keepOpen(d *device) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	old := l.devices[d.Name()]
-	if old == d {
-		return
+	if old := l.devices[d.Name()]; old != d {
+		_ = old.release() // If there was one, it has been removed.
+		l.devices[d.Name()] = d
+		devices.Lock()
+		defer devices.Unlock()
+		d.holders++
 	}
-	if old != nil {
-		_ = old.release() // It has been removed.
-	}
-	d.share()
-	l.devices[d.Name()] = d
 }
 
 // Accept is like AcceptConn, with the type that net.Listener has.

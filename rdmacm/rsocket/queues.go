@@ -150,9 +150,6 @@ func (q *queues) destroy() error {
 	if q.counted {
 		defer largeCount.Add(-1)
 	}
-	if q.dev == nil {
-		return nil
-	}
 	return cmp.Or(q.qp.Close(), q.cq.Close(), q.probeTarget.Close(), q.private.Close(), q.exposed.Close(), q.pd.Close(), q.dev.release())
 }
 

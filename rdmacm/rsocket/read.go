@@ -31,10 +31,9 @@ func (conn *Conn) Read(p []byte) (n int, err error) {
 func (c *stream) read(p []byte) (n int, err error) {
 	for n < len(p) && (n == 0 || c.spilled.Len() > 0 || c.in.read < c.in.filled) {
 		data, err := c.awaitData()
-		if err != nil {
-			if n > 0 {
-				break // The next call meets the error.
-			}
+		if err != nil && n > 0 {
+			break // The next call meets the error.
+		} else if err != nil {
 			return 0, err
 		}
 		c.mu.Unlock()
@@ -106,15 +105,12 @@ func (conn *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	if !readsOnce(w) {
 		private = make([]byte, copySize)
 	}
-	for err == nil {
-		var n int
-		var ended bool
-		if n, ended, err = c.writeSomeTo(w, private); ended {
-			break
+	for {
+		n, ended, err := c.writeSomeTo(w, private)
+		if total += int64(n); ended || err != nil {
+			return total, err
 		}
-		total += int64(n)
 	}
-	return total, err
 }
 
 const copySize = 32 << 10

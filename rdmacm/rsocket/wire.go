@@ -1,6 +1,7 @@
 package rsocket
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 
@@ -153,20 +154,16 @@ func parseHello(b []byte) (hello, error) {
 	case h.list.length < maxBuffers:
 		return hello{}, violation("its list of buffers has room for %d, not %d", h.list.length, maxBuffers)
 	}
-	if err := h.list.check("list of buffers", extentSize); err != nil {
-		return hello{}, err
-	}
-	if err := h.buffer.check("first buffer", 1); err != nil {
-		return hello{}, err
-	}
-	if b[1]&flagProbeTarget != 0 {
+	err := cmp.Or(h.list.check("list of buffers", extentSize), h.buffer.check("first buffer", 1))
+	if err == nil && b[1]&flagProbeTarget != 0 {
 		if len(b) < helloSize+extentSize {
 			return hello{}, violation("its handshake promises a probe target, and has only %d bytes", len(b))
 		}
 		h.probeTarget = bigEndian.extent(entry(b[helloSize:]))
-		if err := h.probeTarget.check("probe target", 1); err != nil {
-			return hello{}, err
-		}
+		err = h.probeTarget.check("probe target", 1)
+	}
+	if err != nil {
+		return hello{}, err
 	}
 	return h, nil
 }

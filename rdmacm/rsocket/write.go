@@ -150,15 +150,14 @@ func (conn *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	defer c.mu.Unlock()
 	c.blocks.readingFrom = true
 	defer func() { c.blocks.readingFrom = false }()
-	for err == nil {
-		var n int
-		n, err = c.readSomeFrom(r)
-		total += int64(n)
+	for {
+		n, err := c.readSomeFrom(r)
+		if total += int64(n); err == io.EOF { //nolint:errorlint // io.Reader's contract is this very value.
+			return total, nil
+		} else if err != nil {
+			return total, err
+		}
 	}
-	if err == io.EOF { //nolint:errorlint // io.Reader's contract is this very value.
-		err = nil
-	}
-	return total, err
 }
 
 func (c *stream) readSomeFrom(r io.Reader) (int, error) {
