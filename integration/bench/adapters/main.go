@@ -74,7 +74,7 @@ func run(ctx context.Context, timing vendors.Timing, pattern, dir, profile strin
 		defer pprof.StopCPUProfile()
 	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "ns\tgoverbs\t%s\tby\tsingle-threaded\tratio\tspread\n", timing.Library)
+	_, _ = fmt.Fprintf(table, "ns\tgoverbs\t%s\tby\tsingle-threaded\tratio\tspread\n", timing.Library) // Flush reports a failure.
 	for _, timing.Model = range vendors.Models {
 		rows := slices.DeleteFunc(vendors.Rows(timing.Model), func(r vendors.Row) bool { return !chosen.MatchString(r.Name) })
 		if len(rows) == 0 {
@@ -86,7 +86,7 @@ func run(ctx context.Context, timing vendors.Timing, pattern, dir, profile strin
 		}
 		for i, r := range results {
 			ours, c := vendors.Median(r.Ours), vendors.Median(r.C)
-			fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
+			_, _ = fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
 			if verbose {
 				fmt.Fprintf(os.Stderr, "%s\n  goverbs %.1f\n  C       %.1f\n", rows[i].Name, r.Ours, r.C)
 			}

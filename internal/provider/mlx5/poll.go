@@ -15,7 +15,8 @@ import (
 func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	cq.failed = false
 	for { // It gives entries back in batches, since another goroutine may refill the slots that it frees.
-		start, batch, more := cq.consumed, dst[:min(n+provider.PollBatch, len(dst))], false
+		start, batch := cq.consumed, dst[:min(n+provider.PollBatch, len(dst))]
+		var more bool
 		for n, more = cq.decode(batch, n, false); more; {
 			n, more = cq.decodeScattered(batch, n)
 		}
@@ -53,9 +54,10 @@ func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bo
 			}
 			q.done.publish(info.posted) // This also frees the unsignalled sends before it.
 			*c = work.Completion{ID: info.id, Kind: info.kind, QP: work.QPN(qp.number)}
-			if info.kind == work.KindRead {
+			switch info.kind {
+			case work.KindRead:
 				c.Length = be32(e.ByteCnt)
-			} else if info.kind == work.KindCompareSwap || info.kind == work.KindFetchAdd {
+			case work.KindCompareSwap, work.KindFetchAdd:
 				c.Length = 8
 			}
 		} else {
