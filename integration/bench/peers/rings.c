@@ -35,6 +35,9 @@ static int as_node(struct stat *st)
 }
 int stat(const char *path, struct stat *st) { return strcmp(path, NODE) ? fstatat(AT_FDCWD, path, st, 0) : as_node(st); }
 int fstat(int fd, struct stat *st) { return fd != node ? fstatat(fd, "", st, AT_EMPTY_PATH) : as_node(st); }
+/* A library that was built against an older glibc, as conda-forge's is, calls these in their place. */
+int __xstat(int version, const char *path, struct stat *st) { return stat(path, st); }
+int __fxstat(int version, int fd, struct stat *st) { return fstat(fd, st); }
 
 int open(const char *path, int flags, ...)
 {
@@ -137,7 +140,7 @@ static double each(void (*lap)(struct rig *), struct rig *r)
 	return (nanos() - start) / COUNT / DEPTH;
 }
 
-/* The working folder must hold sysfs/, in which a device is named rxe0. */
+/* The working directory must hold sysfs/, in which a device is named rxe0. */
 int main(int argc, char **argv)
 {
 	CHECK(argc == 2 && !setenv("SYSFS_PATH", "sysfs", 1));

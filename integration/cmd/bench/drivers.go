@@ -64,8 +64,8 @@ func timings(adapter guest.Adapter) []measure {
 func writeRate() measure {
 	perf := func(name string, flags ...string) program {
 		return program{
-			name: name, args: append(flags, "-s", "64", "-n", "20000", "-t", "128", "-l", "1", "-Q", "100", "-I", "0", "-F"),
-			tcpPort: 18515, figure: regexp.MustCompile(`(?m)^ *64 +20000 .* ([0-9.]+)\s*$`),
+			name: name, args: append(flags, "-s", "64", "-n", "10000", "-t", "128", "-l", "1", "-Q", "100", "-I", "0", "-F"),
+			tcpPort: 18515, figure: regexp.MustCompile(`(?m)^ *64 +10000 .* ([0-9.]+)\s*$`),
 		}
 	}
 	return measure{

@@ -14,9 +14,11 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/goverbs/goverbs/integration/guest"
@@ -80,31 +82,63 @@ func compare(ctx context.Context, chosen []measure, kernels []string, pattern st
 	if err := build(ctx, dir, prefix, chosen); err != nil {
 		return err
 	}
-	var rows []row
-	for _, adapter := range []guest.Adapter{"", guest.MLX5, guest.MLX5RoCE, guest.EFA} {
-		here := on(chosen, adapter)
-		for i, name := range kernels {
-			if len(here) == 0 || adapter != "" && i > 0 { // An adapter's data path does not go through the kernel.
-				break
-			}
-			all, err := sampleInGuest(ctx, name, adapter, dir, []string{"-prefix", prefix, "-run", pattern, "-rounds", strconv.Itoa(rounds)})
-			if err != nil {
-				return fmt.Errorf("on %s: %w", name, err)
-			}
-			for _, m := range here {
-				rows = append(rows, row{m, name, all[m.name]})
-			}
-		}
+	rows, err := sampleInGuests(ctx, chosen, kernels, dir, []string{"-prefix", prefix, "-run", pattern, "-rounds", strconv.Itoa(rounds)})
+	if err != nil {
+		return err
 	}
 	native := slices.DeleteFunc(chosen, func(m measure) bool { return !m.native })
 	all, err := sampleAll(ctx, native, dir, prefix, rounds)
 	if err != nil {
-		return err
+		return errors.Join(err, printTable(os.Stdout, rows))
 	}
 	for _, m := range native {
 		rows = append(rows, row{m, "none", all[m.name]})
 	}
 	return printTable(os.Stdout, rows)
+}
+
+// sampleInGuests runs a guest on each CPU at once, which does not disturb their counting clocks.
+func sampleInGuests(ctx context.Context, chosen []measure, kernels []string, dir string, args []string) ([]row, error) {
+	type boot struct {
+		kernel  string
+		adapter guest.Adapter
+		rows    []row
+	}
+	var boots []*boot
+	for _, kernel := range kernels {
+		boots = append(boots, &boot{kernel: kernel})
+	}
+	// An adapter's data path does not go through the kernel, so one kernel is enough.
+	for _, adapter := range []guest.Adapter{guest.MLX5, guest.MLX5RoCE, guest.EFA} {
+		boots = append(boots, &boot{kernel: kernels[0], adapter: adapter})
+	}
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var running sync.WaitGroup
+	cpus := make(chan struct{}, runtime.NumCPU())
+	for _, b := range boots {
+		here := on(chosen, b.adapter)
+		if len(here) == 0 {
+			continue
+		}
+		cpus <- struct{}{}
+		running.Go(func() {
+			defer func() { <-cpus }()
+			all, err := sampleInGuest(ctx, b.kernel, b.adapter, dir, args)
+			if err != nil {
+				fail(fmt.Errorf("on %s: %w", b.kernel, err))
+			}
+			for _, m := range here {
+				b.rows = append(b.rows, row{m, b.kernel, all[m.name]})
+			}
+		})
+	}
+	running.Wait()
+	var rows []row
+	for _, b := range boots {
+		rows = append(rows, b.rows...)
+	}
+	return rows, context.Cause(ctx)
 }
 
 func sampleInGuest(ctx context.Context, kernelName string, adapter guest.Adapter, dir string, args []string) (all map[string]samples, err error) {
