@@ -44,13 +44,11 @@ func (s *side) stream(ctx context.Context) (*result, error) {
 	return &result{Iterations: s.finished, Seconds: m.elapsed.Seconds(), Bandwidth: b}, nil
 }
 
-func (s *side) fillQueues() error {
-	for i := range s.states {
-		if err := s.fillQueue(i); err != nil {
-			return err
-		}
+func (s *side) fillQueues() (err error) {
+	for i := 0; i < s.qps && err == nil; i++ {
+		err = s.fillQueue(i)
 	}
-	return nil
+	return err
 }
 
 // fillQueue posts as many whole lists as a QP has room for. Only the last may be short, unless credits cut it.

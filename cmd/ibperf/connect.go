@@ -37,11 +37,9 @@ func (s *side) connect(ctx context.Context, c *control) error {
 }
 
 func (s *side) swapEndpoints(ctx context.Context, c *control) error {
-	dev, gid, err := s.Choice.Open(c.peerIP())
-	if err != nil { // TCP often runs over another network than RDMA does, and then no GID routes to the peer.
-		dev, gid, err = s.Choice.Open(netip.Addr{})
-	}
-	if err := s.Adopt(dev, gid, err); err != nil {
+	// TCP often runs over another network than RDMA does. Then no GID routes to the peer, and Open takes any.
+	_ = s.Choose(c.peerIP())
+	if err := s.Open(netip.Addr{}); err != nil {
 		return err
 	}
 	config := uverbs.ConnectConfig{Retries: peer.Retries, ServiceLevel: s.serviceLevel, TrafficClass: s.trafficClass}

@@ -67,31 +67,20 @@ func causeOf(ctx context.Context, err error) error {
 
 // connectTCP makes the TCP connection over which the two ends agree on the test.
 func connectTCP(ctx context.Context, o *options) (conn net.Conn, err error) {
-	// A server takes one client, so a missing device should show before they connect.
-	dev, err := uverbs.Open(o.device)
-	if err != nil {
-		return nil, err
+	// A server takes one client, so a missing device should show before they connect. If there is
+	// no such GID, both ends are told afterwards.
+	e, fixedGID := peer.End{Choice: o.choice()}, !o.isClient() && o.gidIndex != automatic
+	if !fixedGID || e.Choose(netip.Addr{}) != nil {
+		if e.Dev, err = uverbs.Open(o.device); err != nil {
+			return nil, err
+		}
 	}
-	defer dev.Close()
+	defer e.Close()
 	if o.isClient() {
 		return peer.Dial(ctx, o.host, o.service, o.timeout)
 	}
-	fixedGID := o.gidIndex != automatic && !o.cm
-	if o.device == "" && !fixedGID { // The client's address decides which device serves.
-		return peer.AcceptOne(ctx, o.service)
-	}
-	var gid uverbs.GID
-	if fixedGID { // If there is none, both ends are told once they have connected.
-		if chosen, own, err := o.choice().Open(netip.Addr{}); err == nil {
-			defer chosen.Close()
-			dev, gid = chosen, own
-		}
-	}
-	err = peer.Watch(ctx, dev, gid, func(ctx context.Context) (err error) {
-		conn, err = peer.AcceptOne(ctx, o.service)
-		return err
-	})
-	return conn, err
+	// With neither flag, the client's address decides which device serves.
+	return e.AcceptOne(ctx, o.service, fixedGID || o.device != "")
 }
 
 // run connects the side, and measures.

@@ -54,14 +54,11 @@ func serveCM(ctx context.Context, o *options, listener *rdmacm.Listener, out *pr
 		if err := s.accept(ctx, listener); err != nil {
 			return err
 		}
-		if err := s.recordAddresses(); err != nil {
-			return err
-		}
 	}
 	if err := listener.Close(); err != nil {
 		return err
 	}
-	if _, err := s.runOverCM(ctx, serverRole, out); err != nil {
+	if err := s.runOverCM(ctx, serverRole, out); err != nil {
 		return err
 	}
 	// An empty message says that the server has finished, and the client then disconnects. The run has succeeded either way.
@@ -94,11 +91,11 @@ func (s *side) accept(ctx context.Context, listener *rdmacm.Listener) error {
 		_ = request.Reject(append([]byte("expected "), want...)) // The client may have gone.
 		return fmt.Errorf("the peer said %q, not %q; run ibpingpong -R at both ends, with the same --srq and -q", got, want)
 	}
-	return peer.WithTimeout(ctx, s.timeout, func(ctx context.Context) error { return s.Accept(ctx, request) })
+	return s.recordAddresses(peer.WithTimeout(ctx, s.timeout, func(ctx context.Context) error { return s.Accept(ctx, request) }))
 }
 
 func runCMClient(ctx context.Context, o *options, out *printer) error {
-	addrs, first := lookUp(ctx, o.host)
+	addrs, first := peer.LookUp(ctx, o.host)
 	for _, addr := range addrs {
 		source, err := o.choice().SourceIP(addr)
 		if err == nil {
@@ -121,20 +118,17 @@ func connectCM(ctx context.Context, o *options, source netip.Addr, server rdmacm
 		})
 		if errors.Is(err, syscall.ECONNREFUSED) {
 			return fmt.Errorf("%w; start the server first, with -R and the same -p, --srq and -q", err)
-		} else if err != nil {
-			return err
 		}
-		if err := s.recordAddresses(); err != nil {
+		if err := s.recordAddresses(err); err != nil {
 			return err
 		}
 	}
-	r, err := s.runOverCM(ctx, clientRole, out)
-	if err != nil {
+	if err := s.runOverCM(ctx, clientRole, out); err != nil {
 		return err
 	}
 	// The run has succeeded, even if the server's empty message never comes.
 	_ = peer.WithTimeout(ctx, o.timeout, func(ctx context.Context) error {
-		for last, finished := make([]work.Completion, 1), r.surplus > 0; !finished; {
+		for last, finished := make([]work.Completion, 1), s.received > s.iters; !finished; {
 			_, err := s.next(ctx, last) // The last sends may still be completing.
 			finished = err != nil || last[0].Status != work.Success || last[0].Kind != work.KindSend
 		}
@@ -143,8 +137,11 @@ func connectCM(ctx context.Context, o *options, source netip.Addr, server rdmacm
 	return nil
 }
 
-// recordAddresses notes the addresses that the connection manager chose for the latest connection.
-func (s *side) recordAddresses() error {
+// recordAddresses notes the addresses that the connection manager chose for the latest connection, unless making it failed.
+func (s *side) recordAddresses(connectErr error) error {
+	if connectErr != nil {
+		return connectErr
+	}
 	i := len(s.Conns) - 1
 	if s.Dev.Attr().IWARP { // It has IP addresses in place of GIDs, and nothing else.
 		s.local[i].GID, s.remote = s.Conns[i].Local.IP, append(s.remote, address{GID: s.Conns[i].Remote.IP})
@@ -156,18 +153,10 @@ func (s *side) recordAddresses() error {
 	return err
 }
 
-func (s *side) runOverCM(ctx context.Context, as role, out *printer) (*result, error) {
+// runOverCM is run, but asks the connections why a request has failed, and closes them.
+func (s *side) runOverCM(ctx context.Context, as role, out *printer) error {
 	out.local(s)
-	out.remote(s)
-	r, err := s.run(ctx, as)
-	if err != nil {
-		return nil, s.explain(err)
-	}
-	return r, out.result(s, r)
-}
-
-// explain asks the connections why a request has failed, and closes them.
-func (s *side) explain(err error) error {
+	err := s.run(ctx, as, out)
 	if !errors.As(err, new(*work.Error)) || peer.IsOwnLoss(err) {
 		return err
 	}

@@ -24,8 +24,7 @@ const (
 // for --json.
 type pingLoop struct {
 	*side
-	echoes         bool
-	sent, received int
+	echoes bool
 	// unacknowledged counts the signalled sends that have not completed.
 	unacknowledged int
 	signalAll      bool
@@ -36,8 +35,9 @@ type pingLoop struct {
 	intervals *intervals
 }
 
-// run makes every exchange, and returns once the peer is known to have all that this side sent.
-func (s *side) run(ctx context.Context, as role) (*result, error) {
+// run makes every exchange, and prints the result once the peer is known to have all that this side sent.
+func (s *side) run(ctx context.Context, as role, out *printer) error {
+	out.remote(s)
 	// With several QPs, any send may turn out to be its QP's last, whose completion is needed.
 	attr := s.Dev.Attr()
 	r := &pingLoop{side: s, echoes: as == serverRole, signalAll: len(s.states) > 1 || s.lockstep || !attr.Unsignaled}
@@ -69,11 +69,9 @@ func (s *side) run(ctx context.Context, as role) (*result, error) {
 			err = fmt.Errorf("%w for %v; check that the peer is running with the same -n, -s, -m and transport, and can reach %s",
 				errStalled, s.timeout, s.GID)
 		}
-		return nil, fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, s.Dev.Diagnose(s.GID, err))
+		return fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, s.Dev.Diagnose(s.GID, err))
 	}
-	return &result{
-		role: as, elapsed: time.Since(start), latency: r.watch.summary(), intervals: r.intervals.summary(), surplus: r.received - s.iters,
-	}, nil
+	return out.result(r, as, time.Since(start))
 }
 
 var errStalled = errors.New("no progress")

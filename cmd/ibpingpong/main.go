@@ -50,19 +50,11 @@ func runLoopback(ctx context.Context, o *options, out *printer) error {
 		return err
 	}
 	out.local(client)
-	out.remote(client)
-	var r *result
-	err := both(ctx, func(ctx context.Context) error {
-		_, err := server.run(ctx, serverRole)
-		return err
-	}, func(ctx context.Context) (err error) {
-		r, err = client.run(ctx, clientRole)
-		return err
+	return both(ctx, func(ctx context.Context) error {
+		return server.run(ctx, serverRole, &printer{options: o, w: io.Discard})
+	}, func(ctx context.Context) error {
+		return client.run(ctx, clientRole, out)
 	})
-	if err != nil {
-		return err
-	}
-	return out.result(client, r)
 }
 
 // both runs two functions at once. The first to fail stops the other, and its error is returned.

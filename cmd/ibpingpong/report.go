@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -10,15 +9,6 @@ import (
 
 	"github.com/goverbs/goverbs/uverbs"
 )
-
-type result struct {
-	role      role
-	elapsed   time.Duration
-	latency   *latency
-	intervals *intervals
-	// surplus counts the messages that came after the last exchange.
-	surplus int
-}
 
 // report is what --json prints.
 type report struct {
@@ -46,14 +36,11 @@ type report struct {
 type printer struct {
 	*options
 	w io.Writer
-	// err is the first failure to write, which result returns.
-	err error
 }
 
 func (p *printer) linef(format string, args ...any) {
 	if !p.json {
-		_, err := fmt.Fprintf(p.w, format+"\n", args...)
-		p.err = cmp.Or(p.err, err)
+		_, _ = fmt.Fprintf(p.w, format+"\n", args...) // cli.Main reports a failure.
 	}
 }
 
@@ -74,13 +61,13 @@ func (p *printer) addresses(label, separator string, all []address) {
 	}
 }
 
-func (p *printer) result(s *side, r *result) error {
-	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(r.elapsed, 1))/float64(time.Microsecond)
+func (p *printer) result(s *pingLoop, as role, elapsed time.Duration) error {
+	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(elapsed, 1))/float64(time.Microsecond)
 	sum := report{
-		Role: r.role, Device: s.Dev.Name(), Port: s.GID.Port, GIDIndex: s.GID.Index, Transport: p.transport.String(),
+		Role: as, Device: s.Dev.Name(), Port: s.GID.Port, GIDIndex: s.GID.Index, Transport: p.transport.String(),
 		Local: s.local, Remote: s.remote, Size: p.size, Iters: p.iters, MaxInline: s.maxInline, Inline: p.size <= s.maxInline,
-		Checked: p.check, Bytes: bytes, Seconds: r.elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
-		UsecPerIter: usec / float64(p.iters), Latency: r.latency, Intervals: r.intervals,
+		Checked: p.check, Bytes: bytes, Seconds: elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
+		UsecPerIter: usec / float64(p.iters), Latency: s.watch.summary(), Intervals: s.intervals.summary(),
 	}
 	if p.json {
 		encoder := json.NewEncoder(p.w)
@@ -89,10 +76,10 @@ func (p *printer) result(s *side, r *result) error {
 	}
 	p.linef("%d bytes in %.2f seconds = %.2f Mbit/sec", sum.Bytes, sum.Seconds, sum.MbitPerSec)
 	p.linef("%d iters in %.2f seconds = %.2f usec/iter", sum.Iters, sum.Seconds, sum.UsecPerIter)
-	if v := r.intervals; v != nil {
+	if v := sum.Intervals; v != nil {
 		p.linef("Max receive completion clock cycles = %d", v.Max)
 		p.linef("Min receive completion clock cycles = %d", v.Min)
 		p.linef("Average receive completion clock cycles = %f", v.Mean)
 	}
-	return p.err
+	return nil
 }

@@ -24,6 +24,8 @@ type side struct {
 	outbox *uverbs.MR
 	// maxInline is what the QPs were granted.
 	maxInline int
+	// sent and received count messages. The peer may send more than it was asked to.
+	sent, received int
 	// These have an entry for each QP.
 	local, remote []address
 	states        []qpState

@@ -15,22 +15,14 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 	// A fault in the device or the flags shows here, before a client is accepted.
 	s := newSide(o)
 	defer s.Close()
-	err := s.Open(netip.Addr{})
-	if err != nil {
+	if err := s.Open(netip.Addr{}); err != nil {
 		return err
 	}
-	fixedGID := o.gidIndex != automatic
-	var conn net.Conn
-	accept := func(ctx context.Context) (err error) {
-		conn, err = peer.AcceptOne(ctx, o.service)
-		return err
-	}
+	fixedGID := o.gidIndex != automatic // Otherwise the client decides which device and address serve.
 	if fixedGID {
 		out.local(s)
-		err = peer.Watch(ctx, s.Dev, s.GID, accept)
-	} else { // The client decides which device and address serve.
-		err = accept(ctx)
 	}
+	conn, err := s.AcceptOne(ctx, o.service, fixedGID)
 	if err != nil {
 		return err
 	}
@@ -61,38 +53,29 @@ func runTCPServer(ctx context.Context, o *options, out *printer) error {
 // routeTo rebuilds the side, if need be, on the device and GID that lead to a client. from is the
 // client's TCP address.
 func (s *side) routeTo(client address, from netip.Addr) error {
-	choice := s.choice()
-	// A GID has a route of its own only on RoCE, and there only if it is not link-local.
+	e := peer.End{Choice: s.Choice, Build: s.build}
+	// A GID has a route of its own only on RoCE, and there only if it is not link-local. Otherwise
+	// take the port that routes to from, among those on the client's kind of network, if there is one.
 	if !client.GID.IsValid() || client.GID.Is6() && client.GID.IsLinkLocalUnicast() {
-		choice = s.portLike(client, from)
+		like := e
+		like.Choice.Check = func(dev *uverbs.Device, gid uverbs.GID) error {
+			if port, err := dev.Port(gid.Port); err != nil || (port.LinkLayer == uverbs.InfiniBand) != (client.LID != 0) {
+				return errors.New("it is on another kind of network")
+			}
+			return s.checkDevice(dev, gid)
+		}
+		if like.Choose(from) == nil {
+			e.Choice.Device, e.Choice.Port = like.Dev.Name(), like.GID.Port
+			like.Close()
+		}
 	}
-	dev, gid, err := choice.Open(client.GID)
-	if err != nil {
+	if err := e.Choose(client.GID); err != nil || e.Dev.Name() == s.Dev.Name() && e.GID == s.GID {
+		e.Close()
 		return err
 	}
-	if dev.Name() == s.Dev.Name() && gid == s.GID {
-		return dev.Close()
-	}
 	s.Close() // Its memory counts against the same limit as the new one's.
-	*s = side{options: s.options, End: peer.End{Build: s.build}}
-	return s.Adopt(dev, gid, nil)
-}
-
-// portLike narrows the choice to the port that routes to ip, among those on the client's kind of
-// network: InfiniBand or not. If there is none, the choice stays as it was.
-func (o *options) portLike(client address, ip netip.Addr) peer.Choice {
-	choice, like := o.choice(), o.choice()
-	like.Check = func(dev *uverbs.Device, gid uverbs.GID) error {
-		if port, err := dev.Port(gid.Port); err != nil || (port.LinkLayer == uverbs.InfiniBand) != (client.LID != 0) {
-			return errors.New("it is on another kind of network")
-		}
-		return o.checkDevice(dev, gid)
-	}
-	if dev, gid, err := like.Open(ip); err == nil {
-		defer dev.Close()
-		choice.Device, choice.Port = dev.Name(), gid.Port
-	}
-	return choice
+	*s = side{options: s.options, End: e}
+	return s.Open(client.GID)
 }
 
 func runTCPClient(ctx context.Context, o *options, out *printer) error {
@@ -122,7 +105,7 @@ func runTCPClient(ctx context.Context, o *options, out *printer) error {
 
 // dial tries the host's addresses in turn. The side comes first, because a server takes only one client.
 func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
-	addrs, err := lookUp(ctx, o.host)
+	addrs, err := peer.LookUp(ctx, o.host)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -141,25 +124,10 @@ func dial(ctx context.Context, o *options) (*side, net.Conn, error) {
 	return nil, nil, cmp.Or(dialErr, sideErr)
 }
 
-func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
-	// The resolver would drop a link-local address's zone.
-	if addr, err := netip.ParseAddr(host); err == nil {
-		return []netip.Addr{addr.Unmap()}, nil
-	}
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	for i := range addrs {
-		addrs[i] = addrs[i].Unmap()
-	}
-	return addrs, err
-}
-
 func runOverTCP(ctx context.Context, s *side, as role, x exchange, out *printer) error {
-	out.remote(s)
-	r, err := s.run(ctx, as)
-	if err != nil {
-		return err
+	err := s.run(ctx, as, out)
+	if err == nil {
+		x.linger(ctx)
 	}
-	err = out.result(s, r)
-	x.linger(ctx)
 	return err
 }

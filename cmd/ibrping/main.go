@@ -9,11 +9,11 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"sync"
 	"time"
 
 	"github.com/goverbs/goverbs/cmd/internal/cli"
+	"github.com/goverbs/goverbs/cmd/internal/peer"
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
@@ -67,10 +67,9 @@ func resolve(ctx context.Context, o *options) (route *rdmacm.Route, err error) {
 	if o.source == "" {
 		return rdmacm.Resolve(ctx, o.hostPort(), nil)
 	}
-	sources, err := net.DefaultResolver.LookupIPAddr(ctx, o.source)
+	sources, err := peer.LookUp(ctx, o.source)
 	for _, source := range sources {
-		local := (&net.TCPAddr{IP: source.IP, Zone: source.Zone}).AddrPort().Addr().Unmap()
-		if route, err = rdmacm.Resolve(ctx, o.hostPort(), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: local}}); err == nil {
+		if route, err = rdmacm.Resolve(ctx, o.hostPort(), &rdmacm.RouteConfig{Source: rdmacm.Addr{IP: source}}); err == nil {
 			break
 		}
 	}

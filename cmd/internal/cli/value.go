@@ -44,15 +44,19 @@ type Integer interface {
 
 // Int returns a Value that takes what [ParseInt] does.
 func Int[T Integer](p *T, lo, hi T) Value {
+	return bounded(p, lo, hi, "%d", func(s string) (T, error) { return ParseInt(s, lo, hi) })
+}
+
+func bounded[T Integer](p *T, lo, hi T, format string, parse func(string) (T, error)) Value {
 	v := Parser(func(s string) error {
-		n, err := ParseInt(s, lo, hi)
+		n, err := parse(s)
 		if err == nil {
 			*p = n
 		}
 		return err
 	})
 	if *p != 0 && lo <= *p && *p <= hi {
-		v.initial = fmt.Sprintf("%d", *p)
+		v.initial = fmt.Sprintf(format, *p)
 	}
 	return v
 }
@@ -86,18 +90,12 @@ func toBig[T Integer](n T) *big.Int {
 
 // Duration returns a Value that takes a duration from lo to hi, such as 1.5s.
 func Duration(p *time.Duration, lo, hi time.Duration) Value {
-	v := Parser(func(s string) error {
-		d, err := time.ParseDuration(s)
-		if err != nil || d < lo || d > hi {
-			return fmt.Errorf("want a duration with its unit, from %v to %v", lo, hi)
+	return bounded(p, lo, hi, "%v", func(s string) (time.Duration, error) {
+		if d, err := time.ParseDuration(s); err == nil && lo <= d && d <= hi {
+			return d, nil
 		}
-		*p = d
-		return nil
+		return 0, fmt.Errorf("want a duration with its unit, from %v to %v", lo, hi)
 	})
-	if *p != 0 && lo <= *p && *p <= hi {
-		v.initial = p.String()
-	}
-	return v
 }
 
 // Choice returns a Value that takes one of choices, as fmt.Sprint writes it,

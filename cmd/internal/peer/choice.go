@@ -21,77 +21,60 @@ type Choice struct {
 	GIDIndex int
 	// GIDFlag is the flag that sets GIDIndex, for errors to name.
 	GIDFlag string
-	// Check, if set, says why a device cannot do what the other flags ask on this port.
+	// Check says why a device cannot do what the other flags ask on this port.
 	Check func(dev *uverbs.Device, gid uverbs.GID) error
 }
 
-// Open opens the chosen device, and picks the GID to send from. If the flags name no device, it takes
-// the one that routes to peer, which may be the zero Addr. If that one fails Check, it tries the others.
-func (c Choice) Open(peer netip.Addr) (*uverbs.Device, uverbs.GID, error) {
-	dev, gid, err := c.open(peer)
-	if err == nil || c.Device != "" || !errors.As(err, new(unsuitableError)) {
-		return dev, gid, err
+// Choose opens the device, and picks the GID to send from. If the flags name no device, it takes the
+// one that routes to peer, which may be the zero Addr. If that one fails Check, it tries the others.
+func (e *End) Choose(peer netip.Addr) error {
+	c := e.Choice
+	first := e.try(c, peer)
+	if first == nil {
+		return nil
+	}
+	var others []uverbs.DeviceInfo
+	if c.Device == "" && e.Dev != nil {
+		others, _ = uverbs.Devices() // If that fails, there are no others to try.
 	}
 	// The IP route to a remote peer uses the device that has just failed, so only InfiniBand can be another way there.
 	routed := c.GIDIndex == AnyGID && peer.IsValid() && !peer.IsLoopback()
-	infos, _ := uverbs.Devices() // If that fails, there are no others to try.
-	for _, info := range infos {
-		c.Device = info.Name
-		if dev, gid, err := c.open(peer); err == nil && (!routed || gid.Type == uverbs.GIDInfiniBand) {
-			return dev, gid, nil
-		} else if err == nil {
-			_ = dev.Close() // It holds nothing yet.
+	for _, info := range others {
+		e.Close()
+		if c.Device = info.Name; e.try(c, peer) == nil && (!routed || e.GID.Type == uverbs.GIDInfiniBand) {
+			return nil
 		}
 	}
-	return nil, uverbs.GID{}, err
+	e.Close()
+	e.Dev, e.GID = nil, uverbs.GID{}
+	return first
 }
 
-func (c Choice) open(peer netip.Addr) (*uverbs.Device, uverbs.GID, error) {
-	if c.GIDIndex == AnyGID {
-		dev, gid, err := uverbs.OpenFor(c.Device, uverbs.GIDQuery{Port: c.Port, Peer: peer})
-		if errors.Is(err, uverbs.ErrNoGID) {
-			if c.Device == "" {
-				c.GIDFlag = "-d and " + c.GIDFlag
-			}
-			err = fmt.Errorf("%w; to choose one yourself, use %s", err, c.GIDFlag)
+// try leaves e.Dev set if the device could be opened, even if it is of no use.
+func (e *End) try(c Choice, peer netip.Addr) (err error) {
+	if c.GIDIndex != AnyGID {
+		if e.Dev, err = uverbs.Open(c.Device); err == nil {
+			e.GID, err = e.Dev.GID(cmp.Or(c.Port, 1), c.GIDIndex)
 		}
-		if err != nil {
-			return nil, uverbs.GID{}, err
+	} else if e.Dev, e.GID, err = uverbs.OpenFor(c.Device, uverbs.GIDQuery{Port: c.Port, Peer: peer}); errors.Is(err, uverbs.ErrNoGID) {
+		if c.Device == "" {
+			c.GIDFlag = "-d and " + c.GIDFlag
 		}
-		return c.check(dev, gid, nil)
-	}
-	dev, err := uverbs.Open(c.Device)
-	if err != nil {
-		return nil, uverbs.GID{}, err
-	}
-	gid, err := dev.GID(cmp.Or(c.Port, 1), c.GIDIndex)
-	return c.check(dev, gid, err)
-}
-
-// An unsuitableError says why a device that could be opened cannot be used.
-type unsuitableError struct{ error }
-
-func (e unsuitableError) Unwrap() error { return e.error }
-
-// check returns an open device if err is nil and it passes Check, and otherwise closes it.
-func (c Choice) check(dev *uverbs.Device, gid uverbs.GID, err error) (*uverbs.Device, uverbs.GID, error) {
-	if err == nil && c.Check != nil {
-		err = c.Check(dev, gid)
+		return fmt.Errorf("%w; to choose one yourself, use %s", err, c.GIDFlag)
 	}
 	if err != nil {
-		_ = dev.Close() // It holds nothing yet.
-		return nil, uverbs.GID{}, unsuitableError{err}
+		return err
 	}
-	return dev, gid, nil
+	return c.Check(e.Dev, e.GID)
 }
 
 // SourceIP returns the address to bind so that the connection manager uses the chosen device. The
 // kernel refuses to connect to a loopback address, so use the result in place of such a peer too.
 func (c Choice) SourceIP(peer netip.Addr) (netip.Addr, error) {
-	dev, gid, err := c.Open(peer)
-	if err != nil {
+	e := End{Choice: c}
+	if err := e.Choose(peer); err != nil {
 		return netip.Addr{}, err
 	}
-	defer dev.Close()
-	return LocalIP(dev, gid, peer)
+	defer e.Close()
+	return LocalIP(e.Dev, e.GID, peer)
 }

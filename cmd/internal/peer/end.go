@@ -30,37 +30,38 @@ type End struct {
 	Conns []*rdmacm.Conn
 }
 
-// Open builds the end on the device that [Choice.Open] picks.
-func (e *End) Open(peer netip.Addr) error { return e.Adopt(e.Choice.Open(peer)) }
-
-// Adopt builds the end on the results of [Choice.Open].
-func (e *End) Adopt(dev *uverbs.Device, gid uverbs.GID, err error) error {
-	if err != nil {
+// Open builds the end on the device that [End.Choose] picks, or has picked.
+func (e *End) Open(peer netip.Addr) (err error) {
+	if e.Dev == nil {
+		if err := e.Choose(peer); err != nil {
+			return err
+		}
+	}
+	if e.Port, err = e.Dev.Port(e.GID.Port); err != nil {
 		return err
 	}
-	e.Dev, e.GID = dev, gid
-	if e.Port, err = dev.Port(gid.Port); err != nil {
-		return err
-	}
-	if e.PD, err = dev.NewPD(); err != nil {
+	if e.PD, err = e.Dev.NewPD(); err != nil {
 		return err
 	}
 	return e.Build()
 }
 
 // OpenLink builds the end on the device that the connection manager chose, unless it is built already.
-func (e *End) OpenLink(link *rdmacm.Link) error {
+func (e *End) OpenLink(link *rdmacm.Link) (err error) {
 	if e.Dev != nil {
 		return nil
 	}
 	if c := e.Choice; cmp.Or(c.Device, link.Device) != link.Device || cmp.Or(c.Port, link.Port) != link.Port {
 		return fmt.Errorf("-R reaches %s through %s port %d; leave out -d and -i, or use another address", link.Remote.IP, link.Device, link.Port)
 	}
-	dev, gid, err := uverbs.OpenFor(link.Device, uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
+	e.Dev, e.GID, err = uverbs.OpenFor(link.Device, uverbs.GIDQuery{Port: link.Port, Addr: link.Path.SGID})
+	if err == nil && e.Choice.Check != nil {
+		err = e.Choice.Check(e.Dev, e.GID)
+	}
 	if err != nil {
 		return err
 	}
-	return e.Adopt(e.Choice.check(dev, gid, nil))
+	return e.Open(netip.Addr{})
 }
 
 // NewQP adds a QP, whose completions have its index as their tag.

@@ -13,18 +13,26 @@ import (
 )
 
 // AcceptOne waits for one TCP client, on any of this machine's addresses, and then stops listening.
-func AcceptOne(ctx context.Context, port uint16) (net.Conn, error) {
+// If watch is set, it gives up when e loses its device or its address.
+func (e *End) AcceptOne(ctx context.Context, port uint16, watch bool) (conn net.Conn, err error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", hostPort("", port))
 	if err != nil {
 		return nil, fmt.Errorf("%w; choose another port with -p", err)
 	}
 	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	conn, err := listener.Accept()
-	if err != nil {
-		return nil, cmp.Or(ctx.Err(), err)
+	accept := func(ctx context.Context) (err error) {
+		defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
+		if conn, err = listener.Accept(); err != nil {
+			return cmp.Or(ctx.Err(), err)
+		}
+		return nil
 	}
-	return conn, nil
+	if watch {
+		err = Watch(ctx, e.Dev, e.GID, accept)
+	} else {
+		err = accept(ctx)
+	}
+	return conn, err
 }
 
 // Dial connects to a server over TCP. A timeout of zero sets no limit.
@@ -44,4 +52,17 @@ func IP(a net.Addr) netip.Addr {
 
 func hostPort(host string, port uint16) string {
 	return net.JoinHostPort(host, strconv.Itoa(int(port)))
+}
+
+// LookUp returns a host's addresses.
+func LookUp(ctx context.Context, host string) ([]netip.Addr, error) {
+	// The resolver would drop a link-local address's zone.
+	if addr, err := netip.ParseAddr(host); err == nil {
+		return []netip.Addr{addr.Unmap()}, nil
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	for i := range addrs {
+		addrs[i] = addrs[i].Unmap()
+	}
+	return addrs, err
 }

@@ -1,7 +1,6 @@
 package selftest
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -59,25 +58,23 @@ type (
 	}
 )
 
-// A printer writes each line as soon as it is known, so that a crash loses none.
+// A printer writes each line as soon as it is known, so that a crash loses none. cli.Main reports a
+// failure to write.
 type printer struct {
 	w      io.Writer
 	json   bool
 	counts map[outcome]int
-	// err is the first failure to write.
-	err error
 }
 
 func (p *printer) text(format string, args ...any) {
 	if !p.json {
-		_, err := fmt.Fprintf(p.w, format, args...)
-		p.err = cmp.Or(p.err, err)
+		_, _ = fmt.Fprintf(p.w, format, args...)
 	}
 }
 
 func record[T systemRecord | deviceRecord | checkRecord | summaryRecord](p *printer, r T) {
 	if p.json {
-		p.err = cmp.Or(p.err, json.NewEncoder(p.w).Encode(r))
+		_ = json.NewEncoder(p.w).Encode(r)
 	}
 }
 

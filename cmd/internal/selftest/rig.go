@@ -187,27 +187,24 @@ func (r *rig) connectByCM() {
 		end(lacking, "the connection manager reaches %s through %s port %d", local.IP, route.Device, route.Port)
 	}
 
+	params := &rdmacm.Params{ACKTimeout: r.ackTimeout()}
 	var served *rdmacm.Conn
 	accepted := make(chan error, 1)
 	go func() {
 		request, err := listener.Next(ctx)
 		if err == nil {
-			served, err = request.Accept(ctx, r.b.qp, &rdmacm.Params{ACKTimeout: r.ackTimeout()})
+			served, err = request.Accept(ctx, r.b.qp, params)
 		}
 		accepted <- err
 	}()
-	dialled, err := route.Connect(ctx, r.a.qp, &rdmacm.Params{ACKTimeout: r.ackTimeout()})
+	dialled, err := route.Connect(ctx, r.a.qp, params)
 	if err != nil {
 		cancel()
 	}
 	if acceptErr := <-accepted; !errors.Is(acceptErr, context.Canceled) {
 		err = errors.Join(err, acceptErr)
 	}
-	for _, conn := range []*rdmacm.Conn{dialled, served} {
-		if conn != nil {
-			r.closers = append(r.closers, conn)
-		}
-	}
+	r.closers = append(r.closers, dialled, served) // Closing a nil Conn does nothing.
 	if errors.Is(err, context.DeadlineExceeded) {
 		stallf("no connection in %v", r.timeout)
 	}

@@ -60,7 +60,7 @@ func Run(ctx context.Context, config Config, w io.Writer) error {
 	case !s.reachedPort:
 		return errors.New("nothing could be tested; run ibinfo --check")
 	}
-	return s.out.err
+	return nil
 }
 
 func (s *session) devices() ([]uverbs.DeviceInfo, error) {
