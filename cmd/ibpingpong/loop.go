@@ -33,6 +33,7 @@ type pingLoop struct {
 	progress  atomic.Int64
 	watch     *stopwatch
 	intervals *intervals
+	elapsed   time.Duration
 }
 
 // run makes every exchange, and prints the result once the peer is known to have all that this side sent.
@@ -60,7 +61,6 @@ func (s *side) run(ctx context.Context, as role, out *printer) error {
 	if s.timeout > 0 {
 		go r.cancelIfStalled(ctx, cancel)
 	}
-	start := time.Now()
 	if err := peer.Watch(ctx, s.Dev, s.GID, r.loop); err != nil {
 		switch stalled := errors.Is(context.Cause(ctx), errStalled); {
 		case r.received >= s.iters && (stalled || errors.Is(err, work.RetriesExceeded)):
@@ -71,7 +71,7 @@ func (s *side) run(ctx context.Context, as role, out *printer) error {
 		}
 		return fmt.Errorf("after %d of %d exchanges: %w", min(r.received, s.iters), s.iters, s.Dev.Diagnose(s.GID, err))
 	}
-	return out.result(r, as, time.Since(start))
+	return out.result(r, as)
 }
 
 var errStalled = errors.New("no progress")
@@ -90,12 +90,14 @@ func (r *pingLoop) cancelIfStalled(ctx context.Context, cancel context.CancelCau
 }
 
 func (r *pingLoop) loop(ctx context.Context) error {
+	completions := make([]work.Completion, 2*len(r.states))
+	runtime.Gosched() // The goroutines that watch the loop start before the clock does.
+	start := time.Now()
 	if !r.echoes {
 		if err := r.startRound(); err != nil {
 			return err
 		}
 	}
-	completions := make([]work.Completion, 2*len(r.states))
 	// A client does not wait for its sends to complete: the echoes prove that they arrived, and a C server
 	// exits without repeating a lost acknowledgement.
 	for r.received < r.iters || r.echoes && r.unacknowledged > 0 {
@@ -121,6 +123,7 @@ func (r *pingLoop) loop(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
+	r.elapsed = time.Since(start)
 	return nil
 }
 

@@ -61,12 +61,12 @@ func (p *printer) addresses(label, separator string, all []address) {
 	}
 }
 
-func (p *printer) result(s *pingLoop, as role, elapsed time.Duration) error {
-	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(elapsed, 1))/float64(time.Microsecond)
+func (p *printer) result(s *pingLoop, as role) error {
+	bytes, usec := 2*int64(p.size)*int64(p.iters), float64(max(s.elapsed, 1))/float64(time.Microsecond)
 	sum := report{
 		Role: as, Device: s.Dev.Name(), Port: s.GID.Port, GIDIndex: s.GID.Index, Transport: p.transport.String(),
 		Local: s.local, Remote: s.remote, Size: p.size, Iters: p.iters, MaxInline: s.maxInline, Inline: p.size <= s.maxInline,
-		Checked: p.check, Bytes: bytes, Seconds: elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
+		Checked: p.check, Bytes: bytes, Seconds: s.elapsed.Seconds(), MbitPerSec: 8 * float64(bytes) / usec,
 		UsecPerIter: usec / float64(p.iters), Latency: s.watch.summary(), Intervals: s.intervals.summary(),
 	}
 	if p.json {
