@@ -5,7 +5,6 @@ package uverbs
 import (
 	"errors"
 	"io"
-	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,6 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/provider/rxe"
 	"github.com/goverbs/goverbs/internal/sys"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/rxetest"
+	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 )
 
 // fakeRig is one object of each kind that the fake kernel has, or as many as could be made.
@@ -44,7 +44,7 @@ func newFakeRig(k *rxetest.Kernel) (r fakeRig, err error) {
 }
 
 func TestAFailureAtAnyStepLeavesNothingHalfMade(t *testing.T) {
-	files := func() int { entries, _ := os.ReadDir("/proc/self/fd"); return len(entries) }
+	files := func() int { return rdmatest.Held(t)["files"] }
 	before := files()
 	for step := 1; ; step++ {
 		left := step
