@@ -43,14 +43,14 @@ func sameStory(t *testing.T, a, b string) {
 type match struct {
 	ours, theirs rdmatest.End
 	ipv6         bool
-	// flames, if set, checks that our end has sent so many requests by BlueFlame.
-	flames func(t testing.TB, least int)
+	// wantBlueFlames, if set, checks that our end has sent so many requests by BlueFlame.
+	wantBlueFlames func(t testing.TB, least int)
 }
 
 func newMatch(t *testing.T) (m match) {
 	t.Helper()
 	m.ours, m.theirs = cmdtest.RCEnds(t)
-	m.flames = cmdtest.BlueFlames(t, m.ours)
+	m.wantBlueFlames = cmdtest.BlueFlames(t, m.ours)
 	return m
 }
 
@@ -58,12 +58,12 @@ func newMatch(t *testing.T) (m match) {
 // The two ends' requests cannot be counted apart then.
 func (m match) overIPv6() match {
 	if m.ipv6 = true; rdmatest.On(rdmatest.MLX5RoCE) {
-		m.theirs, m.flames = m.ours, nil
+		m.theirs, m.wantBlueFlames = m.ours, nil
 	}
 	return m
 }
 
-// play runs so many exchanges in both roles, checking the data. Our command is left to find its GID.
+// run runs so many exchanges in both roles, checking the data. Our command is left to find its GID.
 func (m match) run(t *testing.T, kind string, iters int, args string) {
 	t.Helper()
 	us, them := ours(t).with("--transport "+kind), cTool(t, kind).with("-d "+m.theirs.Device)
@@ -88,8 +88,8 @@ func (m match) run(t *testing.T, kind string, iters int, args string) {
 			us.Signal(os.Interrupt)
 			t.Fatalf("%s\n%s", theirs, us.Wait())
 		}
-		if m.flames != nil {
-			m.flames(t, iters)
+		if m.wantBlueFlames != nil {
+			m.wantBlueFlames(t, iters)
 		}
 		t.Parallel() // Ours stays a second longer on RC, and the next run need not wait for that.
 		sameStory(t, us.Wait().Succeeds(), theirs.Stdout)
@@ -128,7 +128,7 @@ func TestAgainstRCPingpong(t *testing.T) {
 	m.overIPv6().run(t, "rc", 300, "-e -s 1 -r 3")
 	m.overIPv6().run(t, "rc", 600, "-e")
 	// Soft-RoCE cannot send this inline. An mlx5 can, in a request that is too long for BlueFlame.
-	m.flames = nil
+	m.wantBlueFlames = nil
 	m.run(t, "rc", 150, "-e -s 513 -r 40 -m 256 -l 1 -N")
 }
 

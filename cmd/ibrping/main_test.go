@@ -92,7 +92,7 @@ func (p *process) exits(t *testing.T, status int, texts ...string) string {
 // On mlx5, every request of ours must go by BlueFlame.
 func TestAgainstRping(t *testing.T) {
 	ours, theirs := cmdtest.RCEnds(t)
-	playRping(t, ours, theirs, strings.NewReplacer())
+	runAgainstRping(t, ours, theirs, strings.NewReplacer())
 }
 
 // The EFAs sort before the mlx5, and the connection manager does not serve them.
@@ -109,16 +109,16 @@ func TestAgainstRpingOnIWARP(t *testing.T) {
 	siw := rdmatest.NeedSIW(t)
 	siw.Addr6 = netip.MustParseAddr(rdmatest.SIWAddr6)
 	// On iWARP, IPv4 does not reach an rping that listens on ::, and its client never connects with -q.
-	playRping(t, siw, siw, strings.NewReplacer("::0", "0.0.0.0", "-vVq", "-vV"))
+	runAgainstRping(t, siw, siw, strings.NewReplacer("::0", "0.0.0.0", "-vVq", "-vV"))
 }
 
-// playRping takes each role against rping, with the arguments as the replacer changes them.
-func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Replacer) {
-	type player struct {
+// runAgainstRping takes each role against rping, with the arguments as the replacer changes them.
+func runAgainstRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Replacer) {
+	type side struct {
 		rdmatest.End
 		program string
 	}
-	ours, theirs := player{ourEnd, rdmatest.Command(t, "ibrping")}, player{theirEnd, rdmatest.NeedProgram(t, "rping")}
+	ours, theirs := side{ourEnd, rdmatest.Command(t, "ibrping")}, side{theirEnd, rdmatest.NeedProgram(t, "rping")}
 	blueFlames := cmdtest.BlueFlames(t, ourEnd)
 	// IPv6 keeps to one device: the kernel refuses a request from another's local address (validate_ipv6_net_dev).
 	for name, c := range map[string]struct {
@@ -135,15 +135,15 @@ func playRping(t *testing.T, ourEnd, theirEnd rdmatest.End, adapt *strings.Repla
 			} else if ourEnd != theirEnd { // The route to a local address would keep to the server's device.
 				c.client += " -I CLIENT4"
 			}
-			play := func(server, client player) [2]string {
+			runPair := func(server, client side) [2]string {
 				fill := strings.NewReplacer("SERVER4", server.Addr.String(), "CLIENT4", client.Addr.String(), "OUR6", ourEnd.Addr6.String())
 				s := startServer(t, server.program, fill.Replace(adapt.Replace(c.server)))
 				said := start(t, client.program, fmt.Sprintf("-c -C %d %s", c.pings, fill.Replace(adapt.Replace(c.client)))).exits(t, 0)
 				return [2]string{s.exits(t, 0), said}
 			}
-			weServe := play(ours, theirs)
+			weServe := runPair(ours, theirs)
 			blueFlames(t, 4*c.pings) // a read, a write and two sends
-			weCall := play(theirs, ours)
+			weCall := runPair(theirs, ours)
 			blueFlames(t, 2*c.pings)
 			// Each of our ends must print just what rping prints in its place.
 			if diff := cmp.Diff(weServe, weCall); diff != "" {

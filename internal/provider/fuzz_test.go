@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/sys"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/rdmatest"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -109,8 +110,6 @@ func (r *trial) ok(err error) bool {
 	return err == nil
 }
 
-func errOf[T any](_ T, err error) error { return err }
-
 func (r *trial) granted(what string, got, want int) {
 	r.Helper()
 	if got < want {
@@ -128,9 +127,9 @@ const (
 )
 
 func (r *trial) use(dev *uverbs.Device) {
-	r.ok(errOf(dev.Port(1)))
-	r.ok(errOf(dev.GIDs(1)))
-	r.ok(errOf(dev.GID(1, 0)))
+	r.ok(ErrOf(dev.Port(1)))
+	r.ok(ErrOf(dev.GIDs(1)))
+	r.ok(ErrOf(dev.GID(1, 0)))
 	pd, pdErr := dev.NewPD()
 	cq, cqErr := dev.NewCQ(uverbs.CQConfig{Depth: cqDepth})
 	if !r.ok(pdErr) || !r.ok(cqErr) {
@@ -158,7 +157,7 @@ func (r *trial) use(dev *uverbs.Device) {
 	if srq, err := pd.NewSRQ(uverbs.SRQConfig{Depth: depth, MaxSGE: sges}); made(err) {
 		r.granted("the SRQ's depth", srq.Config().Depth, depth)
 		r.granted("the SRQ's SGEs", srq.Config().MaxSGE, sges)
-		r.ok(errOf(srq.Limit()))
+		r.ok(ErrOf(srq.Limit()))
 		r.postRecvs(srq.PostRecv, sgl, srq.Config().Depth)
 		configs[1].SRQ = srq
 	}
@@ -183,7 +182,7 @@ func (r *trial) use(dev *uverbs.Device) {
 	r.poll(cq)
 	for _, qp := range qps {
 		r.post(qp, sgl)
-		r.ok(errOf(qp.Query()))
+		r.ok(ErrOf(qp.Query()))
 	}
 	if r.id == abi.RDMA_DRIVER_RXE && r.ok(cq.Resize(2*cqDepth)) {
 		r.granted("the CQ's new depth", cq.Depth(), 2*cqDepth)

@@ -39,7 +39,7 @@ func TestVersionGivenToTheBuild(t *testing.T) {
 func TestEveryCommandHasAVersion(t *testing.T) {
 	entries, err := os.ReadDir("../..")
 	if err != nil || len(entries) < 7 {
-		t.Fatalf("found %d folders: %v", len(entries), err)
+		t.Fatalf("found %d directories: %v", len(entries), err)
 	}
 	for _, entry := range entries {
 		if name := entry.Name(); name != "internal" {

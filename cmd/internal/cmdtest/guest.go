@@ -27,13 +27,13 @@ func Change(t testing.TB, do, undo string) {
 	t.Cleanup(func() { Shell(t, undo) })
 }
 
-// RunAsNobody runs a program with no privileges. It runs a copy, since the original's folder may be private.
+// RunAsNobody runs a program with no privileges. It runs a copy, since the original's directory may be private.
 func RunAsNobody(t testing.TB, program string, args ...string) Result {
 	t.Helper()
 	return Run(t, "setpriv", append([]string{"--reuid=65534", "--regid=65534", "--clear-groups", PublicCopy(t, program)}, args...)...)
 }
 
-// PublicCopy copies a program to a new folder, where it is alone and anyone can run it.
+// PublicCopy copies a program to a new directory, where it is alone and anyone can run it.
 func PublicCopy(t testing.TB, program string) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "public")
@@ -47,7 +47,7 @@ func PublicCopy(t testing.TB, program string) string {
 	return path
 }
 
-// EmptyRoot returns a folder for chroot that holds only the program, at its top, and the RDMA device nodes.
+// EmptyRoot returns a directory for chroot that holds only the program, at its top, and the RDMA device nodes.
 func EmptyRoot(t testing.TB, program string) string {
 	t.Helper()
 	root := filepath.Dir(PublicCopy(t, program))

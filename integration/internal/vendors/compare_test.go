@@ -26,7 +26,7 @@ type step struct {
 	unpurged []event
 }
 
-// A recording is a scenario as the C library played it.
+// A recording is a scenario as the C library ran it.
 type recording struct {
 	model   fakedev.Model
 	version int
@@ -49,8 +49,8 @@ type pair struct {
 	theirs, ours []event
 }
 
-// replay plays the steps with our provider, and returns the first difference that is not intended.
-// Each that is intended is counted in used. It then plays them again, with the calls for one request
+// replay runs the steps with our provider, and returns the first difference that is not intended.
+// Each that is intended is counted in used. It then runs them again, with the calls for one request
 // wherever they serve.
 func (r *recording) replay(used map[string]int) error {
 	if err := r.replayOnce(used, false); err != nil || r.quiet { // A long run has only batches.

@@ -2,8 +2,8 @@
 // providers run on. Its tests compare the providers with those libraries, and make bench times the
 // two side by side.
 //
-// The C library plays a scenario that is generated from a seed. It has its default settings, except
-// that libmlx5 does not stall its polls. The provider then plays the same steps through the public API,
+// The C library runs a scenario that is generated from a seed. It has its default settings, except
+// that libmlx5 does not stall its polls. The provider then runs the same steps through the public API,
 // on another copy of the fake. Apart from the list in differences_test.go, each step must give the same:
 //
 //   - commands, with all their inputs and the room for their outputs, but with addresses, event files and
@@ -14,7 +14,7 @@
 //   - completions, granted sizes, and number of requests that fitted;
 //   - bytes in the receives' buffers, after mlx5 has scattered messages to their CQEs.
 //
-// Each scenario is played a second time through the calls that post one request, such as SendOne, and
+// Each scenario is run a second time through the calls that post one request, such as SendOne, and
 // one puts a thousand requests through each of their fast paths.
 //
 // The test fails unless the scenarios reach every case on a list. The list has every operation on every

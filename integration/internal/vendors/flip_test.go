@@ -46,7 +46,7 @@ func TestOneWrongBitIsFound(t *testing.T) {
 		}
 		t.Run(fmt.Sprintf("%T %s %s", sample.model, sample.transport, name), func(t *testing.T) {
 			var post int
-			r := play(t, l, sample.model, scenario{play: func(g *generator) {
+			r := runInC(t, l, sample.model, scenario{generate: func(g *generator) {
 				spec := qpSpec{transport: sample.transport, sendCQ: g.newCQ(uverbs.CQConfig{Depth: 4}), srq: noSRQ, size: abi.QPCap{
 					MaxSendWR: 1, MaxRecvWR: 1, MaxSendSGE: 2, MaxRecvSGE: 2, MaxInlineData: 32,
 				}}
@@ -79,7 +79,7 @@ func TestOneWrongBitIsFound(t *testing.T) {
 	}
 }
 
-// findsFlip plays as far as a step that posts the first QP's first request, with one bit of that flipped.
+// findsFlip runs as far as a step that posts the first QP's first request, with one bit of that flipped.
 func (r *recording) findsFlip(t *testing.T, post int, of class, bit int) bool {
 	s, end := r.ourSide()
 	defer end()

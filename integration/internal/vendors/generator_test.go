@@ -15,7 +15,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// A generator makes up a scenario from a seed while the C library plays it, so that each step can
+// A generator makes up a scenario from a seed while the C library runs it, so that each step can
 // build on what the last one did. It never sees our provider.
 type generator struct {
 	*recording

@@ -14,24 +14,24 @@ import (
 
 // A scenario is what happens between opening a device and closing it.
 type scenario struct {
-	name string
-	play func(*generator)
+	name     string
+	generate func(*generator)
 	// quiet leaves stores to write-combined memory untraced, because stepping over each takes time.
 	// The requests that they make up are still compared, at each doorbell.
 	quiet bool
 }
 
 var (
-	mixed      = scenario{name: "mixed", play: playMixed}
-	shapes     = scenario{name: "shapes", play: playShapes}
-	sizes      = scenario{name: "sizes", play: playSizes}
-	failures   = scenario{name: "failures", play: playFailures}
-	resizes    = scenario{name: "resizes", play: playResizes}
-	longRun    = scenario{name: "long", play: playLong, quiet: true}
-	scatter    = scenario{name: "scatter", play: playScatter}
-	lonePosts  = scenario{name: "lone-posts", play: playLonePosts}
-	noLabel    = scenario{name: "no-flow-label", play: playNoFlowLabel}
-	oddRecvs   = scenario{name: "odd-receives", play: playOddReceives}
+	mixed      = scenario{name: "mixed", generate: generateMixed}
+	shapes     = scenario{name: "shapes", generate: generateShapes}
+	sizes      = scenario{name: "sizes", generate: generateSizes}
+	failures   = scenario{name: "failures", generate: generateFailures}
+	resizes    = scenario{name: "resizes", generate: generateResizes}
+	longRun    = scenario{name: "long", generate: generateLong, quiet: true}
+	scatter    = scenario{name: "scatter", generate: generateScatter}
+	lonePosts  = scenario{name: "lone-posts", generate: generateLonePosts}
+	noLabel    = scenario{name: "no-flow-label", generate: generateNoFlowLabel}
+	oddRecvs   = scenario{name: "odd-receives", generate: generateOddReceives}
 	mlx5Limits = abi.QPCap{MaxSendSGE: 30, MaxRecvSGE: 30, MaxInlineData: 828}
 	efaLimits  = abi.QPCap{MaxSendSGE: 2, MaxRecvSGE: 3, MaxInlineData: 32}
 )
@@ -77,8 +77,8 @@ func (g *generator) anySends(q *qpState, count int) []send {
 	return sends
 }
 
-// playMixed does anything at any time, on small queues that share small CQs.
-func playMixed(g *generator) {
+// generateMixed does anything at any time, on small queues that share small CQs.
+func generateMixed(g *generator) {
 	g.newCQ(uverbs.CQConfig{Depth: g.between(2, 16)})
 	g.newCQ(uverbs.CQConfig{Depth: g.between(17, 100), SolicitedOnly: g.mlx5 != nil})
 	g.newCQ(uverbs.CQConfig{Depth: g.between(8, 40), Timestamps: g.mlx5 != nil})
@@ -120,8 +120,8 @@ func playMixed(g *generator) {
 	}
 }
 
-// playShapes posts each operation with each number of pieces, and each length of inline data.
-func playShapes(g *generator) {
+// generateShapes posts each operation with each number of pieces, and each length of inline data.
+func generateShapes(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 64})
 	size := g.limits()
 	size.MaxSendWR, size.MaxRecvWR = 4, 4
@@ -173,8 +173,8 @@ func (g *generator) everyReceive(q *qpState) {
 	}
 }
 
-// playSizes makes queues of many sizes, and more QPs than there are doorbells of their own.
-func playSizes(g *generator) {
+// generateSizes makes queues of many sizes, and more QPs than there are doorbells of their own.
+func generateSizes(g *generator) {
 	for range 12 {
 		g.newCQ(uverbs.CQConfig{Depth: pick(g, g.between(1, 5000), 1<<g.IntN(13), 1<<g.between(1, 13)-1)})
 		if g.mlx5 != nil {
@@ -202,8 +202,8 @@ func playSizes(g *generator) {
 	}
 }
 
-// playFailures ends a send and a receive with each of the adapter's codes.
-func playFailures(g *generator) {
+// generateFailures ends a send and a receive with each of the adapter's codes.
+func generateFailures(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 32})
 	spec := qpSpec{transport: g.transports()[0], sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 8, MaxRecvWR: 8, MaxSendSGE: 2, MaxRecvSGE: 2}}
 	qps := []*qpState{g.newQP(spec)}
@@ -223,8 +223,8 @@ func playFailures(g *generator) {
 	}
 }
 
-// playResizes resizes a CQ that is full, and then one that holds entries at many places in its ring.
-func playResizes(g *generator) {
+// generateResizes resizes a CQ that is full, and then one that holds entries at many places in its ring.
+func generateResizes(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
 	q := g.newQP(qpSpec{transport: uverbs.RC, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 32, MaxRecvWR: 32, MaxSendSGE: 1, MaxRecvSGE: 1}})
 	g.postRecvs(q, g.anyReceives(q, g.room(cq)))
@@ -239,8 +239,8 @@ func playResizes(g *generator) {
 	}
 }
 
-// playLong takes each counter of 16 bits past its end, in batches.
-func playLong(g *generator) {
+// generateLong takes each counter of 16 bits past its end, in batches.
+func generateLong(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 1000})
 	spec := qpSpec{
 		transport: g.transports()[0], sendCQ: cq, recvCQ: cq, srq: noSRQ,
@@ -270,9 +270,9 @@ func playLong(g *generator) {
 	}
 }
 
-// playScatter receives messages of each length that fits in a CQE, into buffers of several pieces. After
+// generateScatter receives messages of each length that fits in a CQE, into buffers of several pieces. After
 // each poll it compares all of the region.
-func playScatter(g *generator) {
+func generateScatter(g *generator) {
 	const size, iova = 2 * pageSize, arenaAddress + arenaSize - 2*pageSize
 	key := g.register(regionSpec{length: size, iova: iova, access: uverbs.LocalWrite})
 	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
@@ -321,8 +321,8 @@ const pollScattered = "poll scattered messages"
 // lonePostsEach is how many requests go through each of the calls that post one.
 const lonePostsEach = 1000
 
-// playLonePosts posts requests one at a time, of each kind that has a fast path.
-func playLonePosts(g *generator) {
+// generateLonePosts posts requests one at a time, of each kind that has a fast path.
+func generateLonePosts(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 256})
 	q := g.newQP(qpSpec{transport: g.transports()[0], sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{
 		MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 1, MaxRecvSGE: g.upTo(1, 2), MaxInlineData: 32,
@@ -344,9 +344,9 @@ func playLonePosts(g *generator) {
 	}
 }
 
-// playNoFlowLabel sends to RoCE v2 addresses that leave the UDP source port to the library. The
+// generateNoFlowLabel sends to RoCE v2 addresses that leave the UDP source port to the library. The
 // requests go in pairs and have no padding, so that the port is seen in no other place.
-func playNoFlowLabel(g *generator) {
+func generateNoFlowLabel(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
 	q := g.newQP(qpSpec{transport: uverbs.UD, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 4, MaxRecvWR: 1, MaxSendSGE: 1, MaxRecvSGE: 1}})
 	for index := range 4 {
@@ -362,9 +362,9 @@ func playNoFlowLabel(g *generator) {
 	}
 }
 
-// playOddReceives posts what libefa mishandles: a piece too long for its descriptor, and a receive
+// generateOddReceives posts what libefa mishandles: a piece too long for its descriptor, and a receive
 // with no pieces. The two rings are out of step afterwards, so that comes last.
-func playOddReceives(g *generator) {
+func generateOddReceives(g *generator) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 16})
 	q := g.newQP(qpSpec{transport: uverbs.SRD, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{MaxSendWR: 4, MaxRecvWR: 4, MaxSendSGE: 1, MaxRecvSGE: 1}})
 	long := g.receive(1)

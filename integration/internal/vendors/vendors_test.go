@@ -68,8 +68,8 @@ func newBareGenerator(model fakedev.Model) *generator {
 	return g
 }
 
-// play has the C library play a scenario, whose seed depends on the test's name.
-func play(t *testing.T, l Library, model fakedev.Model, s scenario) *recording {
+// runInC has the C library run a scenario, whose seed depends on the test's name.
+func runInC(t *testing.T, l Library, model fakedev.Model, s scenario) *recording {
 	p, err := l.Start(t.Context(), model)
 	if err != nil {
 		t.Fatal(err)
@@ -85,7 +85,7 @@ func play(t *testing.T, l Library, model fakedev.Model, s scenario) *recording {
 	g.reference = newSide(&libraryVerbs{Process: p}, p.Kernel, hide)
 	g.hidden = hide
 	g.open()
-	s.play(g)
+	s.generate(g)
 	g.closeAll()
 	if err := g.pollBeforeClosing(t.Context(), l); err != nil {
 		t.Fatal(err)
@@ -180,7 +180,7 @@ func TestASample(t *testing.T) {
 	l := installed(t)
 	for _, trial := range []trial{mlx5Trials[0], efaTrials(l)[0]} {
 		t.Run(trial.name, func(t *testing.T) {
-			if err := play(t, l, trial.model, mixed).replay(map[string]int{}); err != nil {
+			if err := runInC(t, l, trial.model, mixed).replay(map[string]int{}); err != nil {
 				t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 			}
 		})
@@ -207,7 +207,7 @@ func TestLonePostsNewer(t *testing.T) {
 }
 
 func postAlone(t *testing.T, l Library, model fakedev.Model, calls ...string) {
-	r := play(t, l, model, lonePosts)
+	r := runInC(t, l, model, lonePosts)
 	if err := r.replay(map[string]int{}); err != nil {
 		t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 	}
@@ -226,7 +226,7 @@ func hold(t *testing.T, l Library, trials []trial) {
 		for _, s := range trial.scenarios {
 			left++
 			t.Run(trial.name+"/"+s.name, func(t *testing.T) {
-				r := play(t, l, trial.model, s)
+				r := runInC(t, l, trial.model, s)
 				if err := r.replay(used); err != nil {
 					t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 				}
