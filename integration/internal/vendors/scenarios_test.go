@@ -305,7 +305,8 @@ func generateScatter(g *generator) {
 				}})
 				g.do(step{name: pollScattered, run: func(s *side) {
 					memory := s.kernel.Regions[uint32(key)].Bytes
-					before, completions := string(memory), s.pollInto(cq, 16)
+					before := string(memory)
+					completions := s.pollInto(cq, 16)
 					if s.note(event{class: payload, of: "the region", data: string(memory)}); s == g.reference {
 						g.polled(cq, completions)
 						g.saw(s.qps[q.index].Scatters && string(memory) != before, scatterCase(transport, srq, length))
