@@ -32,7 +32,10 @@ func newRemovalCheck(info *DeviceInfo) (removalCheck, error) {
 		return removalCheck{func() bool { _, err := file.ReadAt(buf[:], 0); return errors.Is(err, syscall.ENODEV) }, file.Close}, err
 	}
 	conn, err := nldev.Dial()
-	return removalCheck{func() bool { _, err := conn.Node(*info.index); return errors.Is(err, nldev.ErrNoNode) }, conn.Close}, err
+	if err != nil {
+		return removalCheck{}, err
+	}
+	return removalCheck{func() bool { _, err := conn.Node(*info.index); return errors.Is(err, nldev.ErrNoNode) }, conn.Close}, nil
 }
 
 // watch reads the device's events until it is closed, and ends it if it fails or is removed.
