@@ -67,7 +67,7 @@ func TestPeersOpening(t *testing.T) {
 		_, err := io.WriteString(peer, c.sent)
 		Check(t, err)
 		Check(t, peer.(*net.TCPConn).CloseWrite())
-		link, ctx := newControl(t.Context(), conn, cmdtest.Patience)
+		link, ctx := newControl(t.Context(), conn, cmdtest.Timeout)
 		err = link.agree(ctx, parse(t, "send-lat").plan())
 		link.close(err)
 		if c.want == "" {
@@ -88,7 +88,7 @@ func TestEverySharedSettingIsCompared(t *testing.T) {
 		for i, conn := range []net.Conn{a, b} {
 			p := parse(t, pair[i]).plan()
 			go func() {
-				link, ctx := newControl(t.Context(), conn, cmdtest.Patience)
+				link, ctx := newControl(t.Context(), conn, cmdtest.Timeout)
 				err := link.agree(ctx, p)
 				link.close(err)
 				errs <- err

@@ -253,7 +253,7 @@ func TestPeerEndsMidRun(t *testing.T) {
 func join(t *testing.T, args string, conn net.Conn) (*side, *control, context.Context) {
 	t.Helper()
 	s := newSide(parse(t, args))
-	c, ctx := newControl(t.Context(), conn, cmdtest.Patience)
+	c, ctx := newControl(t.Context(), conn, cmdtest.Timeout)
 	t.Cleanup(func() { c.close(nil); s.Close() })
 	Check(t, c.agree(ctx, s.plan()))
 	Check(t, s.connect(ctx, c))
@@ -321,11 +321,11 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 			server, client := newSide(parse(t, args)), newSide(parse(t, args+here()))
 			defer server.Close()
 			defer client.Close()
-			ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Timeout)
 			defer cancel()
 			// The TCP connection is closed first, because its heartbeats allocate.
 			connect := func(s *side, conn net.Conn) error {
-				c, ctx := newControl(ctx, conn, cmdtest.Patience)
+				c, ctx := newControl(ctx, conn, cmdtest.Timeout)
 				defer c.close(nil)
 				return s.connect(ctx, c)
 			}

@@ -34,7 +34,7 @@ func serve(t *testing.T, args string) *cmdtest.Process {
 // and returns their output. Both must succeed.
 func bothHere(t *testing.T, serverArgs, clientArgs string) (server, client string) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Timeout)
 	defer cancel()
 	var serverOut, clientOut strings.Builder
 	served := make(chan error, 1)

@@ -83,7 +83,7 @@ func listen(t *testing.T) *net.TCPListener {
 	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(rdmatest.Device().Addr, defaultPort)))
 	Check(t, err)
 	t.Cleanup(func() { listener.Close() })
-	Check(t, listener.SetDeadline(time.Now().Add(cmdtest.Patience)))
+	Check(t, listener.SetDeadline(time.Now().Add(cmdtest.Timeout)))
 	return listener
 }
 
@@ -165,7 +165,7 @@ func newPuppet(t *testing.T, clientArgs string) *puppet {
 // await returns the next completion of a kind.
 func (p *puppet) await(t *testing.T, kind work.Kind) *work.Completion {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Timeout)
 	defer cancel()
 	for c := make([]work.Completion, 1); ; {
 		_, err := p.cq.Wait(ctx, c)

@@ -70,7 +70,7 @@ func pairHere(t *testing.T, serverArgs, clientArgs string) (serverOut, clientOut
 	if strings.Contains(serverArgs, "-R") {
 		listening = cmdtest.ListeningCM(t)
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), cmdtest.Timeout)
 	defer cancel()
 	var server, client strings.Builder
 	served := make(chan error, 1)

@@ -14,8 +14,8 @@ import (
 	"time"
 )
 
-// Patience is how long anything may take on a heavily loaded machine.
-const Patience = 2 * time.Minute
+// Timeout is how long anything may take on a heavily loaded machine.
+const Timeout = 2 * time.Minute
 
 // A Process is a program that a test started.
 type Process struct {
@@ -37,10 +37,10 @@ func (r Result) String() string {
 	return fmt.Sprintf("%s: status %d\n%s%s", r.Command, r.Status, r.Stdout, r.Stderr)
 }
 
-// Start starts a program, which is killed at clean-up or after Patience.
+// Start starts a program, which is killed at clean-up or after Timeout.
 func Start(t testing.TB, program string, args ...string) *Process {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	p := &Process{t: t, cmd: exec.CommandContext(ctx, program, args...), ended: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr = &p.stdout, &p.stderr
 	if err := p.cmd.Start(); err != nil {

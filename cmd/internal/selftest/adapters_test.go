@@ -33,7 +33,7 @@ func TestMLX5(t *testing.T) {
 func TestConnectionManagerOnInfiniBand(t *testing.T) {
 	a, b := rdmatest.NeedPair(t, rdmatest.MLX5)
 	check := func(device string) checkRecord {
-		all, err := results(t, Config{Device: device, Timeout: cmdtest.Patience, only: func(_ uverbs.Transport, name string) bool { return name == "rdma_cm" }})
+		all, err := results(t, Config{Device: device, Timeout: cmdtest.Timeout, only: func(_ uverbs.Transport, name string) bool { return name == "rdma_cm" }})
 		if err != nil {
 			t.Error(err)
 		}

@@ -38,7 +38,7 @@ func results(t *testing.T, config Config) (map[string]checkRecord, error) {
 // wantAll runs every check. All must pass, but for those listed with another outcome.
 func wantAll(t *testing.T, device string, passes int, others map[outcome][]string) {
 	t.Helper()
-	all, err := results(t, Config{Device: device, Timeout: cmdtest.Patience})
+	all, err := results(t, Config{Device: device, Timeout: cmdtest.Timeout})
 	if err != nil {
 		t.Error(err)
 	}
@@ -148,7 +148,7 @@ func TestFaultsAreCaught(t *testing.T) {
 	end := rdmatest.NeedRC(t)
 	for _, f := range faults(t) {
 		t.Run(f.name, func(t *testing.T) {
-			config := Config{Device: end.Device, Timeout: cmdtest.Patience}
+			config := Config{Device: end.Device, Timeout: cmdtest.Timeout}
 			if f.stalls {
 				t.Parallel()
 			}
@@ -183,7 +183,7 @@ func TestReportsAsItGoes(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var out strings.Builder
 	atPost := make(chan string, 1)
-	err := Run(ctx, Config{Device: end.Device, Timeout: cmdtest.Patience, tamper: func(*rig, *work.Send) {
+	err := Run(ctx, Config{Device: end.Device, Timeout: cmdtest.Timeout, tamper: func(*rig, *work.Send) {
 		atPost <- out.String()
 		cancel()
 		<-t.Context().Done()
