@@ -121,7 +121,7 @@ func listDevices(withPorts bool) ([]DeviceInfo, error) {
 	} else if netlinkErr != nil {
 		var err error
 		if infos, err = listBySysfs(sysClass()); errors.Is(err, fs.ErrNotExist) {
-			return nil, errs.Match(fmt.Errorf("this kernel has no RDMA support loaded (%v); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr), ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported, netlinkErr)
+			return nil, errs.Match(fmt.Errorf("this kernel has no RDMA support loaded (%w); run modprobe ib_uverbs, or use a kernel built with CONFIG_INFINIBAND", netlinkErr), ErrNoRDMA, ErrNoDevice, errors.ErrUnsupported)
 		} else if err != nil {
 			return nil, err
 		}
