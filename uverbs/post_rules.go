@@ -37,13 +37,13 @@ func (qp *QP) initSends() {
 // updateRules follows each change to what the QP may post. The caller excludes posts.
 func (qp *QP) updateRules() {
 	qp.rules, qp.route, qp.maxDirectRecv = sendRules{}, route{}, 0
-	if !qp.datagram {
+	if !qp.datagram && qp.direct != nil {
 		qp.route.qpns = 1
 	}
 	if qp.directRecv != nil && qp.noRecvs == nil {
 		qp.maxDirectRecv = provider.MaxLength
 	}
-	if qp.direct == nil || qp.noSends != nil {
+	if qp.noSends != nil {
 		return
 	}
 	for _, op := range [...]work.Op{work.SendMessage, work.SendImm, work.Write, work.WriteImm, work.Read} {
@@ -76,6 +76,7 @@ func (qp *QP) allows(r *sendRule, flags work.Flags, remote work.Remote) bool {
 }
 
 // route is the last address handle that a QP looked up. That of a connected QP is the zero handle.
+// A QP that is not a provider.Direct never has a route.
 type route struct {
 	handle work.Handle
 	ah     provider.AH
@@ -88,7 +89,7 @@ func (qp *QP) routes(to work.Dest) bool { return to.AH == qp.route.handle && to.
 
 // reroute is routes for another address handle than the last.
 func (qp *QP) reroute(to work.Dest) bool {
-	if !qp.datagram {
+	if !qp.datagram || qp.direct == nil {
 		return false
 	}
 	ah := qp.pd.ahs.get(to.AH)
