@@ -16,7 +16,7 @@ for arch in amd64 arm64; do
 	mkdir -p "$stage/$name/bin"
 	CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -trimpath -buildvcs=false \
 		-ldflags "-X github.com/goverbs/goverbs/cmd/internal/cli.version=$version" -o "$stage/$name/bin/" ./cmd/...
-	cp -R LICENSE README.md docs cmd/ibresolved/ibresolved.service "$stage/$name"
+	cp -R LICENSE README.md CHANGELOG.md CONTRIBUTING.md docs cmd/ibresolved/ibresolved.service "$stage/$name"
 	tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner -czf "$out/$name.tar.gz" "$name"
 	echo "$out/$name.tar.gz"
 done
