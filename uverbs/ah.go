@@ -21,11 +21,8 @@ type AH struct {
 
 // NewAH creates an address handle. On RoCE it waits for the peer's address to resolve, for up to a second.
 func (pd *PD) NewAH(address Address) (*AH, error) {
-	if !pd.ok() {
-		return nil, errNotCreated
-	}
-	d, ah := pd.obj.dev, &AH{pd: pd}
-	err := d.create(&ah.obj, ah, kindAH, []*object{&pd.obj}, func() (err error) {
+	ah := &AH{pd: pd}
+	return createIn(pd, "create an address handle in", &ah.obj, ah, kindAH, func(d *Device) (err error) {
 		if err := pd.destroyClosedAHs(); err != nil {
 			return err
 		}
@@ -40,10 +37,6 @@ func (pd *PD) NewAH(address Address) (*AH, error) {
 		}
 		return err
 	})
-	if err != nil {
-		return nil, fail("create an address handle in", pd, err)
-	}
-	return ah, nil
 }
 
 // explainAH adds the likely cause when the kernel refuses a resolved address.
@@ -57,12 +50,7 @@ func (d *Device) explainAH(a *Address, err error) error {
 }
 
 // Address returns the handle's address, with its defaults filled in. It has a GID only if packets carry one.
-func (ah *AH) Address() Address {
-	if !ah.ok() {
-		return Address{}
-	}
-	return ah.address
-}
+func (ah *AH) Address() Address { return orZero(ah).address }
 
 // Dest returns the destination of a datagram for a QP at this address.
 func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
@@ -72,22 +60,10 @@ func (ah *AH) Dest(qp work.QPN, qkey work.QKey) work.Dest {
 	return work.Dest{AH: ah.handle, QP: qp, QKey: qkey}
 }
 
-func (ah *AH) ok() bool { return ah != nil && ah.obj.dev != nil }
-
-func (ah *AH) String() string {
-	if !ah.ok() {
-		return "AH 0"
-	}
-	return fmt.Sprintf("AH %d", ah.obj.id)
-}
+func (ah *AH) String() string { return fmt.Sprintf("AH %d", orZero(ah).obj.id) }
 
 // Close destroys the handle. Sends already posted still go out, but later posts to its destinations fail.
-func (ah *AH) Close() error {
-	if ah == nil {
-		return nil
-	}
-	return ah.obj.close()
-}
+func (ah *AH) Close() error { return orZero(ah).obj.close() }
 
 // closedAH is a closed address handle that the device may still need. It is destroyed once each
 // QP has completed the sends that were outstanding at the Close.

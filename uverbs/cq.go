@@ -129,10 +129,7 @@ func (cq *CQ) Depth() int {
 // Resize changes the CQ's depth, and keeps the completions that it holds. One that was made with no
 // Depth stays as deep as its QPs need, and goes on growing with them.
 func (cq *CQ) Resize(depth int) error {
-	if !cq.ok() {
-		return errNotCreated
-	}
-	return cq.obj.control("resize", func() error {
+	return orZero(cq).obj.control("resize", func() error {
 		d := cq.obj.dev
 		depth, err := capacity("Depth", depth, defaultCQDepth, d.attr.MaxCQDepth)
 		if err != nil {
@@ -165,20 +162,10 @@ func (cq *CQ) resizeLocked(depth int) error {
 
 func (cq *CQ) ok() bool { return cq != nil && cq.obj.dev != nil }
 
-func (cq *CQ) String() string {
-	if !cq.ok() {
-		return "CQ 0"
-	}
-	return fmt.Sprintf("CQ %d", cq.obj.id)
-}
+func (cq *CQ) String() string { return fmt.Sprintf("CQ %d", orZero(cq).obj.id) }
 
 // Close destroys the CQ and any completions in it, once its QPs have been closed, and wakes its waiters.
-func (cq *CQ) Close() error {
-	if cq == nil {
-		return nil
-	}
-	return cq.obj.close()
-}
+func (cq *CQ) Close() error { return orZero(cq).obj.close() }
 
 func (cq *CQ) destroy(end teardown) error {
 	cq.mu.Lock()

@@ -43,9 +43,4 @@ func (cq *CQ) createOnVector() (err error) {
 }
 
 // Vector returns the number of the interrupt that wakes the CQ's waiters.
-func (cq *CQ) Vector() int {
-	if !cq.ok() {
-		return 0
-	}
-	return cq.config.Vector
-}
+func (cq *CQ) Vector() int { return orZero(cq).config.Vector }

@@ -88,12 +88,7 @@ func newDeviceAttr(caps *provider.Capabilities) DeviceAttr {
 }
 
 // Attr returns the device's identity and limits.
-func (d *Device) Attr() DeviceAttr {
-	if !d.ok() {
-		return DeviceAttr{}
-	}
-	return d.attr
-}
+func (d *Device) Attr() DeviceAttr { return orZero(d).attr }
 
 // Transport is a QP's type of service. More may be added.
 type Transport uint8
@@ -118,9 +113,6 @@ func (t Transport) String() string { return enumName(transportNames, "transport"
 
 // Transports lists the transports that the device offers.
 func (d *Device) Transports() []Transport {
-	if !d.ok() {
-		return nil
-	}
 	var offered []Transport
 	for t := range transportTypes {
 		if d.findTransport(Transport(t)) != nil {
@@ -132,16 +124,16 @@ func (d *Device) Transports() []Transport {
 
 // Supports reports whether the device can carry out an operation on a transport.
 func (d *Device) Supports(t Transport, op work.Op) bool {
-	if !d.ok() {
-		return false
-	}
 	found := d.findTransport(t)
 	return found != nil && found.Ops.Has(op)
 }
 
 func (d *Device) findTransport(t Transport) *provider.Transport {
+	if !d.ok() || int(t) >= len(transportTypes) {
+		return nil
+	}
 	for i := range d.caps.Transports {
-		if int(t) < len(transportTypes) && d.caps.Transports[i].Type == transportTypes[t] {
+		if d.caps.Transports[i].Type == transportTypes[t] {
 			return &d.caps.Transports[i]
 		}
 	}

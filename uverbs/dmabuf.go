@@ -21,11 +21,8 @@ type DMABuf struct {
 // RegisterDMABuf makes a region of a dma-buf. It has no Bytes, because the memory need not be
 // mapped in this process. If config's IOVA is zero, requests name each byte by its offset in the dma-buf.
 func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
-	if !pd.ok() {
-		return nil, errNotCreated
-	}
-	d, mr := pd.obj.dev, new(MR)
-	err := d.create(&mr.obj, mr, kindMR, []*object{&pd.obj}, func() error {
+	mr, op := new(MR), fmt.Sprintf("register %d bytes of dma-buf %d in", buf.Length, buf.FD)
+	return createIn(pd, op, &mr.obj, mr, kindMR, func(d *Device) error {
 		if err := cmp.Or(bounded("FD", buf.FD, math.MaxInt32), bounded("Offset", buf.Offset, math.MaxInt/2)); err != nil {
 			return err
 		}
@@ -41,10 +38,6 @@ func (pd *PD) RegisterDMABuf(buf DMABuf, config MRConfig) (*MR, error) {
 		mr.adopt(r)
 		return nil
 	})
-	if err != nil {
-		return nil, fail(fmt.Sprintf("register %d bytes of dma-buf %d in", buf.Length, buf.FD), pd, err)
-	}
-	return mr, nil
 }
 
 func explainDMABuf(err error) error {

@@ -254,10 +254,7 @@ func (mr *MR) adopt(r *region) {
 // or buf keeps the present one, but config replaces the old config whole. If it fails, the region is unchanged.
 // On an adapter it gives [ErrInUse] while a window is bound to the region, as Close does.
 func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
-	if !mr.ok() {
-		return errNotCreated
-	}
-	return mr.obj.control("re-register", func() error {
+	return orZero(mr).obj.control("re-register", func() error {
 		old := mr.region.Load()
 		if old.buf == nil {
 			return errs.Unsupported("a dma-buf's region cannot be changed; register a new one")
@@ -363,12 +360,7 @@ func isNowhere(r work.Remote) bool { return r.Key == nowhereKey && r.Addr>>63 !=
 
 func (mr *MR) ok() bool { return mr != nil && mr.obj.dev != nil }
 
-func (mr *MR) String() string {
-	if !mr.ok() {
-		return "MR 0"
-	}
-	return fmt.Sprintf("MR %d", mr.obj.id)
-}
+func (mr *MR) String() string { return fmt.Sprintf("MR %d", orZero(mr).obj.id) }
 
 // Close deregisters the region. A request that still names it fails.
 //
@@ -376,12 +368,7 @@ func (mr *MR) String() string {
 // counts as bound until the completion of its invalidation has been polled or, if a bind failed, until the
 // window is closed. On Soft-RoCE, once a QP's CQ has overrun, every region that its peer could write is in
 // use until that QP is closed.
-func (mr *MR) Close() error {
-	if mr == nil {
-		return nil
-	}
-	return mr.obj.close()
-}
+func (mr *MR) Close() error { return orZero(mr).obj.close() }
 
 // leaked keeps pinned for ever the memory of regions that the kernel failed to deregister.
 var leaked struct {

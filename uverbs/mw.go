@@ -66,11 +66,8 @@ type binding struct {
 
 // NewMW creates a memory window that is not yet bound.
 func (pd *PD) NewMW(windowType MWType) (*MW, error) {
-	if !pd.ok() {
-		return nil, errNotCreated
-	}
-	d, mw := pd.obj.dev, &MW{pd: pd, windowType: windowType, holds: make([]hold, 0, 1)}
-	err := d.create(&mw.obj, mw, kindMW, []*object{&pd.obj}, func() (err error) {
+	mw := &MW{pd: pd, windowType: windowType, holds: make([]hold, 0, 1)}
+	return createIn(pd, "create a window in", &mw.obj, mw, kindMW, func(d *Device) (err error) {
 		needs, ok := map[MWType]uint64{
 			MWType1: abi.IB_UVERBS_DEVICE_MEM_WINDOW,
 			MWType2: abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2A | abi.IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B,
@@ -95,10 +92,6 @@ func (pd *PD) NewMW(windowType MWType) (*MW, error) {
 		}
 		return err
 	})
-	if err != nil {
-		return nil, fail("create a window in", pd, err)
-	}
-	return mw, nil
 }
 
 // Bind prepares to open the window onto part of a region, under a new key. Post the result with
@@ -190,20 +183,10 @@ func (mw *MW) unclaim(b *provider.Bind) {
 
 func (mw *MW) ok() bool { return mw != nil && mw.obj.dev != nil }
 
-func (mw *MW) String() string {
-	if !mw.ok() {
-		return "MW 0"
-	}
-	return fmt.Sprintf("MW %d", mw.obj.id)
-}
+func (mw *MW) String() string { return fmt.Sprintf("MW %d", orZero(mw).obj.id) }
 
 // Close revokes the window and destroys it. A binding that the device has yet to carry out then fails.
-func (mw *MW) Close() error {
-	if mw == nil {
-		return nil
-	}
-	return mw.obj.close()
-}
+func (mw *MW) Close() error { return orZero(mw).obj.close() }
 
 func (mw *MW) destroy(end teardown) error {
 	mw.noteClosing()

@@ -17,6 +17,14 @@ import (
 // errNotCreated is what the methods of a nil or zero object return. Each type's ok method tells them apart.
 var errNotCreated = errs.Invalid("uverbs: the object is nil, or was not made by Open or by a method of a Device or a PD")
 
+// orZero lets a method treat a nil object as a zero one.
+func orZero[T any](p *T) *T {
+	if p == nil {
+		return new(T)
+	}
+	return p
+}
+
 // kind lists the kinds of object, in the order in which a device destroys them.
 type kind uint8
 
@@ -87,6 +95,18 @@ func (d *Device) create(o *object, self resource, k kind, parents []*object, bui
 	return nil
 }
 
+// createIn is create for an object whose only parent is a PD. It returns self, or names the operation in the error.
+func createIn[T resource](pd *PD, op string, o *object, self T, k kind, build func(*Device) error) (none T, err error) {
+	if !pd.ok() {
+		return none, errNotCreated
+	}
+	d := pd.obj.dev
+	if err := d.create(o, self, k, []*object{&pd.obj}, func() error { return build(d) }); err != nil {
+		return none, fail(op, pd, err)
+	}
+	return self, nil
+}
+
 // use adds parents to the object, all or none.
 func (o *object) use(parents ...*object) error {
 	o.dev.mu.Lock()
@@ -148,6 +168,9 @@ func (o *object) unlock() {
 
 // control runs a control operation, and names it in any error.
 func (o *object) control(op string, f func() error) error {
+	if o.dev == nil {
+		return errNotCreated
+	}
 	err := o.lock()
 	if err == nil {
 		defer o.unlock()

@@ -38,29 +38,14 @@ func (d *Device) NewPD() (*PD, error) {
 }
 
 // Device returns the PD's device.
-func (pd *PD) Device() *Device {
-	if !pd.ok() {
-		return nil
-	}
-	return pd.obj.dev
-}
+func (pd *PD) Device() *Device { return orZero(pd).obj.dev }
 
 func (pd *PD) ok() bool { return pd != nil && pd.obj.dev != nil }
 
-func (pd *PD) String() string {
-	if !pd.ok() {
-		return "PD 0"
-	}
-	return fmt.Sprintf("PD %d", pd.obj.id)
-}
+func (pd *PD) String() string { return fmt.Sprintf("PD %d", orZero(pd).obj.id) }
 
 // Close destroys the PD. It gives [ErrInUse] until everything in it has been closed.
-func (pd *PD) Close() error {
-	if pd == nil {
-		return nil
-	}
-	return pd.obj.close()
-}
+func (pd *PD) Close() error { return orZero(pd).obj.close() }
 
 func (pd *PD) destroy(end teardown) error {
 	err := cmp.Or(pd.destroyClosedAHs(), pd.provider.Destroy())

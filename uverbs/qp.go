@@ -219,27 +219,15 @@ func (qp *QP) initialize(port, pkeyIndex int, qkey work.QKey) error {
 }
 
 // Number returns the QP's number, by which peers address it.
-func (qp *QP) Number() work.QPN {
-	if !qp.ok() {
-		return 0
-	}
-	return qp.number
-}
+func (qp *QP) Number() work.QPN { return orZero(qp).number }
 
 // PD returns the QP's protection domain.
-func (qp *QP) PD() *PD {
-	if !qp.ok() {
-		return nil
-	}
-	return qp.pd
-}
+func (qp *QP) PD() *PD { return orZero(qp).pd }
 
 // Config returns the QP's config with its defaults filled in, and with the sizes that were
 // granted, which may be more than was asked for.
 func (qp *QP) Config() QPConfig {
-	if !qp.ok() {
-		return QPConfig{}
-	}
+	qp = orZero(qp)
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	c := qp.granted
@@ -262,9 +250,7 @@ func (qp *QP) Negotiation() negotiation.Local {
 // ReadDepths returns the depths in effect: how many reads and atomics the QP may have in flight,
 // and how many it serves. Both are zero until it is connected.
 func (qp *QP) ReadDepths() negotiation.Agreement {
-	if !qp.ok() {
-		return negotiation.Agreement{}
-	}
+	qp = orZero(qp)
 	qp.recvMu.Lock()
 	defer qp.recvMu.Unlock()
 	return qp.depths
@@ -281,20 +267,10 @@ func (qp *QP) String() string { return fmt.Sprintf("QP %d", qp.Number()) }
 // On an adapter, an SRQ receive that the QP had begun to fill completes as flushed. On Soft-RoCE, a QP
 // with a pending bind of a type 2 window is first moved to the error state, and stays there even if
 // Close gives [ErrInUse].
-func (qp *QP) Close() error {
-	if qp == nil {
-		return nil
-	}
-	return qp.obj.close()
-}
+func (qp *QP) Close() error { return orZero(qp).obj.close() }
 
 // control runs a control operation on a QP that may be nil or zero.
-func (qp *QP) control(op string, f func() error) error {
-	if !qp.ok() {
-		return errNotCreated
-	}
-	return qp.obj.control(op, f)
-}
+func (qp *QP) control(op string, f func() error) error { return orZero(qp).obj.control(op, f) }
 
 // lockPosts excludes both kinds of post.
 func (qp *QP) lockPosts() {

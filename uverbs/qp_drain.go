@@ -26,11 +26,8 @@ var errMoved = errs.Explain(ErrState, "it was moved to another state meanwhile")
 // every completion stays in the CQ, and Drain can be called again. An EFA adapter does not flush, so
 // there Drain gives errors.ErrUnsupported. On iWARP, Drain also ends the connection.
 func (qp *QP) Drain(ctx context.Context) ([]work.Completion, error) {
-	if !qp.ok() {
-		return nil, errNotCreated
-	}
 	wasReset := false
-	err := qp.obj.control("drain", func() error {
+	err := qp.control("drain", func() error {
 		if qp.obj.dev.caps.NoFlush {
 			return errs.Unsupported("this device does not flush requests; wait for the sends' completions, and then close the QP")
 		}
@@ -64,7 +61,7 @@ func (qp *QP) awaitFlush(ctx context.Context, op string) error {
 	// The CQ's events belong to its waiters, so this polls, less and less often.
 	for pause := 10 * time.Microsecond; len(steps) > 0; {
 		done := false
-		err := qp.obj.control(op, func() (err error) {
+		err := qp.control(op, func() (err error) {
 			if qp.state != StateError {
 				return errs.Explain(errMoved, "it was moved to %s meanwhile", qp.state)
 			}

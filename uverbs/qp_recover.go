@@ -21,11 +21,8 @@ import (
 // send may have arrived, or may yet. Posts give [ErrState] meanwhile. If ctx ends first, or the error is [ErrPortDown], call Recover again.
 // An iWARP QP serves one connection, so there a failed one gives errors.ErrUnsupported.
 func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
-	if !qp.ok() {
-		return 0, errNotCreated
-	}
 	for again := false; ; again = true {
-		err = qp.obj.control("recover", func() (err error) {
+		err = qp.control("recover", func() (err error) {
 			state, err = qp.beginRecovery()
 			return err
 		})
@@ -39,7 +36,7 @@ func (qp *QP) Recover(ctx context.Context) (state QPState, err error) {
 			err = qp.awaitFlush(ctx, "recover")
 		}
 		if err == nil {
-			err = qp.obj.control("recover", qp.restart)
+			err = qp.control("recover", qp.restart)
 		}
 		if err != nil && !errors.Is(err, errMoved) { // Another call may have got there first.
 			return state, err

@@ -12,10 +12,7 @@ import (
 // ReplyAddress returns the address of a datagram's sender, for NewAH. buf is the receive's
 // buffer, which begins with the routing header.
 func (qp *QP) ReplyAddress(c *work.Completion, buf []byte) (Address, error) {
-	if !qp.ok() {
-		return Address{}, errNotCreated
-	}
-	return query(qp.obj.dev, "find a datagram's sender on", func() (Address, error) { return qp.replyAddress(c, buf) })
+	return query(qp.PD().Device(), "find a datagram's sender on", func() (Address, error) { return qp.replyAddress(c, buf) })
 }
 
 func (qp *QP) replyAddress(c *work.Completion, buf []byte) (Address, error) {

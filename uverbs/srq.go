@@ -35,11 +35,8 @@ type SRQ struct {
 
 // NewSRQ creates a shared receive queue.
 func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
-	if !pd.ok() {
-		return nil, errNotCreated
-	}
-	d, srq := pd.obj.dev, &SRQ{qpsByCQ: map[*CQ]map[*QP]bool{}}
-	err := d.create(&srq.obj, srq, kindSRQ, []*object{&pd.obj}, func() error {
+	srq := &SRQ{qpsByCQ: map[*CQ]map[*QP]bool{}}
+	return createIn(pd, "create an SRQ in", &srq.obj, srq, kindSRQ, func(d *Device) error {
 		if d.attr.MaxSRQs == 0 {
 			return errs.Unsupported("the device has no shared receive queues")
 		}
@@ -56,19 +53,10 @@ func (pd *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 		srq.full = &queueFullError{"post a receive on", srq, "Depth", srq.config.Depth}
 		return nil
 	})
-	if err != nil {
-		return nil, fail("create an SRQ in", pd, err)
-	}
-	return srq, nil
 }
 
 // Config returns what was granted, which may be more than was asked for.
-func (srq *SRQ) Config() SRQConfig {
-	if !srq.ok() {
-		return SRQConfig{}
-	}
-	return srq.config
-}
+func (srq *SRQ) Config() SRQConfig { return orZero(srq).config }
 
 // PostRecv is like [QP.PostRecv].
 func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
@@ -91,10 +79,7 @@ func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
 // SetLimit asks for one EventSRQLimit when a message leaves fewer than limit receives in the queue.
 // Zero withdraws the request.
 func (srq *SRQ) SetLimit(limit int) error {
-	if !srq.ok() {
-		return errNotCreated
-	}
-	return srq.obj.control("set the limit of", func() error {
+	return orZero(srq).obj.control("set the limit of", func() error {
 		if err := bounded("the SRQ limit", limit, min(srq.config.Depth, srq.obj.dev.attr.MaxSRQDepth)); err != nil {
 			return err
 		}
@@ -104,10 +89,7 @@ func (srq *SRQ) SetLimit(limit int) error {
 
 // Limit returns the limit that is set, which goes back to zero when its event is raised, except on Soft-iWARP.
 func (srq *SRQ) Limit() (limit int, err error) {
-	if !srq.ok() {
-		return 0, errNotCreated
-	}
-	err = srq.obj.control("query", func() error {
+	err = orZero(srq).obj.control("query", func() error {
 		n, err := srq.provider.Limit()
 		limit = count(n)
 		return err
@@ -117,20 +99,10 @@ func (srq *SRQ) Limit() (limit int, err error) {
 
 func (srq *SRQ) ok() bool { return srq != nil && srq.obj.dev != nil }
 
-func (srq *SRQ) String() string {
-	if !srq.ok() {
-		return "SRQ 0"
-	}
-	return fmt.Sprintf("SRQ %d", srq.obj.id)
-}
+func (srq *SRQ) String() string { return fmt.Sprintf("SRQ %d", orZero(srq).obj.id) }
 
 // Close destroys the SRQ, once its QPs have been closed. Receives still in it get no completions.
-func (srq *SRQ) Close() error {
-	if srq == nil {
-		return nil
-	}
-	return srq.obj.close()
-}
+func (srq *SRQ) Close() error { return orZero(srq).obj.close() }
 
 func (srq *SRQ) destroy(end teardown) error {
 	srq.mu.Lock()
