@@ -86,9 +86,7 @@ func (d *Device) resolve(a Address) (Address, error) {
 		a.GID, a.TrafficClass, a.FlowLabel, a.HopLimit = netip.Addr{}, 0, 0, 0
 		return a, nil
 	}
-	if a.HopLimit == 0 {
-		a.HopLimit = defaultHopLimit
-	}
+	a.HopLimit = cmp.Or(a.HopLimit, defaultHopLimit)
 	if a.Source.Type == GIDRoCEv2 && a.Source.Addr.Is4() != a.GID.Is4() {
 		return a, errs.Explain(ErrNoGID, "the local GID at %s and the peer's, %s, are of different IP versions; select GIDs of one version on both sides", a.Source, a.GID)
 	}

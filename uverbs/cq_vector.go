@@ -12,12 +12,9 @@ import (
 var vectorTurns sync.Map
 
 func (d *Device) nextVector() int {
-	turn, ok := vectorTurns.Load(d.name)
-	if !ok {
-		first := new(atomic.Uint64)
-		first.Store(uint64(rand.Uint32()))
-		turn, _ = vectorTurns.LoadOrStore(d.name, first)
-	}
+	first := new(atomic.Uint64)
+	first.Store(uint64(rand.Uint32()))
+	turn, _ := vectorTurns.LoadOrStore(d.name, first)
 	return int(turn.(*atomic.Uint64).Add(1) % uint64(max(d.attr.CompletionVectors, 1)))
 }
 

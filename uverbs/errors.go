@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -85,8 +86,5 @@ func fail(op string, subject any, err error) error {
 
 // enumName returns the name of an open-ended enumeration's value.
 func enumName[T ~uint8 | ~uint32](names map[T]string, kind string, v T) string {
-	if s, ok := names[v]; ok {
-		return s
-	}
-	return fmt.Sprintf("%s %d", kind, uint32(v))
+	return cmp.Or(names[v], fmt.Sprintf("%s %d", kind, uint32(v)))
 }

@@ -109,7 +109,7 @@ func (d *Device) TryCommand() error {
 	if err != nil {
 		return err
 	}
-	return discard(pd)
+	return provider.Abandon(pd, nil)
 }
 
 // Allocated counts the bytes of the open regions that Alloc made.

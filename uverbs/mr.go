@@ -259,22 +259,19 @@ func (mr *MR) Reregister(pd *PD, buf []byte, config MRConfig) error {
 		if old.buf == nil {
 			return errs.Unsupported("a dma-buf's region cannot be changed; register a new one")
 		}
-		if pd == nil {
-			pd = old.pd
-		}
+		pd = cmp.Or(pd, old.pd)
 		if buf == nil {
 			buf = old.buf
 		}
 		if err := mr.obj.use(&pd.obj); err != nil {
 			return err
 		}
-		err := mr.reregister(old, pd, buf, config)
-		if err != nil {
+		if err := mr.reregister(old, pd, buf, config); err != nil {
 			mr.obj.stopUsing(&pd.obj)
-		} else {
-			mr.obj.stopUsing(&old.pd.obj)
+			return err
 		}
-		return err
+		mr.obj.stopUsing(&old.pd.obj)
+		return nil
 	})
 }
 
@@ -314,12 +311,7 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 }
 
 // Bytes returns the region's memory, or nil for a dma-buf.
-func (mr *MR) Bytes() []byte {
-	if !mr.ok() {
-		return nil
-	}
-	return mr.region.Load().buf
-}
+func (mr *MR) Bytes() []byte { return orZero(orZero(mr).region.Load()).buf }
 
 // outOfBounds is the length of an SGE that Slice has refused. No message is that long.
 const outOfBounds = math.MaxUint32
@@ -358,8 +350,6 @@ const (
 // isNowhere reports whether r came from a bad offset, even if the caller has added to its Addr.
 func isNowhere(r work.Remote) bool { return r.Key == nowhereKey && r.Addr>>63 != 0 }
 
-func (mr *MR) ok() bool { return mr != nil && mr.obj.dev != nil }
-
 func (mr *MR) String() string { return fmt.Sprintf("MR %d", orZero(mr).obj.id) }
 
 // Close deregisters the region. A request that still names it fails.
@@ -371,10 +361,7 @@ func (mr *MR) String() string { return fmt.Sprintf("MR %d", orZero(mr).obj.id) }
 func (mr *MR) Close() error { return orZero(mr).obj.close() }
 
 // leaked keeps pinned for ever the memory of regions that the kernel failed to deregister.
-var leaked struct {
-	sync.Mutex
-	pins []*runtime.Pinner
-}
+var leaked sync.Map // The keys are the regions' Pinners.
 
 func (mr *MR) destroy(end teardown) error {
 	if err := mr.excludeBindings(end.final); err != nil {
@@ -392,9 +379,7 @@ func (mr *MR) destroy(end teardown) error {
 	case err == nil, end.final && errors.Is(err, syscall.EIO): // EIO: the device was removed.
 		mr.pin.Unpin()
 	case end.final:
-		leaked.Lock()
-		leaked.pins = append(leaked.pins, &mr.pin)
-		leaked.Unlock()
+		leaked.Store(&mr.pin, nil)
 	default:
 		return mr.obj.dev.explainWindows(err, func(b *binding) bool { return b.mr == mr })
 	}

@@ -184,11 +184,11 @@ func (o *object) close() error {
 		return nil // It was never open, or has been closed already, alone or with its device.
 	}
 	defer o.unlock()
-	if !o.setClosing(true) {
-		return fail("close", o.self, provider.InUse(o.userNames(), "close those first"))
+	if err := o.setClosing(true); err != nil {
+		return fail("close", o.self, err)
 	}
 	if err := o.self.destroy(teardown{cause: ErrClosed}); err != nil {
-		o.setClosing(false)
+		_ = o.setClosing(false) // It has no users.
 		return fail("close", o.self, err)
 	}
 	o.ended = ErrClosed
@@ -196,25 +196,19 @@ func (o *object) close() error {
 	return nil
 }
 
-// setClosing refuses new users, or accepts them again. It fails if there are users already.
-func (o *object) setClosing(closing bool) bool {
+// setClosing refuses new users, or accepts them again. If there are users already, it fails and names them.
+func (o *object) setClosing(closing bool) error {
 	o.dev.mu.Lock()
 	defer o.dev.mu.Unlock()
-	if o.users > 0 {
-		return false
+	if o.users == 0 {
+		o.closing = closing
+		return nil
 	}
-	o.closing = closing
-	return true
-}
-
-// userNames names the objects that have this one as a parent.
-func (o *object) userNames() (names []string) {
-	o.dev.mu.Lock()
-	defer o.dev.mu.Unlock()
+	var names []string
 	for _, user := range o.dev.objects {
 		if slices.Contains(user.parents, o) {
 			names = append(names, user.self.String())
 		}
 	}
-	return names
+	return provider.InUse(names, "close those first")
 }

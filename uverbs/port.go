@@ -213,13 +213,11 @@ func (d *Device) activePort() (int, error) {
 
 // choosePort resolves a config's port, which defaults to the source GID's port, or else the first active port.
 func (d *Device) choosePort(port int, source GID) (int, error) {
-	switch {
-	case port != 0 && source.Port != 0 && port != source.Port:
+	switch port = cmp.Or(port, source.Port); {
+	case source.Port != 0 && port != source.Port:
 		return 0, errs.Invalid("Port is %d, but the Source GID is on port %d", port, source.Port)
 	case port != 0:
 		return port, d.checkPort(port)
-	case source.Port != 0:
-		return source.Port, d.checkPort(source.Port)
 	case d.attr.Ports == 1:
 		return 1, nil
 	}

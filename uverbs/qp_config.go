@@ -153,22 +153,17 @@ func (d *Device) inlineLimit(qpType uint8, want abi.QPCap) (int, error) {
 	return limit, nil
 }
 
-func discard(o provider.Object) error {
-	defer o.Release()
-	return o.Destroy()
-}
-
 func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 	pd, err := d.provider.NewPD()
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = cmp.Or(err, discard(pd)) }()
+	defer func() { err = provider.Abandon(pd, err) }()
 	cq, err := d.provider.NewCQ(command.CQSpec{Depth: 1})
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = cmp.Or(err, discard(cq)) }()
+	defer func() { err = provider.Abandon(cq, err) }()
 	return searchLimit(inlineCeiling, func(size int) (bool, error) {
 		qp, err := d.provider.NewQP(provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Command: command.QPSpec{
 			Type: key.qpType, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(),
@@ -180,7 +175,7 @@ func (d *Device) probeInline(key inlineKey) (limit int, err error) {
 		case err != nil:
 			return false, err
 		}
-		return int(qp.Cap().MaxInlineData) >= size, discard(qp) // Some drivers clip instead of refusing.
+		return int(qp.Cap().MaxInlineData) >= size, provider.Abandon(qp, nil) // Some drivers clip instead of refusing.
 	})
 }
 

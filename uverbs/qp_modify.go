@@ -28,10 +28,9 @@ func (qp *QP) Modify(attr QPAttr, mask QPAttrMask) error {
 func (qp *QP) Query() (attr QPAttr, err error) {
 	err = qp.control("query", func() error {
 		resp, err := qp.provider.Query(uint32(allAttrs))
-		if err != nil {
-			return err
+		if err == nil {
+			attr, err = qp.obj.dev.qpAttrOf(&resp)
 		}
-		attr, err = qp.obj.dev.qpAttrOf(&resp)
 		return err
 	})
 	return attr, err

@@ -96,7 +96,7 @@ type Object interface {
 	Release()
 }
 
-// Abandon undoes the creation of an object that could not be set up, and adds any failure to err.
+// Abandon undoes the creation of an object that could not be set up or was only a trial, and adds any failure to err.
 func Abandon(o Object, err error) error {
 	err = errors.Join(err, o.Destroy())
 	o.Release()

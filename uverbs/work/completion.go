@@ -1,6 +1,7 @@
 package work
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -102,9 +103,4 @@ var kindNames = map[Kind]string{
 	KindAtomicWrite: "atomic write", KindRecv: "receive", KindRecvWrite: "receive of a write",
 }
 
-func (k Kind) String() string {
-	if name, ok := kindNames[k]; ok {
-		return name
-	}
-	return fmt.Sprintf("kind %d", uint32(k))
-}
+func (k Kind) String() string { return cmp.Or(kindNames[k], fmt.Sprintf("kind %d", uint32(k))) }

@@ -1,6 +1,7 @@
 package work
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -56,12 +57,7 @@ var statuses = map[Status]struct{ name, cause string }{
 	General:              {"general error", "the device gave no reason; see the kernel's log"},
 }
 
-func (s Status) String() string {
-	if known, ok := statuses[s]; ok {
-		return known.name
-	}
-	return fmt.Sprintf("status %d", uint32(s))
-}
+func (s Status) String() string { return cmp.Or(statuses[s].name, fmt.Sprintf("status %d", uint32(s))) }
 
 // Error returns the status's name.
 func (s Status) Error() string { return s.String() }
