@@ -34,6 +34,10 @@ type Extra struct {
 // Borrow returns s, hidden from the compiler's escape analysis. Without it, a call through an
 // interface would move the caller's requests to the heap. The callee must not let s, or anything
 // that s points to, escape: uverbs has a test that the compiler finds this true of every provider.
+//
+// The stack must not move while the pointer is a uintptr, so Borrow may make no call, not even the race detector's.
+//
+//go:nocheckptr
 func Borrow[T any](s []T) []T {
 	header := [3]uintptr{uintptr(unsafe.Pointer(unsafe.SliceData(s))), uintptr(len(s)), uintptr(len(s))}
 	return *(*[]T)(unsafe.Pointer(&header))
