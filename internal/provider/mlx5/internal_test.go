@@ -9,14 +9,17 @@ import (
 	"os"
 	"syscall"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/sys"
+	. "github.com/goverbs/goverbs/internal/testutil/errtest"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev/mlx5test"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // intercepted is a kernel whose commands go through a test.
@@ -169,5 +172,47 @@ func TestALargePageHoldsSixteenUARs(t *testing.T) {
 	}
 	if _, err := d.NewCQ(command.CQSpec{Depth: 1}); !errors.Is(err, errors.ErrUnsupported) || len(k.cqUARs) != 1 || k.cqUARs[0] != 0x10000 {
 		t.Errorf("a CQ named the UARs %#x, and gave %v", k.cqUARs, err)
+	}
+}
+
+// revoker is an Owner that runs a function when the peer revokes a key.
+type revoker struct {
+	provider.Owner
+	revoked func()
+}
+
+func (r revoker) Revoked(work.RKey) { r.revoked() }
+
+// In uverbs, Revoked takes a window's lock. A post that binds the window holds that lock while it waits
+// for the region's Close. So a region's Destroy must not wait for a poll that is in Revoked.
+func TestARegionCanBeDestroyedDuringARevocation(t *testing.T) {
+	d := openDevice(t, fakedev.New(fakedev.MLX5{}))
+	memory := Must(sys.MapAnonymous(os.Getpagesize()))
+	defer memory.Unmap()
+	pd, cq, at := Must(d.NewPD()), Must(d.NewCQ(command.CQSpec{Depth: 1})).(*CQ), sys.Address(memory.Bytes)
+	defer cq.Release()
+	mr := Must(d.NewMR(command.MRSpec{PD: pd.Handle(), Start: at, IOVA: at, Length: 64, Access: abi.IB_UVERBS_ACCESS_LOCAL_WRITE}))
+	destroyed := false
+	owner := revoker{revoked: func() {
+		done := make(chan error, 1)
+		go func() { done <- mr.Destroy() }()
+		select {
+		case err := <-done:
+			destroyed = err == nil
+		case <-time.After(time.Minute):
+		}
+	}}
+	qp := Must(d.NewQP(provider.QPSpec{SendCQ: cq, RecvCQ: cq, Owner: owner, Command: command.QPSpec{
+		Type: abi.IB_UVERBS_QPT_RC, PD: pd.Handle(), SendCQ: cq.Handle(), RecvCQ: cq.Handle(), Cap: abi.QPCap{MaxRecvWR: 1, MaxRecvSGE: 1},
+	}})).(*QP)
+	defer qp.Release()
+	lkey, _ := mr.Keys()
+	qp.RecvOne(1, work.SGE{Addr: at, Length: 64, Key: work.LKey(lkey)})
+	e := cq.ring.entry(0)
+	*e = abi.Mlx5CQE{UserIndex: be32(qp.index), OpcodeQPN: be32(qp.number), ByteCnt: be32(2), OpOwn: abi.MLX5_CQE_RESP_SEND_INV<<4 | uint8(scatterBit>>24)}
+	copy(abi.Bytes(e), "hi")
+	var got [1]work.Completion
+	if n, failed := cq.Poll(got[:]); n != 1 || failed || !destroyed || string(memory.Bytes[:2]) != "hi" {
+		t.Errorf("polled %+v, which left %q; the region was destroyed: %t", got[:n], memory.Bytes[:2], destroyed)
 	}
 }

@@ -97,13 +97,13 @@ func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bo
 		}
 		// A plain send and a plain receive differ in one bit.
 		if n++; t.kind()&^abi.MLX5_CQE_RESP_SEND != abi.MLX5_CQE_REQ || cq.timestamps {
-			cq.describeRest(c, qp, e, t.kind())
+			cq.describeRest(c, qp, e, t.kind(), copying)
 		}
 	}
 }
 
 // describeRest adds a failure, a timestamp, or the word that came with a message.
-func (cq *CQ) describeRest(c *work.Completion, qp *QP, e *abi.Mlx5CQE, kind uint32) {
+func (cq *CQ) describeRest(c *work.Completion, qp *QP, e *abi.Mlx5CQE, kind uint32, copying bool) {
 	switch kind {
 	case abi.MLX5_CQE_REQ_ERR, abi.MLX5_CQE_RESP_ERR:
 		failure := (*abi.Mlx5ErrCQE)(unsafe.Pointer(e))
@@ -112,6 +112,10 @@ func (cq *CQ) describeRest(c *work.Completion, qp *QP, e *abi.Mlx5CQE, kind uint
 		return
 	case abi.MLX5_CQE_RESP_SEND_INV:
 		if c.Imm, c.Flags = be32(e.Immediate), c.Flags|work.HasInvalidate; qp.uverbs != nil {
+			if copying { // Revoked can wait for an MR's Close, which waits for this lock.
+				cq.copying.Unlock()
+				defer cq.copying.Lock()
+			}
 			qp.uverbs.Revoked(work.RKey(c.Imm))
 		}
 	case abi.MLX5_CQE_RESP_WR_IMM:
