@@ -38,7 +38,7 @@ type ClassPortInfo struct {
 	TrapQKey        work.QKey   `wire:"544,32"`
 }
 
-var classPortInfoLayout = wire.New[ClassPortInfo](wire.ClassPortInfoSize)
+var classPortInfoLayout = wire.New[ClassPortInfo](72)
 
 // MarshalBinary returns the attribute's 72 bytes.
 func (c ClassPortInfo) MarshalBinary() ([]byte, error) { return classPortInfoLayout.Marshal(&c) }

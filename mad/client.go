@@ -46,7 +46,6 @@ type Client struct {
 // kernel refuses one that it is still waiting on.
 type call struct {
 	class   Class
-	tids    []uint32
 	results chan result // has room for one result for each attempt
 }
 
@@ -178,7 +177,6 @@ func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error)
 		return nil, ctx.Err()
 	}
 	call := &call{class: req.Class, results: make(chan result, c.attempts)}
-	defer c.forget(call)
 
 	var busy *Message
 	for left := c.attempts; left > 0; left-- {
@@ -186,6 +184,7 @@ func (c *Client) do(ctx context.Context, to Addr, req Message) (*Message, error)
 			return nil, err
 		}
 		tid := c.assignTID(call)
+		defer c.forget(call, tid) // Until then, a late response still counts.
 		req.TID = uint64(tid)
 		if err := send(c.transport, to, &req, time.Duration(left)*c.timeout); err != nil {
 			return nil, err
@@ -253,17 +252,14 @@ func (c *Client) assignTID(call *call) uint32 {
 		c.lastTID++
 	}
 	c.calls[c.lastTID] = call
-	call.tids = append(call.tids, c.lastTID)
 	return c.lastTID
 }
 
-func (c *Client) forget(call *call) {
+func (c *Client) forget(call *call, tid uint32) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, tid := range call.tids {
-		if c.calls[tid] == call {
-			delete(c.calls, tid)
-		}
+	if c.calls[tid] == call {
+		delete(c.calls, tid)
 	}
 }
 

@@ -86,10 +86,7 @@ func (m *Message) MarshalBinary() ([]byte, error) {
 	if h.Class == ClassSubnetDirected && h.isResponse() {
 		h.Status |= directionInbound
 	}
-	b, err := headerLayout.Marshal(&h)
-	if err != nil {
-		return nil, err
-	}
+	b, _ := headerLayout.Marshal(&h) // Any value fits each of its fields.
 	b[0] = baseVersion
 
 	r := m.RMPP

@@ -35,7 +35,7 @@ type session struct {
 
 // A job is a decoded request.
 type job struct {
-	request fmt.Stringer
+	request string // for the log
 	// resolve returns the attributes of the reply.
 	resolve func(context.Context) ([]byte, error)
 }
@@ -82,11 +82,12 @@ func (s *session) handle(m netlink.Message) {
 		return
 	}
 	j, err := s.decode(m)
-	if err == nil {
-		err = s.admit()
-	}
 	if err != nil {
-		s.reply(m, j, nil, err)
+		s.reply(m, "malformed", nil, err)
+		return
+	}
+	if err := s.admit(); err != nil {
+		s.reply(m, j.request, nil, err)
 		return
 	}
 	ctx, cancel := context.WithTimeoutCause(s.ctx, s.timeout, errTimeout)
@@ -94,7 +95,7 @@ func (s *session) handle(m netlink.Message) {
 		defer s.release()
 		defer cancel()
 		data, err := s.run(ctx, j)
-		s.reply(m, j, data, err)
+		s.reply(m, j.request, data, err)
 	}()
 }
 
@@ -102,16 +103,10 @@ func (s *session) decode(m netlink.Message) (job, error) {
 	switch m.Type {
 	case kindResolve:
 		r, err := decodePathRequest(m.Data)
-		if err != nil {
-			return job{}, err
-		}
-		return job{r, func(ctx context.Context) ([]byte, error) { return s.resolvePath(ctx, r) }}, nil
+		return job{r.String(), func(ctx context.Context) ([]byte, error) { return s.resolvePath(ctx, r) }}, err
 	case kindIPResolve:
 		r, err := decodeAddrRequest(m.Data)
-		if err != nil {
-			return job{}, err
-		}
-		return job{r, func(ctx context.Context) ([]byte, error) { return s.resolveAddr(ctx, r) }}, nil
+		return job{r.String(), func(ctx context.Context) ([]byte, error) { return s.resolveAddr(ctx, r) }}, err
 	}
 	return job{}, fmt.Errorf("unknown type of request %#x", m.Type)
 }
@@ -176,7 +171,7 @@ func (s *session) run(ctx context.Context, j job) ([]byte, error) {
 	go func() {
 		defer func() {
 			if p := recover(); p != nil {
-				s.log.Error("the resolver panicked", "request", j.request.String(), "panic", p, "stack", string(debug.Stack()))
+				s.log.Error("the resolver panicked", "request", j.request, "panic", p, "stack", string(debug.Stack()))
 			}
 			if finished.Swap(true) {
 				s.stalled.Add(-1)
@@ -201,17 +196,13 @@ func (s *session) run(ctx context.Context, j job) ([]byte, error) {
 	return data, err
 }
 
-func (s *session) reply(m netlink.Message, j job, data []byte, err error) {
+func (s *session) reply(m netlink.Message, request string, data []byte, err error) {
 	reply := netlink.Message{Type: m.Type, Seq: m.Seq, Data: data}
 	if err != nil {
 		reply = failure(m)
 	}
 	if err := s.socket.send(reply); err != nil {
 		s.warn("could not reply", "error", err)
-	}
-	request := "malformed"
-	if j.request != nil {
-		request = j.request.String()
 	}
 	switch _, refused := errors.AsType[resolverError](err); {
 	case err == nil:

@@ -18,11 +18,9 @@ import (
 const receiveBuffer = 4 << 20
 
 type netlinkSocket struct {
-	nl     *nl.NetlinkSocket
-	closed atomic.Bool // nl reports a closed socket as a timeout
-	// subscribed is set if the kernel's requests come here.
-	subscribed bool
-	closing    sync.Once
+	nl      *nl.NetlinkSocket
+	closed  atomic.Bool // nl reports a closed socket as a timeout
+	closing sync.Once
 }
 
 func dial() (*netlinkSocket, error) {
@@ -47,7 +45,6 @@ func subscribe() (socket, error) {
 		s.close()
 		return nil, fmt.Errorf("join the local service's group: %w", err)
 	}
-	s.subscribed = true
 	return s, nil
 }
 
@@ -82,9 +79,7 @@ func (s *netlinkSocket) receive() ([]netlink.Message, uint32, error) {
 // close fails the unread requests and closes the socket. Concurrent calls wait for the first.
 func (s *netlinkSocket) close() {
 	s.closing.Do(func() {
-		if s.subscribed {
-			s.unsubscribe()
-		}
+		s.unsubscribe()
 		s.closed.Store(true)
 		s.nl.Close()
 	})

@@ -4,10 +4,10 @@ package perf
 import (
 	"cmp"
 	"context"
-	"encoding"
 	"fmt"
 
 	"github.com/goverbs/goverbs/mad"
+	"github.com/goverbs/goverbs/mad/internal/wire"
 )
 
 // The capabilities in the class's [mad.ClassPortInfo].
@@ -38,44 +38,34 @@ func NewClient(c *mad.Client) *Client { return &Client{c} }
 
 // ClassPortInfo returns what a node's agent supports.
 func (c *Client) ClassPortInfo(ctx context.Context, to mad.Addr) (mad.ClassPortInfo, error) {
-	var v mad.ClassPortInfo
-	err := c.get(ctx, to, "ClassPortInfo", mad.AttrClassPortInfo, &v)
-	return v, err
+	return get(ctx, c, to, "ClassPortInfo", mad.AttrClassPortInfo, mad.ClassPortInfo{})
 }
 
 // PortCounters reads the plain counters of one of a node's ports.
 func (c *Client) PortCounters(ctx context.Context, to mad.Addr, port uint8) (PortCounters, error) {
-	v := PortCounters{PortSelect: port}
-	err := c.get(ctx, to, fmt.Sprintf("PortCounters of port %d", port), AttrPortCounters, &v)
-	return v, err
+	return get(ctx, c, to, fmt.Sprintf("PortCounters of port %d", port), AttrPortCounters, PortCounters{PortSelect: port})
 }
 
 // PortCountersExtended reads the 64-bit counters of one of a node's ports.
 func (c *Client) PortCountersExtended(ctx context.Context, to mad.Addr, port uint8) (PortCountersExtended, error) {
-	v := PortCountersExtended{PortSelect: port}
-	err := c.get(ctx, to, fmt.Sprintf("PortCountersExtended of port %d", port), AttrPortCountersExtended, &v)
-	return v, err
+	return get(ctx, c, to, fmt.Sprintf("PortCountersExtended of port %d", port), AttrPortCountersExtended, PortCountersExtended{PortSelect: port})
 }
 
-type attribute interface {
-	encoding.BinaryMarshaler
-	encoding.BinaryUnmarshaler
-}
-
-// get sends v as the query, and replaces it with the answer.
-func (c *Client) get(ctx context.Context, to mad.Addr, name string, attr mad.AttrID, v attribute) error {
+// get sends v as the query, and returns the answer.
+func get[T any, P wire.Attribute[T]](ctx context.Context, c *Client, to mad.Addr, name string, attr mad.AttrID, v T) (T, error) {
 	c = cmp.Or(c, new(Client)) // A nil mad.Client refuses the query.
-	query, err := v.MarshalBinary()
+	query, err := P(&v).MarshalBinary()
 	if err != nil {
-		return err
+		return v, err
 	}
 	resp, err := c.client.Do(ctx, to, &mad.Message{
 		Header: mad.Header{Class: mad.ClassPerf, ClassVersion: 1, Method: mad.MethodGet, Attr: attr},
 		Data:   append(make([]byte, reserved), query...),
 	})
 	if err != nil {
-		return fmt.Errorf("read %s: %w", name, err)
+		return v, fmt.Errorf("read %s: %w", name, err)
 	}
 	// The class has no RMPP, so the response is one whole datagram.
-	return v.UnmarshalBinary(resp.Data[reserved:][:len(query)])
+	err = P(&v).UnmarshalBinary(resp.Data[reserved:][:len(query)])
+	return v, err
 }

@@ -13,6 +13,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"reflect"
 	"sync/atomic"
 
 	"github.com/goverbs/goverbs/mad"
@@ -67,91 +68,67 @@ func (c *Client) Local() (mad.Local, error) { return cmp.Or(c, new(Client)).clie
 
 // Path returns the best path that matches. The query must name both ends.
 func (c *Client) Path(ctx context.Context, query mad.PathRecord, mask PathMask) (mad.PathRecord, error) {
-	return get[mad.PathRecord](ctx, c, pathKind, query, uint64(mask))
+	return get(ctx, c, AttrPathRecord, query, uint64(mask))
 }
 
 // Paths returns every path that matches.
 func (c *Client) Paths(ctx context.Context, query mad.PathRecord, mask PathMask) ([]mad.PathRecord, error) {
-	return getTable[mad.PathRecord](ctx, c, pathKind, query, uint64(mask))
+	return getTable(ctx, c, AttrPathRecord, query, uint64(mask))
 }
 
 // Node returns the one node record that matches.
 func (c *Client) Node(ctx context.Context, query NodeRecord, mask NodeMask) (NodeRecord, error) {
-	return get[NodeRecord](ctx, c, nodeKind, query, uint64(mask))
+	return get(ctx, c, AttrNodeRecord, query, uint64(mask))
 }
 
 // Nodes returns every node record that matches.
 func (c *Client) Nodes(ctx context.Context, query NodeRecord, mask NodeMask) ([]NodeRecord, error) {
-	return getTable[NodeRecord](ctx, c, nodeKind, query, uint64(mask))
+	return getTable(ctx, c, AttrNodeRecord, query, uint64(mask))
 }
 
 // MCMember returns the one multicast record that matches.
 func (c *Client) MCMember(ctx context.Context, query MCMemberRecord, mask MCMemberMask) (MCMemberRecord, error) {
-	return get[MCMemberRecord](ctx, c, mcMemberKind, query, uint64(mask))
+	return get(ctx, c, AttrMCMemberRecord, query, uint64(mask))
 }
 
 // MCMembers returns every multicast record that matches.
 func (c *Client) MCMembers(ctx context.Context, query MCMemberRecord, mask MCMemberMask) ([]MCMemberRecord, error) {
-	return getTable[MCMemberRecord](ctx, c, mcMemberKind, query, uint64(mask))
+	return getTable(ctx, c, AttrMCMemberRecord, query, uint64(mask))
 }
 
 // ClassPortInfo returns what the administrator supports.
 func (c *Client) ClassPortInfo(ctx context.Context) (mad.ClassPortInfo, error) {
-	return get[mad.ClassPortInfo](ctx, c, classPortInfoKind, mad.ClassPortInfo{}, 0)
+	return get(ctx, c, mad.AttrClassPortInfo, mad.ClassPortInfo{}, 0)
 }
 
-// A kind is a kind of record.
-type kind struct {
-	name string
-	attr mad.AttrID
-	size int
-}
-
-var (
-	pathKind          = kind{"PathRecord", AttrPathRecord, mad.PathRecordSize}
-	nodeKind          = kind{"NodeRecord", AttrNodeRecord, nodeRecordSize}
-	mcMemberKind      = kind{"MCMemberRecord", AttrMCMemberRecord, mcMemberRecordSize}
-	classPortInfoKind = kind{"ClassPortInfo", mad.AttrClassPortInfo, wire.ClassPortInfoSize}
-)
-
-type record[T any] interface {
-	*T
-	encoding.BinaryUnmarshaler
-}
-
-func get[T any, P record[T]](ctx context.Context, c *Client, k kind, query encoding.BinaryMarshaler, mask uint64) (T, error) {
-	var v T
-	resp, err := c.query(ctx, mad.MethodGet, k, query, mask)
+func get[T any, P wire.Attribute[T]](ctx context.Context, c *Client, attr mad.AttrID, query T, mask uint64) (v T, err error) {
+	resp, size, err := c.query(ctx, mad.MethodGet, attr, P(&query), mask)
 	if err == nil {
 		// Package mad has checked that the class's header is whole.
 		data := resp.Data[HeaderSize:]
-		err = P(&v).UnmarshalBinary(data[:min(len(data), k.size)])
+		err = P(&v).UnmarshalBinary(data[:min(len(data), size)])
 	}
 	if err != nil {
-		return v, fmt.Errorf("query %s: %w", k.name, err)
+		return v, fmt.Errorf("query %s: %w", reflect.TypeFor[T]().Name(), err)
 	}
 	return v, nil
 }
 
-func getTable[T any, P record[T]](ctx context.Context, c *Client, k kind, query encoding.BinaryMarshaler, mask uint64) ([]T, error) {
-	var table []T
-	resp, err := c.query(ctx, mad.MethodGetTable, k, query, mask)
+func getTable[T any, P wire.Attribute[T]](ctx context.Context, c *Client, attr mad.AttrID, query T, mask uint64) (table []T, err error) {
+	resp, size, err := c.query(ctx, mad.MethodGetTable, attr, P(&query), mask)
 	if err == nil {
-		table, err = decodeTable[T, P](resp, k.size)
+		table, err = decodeTable[T, P](resp, size)
 	}
 	if err != nil && !errors.Is(err, StatusNoRecords) {
-		return nil, fmt.Errorf("query the table of %s: %w", k.name, err)
+		return nil, fmt.Errorf("query the table of %s: %w", reflect.TypeFor[T]().Name(), err)
 	}
 	return table, nil
 }
 
 // decodeTable is limited by the message, which has at most [mad.MaxMessageSize]
 // bytes. No count in it is trusted.
-func decodeTable[T any, P record[T]](resp *mad.Message, size int) ([]T, error) {
-	h, err := headerLayout.Prefix(resp.Data)
-	if err != nil {
-		return nil, err
-	}
+func decodeTable[T any, P wire.Attribute[T]](resp *mad.Message, size int) ([]T, error) {
+	h, _ := headerLayout.Prefix(resp.Data) // Package mad has checked that it is whole.
 	data, stride := resp.Data[HeaderSize:], 8*int(h.AttributeOffset)
 	switch {
 	case len(data) == 0, stride == 0 && !resp.RMPP.Active:
@@ -172,17 +149,15 @@ func decodeTable[T any, P record[T]](resp *mad.Message, size int) ([]T, error) {
 	return table, nil
 }
 
-func (c *Client) query(ctx context.Context, method mad.Method, k kind, query encoding.BinaryMarshaler, mask uint64) (*mad.Message, error) {
-	header, err := Header{AttributeOffset: uint16((k.size + 7) / 8), ComponentMask: mask}.MarshalBinary()
-	if err != nil {
-		return nil, err
-	}
+// query returns the response, and the size of a record of the query's kind.
+func (c *Client) query(ctx context.Context, method mad.Method, attr mad.AttrID, query encoding.BinaryMarshaler, mask uint64) (*mad.Message, int, error) {
 	template, err := query.MarshalBinary()
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
+	header, _ := Header{AttributeOffset: uint16((len(template) + 7) / 8), ComponentMask: mask}.MarshalBinary() // Any value fits.
 	req := &mad.Message{
-		Header: mad.Header{Class: mad.ClassSA, ClassVersion: ClassVersion, Method: method, Attr: k.attr},
+		Header: mad.Header{Class: mad.ClassSA, ClassVersion: ClassVersion, Method: method, Attr: attr},
 		Data:   append(header, template...),
 	}
 
@@ -190,7 +165,7 @@ func (c *Client) query(ctx context.Context, method mad.Method, k kind, query enc
 	to := c.manager.Load()
 	if to == nil {
 		if to, err = c.findManager(); err != nil {
-			return nil, err
+			return nil, 0, err
 		}
 	}
 	resp, err := c.client.Do(ctx, *to, req)
@@ -200,12 +175,12 @@ func (c *Client) query(ctx context.Context, method mad.Method, k kind, query enc
 		switch {
 		case ctx.Err() != nil:
 		case findErr != nil:
-			return nil, fmt.Errorf("%w: %w", err, findErr)
+			return nil, 0, fmt.Errorf("%w: %w", err, findErr)
 		case *now != *to:
 			resp, err = c.client.Do(ctx, *now, req)
 		}
 	}
-	return resp, explain(err)
+	return resp, len(template), explain(err)
 }
 
 // findManager asks the port where the manager is now.

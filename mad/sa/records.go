@@ -70,9 +70,7 @@ type NodeRecord struct {
 	NodeDescription smp.NodeDescription `wire:"352,512"`
 }
 
-const nodeRecordSize = 108
-
-var nodeLayout = wire.New[NodeRecord](nodeRecordSize)
+var nodeLayout = wire.New[NodeRecord](108)
 
 // MarshalBinary returns the record's 108 bytes.
 func (n NodeRecord) MarshalBinary() ([]byte, error) { return nodeLayout.Marshal(&n) }
@@ -124,9 +122,7 @@ type MCMemberRecord struct {
 	ProxyJoin              bool         `wire:"392,1"`
 }
 
-const mcMemberRecordSize = 52
-
-var mcMemberLayout = wire.New[MCMemberRecord](mcMemberRecordSize)
+var mcMemberLayout = wire.New[MCMemberRecord](52)
 
 // MarshalBinary returns the record's 52 bytes.
 func (m MCMemberRecord) MarshalBinary() ([]byte, error) { return mcMemberLayout.Marshal(&m) }

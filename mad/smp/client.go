@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/goverbs/goverbs/mad"
 	"github.com/goverbs/goverbs/mad/internal/wire"
@@ -30,12 +29,11 @@ func (r Route) String() string {
 	if r.LID != 0 {
 		return fmt.Sprintf("LID %d", r.LID)
 	}
-	var b strings.Builder
-	b.WriteString("route 0")
+	text := []byte("route 0")
 	for _, port := range r.Ports {
-		fmt.Fprintf(&b, ",%d", port)
+		text = fmt.Appendf(text, ",%d", port)
 	}
-	return b.String()
+	return string(text)
 }
 
 // body is what follows the common header. Routing by LID leaves all but MKey
@@ -90,11 +88,10 @@ func (c *Client) PortInfo(ctx context.Context, r Route, port uint8) (PortInfo, e
 	return get(ctx, c, r, fmt.Sprintf("PortInfo of port %d", port), AttrPortInfo, port, portInfoLayout)
 }
 
-func get[T any](ctx context.Context, c *Client, r Route, name string, attr mad.AttrID, modifier uint8, layout wire.Layout[T]) (T, error) {
+func get[T any](ctx context.Context, c *Client, r Route, name string, attr mad.AttrID, modifier uint8, layout wire.Layout[T]) (none T, err error) {
 	data, err := cmp.Or(c, new(Client)).get(ctx, r, attr, modifier) // A nil mad.Client refuses the query.
 	if err != nil {
-		var zero T
-		return zero, fmt.Errorf("read %s at %v: %w", name, r, err)
+		return none, fmt.Errorf("read %s at %v: %w", name, r, err)
 	}
 	return layout.Prefix(data)
 }
@@ -117,10 +114,7 @@ func (c *Client) get(ctx context.Context, r Route, attr mad.AttrID, modifier uin
 	case !mad.IsUnicast(r.LID):
 		return nil, fmt.Errorf("%w: that is not a unicast LID", uverbs.ErrInvalid)
 	}
-	var err error
-	if req.Data, err = bodyLayout.Marshal(&b); err != nil {
-		return nil, err
-	}
+	req.Data, _ = bodyLayout.Marshal(&b) // Any value fits each of its fields.
 	resp, err := c.client.Do(ctx, to, &req)
 	if err != nil {
 		return nil, err

@@ -59,7 +59,7 @@ type sweep struct {
 	client *Client
 	nodes  []*Node
 	byGUID map[uverbs.GUID]*Node
-	errs   []error
+	errs   []error // errors.Join skips the nil ones
 
 	portsLeft int
 }
@@ -77,9 +77,9 @@ type job func() error
 // need buffer only one, and drops what it has no room for.
 const maxOutstanding = 4
 
-// run runs jobs, a few at once, and reports which succeeded.
-func (s *sweep) run(jobs []job) []bool {
-	errs, ok := make([]error, len(jobs)), make([]bool, len(jobs))
+// run runs jobs, a few at once, and returns each one's error.
+func (s *sweep) run(jobs []job) []error {
+	errs := make([]error, len(jobs))
 	var wg sync.WaitGroup
 	slots := make(chan struct{}, maxOutstanding)
 	for i, job := range jobs {
@@ -90,12 +90,8 @@ func (s *sweep) run(jobs []job) []bool {
 		})
 	}
 	wg.Wait()
-	for i, err := range errs {
-		if ok[i] = err == nil; err != nil {
-			s.errs = append(s.errs, err)
-		}
-	}
-	return ok
+	s.errs = append(s.errs, errs...)
+	return errs
 }
 
 // advance explores one more hop, and returns the probes for the next.
@@ -109,8 +105,8 @@ func (s *sweep) advance(ctx context.Context, probes []probe) []probe {
 	}
 	known := len(s.nodes)
 	var reads []job
-	for i, ok := range s.run(jobs) {
-		if ok && s.portsLeft >= 0 {
+	for i, err := range s.run(jobs) {
+		if err == nil && s.portsLeft >= 0 {
 			reads = append(reads, s.record(ctx, probes[i], infos[i])...)
 		}
 	}

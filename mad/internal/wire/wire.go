@@ -10,6 +10,7 @@ package wire
 
 import (
 	"bytes"
+	"encoding"
 	"fmt"
 	"net/netip"
 	"reflect"
@@ -20,8 +21,12 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// ClassPortInfoSize is the length of the attribute that every class shares.
-const ClassPortInfoSize = 72
+// Attribute is a pointer to a T that encodes and decodes itself.
+type Attribute[T any] interface {
+	*T
+	encoding.BinaryMarshaler
+	encoding.BinaryUnmarshaler
+}
 
 // Enum returns the name at index v, or else a text such as "Selector(7)".
 func Enum[T ~uint8](v T, names ...string) string {
@@ -68,8 +73,7 @@ var addrType = reflect.TypeFor[netip.Addr]()
 
 func flatten(t reflect.Type, parent field) []field {
 	var fields []field
-	for i := range t.NumField() {
-		sf := t.Field(i)
+	for sf := range t.Fields() {
 		f := field{name: parent.name + "." + sf.Name, typ: sf.Type, kind: sf.Type.Kind(), at: parent.at + sf.Offset}
 		_, err := fmt.Sscanf(sf.Tag.Get("wire"), "%d,%d", &f.offset, &f.width)
 		if err != nil || f.offset < 0 || f.width <= 0 || f.offset+f.width > parent.width {
