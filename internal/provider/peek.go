@@ -6,11 +6,11 @@ import (
 	"unsafe"
 )
 
-// Peek lets a poll find a CQ empty with no lock and no call: it is, while a word that the device
-// writes is as the provider last saw it. That might be a ring's producer index, or a word of the
-// next entry. It must stay readable, even after Release, for as long as the Peek is reachable.
+// Peek lets a poll find a CQ empty with no lock and no call. It watches one word that the device writes,
+// such as a ring's producer index or a word of the next entry. The ring is empty until that word changes.
+// The word must stay readable, even after Release, for as long as the Peek is reachable.
 //
-// All but Empty and Mark are called under the CQ's lock. Their stores are plain, because an atomic one would
+// See, Watch and Hold are called under the CQ's lock. Their stores are plain, because an atomic one would
 // cost a locked instruction, and a reader that races with a poll may be wrong anyway.
 type Peek struct {
 	// shown is word, or neverSeen while the Peek is held.
@@ -30,7 +30,7 @@ var neverSeen = ^uint32(0)
 //go:norace
 func (p *Peek) See(value uint32) { p.seen = value }
 
-// Watch is See for another word.
+// Watch is like See, and also changes which word is watched.
 //
 //go:norace
 func (p *Peek) Watch(word *uint32, value uint32) {
@@ -67,16 +67,19 @@ func (p *Peek) RingEmpty() bool {
 	return same
 }
 
-// A Mark changes as a CQ is polled. That of an empty CQ is zero.
+// A Mark names the oldest entry in a CQ, so two that are equal mean that nothing was polled in between.
+// An empty CQ's Mark is zero.
 type Mark struct {
 	word unsafe.Pointer
 	seen uint32
 }
 
-// Mark is no surer than Empty.
+// Mark looks at the first ring that is not empty. Like Empty, it may be wrong during a poll.
 func (p *Peek) Mark() Mark {
-	if p.Empty() {
-		return Mark{}
+	for ; p != nil; p = p.Next {
+		if !p.RingEmpty() {
+			return Mark{atomic.LoadPointer(&p.shown), atomic.LoadUint32(&p.seen)}
+		}
 	}
-	return Mark{atomic.LoadPointer(&p.shown), atomic.LoadUint32(&p.seen)}
+	return Mark{}
 }
