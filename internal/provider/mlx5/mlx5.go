@@ -8,6 +8,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -29,6 +30,8 @@ type device struct {
 	limits limits
 	// hasECE means that the firmware has enhanced connection establishment.
 	hasECE bool
+	// scatters is false if the user has turned off scatter to CQE, by the variable that libmlx5 reads.
+	scatters bool
 
 	doorbells doorbells
 	records   records
@@ -44,7 +47,7 @@ func open(dev *sys.Device) (provider.Context, error) {
 		TotalNumBfregs: 16, NumLowLatencyBfregs: 4, MaxCQEVersion: 1, LibCaps: abi.MLX5_LIB_CAP_4K_UAR | abi.MLX5_LIB_CAP_DYN_UAR,
 	}
 	var resp abi.Mlx5AllocUcontextResp
-	d := &device{Base: provider.Base{Dev: dev}}
+	d := &device{Base: provider.Base{Dev: dev}, scatters: os.Getenv("MLX5_SCATTER_TO_CQE") != "0"}
 	err := d.Open(command.Driver{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
 	switch {
 	case err != nil:

@@ -78,7 +78,7 @@ func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		SQWQECount: shape.blocks, RQWQECount: shape.granted.MaxRecvWR, RQWQEShift: shape.recvShift,
 		Flags: abi.MLX5_QP_FLAG_UAR_PAGE_INDEX, UIdx: qp.index, BfregIndex: qp.sq.bell.uar,
 	}
-	if spec.Owner != nil { // A relay's QP has none.
+	if d.scatters && spec.Owner != nil { // A relay's QP has none.
 		cmd.Flags |= abi.MLX5_QP_FLAG_SCATTER_CQE
 	}
 	if d.hasECE {
@@ -175,7 +175,7 @@ func (qp *QP) pending(p *progress) int {
 	return int(p.posted.load() - p.done.load())
 }
 
-// progress counts a queue's requests. Posts advance the one, and polls the other.
+// progress counts a queue's requests. Posts advance posted, and polls advance done.
 type progress struct{ posted, done counter }
 
 func (p *progress) forget() {

@@ -230,3 +230,14 @@ func TestClosingARegionWaitsForPolls(t *testing.T) {
 		Check(t, e.cq.Close())
 	}
 }
+
+func TestTheEnvironmentCanTurnScatterOff(t *testing.T) {
+	for value, want := range map[string]bool{"": true, "1": true, "0": false} {
+		t.Run("value "+value, func(t *testing.T) {
+			t.Setenv("MLX5_SCATTER_TO_CQE", value)
+			if got := newManual(t, nil).newLoop(uverbs.QPConfig{}).adapter().Scatters; got != want {
+				t.Errorf("the QP scatters: %t", got)
+			}
+		})
+	}
+}
