@@ -23,10 +23,11 @@ type handleEntry[T any] struct {
 
 // handleTable finds objects by handle without a lock.
 type handleTable[T any] struct {
+	// slots is the slice all, for readers that do not hold mu.
 	slots atomic.Pointer[[]atomic.Pointer[handleEntry[T]]]
 
 	mu   sync.Mutex
-	used int
+	all  []atomic.Pointer[handleEntry[T]]
 	free []int
 }
 
@@ -43,36 +44,24 @@ func (t *handleTable[T]) get(h work.Handle) *T {
 func (t *handleTable[T]) add(value *T) (work.Handle, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	slot := t.used
+	slot := len(t.all)
 	switch last := len(t.free) - 1; {
 	case last >= 0:
 		slot, t.free = t.free[last], t.free[:last]
 	case slot > slotMask:
 		return 0, &LimitError{"the number in one PD", slot + 1, slotMask + 1}
 	default:
-		t.used++
-		t.grow()
+		t.all = append(t.all, atomic.Pointer[handleEntry[T]]{})
+		t.slots.Store(new(t.all))
 	}
 	h := work.Handle(lastSerial.Add(1)<<slotBits | uint64(slot))
-	(*t.slots.Load())[slot].Store(&handleEntry[T]{h, value})
+	t.all[slot].Store(&handleEntry[T]{h, value})
 	return h, nil
-}
-
-func (t *handleTable[T]) grow() {
-	old := t.slots.Load()
-	if old != nil && len(*old) >= t.used {
-		return
-	}
-	slots := make([]atomic.Pointer[handleEntry[T]], 2*t.used)
-	for i := range t.used - 1 {
-		slots[i].Store((*old)[i].Load())
-	}
-	t.slots.Store(&slots)
 }
 
 func (t *handleTable[T]) remove(h work.Handle) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	(*t.slots.Load())[h&slotMask].Store(nil)
+	t.all[h&slotMask].Store(nil)
 	t.free = append(t.free, int(h&slotMask))
 }

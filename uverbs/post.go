@@ -10,8 +10,8 @@ import (
 
 // PostSend posts requests in order, with one doorbell for them all, and returns how many. If that
 // is not all, the error says what stopped the next: ErrQueueFull, or a fault in the request. Those
-// counted will complete even so. It does not allocate, except for scratch space the first time that
-// a batch changes a window, or has more datagrams than 64 and than any batch before.
+// counted will complete even so. It allocates only scratch space: the first time that a batch changes
+// a window, and when a batch of more than 64 datagrams is the longest so far.
 func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 	if qp == nil {
 		return 0, errNotCreated
@@ -42,7 +42,7 @@ func (qp *QP) PostSend(requests []work.Send) (n int, err error) {
 	return n, err
 }
 
-// postBatch posts the requests that checkSend allows, but does not ask it if the rules allow them all.
+// postBatch posts requests up to the first bad one. It skips checkSend if they all fit the rules.
 func (qp *QP) postBatch(requests []work.Send) (int, error) {
 	good, fault := len(requests), error(nil)
 	run, refs, allowed := qp.allowsAll(requests)

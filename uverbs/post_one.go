@@ -86,8 +86,8 @@ func (srq *SRQ) RecvOne(id uint64, sge work.SGE) error {
 	return err
 }
 
-// postOne, postInline and PostSend repeat a few lines, since another call on the way to the provider
-// would add a tenth to their time. Whatever the rules or the provider do not take, postBatch judges.
+// postOne, postInline and PostSend repeat a few lines, since another call on the way to the provider would
+// add a tenth to their time. A request that does not fit the rules, or that the provider declines, goes to postBatch.
 
 func (qp *QP) postOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, to work.Dest) error {
 	if qp == nil {

@@ -62,6 +62,7 @@ func (qp *QP) updateRules() {
 	}
 }
 
+// Subtracting one makes these refuse a length of zero, which wraps round.
 func (r *sendRule) allowsSGE(sge work.SGE) bool   { return sge.Length-1 < r.maxLength }
 func (r *sendRule) allowsInline(data []byte) bool { return uint(len(data)-1) < uint(r.maxInline) }
 
@@ -80,14 +81,14 @@ func (qp *QP) allows(r *sendRule, flags work.Flags, remote work.Remote) bool {
 type route struct {
 	handle work.Handle
 	ah     provider.AH
-	// qpns is how many QP numbers it can send to. It is zero if there is no route.
+	// qpns is one more than the highest QP number that it can send to, or zero if there is no route.
 	qpns work.QPN
 }
 
 // routes reports whether qp.route leads to a request's destination.
 func (qp *QP) routes(to work.Dest) bool { return to.AH == qp.route.handle && to.QP < qp.route.qpns }
 
-// reroute is routes for another address handle than the last.
+// reroute looks up the destination's address handle, makes it qp.route, and reports what routes now would.
 func (qp *QP) reroute(to work.Dest) bool {
 	if !qp.datagram || qp.direct == nil {
 		return false
@@ -118,7 +119,8 @@ func (qp *QP) allowsAll(requests []work.Send) (run int, refs []provider.Ref, ok 
 			if len(s.Inline) != 0 || !r.allowsSGE(s.SGL[0]) {
 				return 0, nil, false
 			}
-		} else if len(s.SGL) != 0 || !r.allowsInline(s.Inline) && (len(s.Inline) != 0 || r.maxLength == 0 || qp.datagram) { // A datagram with no data may need keyEmpty.
+		} else if len(s.SGL) != 0 || !r.allowsInline(s.Inline) && (len(s.Inline) != 0 || r.maxLength == 0 || qp.datagram) {
+			// A request with no data fits any operation that has a rule, but a datagram may need keyEmpty.
 			return 0, nil, false
 		}
 		if varies |= s.To.AH ^ first; s.Flags == 0 {

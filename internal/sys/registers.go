@@ -35,8 +35,12 @@ func (d *Device) MapRegisters(offset uint64, length int) (*Registers, error) {
 	return &Registers{Mapping{b}, unsafe.Slice((*uint32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4), offset, watcher}, nil
 }
 
-// Unmap releases the mapping. Nothing may store to it afterwards.
-func (r *Registers) Unmap() { r.mapping.Unmap() }
+// Unmap releases the mapping, if r is not nil. Nothing may store to it afterwards.
+func (r *Registers) Unmap() {
+	if r != nil {
+		r.mapping.Unmap()
+	}
+}
 
 // Len returns the mapping's size.
 func (r *Registers) Len() int { return len(r.mapping.Bytes) }
@@ -57,8 +61,8 @@ func (r *Registers) Flush64(at int, value uint64) {
 const BlockSize = 64
 
 // Burst copies first and then second to a write-combined page, in whole words and in rising order,
-// after all earlier stores and before any later one. On arm64 one instruction stores a block. Each is a whole number of blocks, and
-// second may be empty: it is for a source that wraps round a ring.
+// after all earlier stores and before any later one. Each slice is a whole number of blocks.
+// second is for a source that wraps round a ring, and may be empty.
 func (r *Registers) Burst(at int, first, second []byte) {
 	length := len(first) + len(second)
 	burst(unsafe.Pointer(&r.mapping.Bytes[at : at+length][0]),

@@ -1,6 +1,7 @@
 package efa
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -101,7 +102,7 @@ func (cq *CQ) adopt(spec *command.CQSpec, rings int, resp *abi.EFACreateCQResp) 
 
 // Release lets go of the rings.
 func (cq *CQ) Release() {
-	cq.doorbell.unmap()
+	cq.doorbell.page.Unmap()
 	if cq.rings != nil {
 		cq.rings[0].mapping.Retire()
 	}
@@ -201,8 +202,8 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	return n, failed
 }
 
-// decode reports whether an entry is for an outstanding request of a queue that completes here.
-// One that is not, such as for a request that a reset has discarded, is of no use to anybody.
+// decode fills c and reports true if the entry is for an outstanding request of a queue that completes here.
+// Any other entry, such as for a request that a reset has discarded, is skipped.
 func (cq *CQ) decode(e *cqe, c *work.Completion) bool {
 	head := e.head
 	qp := cq.qps.find(e.qp)
@@ -228,7 +229,7 @@ func (cq *CQ) decode(e *cqe, c *work.Completion) bool {
 	}
 	requests.complete(s, head.request())
 	if code := head.code(); code != 0 {
-		c.Status, c.VendorError = statusOf(code), uint32(code)
+		c.Status, c.VendorError = cmp.Or(statuses[code], work.General), uint32(code)
 	}
 	if c.Kind != work.KindRecv {
 		return true

@@ -117,35 +117,22 @@ const (
 	cqArm        = 1 << 31
 )
 
-// statusOf translates the adapter's code for an outcome.
-func statusOf(code uint8) work.Status {
-	switch code {
-	case 0:
-		return work.Success
-	case 1: // The QP was destroyed.
-		return work.Flushed
-	case 2, 3, 4: // an internal error, an operation that the adapter lacks, or an unknown address handle
-		return work.LocalOperation
-	case 5:
-		return work.LocalProtection
-	case 6:
-		return work.LocalLength
-	case 7: // a wrong remote key or range
-		return work.RemoteAccess
-	case 8:
-		return work.RemoteAbort
-	case 9: // The peer has no such QP, or it has failed.
-		return work.RemoteNoQP
-	case 10:
-		return work.RNRRetriesExceeded
-	case 11, 18: // The peer's receive was too short, or its QP lacks a feature.
-		return work.RemoteInvalidRequest
-	case 12:
-		return work.BadResponse
-	case 13, 15: // The peer has stopped answering, or never did.
-		return work.ResponseTimeout
-	case 14: // The target of a read or a write has no address handle for this port.
-		return work.RemoteOperation
-	}
-	return work.General
+// statuses translates the adapter's codes for a failure. Any other is work.General.
+var statuses = [256]work.Status{
+	1:  work.Flushed,        // The QP was destroyed.
+	2:  work.LocalOperation, // an internal error
+	3:  work.LocalOperation, // an operation that the adapter lacks
+	4:  work.LocalOperation, // an unknown address handle
+	5:  work.LocalProtection,
+	6:  work.LocalLength,
+	7:  work.RemoteAccess, // a wrong remote key or range
+	8:  work.RemoteAbort,
+	9:  work.RemoteNoQP, // The peer has no such QP, or it has failed.
+	10: work.RNRRetriesExceeded,
+	11: work.RemoteInvalidRequest, // The peer's receive was too short.
+	12: work.BadResponse,
+	13: work.ResponseTimeout,      // The peer has stopped answering.
+	14: work.RemoteOperation,      // The target of a read or a write has no address handle for this port.
+	15: work.ResponseTimeout,      // The peer never answered.
+	18: work.RemoteInvalidRequest, // The peer's QP lacks a feature.
 }

@@ -155,10 +155,3 @@ func mapDoorbell(dev *sys.Device, key uint64, offset uint32) (doorbell, error) {
 	page, err := dev.MapRegisters(key, size)
 	return doorbell{page, int(offset)}, err
 }
-
-func (b *doorbell) unmap() {
-	if b.page != nil {
-		b.page.Unmap()
-		b.page = nil
-	}
-}

@@ -17,8 +17,8 @@ import (
 // for those that have no memory it registers a page of its own, when the first is posted.
 type domain struct {
 	*command.Object
-	// nothing is an empty piece of that page, or nil.
-	nothing atomic.Pointer[[1]work.SGE]
+	// emptySGL names zero bytes of that page. It is nil until the page is registered.
+	emptySGL atomic.Pointer[[1]work.SGE]
 
 	mu     sync.Mutex
 	page   *sys.Mapping
@@ -36,7 +36,7 @@ func (d *device) NewPD() (provider.Object, error) {
 
 // KeyEmpty makes sure that there is a key for requests that have no memory.
 func (qp *QP) KeyEmpty() error {
-	if qp.pd.nothing.Load() != nil {
+	if qp.pd.emptySGL.Load() != nil {
 		return nil
 	}
 	if err := qp.pd.registerPage(); err != nil {
@@ -59,7 +59,7 @@ func (pd *domain) registerPage() (err error) {
 	at := sys.Address(pd.page.Bytes)
 	spec := command.MRSpec{PD: pd.Handle(), Start: at, IOVA: at, Length: uint64(len(pd.page.Bytes)), Access: abi.IB_UVERBS_ACCESS_LOCAL_WRITE}
 	if pd.region, err = command.NewMR(pd.Device, spec, command.Driver{}); err == nil {
-		pd.nothing.Store(&[1]work.SGE{{Addr: at, Key: work.LKey(pd.region.LKey)}})
+		pd.emptySGL.Store(&[1]work.SGE{{Addr: at, Key: work.LKey(pd.region.LKey)}})
 	}
 	return err
 }
@@ -71,7 +71,7 @@ func (pd *domain) Destroy() error {
 			return err
 		}
 		pd.region = nil
-		pd.nothing.Store(nil)
+		pd.emptySGL.Store(nil)
 	}
 	return pd.Object.Destroy()
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/sys"
 )
 
 // QP is a UD or SRD queue pair.
@@ -16,10 +17,10 @@ type QP struct {
 	sendCQ, recvCQ provider.CQ
 	device         *device
 	pd             *domain
-	// leaving is guarded by the table's lock.
+	// leaving is set once the kernel may reuse the QP's number. The table's lock guards it.
 	leaving bool
-	// wiped is set from a reset until the QP leaves that state.
-	wiped bool
+	// isReset is set from a reset until the QP leaves that state.
+	isReset bool
 	command.QP
 	recv recvQueue
 }
@@ -92,8 +93,10 @@ func (qp *QP) Destroy() error {
 // Release lets go of the queues. A poll that has already found the QP touches only its request tables.
 func (qp *QP) Release() {
 	qp.device.qps.remove(qp)
-	qp.send.release()
-	qp.recv.release()
+	qp.send.doorbell.page.Unmap()
+	qp.send.ring.Unmap()
+	qp.recv.doorbell.page.Unmap()
+	sys.UnmapBoth(qp.recv.mapping, nil)
 }
 
 // Modify applies the attributes that cmd's mask names.
@@ -105,7 +108,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	if cmd.AttrMask&abi.IB_QP_RNR_RETRY != 0 && !qp.device.has(abi.EFA_QUERY_DEVICE_CAPS_RNR_RETRY) {
 		return fmt.Errorf("this adapter cannot set its RNR retries: %w", errors.ErrUnsupported)
 	}
-	if qp.wiped {
+	if qp.isReset {
 		// The send queue keeps its phase. Nothing says what the adapter expects, and libefa keeps it.
 		qp.send.produced, qp.recv.produced = 0, 0
 		qp.send.requests.discard()
@@ -115,7 +118,7 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 		return err
 	}
 	if cmd.AttrMask&abi.IB_QP_STATE != 0 {
-		qp.wiped = cmd.QPState == abi.IB_QPS_RESET
+		qp.isReset = cmd.QPState == abi.IB_QPS_RESET
 	}
 	return nil
 }
@@ -143,7 +146,7 @@ func (qp *QP) PendingSends() int { return qp.pending(&qp.send.requests) }
 func (qp *QP) PendingRecvs() int { return qp.pending(&qp.recv.requests) }
 
 func (qp *QP) pending(requests *requestTable) int {
-	if qp.wiped {
+	if qp.isReset {
 		return 0
 	}
 	return requests.span()

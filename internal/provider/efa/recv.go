@@ -36,14 +36,6 @@ func (q *recvQueue) init(dev *sys.Device, size abi.QPCap, descriptors uint32, re
 	return nil
 }
 
-func (q *recvQueue) release() {
-	q.doorbell.unmap()
-	if q.mapping != nil {
-		q.mapping.Unmap()
-	}
-	q.ring, q.mapping = nil, nil
-}
-
 // PostRecv posts as many receives as fit, and rings one doorbell.
 func (qp *QP) PostRecv(requests []work.Recv) (n int) {
 	if len(requests) == 0 {
@@ -82,7 +74,7 @@ func (qp *QP) addRecv(r *work.Recv) bool {
 		if qp.KeyEmpty() != nil {
 			return false
 		}
-		sgl = qp.pd.nothing.Load()[:]
+		sgl = qp.pd.emptySGL.Load()[:]
 	}
 	marks := uint64(q.requests.add(r.ID, work.KindRecv, 0)) | recvFirst
 	for i := range sgl {
@@ -95,7 +87,7 @@ func (qp *QP) addRecv(r *work.Recv) bool {
 	return true
 }
 
-// put writes a descriptor. No message is as long as one's limit, so none can tell that a piece was cut short.
+// put writes a descriptor. Its length has 16 bits, so a longer SGE is cut short. That is harmless, since every message is shorter still.
 func (q *recvQueue) put(sge work.SGE, marks uint64) {
 	marks |= uint64(min(sge.Length, math.MaxUint16))<<16 | uint64(sge.Key&keyMask)<<32
 	*provider.Element(q.ring, uint32(q.produced)&uint32(len(q.ring)-1)) = recvDescriptor{sge.Addr, marks}

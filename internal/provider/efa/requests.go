@@ -14,8 +14,8 @@ import (
 // cannot name one. Each takes a slot, whose number the adapter returns in the completion.
 //
 // One poster takes slots while one poller gives them back, through a ring, so that a post needs no
-// locked instruction. The free ones are a linked stack, so that a busy queue keeps reusing the few
-// that are in the cache.
+// locked instruction. The free slots are a linked stack, so that a busy queue keeps reusing the few
+// that are in the cache. The poller links the slots as it returns them, so room pushes them all at once.
 type requestTable struct {
 	slots []slot
 	// returned is the ring, a power of two of numbers with room for every slot.
@@ -122,7 +122,7 @@ func (t *requestTable) discard() (ids []uint64) {
 	}
 	t.room()
 	for _, serial := range slices.Backward(slices.Sorted(maps.Keys(numbers))) {
-		if s := &t.slots[numbers[serial]]; s.serial.clear() != 0 { // A poll may be at work, and the ring is its own.
+		if s := &t.slots[numbers[serial]]; s.serial.clear() != 0 { // A poll may have claimed it. Only polls write to the ring.
 			s.below, t.top = t.top, numbers[serial]
 			t.limit++
 			ids = append(ids, s.id)

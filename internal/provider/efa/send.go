@@ -49,14 +49,6 @@ func (q *sendQueue) init(dev *sys.Device, depth uint32, context *abi.EFAAllocCon
 	return err
 }
 
-func (q *sendQueue) release() {
-	q.doorbell.unmap()
-	if q.ring != nil {
-		q.ring.Unmap()
-		q.ring = nil
-	}
-}
-
 // PostOne implements provider.Direct.
 func (qp *QP) PostOne(id uint64, op work.Op, _ work.Flags, sge work.SGE, remote work.Remote, x provider.Extra) bool {
 	q := &qp.send
@@ -140,7 +132,7 @@ func (q *sendQueue) stage(requests []work.Send, refs []provider.Ref) {
 			provider.CopyShort(w.clearBuffers(), s.Inline)
 		case s.Op >= work.Write: // It has no SGL, and needs a key even so.
 			head |= 1 << wqeCount
-			w.putSGE(s.Op, q.pd.nothing.Load()[0], s.Remote)
+			w.putSGE(s.Op, q.pd.emptySGL.Load()[0], s.Remote)
 		case len(s.SGL) == 2:
 			w.buffers[0], w.buffers[1], head = localBuffer(s.SGL[0]), localBuffer(s.SGL[1]), head|2<<wqeCount
 		default:

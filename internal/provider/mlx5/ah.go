@@ -88,15 +88,11 @@ func rateCode(rate uint8) uint8 {
 }
 
 // putDestination writes a datagram's address. One that is posted only to be flushed has no handle.
-func putDestination(to *abi.Mlx5AV, dest *work.Dest, ref *provider.Ref) {
-	vector := &noAddress
-	if ref != nil {
-		if ah, ok := ref.AH.(*addressHandle); ok {
-			vector = &ah.vector
-		}
+func putDestination(to *abi.Mlx5AV, dest *work.Dest, handle provider.AH) {
+	if ah, ok := handle.(*addressHandle); ok {
+		*to = ah.vector
+	} else {
+		*to = abi.Mlx5AV{}
 	}
-	*to = *vector
 	to.QKey, to.DQPDCT = be32(uint32(dest.QKey)), be32(uint32(dest.QP)|abi.MLX5_EXTENDED_UD_AV)
 }
-
-var noAddress abi.Mlx5AV

@@ -88,7 +88,7 @@ func (r *cqRing) load(e *abi.Mlx5CQE, count uint32) (t trailer, written bool) {
 	return t, (uint32(t)>>24^count>>(r.logSize&31))&1 == 0 && t < abi.MLX5_CQE_INVALID<<28
 }
 
-// watch points the peek at the next entry, given what load returned for it.
+// watch points the peek at the next entry, e. The other arguments are what load returned for e.
 func (r *cqRing) watch(e *abi.Mlx5CQE, t trailer, written bool) {
 	if written || t == math.MaxUint32 {
 		t ^= ownerBit // Any other value sends the next poll to the ring.
@@ -142,9 +142,6 @@ func (cq *CQ) Release() {
 
 // Empty reports whether there is nothing to poll.
 func (cq *CQ) Empty() bool {
-	if cq.ring == nil {
-		return true
-	}
 	_, written := cq.ring.load(cq.ring.entry(cq.consumed), cq.consumed)
 	return !written
 }

@@ -30,8 +30,8 @@ func (cq *CQ) Poll(dst []work.Completion) (n int, failed bool) {
 	}
 }
 
-// decode fills dst from the nth on, and frees each request's slot. Unless it is copying, it stops at
-// an entry that holds a message, and reports that there is more.
+// decode fills dst from index n on, and frees each request's slot. copying says that the caller holds
+// cq.copying. If not, decode stops at an entry that holds a message, and reports that there is more.
 func (cq *CQ) decode(dst []work.Completion, n int, copying bool) (_ int, more bool) {
 	for r := cq.ring; ; cq.consumed++ {
 		e := r.entry(cq.consumed)

@@ -22,7 +22,7 @@ type relay struct {
 	failed    bool
 }
 
-// place gives up after one failure until the QP is connected again, since each could take seconds.
+// place copies data to sge. A failure can take seconds, so after one it fails at once until the QP is connected again.
 func (r *relay) place(served *QP, sge work.SGE, data []byte) bool {
 	served.mu.Lock()
 	defer served.mu.Unlock()

@@ -84,8 +84,8 @@ func (mr *memoryRegion) Destroy() (err error) {
 	return err
 }
 
-// decodeScattered is decode from an entry that holds a message. If a copy faults, it marks the region
-// and returns, so that the poll meets the same entry again.
+// decodeScattered runs decode and lets it copy messages. If a copy faults, it marks the region as
+// unreachable and returns. The poll then meets the same entry again, and uses the relay.
 func (cq *CQ) decodeScattered(dst []work.Completion, from int) (n int, more bool) {
 	cq.copying.Lock()
 	defer func(panicOnFault bool) {
@@ -156,7 +156,8 @@ func (qp *QP) fail(status work.Status) work.Status {
 	return status
 }
 
-// findRegion marks a region as used before allows looks at closed. withdraw does the reverse, so one sees the other.
+// findRegion sets a region's used before allows reads its closed. withdraw sets closed and then reads
+// used. So either the poll refuses the region, or withdraw waits for the poll.
 func (cq *CQ) findRegion(key uint32) *region {
 	found, _ := cq.owner.regions.Load(key)
 	if cq.lastRegion, _ = found.(*region); cq.lastRegion != nil && !cq.lastRegion.used.Load() {

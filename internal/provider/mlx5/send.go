@@ -23,7 +23,7 @@ type sendQueue struct {
 	qpn   uint32
 	// head counts the blocks posted, and last those before the newest request.
 	head, last uint32
-	// fence is what the next request needs because of the one before.
+	// fence is the fence that the next request needs if it follows a bind or a local invalidation, or else zero.
 	fence    uint8
 	datagram bool
 }
@@ -42,7 +42,7 @@ func (q *sendQueue) forget() {
 	clear(q.wqeInfos)
 }
 
-// sendRing is addressed by offsets that wrap round, because a request may. No segment does.
+// sendRing is addressed by offsets that wrap round. A WQE may cross the ring's end, but a 16-byte segment never does.
 type sendRing struct {
 	base unsafe.Pointer
 	mask uint32
@@ -56,7 +56,7 @@ func (r sendRing) span(offset, length uint32) (first, second []byte) {
 	return unsafe.Slice((*byte)(r.at(offset)), toEnd), unsafe.Slice((*byte)(r.base), length-toEnd)
 }
 
-// operation is how the adapter is asked for one.
+// operation describes the WQE for one work.Op.
 type operation struct {
 	// code is the opcode, at its place in the first word of a WQE.
 	code uint64
@@ -149,7 +149,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	if len(requests) == 0 {
 		return 0, nil
 	}
-	var n int
+	n := 0
 	if q.simple() {
 		n = q.putSimple(requests)
 	}
@@ -236,7 +236,7 @@ func (q *sendQueue) putSimple(requests []work.Send) int {
 	return len(requests)
 }
 
-// putHeader writes an abi.Mlx5CtrlSeg. Its word is the immediate data or a key.
+// putHeader writes an abi.Mlx5CtrlSeg. word is the immediate data or a key.
 func (q *sendQueue) putHeader(block unsafe.Pointer, code uint64, length uint32, flags uint8, word uint32) {
 	putWords(block, uint64(uint16(q.head))<<40|code|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
 }
@@ -266,7 +266,7 @@ func (q *sendQueue) put(s *work.Send, ref *provider.Ref) {
 	switch s.Op {
 	case work.SendMessage, work.SendImm, work.SendInvalidate:
 		if q.datagram {
-			putDestination((*abi.Mlx5AV)(unsafe.Add(first, segmentSize)), &s.To, ref)
+			putDestination((*abi.Mlx5AV)(unsafe.Add(first, segmentSize)), &s.To, ref.AH)
 			length = blockSize
 		}
 	case work.Write, work.WriteImm, work.Read:
