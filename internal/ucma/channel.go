@@ -4,6 +4,7 @@
 package ucma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -130,14 +131,14 @@ func (c *channel) run(command func(*file) error) error {
 
 // readEvent moves one event from the kernel to its ID's queue. It returns the new ID of a request for
 // which there is no room. It never waits for the gate, because closing the file holds the gate and
-// waits for the reader.
-func (c *channel) readEvent() (overflow *ID, err error) {
+// waits for the reader. It waits for the thread, which a command may hold for minutes, only if mayWait is set.
+func (c *channel) readEvent(mayWait bool) (overflow *ID, err error) {
 	if !c.gate.TryRLock() {
-		return nil, errGateHeld
+		return nil, errBusy
 	}
 	defer c.gate.RUnlock()
-	if c.ended != nil {
-		return nil, c.ended
+	if c.ended != nil || c.thread != nil && !mayWait {
+		return nil, cmp.Or(c.ended, errBusy)
 	}
 	c.reading.Lock()
 	defer c.reading.Unlock()
@@ -148,7 +149,7 @@ func (c *channel) readEvent() (overflow *ID, err error) {
 	return c.deliver(&raw), nil
 }
 
-var errGateHeld = errors.New("the file is being replaced or closed")
+var errBusy = errors.New("the file cannot be read without waiting")
 
 // read delivers events until f is closed.
 func (c *channel) read(f *file) {
@@ -158,11 +159,11 @@ func (c *channel) read(f *file) {
 	)
 	drain := func(uintptr) bool {
 		for overflow, err = nil, nil; overflow == nil && err == nil; {
-			overflow, err = c.readEvent()
+			overflow, err = c.readEvent(true)
 		}
 		return !errors.Is(err, syscall.EAGAIN)
 	}
-	for err == nil || errors.Is(err, errGateHeld) {
+	for err == nil || errors.Is(err, errBusy) {
 		if failure := f.Wait(context.Background(), drain); failure != nil {
 			err = failure
 		}

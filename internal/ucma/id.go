@@ -174,7 +174,7 @@ func (id *ID) Next(ctx context.Context, timeout time.Duration) (Event, error) {
 			return e, cause
 		}
 		if reads > 0 {
-			overflow, err := id.channel.readEvent()
+			overflow, err := id.channel.readEvent(false)
 			if overflow.rejectOverflow(); err != nil { // The channel's goroutine deals with a failure.
 				reads = 1
 			}

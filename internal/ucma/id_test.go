@@ -105,3 +105,16 @@ func TestEveryWaiterHearsOfTheEnd(t *testing.T) {
 		}
 	})
 }
+
+// After a change of credentials one thread runs every command, and an iWARP connect can hold it for minutes.
+func TestAWaiterDoesNotQueueBehindABlockedCommand(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		blocked := make(thread)
+		id := (&channel{ids: map[uint64]*ID{}, thread: blocked, file: &file{thread: blocked}}).add(false)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if _, err := id.Next(ctx, 0); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
