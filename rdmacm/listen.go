@@ -101,8 +101,8 @@ func listen(local Addr, config *ListenConfig) (*Listener, error) {
 	return l, nil
 }
 
-// open gives "::" an ID for each family. With one ID for both, the kernel would drop
-// IPv4 requests on iWARP.
+// open gives "::" an ID for each family. With one ID for both, iw_conn_req_handler in Linux 6.12
+// would drop IPv4 requests on iWARP, since it finds no interface with their IPv4-mapped address.
 func (l *Listener) open(local Addr) (_ *location, _ Addr, err error) {
 	id, err := newID(local, l.config.Transport)
 	if err != nil {

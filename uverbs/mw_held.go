@@ -86,7 +86,8 @@ func (c windowChange) apply(succeeded bool) {
 	}
 }
 
-// unknownWindow stands for the window of a key that names none. Its revocation may still fail, and be counted.
+// unknownWindow takes the revocations of keys that name no window. They are recorded because
+// failedChanges counts their failures too.
 var unknownWindow = new(MW)
 
 // revocation returns the change that revoking a key makes.

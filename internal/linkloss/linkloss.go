@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/goverbs/goverbs/internal/abi"
@@ -74,16 +75,12 @@ func Fatal(device string, index *uint32, port int) (err error) {
 func QueryPort(index uint32, number int) error {
 	port, portErr := nldev.QueryPort(index, number)
 	devices, err := nldev.List()
-	for _, d := range devices {
-		switch {
-		case d.Index != index, errors.Is(portErr, syscall.ENODEV): // A software device loses its interface first.
-		case sys.IsFatal(portErr):
-			return sys.ErrFatal
-		case portErr != nil:
-			return portErr
-		default:
-			return PortError(d.Name, number, port.State)
-		}
+	i := slices.IndexFunc(devices, func(d nldev.Device) bool { return d.Index == index })
+	switch {
+	case i < 0, errors.Is(portErr, syscall.ENODEV): // In Linux 6.12, rxe_query_port and siw_query_port give this just before removal.
+		return cmp.Or(err, errs.ErrRemoved)
+	case sys.IsFatal(portErr):
+		return sys.ErrFatal
 	}
-	return cmp.Or(err, errs.ErrRemoved)
+	return cmp.Or(portErr, PortError(devices[i].Name, number, port.State))
 }

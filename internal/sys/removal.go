@@ -35,7 +35,7 @@ func mayHideFatal(err error) bool {
 	return errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EFAULT) || errors.Is(err, syscall.ENOMEM)
 }
 
-// failed asks the firmware something, to see whether the driver has given up on it.
+// failed reports whether the device has had a fatal error. It queries a port, which needs the firmware.
 func (d *Device) failed() bool {
 	var port abi.QueryPortRespEx
 	return IsFatal(d.call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_PORT}, false, []Attr{
@@ -43,7 +43,8 @@ func (d *Device) failed() bool {
 	}))
 }
 
-// disassociated tells the kernel's EIO from a firmware's, by a command that the firmware never sees.
+// disassociated reports whether the kernel has removed the device. A firmware can give EIO too, so
+// this sends a command that the firmware never sees.
 func (d *Device) disassociated() bool {
 	var entry abi.GIDEntry
 	return errors.Is(d.call(Method{abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_QUERY_GID_ENTRY}, false, []Attr{

@@ -67,7 +67,7 @@ func (d *Device) invoke(command uint32, brief bool, in, out, driverIn, driverOut
 }
 
 // Doorbell tells a software device to look at a QP's send ring. brief is as in CallLists:
-// Linux 6.1 transmits within the call, so it suits only small requests.
+// in Linux 6.1 rxe_post_send transmits within the call, so brief suits only small requests.
 func (d *Device) Doorbell(qp Handle, brief bool) error {
 	cmd := abi.PostSend{QPHandle: uint32(qp), WQESize: uint32(unsafe.Sizeof(abi.SendWR{}))}
 	return d.invoke(abi.IB_USER_VERBS_CMD_POST_SEND, brief, abi.Bytes(&cmd), abi.Bytes(&abi.PostSendResp{}), nil, nil)

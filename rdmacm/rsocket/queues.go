@@ -136,8 +136,8 @@ func (q *queues) close() error { return inKernel(context.Background(), q.destroy
 // abandonSlots bounds the goroutines that abandon has blocked in the kernel.
 var abandonSlots = ucma.NewLimiter()
 
-// abandon frees the queues after a failed handshake. If ctx cut that short, Soft-iWARP holds the QP until
-// the handshake times out, so the queues are freed in the background.
+// abandon frees the queues after a failed handshake. If ctx cut that short, then in Linux 6.12
+// siw_destroy_qp waits until the handshake times out, so the queues are freed in the background.
 func (q *queues) abandon(ctx context.Context) error {
 	if !q.iwarp || ctx.Err() == nil {
 		return q.close()

@@ -44,8 +44,8 @@ type QP struct {
 
 func (d *device) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	var resp abi.RxeCreateQPResp
-	const mostForEach = 2 << 10 // the largest slot, in a ring of twice the depth
-	brief := uint64(spec.Command.Cap.MaxSendWR)+uint64(spec.Command.Cap.MaxRecvWR) <= briefMemory/mostForEach
+	const maxBytesPerRequest = 2 << 10 // the largest slot, in a ring of twice the depth
+	brief := uint64(spec.Command.Cap.MaxSendWR)+uint64(spec.Command.Cap.MaxRecvWR) <= briefMemory/maxBytesPerRequest
 	core, err := command.NewQP(d.Dev, spec.Command, command.Driver{Out: abi.Bytes(&resp), Brief: brief})
 	if err != nil {
 		return nil, err

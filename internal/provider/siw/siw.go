@@ -17,8 +17,7 @@ type device struct{ provider.Base }
 
 func open(dev *sys.Device) (provider.Context, error) {
 	d := &device{provider.Base{Dev: dev, Caps: provider.Capabilities{
-		// Invalidation is for the kernel's own users: a program's completion never shows it, and
-		// there is no window to revoke.
+		// SendInvalidate is left out: siw has no windows, and reports an invalidation only to the kernel's own users.
 		Transports:       []provider.Transport{{Type: abi.IB_UVERBS_QPT_RC, Ops: provider.Ops(work.SendMessage, work.Write, work.Read)}},
 		Unsignaled:       true,
 		IWARP:            true,
