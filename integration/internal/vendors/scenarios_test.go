@@ -30,6 +30,7 @@ var (
 	longRun    = scenario{name: "long", generate: generateLong, quiet: true}
 	scatter    = scenario{name: "scatter", generate: generateScatter}
 	lonePosts  = scenario{name: "lone-posts", generate: generateLonePosts}
+	loneUD     = scenario{name: "UD-lone-posts", generate: generateLoneDatagrams}
 	noLabel    = scenario{name: "no-flow-label", generate: generateNoFlowLabel}
 	oddRecvs   = scenario{name: "odd-receives", generate: generateOddReceives}
 	mlx5Limits = abi.QPCap{MaxSendSGE: 30, MaxRecvSGE: 30, MaxInlineData: 828}
@@ -323,9 +324,13 @@ const pollScattered = "poll scattered messages"
 const lonePostsEach = 1000
 
 // generateLonePosts posts requests one at a time, of each kind that has a fast path.
-func generateLonePosts(g *generator) {
+func generateLonePosts(g *generator) { g.postAloneOn(g.transports()[0]) }
+
+func generateLoneDatagrams(g *generator) { g.postAloneOn(uverbs.UD) }
+
+func (g *generator) postAloneOn(transport uverbs.Transport) {
 	cq := g.newCQ(uverbs.CQConfig{Depth: 256})
-	q := g.newQP(qpSpec{transport: g.transports()[0], sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{
+	q := g.newQP(qpSpec{transport: transport, sendCQ: cq, recvCQ: cq, srq: noSRQ, size: abi.QPCap{
 		MaxSendWR: 128, MaxRecvWR: 128, MaxSendSGE: 1, MaxRecvSGE: g.upTo(1, 2), MaxInlineData: 32,
 	}})
 	// This much inline data fits in a WQE of one block.

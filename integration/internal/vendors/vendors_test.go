@@ -193,21 +193,22 @@ func TestLonePosts(t *testing.T) {
 	l := installed(t)
 	for name, model := range map[string]fakedev.MLX5{"mlx5": {}, "mlx5-no-BlueFlame": {NoBlueFlame: true}} {
 		t.Run(name, func(t *testing.T) {
-			postAlone(t, l, model, "SendOne", "SendInline", "WriteOne", "WriteInline", "ReadOne", "RecvOne")
+			postAlone(t, l, model, lonePosts, "SendOne", "SendInline", "WriteOne", "WriteInline", "ReadOne", "RecvOne")
 		})
 	}
+	t.Run("mlx5-UD", func(t *testing.T) { postAlone(t, l, fakedev.MLX5{}, loneUD, "To.SendOne", "To.SendInline") })
 	t.Run("EFA", func(t *testing.T) {
-		postAlone(t, l, fakedev.EFA{Read: true}, "To.SendOne", "To.SendInline", "To.ReadOne", "RecvOne")
+		postAlone(t, l, fakedev.EFA{Read: true}, lonePosts, "To.SendOne", "To.SendInline", "To.ReadOne", "RecvOne")
 	})
 }
 
 func TestLonePostsNewer(t *testing.T) {
 	rdmatest.Slow(t)
-	postAlone(t, newer(t), fakedev.EFA{Write: true}, "To.WriteOne")
+	postAlone(t, newer(t), fakedev.EFA{Write: true}, lonePosts, "To.WriteOne")
 }
 
-func postAlone(t *testing.T, l Library, model fakedev.Model, calls ...string) {
-	r := runInC(t, l, model, lonePosts)
+func postAlone(t *testing.T, l Library, model fakedev.Model, s scenario, calls ...string) {
+	r := runInC(t, l, model, s)
 	if err := r.replay(map[string]int{}); err != nil {
 		t.Fatalf("%s, -seed %d, %v", l, *seed, err)
 	}

@@ -2,6 +2,7 @@ package mlx5
 
 import (
 	"math/rand/v2"
+	"unsafe"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/command"
@@ -88,11 +89,12 @@ func rateCode(rate uint8) uint8 {
 }
 
 // putDestination writes a datagram's address. One that is posted only to be flushed has no handle.
-func putDestination(to *abi.Mlx5AV, dest *work.Dest, handle provider.AH) {
+func putDestination(first unsafe.Pointer, handle provider.AH, qp work.QPN, qkey work.QKey) {
+	to := (*abi.Mlx5AV)(unsafe.Add(first, segmentSize))
 	if ah, ok := handle.(*addressHandle); ok {
 		*to = ah.vector
 	} else {
 		*to = abi.Mlx5AV{}
 	}
-	to.QKey, to.DQPDCT = be32(uint32(dest.QKey)), be32(uint32(dest.QP)|abi.MLX5_EXTENDED_UD_AV)
+	to.QKey, to.DQPDCT = be32(uint32(qkey)), be32(uint32(qp)|abi.MLX5_EXTENDED_UD_AV)
 }

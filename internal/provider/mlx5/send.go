@@ -99,7 +99,7 @@ var sendFlags = func() (table [256]uint8) {
 func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, remote work.Remote, x provider.Extra) bool {
 	q, o := &qp.sq, &operations[op]
 	if !q.simple() || q.room() == 0 {
-		return false
+		return q.postDatagram(id, op, flags, sge, nil, &x)
 	}
 	block, header := q.ring.at(q.head*blockSize), o.header
 	if header > segmentSize {
@@ -120,7 +120,7 @@ func (qp *QP) PostOne(id uint64, op work.Op, flags work.Flags, sge work.SGE, rem
 func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, remote work.Remote, x provider.Extra) bool {
 	q := &qp.sq
 	if !q.simple() || q.room() == 0 {
-		return false
+		return q.postDatagram(id, op, flags, work.SGE{}, data, &x)
 	}
 	o := &operations[op]
 	block, length := q.ring.at(q.head*blockSize), o.header+inlineLength(len(data))
@@ -139,6 +139,25 @@ func (qp *QP) PostInline(id uint64, op work.Op, flags work.Flags, data []byte, r
 	}
 	q.advance(id, o.kind, 1)
 	q.bell.page.BurstBlock(q.announce(), (*[blockSize]byte)(block))
+	return true
+}
+
+// postDatagram posts a send of sge or of inline data, if the QP is UD and has room. The address fills the first block.
+func (q *sendQueue) postDatagram(id uint64, op work.Op, flags work.Flags, sge work.SGE, data []byte, x *provider.Extra) bool {
+	if !q.datagram || q.room() == 0 {
+		return false
+	}
+	first, second, length := q.ring.at(q.head*blockSize), (q.head+1)*blockSize, uint32(blockSize+segmentSize)
+	putDestination(first, x.AH, x.QP, x.QKey)
+	if len(data) == 0 {
+		putSGE(q.ring.at(second), sge)
+	} else {
+		q.ring.putInline(second, data)
+		length = blockSize + inlineLength(len(data))
+	}
+	q.putHeader(first, operations[op].code, length, sendFlags[flags], x.Imm)
+	q.advance(id, work.KindSend, (length+blockSize-1)/blockSize)
+	q.ringDoorbell(true)
 	return true
 }
 
@@ -164,7 +183,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	return n, nil
 }
 
-// simple reports whether the next request can do without put, which alone writes fences and addresses.
+// simple reports whether the next request needs neither a fence nor an address.
 func (q *sendQueue) simple() bool { return q.fence == 0 && !q.datagram }
 
 func (q *sendQueue) room() uint32 { return q.depth - (q.posted.load() - q.done.load()) }
@@ -266,7 +285,7 @@ func (q *sendQueue) put(s *work.Send, ref *provider.Ref) {
 	switch s.Op {
 	case work.SendMessage, work.SendImm, work.SendInvalidate:
 		if q.datagram {
-			putDestination((*abi.Mlx5AV)(unsafe.Add(first, segmentSize)), &s.To, ref.AH)
+			putDestination(first, ref.AH, s.To.QP, s.To.QKey)
 			length = blockSize
 		}
 	case work.Write, work.WriteImm, work.Read:
