@@ -78,7 +78,10 @@ func (ah *AH) destroy(teardown) error {
 	closed := closedAH{provider: ah.provider}
 	pd.mu.Lock()
 	for qp := range pd.datagramQPs {
-		closed.marks = append(closed.marks, qp.markSends())
+		qp.sendMu.Lock()
+		qp.route = route{} // It may be this handle.
+		closed.marks = append(closed.marks, sendMark{qp, qp.posted})
+		qp.sendMu.Unlock()
 	}
 	pd.closedAHs = append(pd.closedAHs, closed)
 	pd.mu.Unlock()
@@ -107,13 +110,6 @@ func (pd *PD) destroyClosedAHs() (err error) {
 type sendMark struct {
 	qp     *QP
 	posted uint64
-}
-
-func (qp *QP) markSends() sendMark {
-	qp.sendMu.Lock()
-	defer qp.sendMu.Unlock()
-	qp.route = route{} // It may be the handle that is closing.
-	return sendMark{qp, qp.posted}
 }
 
 // pending reports whether the device may still read a send from before the mark.

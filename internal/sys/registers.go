@@ -42,9 +42,6 @@ func (r *Registers) Unmap() {
 	}
 }
 
-// Len returns the mapping's size.
-func (r *Registers) Len() int { return len(r.mapping.Bytes) }
-
 // Store64 rings an uncached doorbell, after all earlier stores to memory. The device sees one store.
 func (r *Registers) Store64(at int, value uint64) {
 	_ = r.mapping.Bytes[at : at+8]

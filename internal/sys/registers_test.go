@@ -92,7 +92,7 @@ func TestRegisterStores(t *testing.T) {
 		{8, func(at int) { r.Store64(at, value) }},
 		{8, func(at int) { r.Flush64(at, value) }},
 	} {
-		for _, at := range []int{0, kind.width, 0x800, r.Len() - kind.width} {
+		for _, at := range []int{0, kind.width, 0x800, len(p.bytes) - kind.width} {
 			p.wipe()
 			kind.store(at)
 			p.expect(t, at, kind.width, want[:kind.width])
@@ -117,7 +117,7 @@ func TestBurst(t *testing.T) {
 				second = nil
 			}
 			want := slices.Concat(first, second)
-			for _, at := range []int{0, 0x900, r.Len() - len(want)} {
+			for _, at := range []int{0, 0x900, len(p.bytes) - len(want)} {
 				p.wipe()
 				r.Burst(at, first, second)
 				p.expect(t, at, 8, want)
@@ -133,7 +133,7 @@ func TestBurstBlock(t *testing.T) {
 		ring[i] = byte(i%163 + 1)
 	}
 	for _, block := range [][]byte{ring[:BlockSize], ring[len(ring)-BlockSize:]} {
-		for _, at := range []int{0, 0x900, r.Len() - BlockSize} {
+		for _, at := range []int{0, 0x900, len(p.bytes) - BlockSize} {
 			p.wipe()
 			r.BurstBlock(at, (*[BlockSize]byte)(block))
 			p.expect(t, at, 8, block)
@@ -143,7 +143,7 @@ func TestBurstBlock(t *testing.T) {
 
 func TestRegistersRefuseToStoreOutside(t *testing.T) {
 	p, r := newPage(t)
-	block, end := make([]byte, BlockSize), r.Len()
+	block, end := make([]byte, BlockSize), len(p.bytes)
 	for name, store := range map[string]func(){
 		"Store32 across the end":     func() { r.Store32(end-3, 0) },
 		"Store32 at the end":         func() { r.Store32(end, 0) },

@@ -76,7 +76,6 @@ func (qp *QP) adopt(descriptors uint32, resp *abi.EFACreateQPResp) error {
 	if err := qp.send.init(d.Dev, qp.Granted.MaxSendWR, &d.context, resp); err != nil {
 		return err
 	}
-	qp.send.pd = qp.pd
 	return d.qps.add(qp)
 }
 

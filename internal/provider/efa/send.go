@@ -27,7 +27,6 @@ type sendQueue struct {
 	doorbell doorbell
 	// staged is where WQEs are built, since the ring must be written whole and in order.
 	staged [16]wqe
-	pd     *domain
 }
 
 func (q *sendQueue) init(dev *sys.Device, depth uint32, context *abi.EFAAllocContextResp, resp *abi.EFACreateQPResp) (err error) {
@@ -83,7 +82,7 @@ func (qp *QP) PostSend(requests []work.Send, refs []provider.Ref) (int, error) {
 	requests = requests[:min(len(requests), q.requests.room())]
 	for n, unannounced := 0, 0; n < len(requests); {
 		count := min(len(requests)-n, len(q.staged), q.depth-int(q.produced)&(q.depth-1), q.batch-unannounced)
-		q.stage(requests[n:n+count], refs[min(n, len(refs)-1):])
+		qp.stage(requests[n:n+count], refs[min(n, len(refs)-1):])
 		q.ring.Burst(q.advance(count), abi.Bytes(&q.staged)[:count*wqeSize], nil)
 		if n, unannounced = n+count, unannounced+count; unannounced == q.batch || n == len(requests) {
 			q.doorbell.page.Store32(q.doorbell.at, uint32(q.produced))
@@ -117,8 +116,8 @@ var sendOps = [8]struct {
 }
 
 // stage gives each request a slot, and builds its WQE.
-func (q *sendQueue) stage(requests []work.Send, refs []provider.Ref) {
-	staged, ah := q.staged[:len(requests)], uint16(0)
+func (qp *QP) stage(requests []work.Send, refs []provider.Ref) {
+	q, staged, ah := &qp.send, qp.send.staged[:len(requests)], uint16(0)
 	for i := range requests {
 		s, w := &requests[i], &staged[i]
 		o, length := &sendOps[s.Op%8], uint32(0)
@@ -132,7 +131,7 @@ func (q *sendQueue) stage(requests []work.Send, refs []provider.Ref) {
 			provider.CopyShort(w.clearBuffers(), s.Inline)
 		case s.Op >= work.Write: // It has no SGL, and needs a key even so.
 			head |= 1 << wqeCount
-			w.putSGE(s.Op, q.pd.emptySGL.Load()[0], s.Remote)
+			w.putSGE(s.Op, qp.pd.emptySGL.Load()[0], s.Remote)
 		case len(s.SGL) == 2:
 			w.buffers[0], w.buffers[1], head = localBuffer(s.SGL[0]), localBuffer(s.SGL[1]), head|2<<wqeCount
 		default:

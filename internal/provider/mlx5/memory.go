@@ -71,12 +71,6 @@ func (rs *records) put(r *record) {
 	rs.free = append(rs.free, r)
 }
 
-func (rs *records) release() {
-	for _, page := range rs.pages {
-		page.Unmap()
-	}
-}
-
 // queueMemory is the ring and the record of a QP or an SRQ.
 type queueMemory struct {
 	ring   *sys.Mapping

@@ -107,6 +107,8 @@ func (d *device) NewMW(pd provider.Object, windowType uint8, _ string) (provider
 
 func (d *device) Release() {
 	d.doorbells.release()
-	d.records.release()
+	for _, page := range d.records.pages {
+		page.Unmap()
+	}
 	sys.UnmapBoth(d.spareRing.Swap(nil), nil)
 }

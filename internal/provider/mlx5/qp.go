@@ -128,6 +128,8 @@ func (qp *QP) Modify(cmd abi.ModifyQP) error {
 	if qp.isReset {
 		qp.sq.forget()
 		qp.rq.forget()
+		qp.sq.head = 0
+		clear(qp.sq.wqeInfos)
 	}
 	err := qp.QP.Modify(cmd)
 	// mlx5_ib_modify_qp judges by the state that it last saw, and learns of SQE only from a query.

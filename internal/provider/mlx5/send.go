@@ -36,12 +36,6 @@ type wqeInfo struct {
 	kind   work.Kind
 }
 
-func (q *sendQueue) forget() {
-	q.progress.forget()
-	q.head = 0
-	clear(q.wqeInfos)
-}
-
 // sendRing is addressed by offsets that wrap round. A WQE may cross the ring's end, but a 16-byte segment never does.
 type sendRing struct {
 	base unsafe.Pointer
@@ -56,16 +50,14 @@ func (r sendRing) span(offset, length uint32) (first, second []byte) {
 	return unsafe.Slice((*byte)(r.at(offset)), toEnd), unsafe.Slice((*byte)(r.base), length-toEnd)
 }
 
-// operation describes the WQE for one work.Op.
-type operation struct {
+// operations describes the WQE for each work.Op.
+var operations = [256]struct {
 	// code is the opcode, at its place in the first word of a WQE.
 	code uint64
 	// header is how many bytes come before its data on a connected QP, or zero if only put can write it.
 	header uint32
 	kind   work.Kind
-}
-
-var operations = [256]operation{
+}{
 	work.SendMessage:     {abi.MLX5_OPCODE_SEND << 32, segmentSize, work.KindSend},
 	work.SendImm:         {abi.MLX5_OPCODE_SEND_IMM << 32, segmentSize, work.KindSend},
 	work.SendInvalidate:  {abi.MLX5_OPCODE_SEND_INVAL << 32, 0, work.KindSend},

@@ -43,8 +43,6 @@ func newLimits(resp *abi.Mlx5AllocUcontextResp, attr *abi.QueryDeviceResp) (limi
 	return l, nil
 }
 
-func roundUp(n, unit uint64) uint64 { return (n + unit - 1) / unit * unit }
-
 // sendOverhead is the most that a send needs apart from its data: an address, or a whole binding.
 func sendOverhead(qpType uint8) uint64 {
 	if qpType == abi.IB_UVERBS_QPT_UD {
@@ -60,7 +58,7 @@ func dataSize(want *abi.QPCap) uint64 {
 
 // sendRoom returns how much of the ring is set aside for each send.
 func sendRoom(qpType uint8, want *abi.QPCap) uint64 {
-	return roundUp(sendOverhead(qpType)+dataSize(want), blockSize)
+	return (sendOverhead(qpType) + dataSize(want) + blockSize - 1) &^ (blockSize - 1)
 }
 
 // dataRoom returns how many bytes of SGEs or inline data fit a send with this much room.
