@@ -25,17 +25,14 @@ type QueryDeviceResp struct {
 	MaxQPInitRdAtom       uint32
 	MaxEeInitRdAtom       uint32
 	AtomicCap             uint32
-	MaxEe                 uint32
-	MaxRdd                uint32
+	_                     [2]uint32
 	MaxMW                 uint32
-	MaxRawIpv6QP          uint32
-	MaxRawEthyQP          uint32
+	_                     [2]uint32
 	MaxMcastGrp           uint32
 	MaxMcastQPAttach      uint32
 	MaxTotalMcastQPAttach uint32
 	MaxAH                 uint32
-	MaxFmr                uint32
-	MaxMapPerFmr          uint32
+	_                     [2]uint32
 	MaxSRQ                uint32
 	MaxSRQWR              uint32
 	MaxSRQSGE             uint32

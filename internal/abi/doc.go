@@ -7,7 +7,7 @@
 //   - A struct's comment contains "is struct NAME", naming its C twin.
 //   - A field matches the C member whose name is the same but for case and
 //     underscores. A tag such as `c:"wr.rdma.rkey"` names any other member,
-//     or one arm of a union. Blank fields are padding.
+//     or one arm of a union. Blank fields are padding, or members that nothing uses.
 //   - The struct's size, and each named field's offset and size, must match.
 //
 // Structs hold no Go pointers. An address is a uint64, and whoever fills it in

@@ -52,28 +52,23 @@ type Mlx5AllocUcontextReq struct {
 
 // Mlx5AllocUcontextResp is struct mlx5_ib_alloc_ucontext_resp.
 type Mlx5AllocUcontextResp struct {
-	QPTabSize          uint32
-	BFRegSize          uint32
-	TotBfregs          uint32
-	CacheLineSize      uint32
-	MaxSQDescSz        uint16
-	MaxRQDescSz        uint16
-	MaxSendWQEBB       uint32
-	MaxRecvWR          uint32
-	MaxSRQRecvWR       uint32
-	NumPorts           uint16
-	FlowActionFlags    uint16
-	CompMask           uint32
-	ResponseLength     uint32
-	CQEVersion         uint8
-	CmdsSuppUHW        uint8
-	EthMinInline       uint8
-	ClockInfoVersions  uint8
-	HCACoreClockOffset uint64
-	LogUARSize         uint32
-	NumUARsPerPage     uint32
-	NumDynBfregs       uint32
-	DumpFillMkey       uint32
+	QPTabSize       uint32
+	BFRegSize       uint32
+	TotBfregs       uint32
+	CacheLineSize   uint32
+	MaxSQDescSz     uint16
+	MaxRQDescSz     uint16
+	MaxSendWQEBB    uint32
+	MaxRecvWR       uint32
+	MaxSRQRecvWR    uint32
+	NumPorts        uint16
+	FlowActionFlags uint16
+	CompMask        uint32
+	ResponseLength  uint32
+	CQEVersion      uint8
+	_               [15]byte
+	NumUARsPerPage  uint32
+	_               uint64
 }
 
 // Mlx5AllocPDResp is struct mlx5_ib_alloc_pd_resp.
@@ -83,14 +78,13 @@ type Mlx5AllocPDResp struct {
 
 // Mlx5CreateCQ is struct mlx5_ib_create_cq.
 type Mlx5CreateCQ struct {
-	BufAddr          uint64
-	DBAddr           uint64
-	CQESize          uint32
-	CQECompEn        uint8
-	CQECompResFormat uint8
-	Flags            uint16
-	UARPageIndex     uint16
-	_                [6]byte
+	BufAddr      uint64
+	DBAddr       uint64
+	CQESize      uint32
+	_            uint16
+	Flags        uint16
+	UARPageIndex uint16
+	_            [6]byte
 }
 
 // Mlx5CreateCQResp is struct mlx5_ib_create_cq_resp.

@@ -93,27 +93,11 @@ const (
 	MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR      = 0x22
 )
 
-// Mlx5CtrlSeg is struct mlx5_wqe_ctrl_seg, with which every send begins.
-type Mlx5CtrlSeg struct {
-	OpmodIdxOpcode uint32
-	QPNDS          uint32
-	_              [3]byte
-	FmCeSe         uint8  `c:"trailer.fm_ce_se"`
-	Imm            uint32 `c:"trailer.imm"`
-}
-
 // Mlx5DataSeg is struct mlx5_wqe_data_seg. A window's translation has the same layout.
 type Mlx5DataSeg struct {
 	ByteCount uint32
 	LKey      uint32
 	Addr      uint64
-}
-
-// Mlx5RaddrSeg is struct mlx5_wqe_raddr_seg.
-type Mlx5RaddrSeg struct {
-	RAddr    uint64
-	RKey     uint32
-	Reserved uint32
 }
 
 // Mlx5AtomicSeg is struct mlx5_wqe_atomic_seg.

@@ -247,7 +247,7 @@ func (q *sendQueue) putSimple(requests []work.Send) int {
 	return len(requests)
 }
 
-// putHeader writes an abi.Mlx5CtrlSeg. word is the immediate data or a key.
+// putHeader writes a struct mlx5_wqe_ctrl_seg. word is the immediate data or a key.
 func (q *sendQueue) putHeader(block unsafe.Pointer, code uint64, length uint32, flags uint8, word uint32) {
 	putWords(block, uint64(uint16(q.head))<<40|code|uint64(q.qpn<<8|length/segmentSize), uint64(flags)<<32|uint64(word))
 }
@@ -316,7 +316,7 @@ func putWords(at unsafe.Pointer, first, second uint64) {
 	*(*uint64)(at), *(*uint64)(unsafe.Add(at, 8)) = bits.ReverseBytes64(first), bits.ReverseBytes64(second)
 }
 
-// putRemote writes an abi.Mlx5RaddrSeg.
+// putRemote writes a struct mlx5_wqe_raddr_seg.
 func putRemote(first unsafe.Pointer, remote work.Remote) {
 	putWords(unsafe.Add(first, segmentSize), remote.Addr, uint64(remote.Key)<<32)
 }
