@@ -33,13 +33,12 @@ type Server struct {
 // returns that error. It first cancels the running handlers and waits for
 // them. It does not close t.
 func (s *Server) Serve(ctx context.Context, t Transport) error {
-	if t == nil {
+	switch {
+	case t == nil:
 		return errNoTransport
-	}
-	if s == nil || s.Handler == nil {
+	case s == nil || s.Handler == nil:
 		return fmt.Errorf("%w: Server.Handler is nil", uverbs.ErrInvalid)
-	}
-	if s.MaxInFlight < 0 {
+	case s.MaxInFlight < 0:
 		return fmt.Errorf("%w: Server.MaxInFlight is %d: want 0 or more", uverbs.ErrInvalid, s.MaxInFlight)
 	}
 	slots := make(chan struct{}, cmp.Or(s.MaxInFlight, 64))

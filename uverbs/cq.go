@@ -91,13 +91,12 @@ func (cq *CQ) build() error {
 			cq.reserved.makeRoom = cq.makeRoom
 		}
 	}
-	if cq.config.Spin < 0 {
+	switch {
+	case cq.config.Spin < 0:
 		return errs.Invalid("Spin is %v, and must not be negative", cq.config.Spin)
-	}
-	if cq.config.Timestamps && !d.caps.Timestamps {
+	case cq.config.Timestamps && !d.caps.Timestamps:
 		return errs.Unsupported("Timestamps is set, and this device does not stamp completions")
-	}
-	if cq.config.SolicitedOnly && d.caps.NoFlags&work.Solicited != 0 {
+	case cq.config.SolicitedOnly && d.caps.NoFlags&work.Solicited != 0:
 		return errs.Unsupported("SolicitedOnly is set, and this device has no solicited messages")
 	}
 	var fd sys.Handle

@@ -234,12 +234,7 @@ func (info *DeviceInfo) provider() (provider.Driver, error) {
 }
 
 // Name returns the name that the device had when it was opened.
-func (d *Device) Name() string {
-	if !d.ok() {
-		return "no device"
-	}
-	return d.name
-}
+func (d *Device) Name() string { return cmp.Or(orZero(d).name, "no device") }
 
 func (d *Device) String() string { return d.Name() }
 
@@ -312,10 +307,9 @@ func (d *Device) end(cause error) error {
 	}
 	d.ended = cause
 	d.mu.Lock()
-	objects := slices.Collect(maps.Values(d.objects))
+	objects := slices.SortedFunc(maps.Values(d.objects), func(a, b *object) int { return cmp.Compare(a.kind, b.kind) })
 	clear(d.objects)
 	d.mu.Unlock()
-	slices.SortFunc(objects, func(a, b *object) int { return cmp.Compare(a.kind, b.kind) })
 	var err error
 	for _, o := range objects {
 		if failure := o.self.destroy(teardown{cause: cause, final: true}); failure != nil && err == nil {

@@ -101,10 +101,7 @@ func (e *Endpoint) UnmarshalText(text []byte) error {
 }
 
 func (e *Endpoint) set(decoded Endpoint, err error) error {
-	if err == nil {
-		err = decoded.check()
-	}
-	if err == nil {
+	if err = cmp.Or(err, decoded.check()); err == nil {
 		*e = decoded
 	}
 	return fail("unmarshal", "an endpoint", err)

@@ -295,13 +295,12 @@ func (mr *MR) reregister(old *region, pd *PD, buf []byte, config MRConfig) error
 	if now.Start != was.Start || now.Length != was.Length || now.IOVA != was.IOVA {
 		flags |= abi.IB_MR_REREG_TRANS
 	}
-	if err := mr.kernel.Reregister(flags, now); err != nil {
-		if errors.Is(err, errors.ErrUnsupported) {
-			return fmt.Errorf("%w: this driver cannot make that change; register a new region instead", err)
-		}
-		if errors.Is(err, syscall.EACCES) {
-			return fmt.Errorf("%w: memory that was registered only to be read cannot be made writable; register a new region instead", err)
-		}
+	switch err := mr.kernel.Reregister(flags, now); {
+	case errors.Is(err, errors.ErrUnsupported):
+		return fmt.Errorf("%w: this driver cannot make that change; register a new region instead", err)
+	case errors.Is(err, syscall.EACCES):
+		return fmt.Errorf("%w: memory that was registered only to be read cannot be made writable; register a new region instead", err)
+	case err != nil:
 		return explainQuota(r.explain(err), "hca_object")
 	}
 	mr.pin.Unpin()

@@ -70,19 +70,17 @@ func (qp *QP) modify(attr *QPAttr, mask QPAttrMask) (err error) {
 		}
 		qp.pendingChanges()
 	}
-	err = qp.provider.Modify(attr.command(mask))
-	if err == nil {
-		if restarts {
-			qp.abandonChanges()
-		}
-		qp.record(attr, mask)
-		qp.maxLength = maxLength
-		qp.updateRules()
-	}
-	qp.unlockPosts()
-	if err != nil {
+	if err := qp.provider.Modify(attr.command(mask)); err != nil {
+		qp.unlockPosts()
 		return qp.explainModify(err, attr, mask)
 	}
+	if restarts {
+		qp.abandonChanges()
+	}
+	qp.record(attr, mask)
+	qp.maxLength = maxLength
+	qp.updateRules()
+	qp.unlockPosts()
 	return nil
 }
 

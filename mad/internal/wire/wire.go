@@ -198,8 +198,7 @@ func (l Layout[T]) Unmarshal(b []byte, v *T) error {
 }
 
 // Prefix decodes the start of b, which may be longer than the layout.
-func (l Layout[T]) Prefix(b []byte) (T, error) {
-	var v T
-	err := l.Unmarshal(b[:min(len(b), l.size)], &v)
+func (l Layout[T]) Prefix(b []byte) (v T, err error) {
+	err = l.Unmarshal(b[:min(len(b), l.size)], &v)
 	return v, err
 }
