@@ -72,15 +72,15 @@ type pairing struct {
 	overTCP bool
 }
 
-const pingFlags = " -d DEVICE -e -c -n 2000000000 -r 8 --timeout 4s"
+const pingFlags = " -d DEVICE -e -c -n 2000000000 -r 8"
 
 var pairings = []pairing{
 	{name: "ibpingpong", command: "ibpingpong", server: "-g GID" + pingFlags, client: "-g GID" + pingFlags + " 127.0.0.1", overTCP: true},
 	{name: "ibpingpong -R", command: "ibpingpong", server: "-R -g GID" + pingFlags, client: "-R -g GID" + pingFlags + " OTHER"},
-	{name: "ibrping", command: "ibrping", server: "-s -a OWN --timeout 4s", client: "-c -V -I OWN -a OTHER --timeout 4s"},
+	{name: "ibrping", command: "ibrping", server: "-s -a OWN", client: "-c -V -I OWN -a OTHER"},
 }
 
-const measure = " -d DEVICE -x GID -e -s 2000 -n 2000000000 --timeout 4s"
+const measure = " -d DEVICE -x GID -e -s 2000 -n 2000000000"
 
 // The server of a test of writes makes no request, and so has none that would fail.
 var measurements = []pairing{
@@ -142,9 +142,10 @@ func TestCommands(t *testing.T) {
 }
 
 func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, random *rand.Rand) {
+	timeout := "4s"
 	start := func(own, other rdmatest.End, args string) *program {
 		return launch(t, rdmatest.Command(t, p.command), strings.NewReplacer(
-			"DEVICE", own.Device, "GID", strconv.Itoa(gidIndex(t, own)), "OWN", own.Addr.String(), "OTHER", other.Addr.String()).Replace(args))
+			"DEVICE", own.Device, "GID", strconv.Itoa(gidIndex(t, own)), "OWN", own.Addr.String(), "OTHER", other.Addr.String()).Replace(args+" --timeout "+timeout))
 	}
 	serving, calling := f.far, f.near
 	if nearServes {
@@ -167,14 +168,21 @@ func (f fabric) interrupt(t *testing.T, what fault, p pairing, nearServes bool, 
 	if what.isLocal() && what != linkDown {
 		lonely = serve(f.near, " -p 7100")
 	}
-	server := serve(serving, "")
-	client := start(calling, serving, p.client)
-	near, far := client, server
-	if nearServes {
-		near, far = far, near
+	var near, far *program
+	// The timeout also bounds the connection's setup, which on a busy host can take longer.
+	for _, timeout = range []string{timeout, "20s"} {
+		server := serve(serving, "")
+		client := start(calling, serving, p.client)
+		if near, far = client, server; nearServes {
+			near, far = far, near
+		}
+		sent := packets(t, f.near)
+		eventually(t, "there is traffic", func() bool { return near.exited() || far.exited() || packets(t, f.near) > sent+100 })
+		if !client.exited() || !strings.Contains(client.stderr.String(), "did not answer within") {
+			break
+		}
+		server.kill()
 	}
-	sent := packets(t, f.near)
-	eventually(t, "there is traffic", func() bool { return near.exited() || far.exited() || packets(t, f.near) > sent+100 })
 	time.Sleep(time.Duration(random.Int64N(int64(50 * time.Millisecond))))
 	if near.exited() || far.exited() {
 		near.kill()
