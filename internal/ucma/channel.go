@@ -32,10 +32,8 @@ type channel struct {
 	addresses *ifaddr.Watcher
 	losses    uint64
 	// onLoss is the function that New was given.
-	onLoss func(netip.Addr)
-	// devices has those on which a goroutine is waiting, until done is closed.
-	devices map[Device]bool
-	done    chan struct{}
+	onLoss  func(netip.Addr)
+	devices map[Device]*deviceWatch
 
 	// reading is held from reading an event until it is queued, which keeps events in order.
 	reading sync.Mutex
@@ -56,7 +54,7 @@ func allocate(datagram bool, onLoss func(netip.Addr)) (*ID, error) {
 		if err != nil {
 			return nil, err
 		}
-		c := &channel{ids: map[uint64]*ID{}, devices: map[Device]bool{}, done: make(chan struct{}), onLoss: onLoss, file: f}
+		c := &channel{ids: map[uint64]*ID{}, devices: map[Device]*deviceWatch{}, onLoss: onLoss, file: f}
 		if c.addresses, err = ifaddr.Watch(c.addressesLost, c.networkChanged); err != nil {
 			_ = f.Close() // It holds nothing yet.
 			return nil, err
@@ -81,6 +79,12 @@ func (c *channel) add(datagram bool) *ID {
 func (c *channel) remove(id *ID) {
 	table.Lock()
 	delete(c.ids, id.uid)
+	if w := c.devices[id.device]; w != nil {
+		if w.ids--; w.ids == 0 {
+			delete(c.devices, id.device)
+			close(w.unused)
+		}
+	}
 	last := len(c.ids) == 0
 	if last && shared == c {
 		shared = nil
@@ -101,7 +105,6 @@ func (c *channel) end(cause error) {
 	c.ended = cause
 	_, _ = c.file.Close(), c.addresses.Close() // The kernel's release cannot fail.
 	c.thread.stop()
-	close(c.done)
 	table.Lock()
 	defer table.Unlock()
 	if shared == c {

@@ -74,26 +74,33 @@ type Device interface {
 	Err() error
 }
 
+// deviceWatch counts the IDs that watch a device. unused is closed with the last of them.
+type deviceWatch struct {
+	ids    int
+	unused chan struct{}
+}
+
 // WatchDevice makes the ID end if the device is removed or has a fatal error. Call it at most once,
 // and before Close. All the IDs that watch one device share one goroutine.
 func (id *ID) WatchDevice(dev Device) {
 	table.Lock()
 	defer table.Unlock()
-	if c := id.channel; !c.devices[dev] {
-		c.devices[dev] = true
-		go c.awaitRemoval(dev)
+	c := id.channel
+	if c.devices[dev] == nil {
+		c.devices[dev] = &deviceWatch{unused: make(chan struct{})}
+		go c.awaitRemoval(dev, c.devices[dev].unused)
 	}
+	c.devices[dev].ids++
 	id.device = dev
-	id.checkDevice()
+	id.checkDevice() // The goroutine may have finished already.
 }
 
-func (c *channel) awaitRemoval(dev Device) {
+func (c *channel) awaitRemoval(dev Device, unused <-chan struct{}) {
 	select {
-	case <-c.done:
+	case <-unused:
 	case <-dev.Done():
 		table.Lock()
 		defer table.Unlock()
-		delete(c.devices, dev)
 		for _, id := range c.ids {
 			if id.device == dev {
 				id.checkDevice()
