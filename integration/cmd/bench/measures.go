@@ -29,6 +29,8 @@ type program struct {
 	// If tcpPort is set, the program first runs as a server, and once that listens, as its client,
 	// with the server's address after args.
 	tcpPort uint16
+	// shared means that one run in each round serves every measure that names this program.
+	shared bool
 	// figure's first group is the figure in the output, which is the client's if there are two.
 	// A program that times all three sides itself has three groups: ours, the peer's, and also's.
 	figure *regexp.Regexp

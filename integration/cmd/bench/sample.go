@@ -53,9 +53,9 @@ func sampleAll(ctx context.Context, chosen []measure, dir, prefix string, rounds
 	defer func() { _ = os.RemoveAll(logs) }()
 	env := append(os.Environ(), "LD_LIBRARY_PATH="+filepath.Join(prefix, "lib"), "LD_DEBUG=libs", "LD_DEBUG_OUTPUT="+filepath.Join(logs, "log"),
 		"PATH="+filepath.Join(prefix, "bin")+":"+os.Getenv("PATH"))
-	all := map[string]samples{}
+	all, r := map[string]samples{}, runner{dir, prefix, env, map[sharedRun][]byte{}}
 	for _, m := range chosen {
-		if all[m.name], err = m.sample(ctx, runner{dir, prefix, env}, rounds); err != nil {
+		if all[m.name], err = m.sample(ctx, r, rounds); err != nil {
 			return nil, err
 		}
 	}
@@ -86,7 +86,7 @@ func checkLoaded(dir, prefix string) error {
 
 // sample runs the measure's programs in turn.
 func (m measure) sample(ctx context.Context, r runner, rounds int) (s samples, err error) {
-	for range cmp.Or(m.rounds, rounds) {
+	for round := range cmp.Or(m.rounds, rounds) {
 		for _, turn := range []struct {
 			program
 			figures *[]float64
@@ -94,7 +94,7 @@ func (m measure) sample(ctx context.Context, r runner, rounds int) (s samples, e
 			if turn.name == "" {
 				continue
 			}
-			figures, err := turn.sample(ctx, r)
+			figures, err := turn.sample(ctx, r, round)
 			if err != nil {
 				return s, err
 			}
@@ -107,7 +107,7 @@ func (m measure) sample(ctx context.Context, r runner, rounds int) (s samples, e
 }
 
 // sample runs the program once.
-func (p program) sample(ctx context.Context, r runner) ([]float64, error) {
+func (p program) sample(ctx context.Context, r runner, round int) ([]float64, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	name, args := p.name, p.args
@@ -128,7 +128,12 @@ func (p program) sample(ctx context.Context, r runner) ([]float64, error) {
 		}
 		args = append(slices.Clone(args), guestAddress)
 	}
-	out, err := r.output(ctx, name, args)
+	var err error
+	out := r.outputs[sharedRun{name, round}]
+	if !p.shared || out == nil {
+		out, err = r.output(ctx, name, args)
+		r.outputs[sharedRun{name, round}] = out
+	}
 	if err == nil {
 		err = <-served
 	}
@@ -150,6 +155,12 @@ func (p program) sample(ctx context.Context, r runner) ([]float64, error) {
 type runner struct {
 	dir, prefix string
 	env         []string
+	outputs     map[sharedRun][]byte
+}
+
+type sharedRun struct {
+	program string
+	round   int
 }
 
 func (r runner) output(ctx context.Context, name string, args []string) ([]byte, error) {

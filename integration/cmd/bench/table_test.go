@@ -14,16 +14,18 @@ func TestTable(t *testing.T) {
 		{measure{name: "rate", unit: "MB/s", alsoName: "cgo"}, "6.12", samples{Ours: []float64{12, 8}, Peer: []float64{8}, Also: []float64{7}}},
 		{measure{name: "ah", unit: "commands"}, "6.12", samples{Ours: []float64{0}, Peer: []float64{0}}},
 		{measure{name: "ah", unit: "commands"}, "6.12", samples{Ours: []float64{5}, Peer: []float64{0}}},
+		{measure{name: "paired", unit: "ns"}, "6.12", samples{Ours: []float64{10, 20}, Peer: []float64{10, 30}}},
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
 	lines := strings.Split(out.String(), "\n")
 	for i, want := range []string{
-		"time 6.1 µs 55.00 18.2% 50.00 0.0% 1.100 -",
-		"rate 6.12 MB/s 10.00 40.0% 8.00 0.0% 1.250 cgo: 7.00",
-		"ah 6.12 commands 0.00 0.0% 0.00 0.0% 1.000 -",
-		"ah 6.12 commands 5.00 0.0% 0.00 0.0% +Inf -",
+		"time 6.1 µs 55.00 18.2% 50.00 0.0% 1.100 - -",
+		"rate 6.12 MB/s 10.00 40.0% 8.00 0.0% 1.250 - cgo: 7.00",
+		"ah 6.12 commands 0.00 0.0% 0.00 0.0% 1.000 - -",
+		"ah 6.12 commands 5.00 0.0% 0.00 0.0% +Inf - -",
+		"paired 6.12 ns 15.00 66.7% 20.00 100.0% 0.750 40.0% -",
 	} {
 		if got := strings.Join(strings.Fields(lines[i+1]), " "); got != want {
 			t.Errorf("row %d is %q, want %q", i, got, want)
