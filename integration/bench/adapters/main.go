@@ -18,6 +18,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/goverbs/goverbs/integration/internal/rdmacore"
+	"github.com/goverbs/goverbs/integration/internal/stats"
 	"github.com/goverbs/goverbs/integration/internal/vendors"
 )
 
@@ -85,21 +86,12 @@ func run(ctx context.Context, timing vendors.Timing, pattern, dir, profile strin
 			return err
 		}
 		for i, r := range results {
-			ours, c := vendors.Median(r.Ours), vendors.Median(r.C)
-			_, _ = fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", rows[i].Name, ours, c, r.Call, vendors.Median(r.SingleThreaded), ours/c, 100*spread(r))
+			ours, c := stats.Median(r.Ours), stats.Median(r.C)
+			_, _ = fmt.Fprintf(table, "%s\t%.2f\t%.2f\t%s\t%.2f\t%.3f\t%.1f%%\n", rows[i].Name, ours, c, r.Call, stats.Median(r.SingleThreaded), ours/c, 100*stats.RatioSpread(r.Ours, r.C))
 			if verbose {
 				fmt.Fprintf(os.Stderr, "%s\n  goverbs %.1f\n  C       %.1f\n", rows[i].Name, r.Ours, r.C)
 			}
 		}
 	}
 	return table.Flush()
-}
-
-// spread is the range of the layouts' ratios, over their median.
-func spread(r vendors.Result) float64 {
-	ratios := make([]float64, len(r.Ours))
-	for i := range ratios {
-		ratios[i] = r.Ours[i] / r.C[i]
-	}
-	return (slices.Max(ratios) - slices.Min(ratios)) / vendors.Median(ratios)
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/integration/internal/stats"
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/testutil/fakedev"
 	"github.com/goverbs/goverbs/uverbs"
@@ -133,7 +134,7 @@ func (c contender) turn(l load, p phase) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	return Median(times), nil
+	return stats.Median(times), nil
 }
 
 // A pass holds the times of consecutive turns: ours, the C library's through each of its interfaces,
@@ -214,7 +215,7 @@ func (t Timing) summarize(r Row, layouts [][]pass) Result {
 			turns[turn] = append(turns[turn], sum/float64(len(passes)))
 		}
 	}
-	quicker := func(a, b []float64) int { return cmp.Compare(Median(a), Median(b)) }
+	quicker := func(a, b []float64) int { return cmp.Compare(stats.Median(a), stats.Median(b)) }
 	loads := t.cLoads(r)
 	locked, single := turns[1:][:len(loads)], turns[1+len(loads):]
 	result := Result{Ours: turns[0], C: slices.MinFunc(locked, quicker)}
@@ -245,12 +246,6 @@ func cCall(l load, p phase) string {
 		return "ibv_post_recv"
 	}
 	return [...]string{"ibv_post_send", "ibv_wr_*"}[flag(l.alternative)]
-}
-
-// Median returns the middle of some figures.
-func Median(figures []float64) float64 {
-	sorted := slices.Sorted(slices.Values(figures))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
 // pin keeps this goroutine, and the processes that it starts, on one CPU.
